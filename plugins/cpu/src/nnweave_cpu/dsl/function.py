@@ -12,38 +12,8 @@ from nnweave.ir import DType
 from nnweave.ir.types import bool_, int32, int64, uint8
 from nnweave_cpu.dsl.memory import POINTER, Pointer
 from nnweave_cpu.dsl.values import Index, Operand, Truth, Value, llvm_constant, llvm_type
+from nnweave_cpu.dsl.variables import Body, LoopBody, Variable
 from nnweave_cpu.isa import Target
-
-
-class Variable:
-    """A value that may change inside loops and branches. It ends up in a register.
-
-    A block loads it and stores it at most once, since compiling takes time for each line.
-    """
-
-    def __init__(self, k: Function, initial: Value) -> None:
-        self._k, self._latest = k, initial
-        self._block: Any = None
-        self._store: Any = None
-        self._slot = k.allocate(initial.llvm.type)
-        self.value = initial
-
-    @property
-    def value(self) -> Value:
-        builder, like = self._k.builder, self._latest
-        if builder.block is not self._block:
-            loaded = builder.load(self._slot, typ=like.llvm.type)
-            self._latest = Value(self._k, loaded, like.dtype, like.lanes)
-            self._block, self._store = builder.block, None
-        return self._latest
-
-    @value.setter
-    def value(self, value: Operand) -> None:
-        builder = self._k.builder
-        self._latest = self._k.unify(self._latest, value)[1]
-        if self._store is not None and builder.block is self._block:
-            builder.remove(self._store)
-        self._block, self._store = builder.block, builder.store(self._latest.llvm, self._slot)
 
 
 class Function:
@@ -65,6 +35,8 @@ class Function:
         self._entry = ir.IRBuilder(self.llvm.append_basic_block())
         self.builder = ir.IRBuilder(self.llvm.append_basic_block())
         self._entry.position_before(self._entry.branch(self.builder.block))
+        self.bodies: list[Body] = []
+        """The loops and branches that are being written, outermost first."""
         self.arguments: list[Any] = [
             Pointer(self, argument, uint8)
             if isinstance(kind, type)
@@ -111,14 +83,9 @@ class Function:
     def variable(self, initial: Operand) -> Variable:
         return Variable(self, self.unify(initial)[0])
 
-    def allocate(self, type_: Any, count: int | None = None) -> Any:
-        slot = self._entry.alloca(type_, count)
-        slot.type = POINTER
-        return slot
-
     def stack_array(self, dtype: DType, count: int) -> Pointer:
-        slot = self.allocate(llvm_type(uint8), count * dtype.itemsize)
-        slot.align = 4 * self.isa.lanes
+        slot = self._entry.alloca(llvm_type(uint8), count * dtype.itemsize)
+        slot.type, slot.align = POINTER, 4 * self.isa.lanes
         return Pointer(self, slot, dtype)
 
     def pointer(self, address: Value, dtype: DType = uint8) -> Pointer:
@@ -183,23 +150,21 @@ class Function:
             return
         with self.when(start < stop):
             counter = self.variable(start)
-            body, after = self.llvm.append_basic_block(), ir.Block(self.llvm)
-            self.builder.branch(body)
-            self.builder.position_at_end(body)
-            index = counter.value
-            yield index
-            counter.value = following = index + step
-            self.builder.cbranch((following < stop).llvm, body, after)
+            with self._loop_body() as body:
+                index = counter.value
+                yield index
+                counter.value = following = index + step
+                body.repeat()
+                after = ir.Block(self.llvm)
+                self.builder.cbranch((following < stop).llvm, body.head, after)
             self._continue_at(after)
 
     @contextmanager
     def loop_while(self, condition: Callable[[], Value]) -> Iterator[None]:
-        head = self.llvm.append_basic_block()
-        self.builder.branch(head)
-        self.builder.position_at_end(head)
-        with self.when(condition()):
+        with self._loop_body() as body, self.when(condition()):
             yield
-            self.builder.branch(head)
+            body.repeat()
+            self.builder.branch(body.head)
 
     @contextmanager
     def when(self, condition: Truth) -> Iterator[None]:
@@ -207,19 +172,39 @@ class Function:
             yield
             return
         test = condition if isinstance(condition, Value) else self.constant(0, bool_)
-        body, after = self.llvm.append_basic_block(), ir.Block(self.llvm)
-        self.builder.cbranch(test.llvm, body, after)
-        self.builder.position_at_end(body)
-        yield
-        if not self.builder.block.is_terminated:
+        body, inside, after = (
+            Body(self, self.builder.block),
+            ir.Block(self.llvm),
+            ir.Block(self.llvm),
+        )
+        self.builder.cbranch(test.llvm, inside, after)
+        with self._writing(body, inside):
+            yield
+        last = None if self.builder.block.is_terminated else self.builder.block
+        if last:
             self.builder.branch(after)
         self._continue_at(after)
+        body.join(last)
 
     def ret(self, result: Value | Pointer | None = None) -> None:
         if result is None:
             self.builder.ret_void()
         else:
             self.builder.ret(result.llvm)
+
+    @contextmanager
+    def _loop_body(self) -> Iterator[LoopBody]:
+        body = LoopBody(self, self.builder.block, ir.Block(self.llvm))
+        self.builder.branch(body.head)
+        with self._writing(body, body.head):
+            yield body
+
+    @contextmanager
+    def _writing(self, body: Body, first_block: Any) -> Iterator[None]:
+        self._continue_at(first_block)
+        self.bodies.append(body)
+        yield
+        self.bodies.pop().leave()
 
     def _continue_at(self, block: Any) -> None:
         self.llvm.blocks.append(block)

@@ -31,7 +31,7 @@ _this_thread = threading.local()
 
 def compile_object(target: Target, function: Function) -> bytes:
     """A relocatable object with `function` and the rest of its module."""
-    return _generate(target, _optimized(target, function), as_object=True)
+    return _generate(target, _parsed(target, function), as_object=True)
 
 
 def compile_objects(target: Target, functions: Iterable[Function]) -> list[bytes]:
@@ -48,7 +48,7 @@ def compile_objects(target: Target, functions: Iterable[Function]) -> list[bytes
     threads, count = [], 0
     try:
         for function in functions:
-            jobs.put((count, _optimized(target, function)))
+            jobs.put((count, _parsed(target, function)))
             count += 1
             if count <= _GENERATORS:
                 thread = threading.Thread(target=generate, name="nnweave-codegen")
@@ -68,7 +68,7 @@ def compile_linked(
 ) -> bytes:
     """One object with all these functions, of which only the entries can be seen from outside."""
     context, names = llvm.create_context(), {entry.llvm.name for entry in entries}
-    module, *others = (_optimized(target, function, context) for function in (*entries, *callees))
+    module, *others = (_parsed(target, function, context) for function in (*entries, *callees))
     for other in others:
         module.link_in(other)
     for function in module.functions:
@@ -78,7 +78,7 @@ def compile_linked(
 
 
 def assembly(target: Target, function: Function) -> str:
-    return _generate(target, _optimized(target, function), as_object=False).decode()
+    return _generate(target, _parsed(target, function), as_object=False).decode()
 
 
 def link(objects: Iterable[bytes], symbols: Sequence[str]) -> tuple[Any, dict[str, int]]:
@@ -115,24 +115,15 @@ def _machine(target: Target) -> Any:
     return machines[key]
 
 
-@cache
-def _passes() -> Any:
-    """Kernels are written as they should run; only their variables need lifting into registers."""
-    passes = llvm.create_new_module_pass_manager()
-    passes.add_sroa_pass()
-    return passes
-
-
-def _optimized(target: Target, function: Function, context: Any = None) -> Any:
-    machine = _machine(target)
+def _parsed(target: Target, function: Function, context: Any = None) -> Any:
+    """Kernels are written as they should run, so no optimising pass follows."""
     attributes = {"prefer-vector-width": "512"} if target.isa.lanes == 16 else {}
     module = llvm.parse_assembly(
         module_text(function, attributes), context or llvm.create_context()
     )
     module._owned = True  # by its context, so that they may be collected in any order
-    module.data_layout = str(machine.target_data)
+    module.data_layout = str(_machine(target).target_data)
     module.verify()
-    _passes().run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
     return module
 
 
