@@ -13,7 +13,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
-from typing import TypeAlias
+from typing import Any, TypeAlias, TypeVar, cast
 from zlib import crc32
 
 MAX_EXTENT = 2**31 - 1
@@ -164,6 +164,7 @@ class Expr:
 
 Dim: TypeAlias = int | Expr
 Shape: TypeAlias = tuple[Dim, ...]
+_Number = TypeVar("_Number")
 
 _fresh = itertools.count()
 
@@ -207,8 +208,9 @@ def product(dims: Iterable[Dim]) -> Dim:
     return result
 
 
-def ceil_div(dim: Dim, divisor: Dim) -> Dim:
-    return (dim + divisor - 1) // divisor
+def ceil_div(size: _Number, divisor: _Number | int) -> _Number:
+    """For a positive divisor, and anything that adds and divides as integers do."""
+    return cast(_Number, (cast(Any, size) + divisor - 1) // divisor)
 
 
 def bounds(dim: Dim) -> tuple[float, float]:
