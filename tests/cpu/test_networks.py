@@ -2,9 +2,12 @@
 
 import random
 
+import numpy as np
 import pytest
 
+import nnweave
 from nnweave import compose, ops
+from nnweave.graph_model import GraphModel
 from nnweave.testing import Rig
 from nnweave_builtin.kernels import evaluate
 from tests.support import kernel_cases as k
@@ -57,3 +60,13 @@ def network(seed):
 )
 def test_network(seed):
     assert Rig("cpu", options={"threads": 1 + seed % 2}).check(network(seed)) is None
+
+
+@pytest.mark.parametrize("seed", range(100, 106))
+def test_a_run_leaves_nothing_for_the_next(seed):
+    """Borders and slack in a reused arena hold what the last run, of any shape, put there."""
+    graph, (*others, feed) = (sample := network(seed)).graph, sample.feeds[::-1]
+    fresh, used = (nnweave.load(GraphModel(graph), backends=["cpu"]) for _ in range(2))
+    for (x,) in (*others, feed) * 4:  # often enough for a direct call
+        used.run(np.full_like(x, np.nan if x.dtype.kind == "f" else np.iinfo(x.dtype).max))
+    np.testing.assert_equal(used.run(*feed), fresh.run(*feed))

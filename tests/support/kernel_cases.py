@@ -11,6 +11,7 @@ import numpy as np
 from nnweave import compose, ops
 from nnweave.ir import Bindings, Expr, Quantization, symbol
 from nnweave.ops.window import same_pads
+from nnweave.testing import RECIPES
 from nnweave.testing.draft import Draft, Element
 
 N, M = symbol("n"), symbol("m")  # the samples feed (5, 17), (1, 1) and (18, 4)
@@ -128,6 +129,14 @@ def instance_norm(d, x):
     return compose.normalize(d.b, x, (1, 2), 1e-5)
 
 
+def indexed(kind):
+    return lambda d, x: RECIPES[kind].apply(d, kind, x)
+
+
+def greatest(d, x):
+    return d.b.add_all(ops.TopK(0, 7), x)[0]
+
+
 def recurrent(d, x):
     def step(s, carried, rows):
         w, bias = (s.constant(d.numbers.normal(0, 0.3, n), np.float32) for n in ((11, 11), 11))
@@ -195,6 +204,14 @@ CASES = [
     Case("over a line", "reduce", INT8, (3, 77), apply(ops.ReduceMax((1,)))),
     Case("bilinear", "map", INT8, (1, 4, 5, 11), apply(ops.Resize2D((7, 9), "linear"))),
     Case("transposed", "map", FLOAT, (3, N, 19), apply(ops.Transpose((2, 1, 0)))),
+    Case("mirrored", "map", FLOAT, (2, 5, 19), apply(ops.Pad(((0, 0), (2, 1), (3, 4)), "reflect"))),
+    Case("slices by index", "map", INT8, (N, M, 5), indexed(ops.Gather)),
+    Case("elements by index", "map", FLOAT, (3, 21), indexed(ops.GatherElements)),
+    Case("scattered slices", "scatter", FLOAT, (4, M, 9), indexed(ops.ScatterND)),
+    Case("scattered elements", "scatter", INT8, (5, 17), indexed(ops.ScatterElements)),
+    Case("running sum", "cumsum", FLOAT, (N, M), apply(ops.CumSum(0, reverse=True))),
+    Case("place of the greatest", "argextreme", INT8, (N, 33), apply(ops.ArgMax(1))),
+    Case("the greatest few", "topk", FLOAT, (19, N), greatest),
     Case("branches", "softmax", FLOAT, (3, 11), branching),
     Case("loop", "gemm", FLOAT, (4, 2, 11), recurrent),
 ]

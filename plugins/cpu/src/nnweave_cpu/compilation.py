@@ -4,7 +4,7 @@ from functools import partial
 
 from nnweave import ops
 from nnweave.backend import IWorkload, IWorkloadFactory, ModelContext
-from nnweave.ir import Builder, Graph, Node
+from nnweave.ir import Builder, Evaluator, Graph, Node
 from nnweave_cpu.lowering.compiler import compile_graph
 from nnweave_cpu.lowering.private_ops import PaddedSelection
 from nnweave_cpu.runtime.library import cached_objects
@@ -27,9 +27,13 @@ class SelectionFactory(IWorkloadFactory):
         self._context = context
 
     def create_workload(self, node: Node) -> IWorkload:
-        assert isinstance(node.op, ops.Selection)
-        b = Builder(self._context.evaluate)
-        inputs = [b.input(value.type) for value in node.inputs]
-        with b.source(*node.origins):
-            outputs = b.add_all(PaddedSelection(isinstance(node.op, ops.NonZero)), *inputs)
-        return SelectionWorkload(compile_part(b.finish(outputs), self._context))
+        graph = padded_selection(node, self._context.evaluate)
+        return SelectionWorkload(compile_part(graph, self._context))
+
+
+def padded_selection(node: Node, evaluate: Evaluator) -> Graph:
+    assert isinstance(node.op, ops.Selection)
+    b = Builder(evaluate)
+    inputs = [b.input(value.type) for value in node.inputs]
+    with b.source(*node.origins):
+        return b.finish(b.add_all(PaddedSelection(isinstance(node.op, ops.NonZero)), *inputs))
