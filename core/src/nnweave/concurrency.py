@@ -1,15 +1,27 @@
-"""Locks that a forked child can use, and a cache that threads can share."""
+"""Tools for state that threads share, which stay sound through a fork or Ctrl-C."""
 
+from __future__ import annotations
+
+import _imp
 import os
+import sys
 import threading
+import time
 import weakref
-from collections.abc import Callable
-from typing import Generic, TypeVar
+from collections import deque
+from collections.abc import Callable, Iterable
+from itertools import repeat
+from operator import setitem
+from types import FrameType
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 _K = TypeVar("_K")
 _V = TypeVar("_V")
 
-_locks: "weakref.WeakSet[threading.Lock]" = weakref.WeakSet()
+_IMPORT_PATIENCE_SECONDS = 20
+"""The awaited import may itself be waiting for one that the forking thread is in."""
+
+_locks: weakref.WeakSet[threading.Lock] = weakref.WeakSet()
 
 
 def fork_safe_lock() -> threading.Lock:
@@ -25,8 +37,56 @@ def _free_locks() -> None:
             lock.release()
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_free_locks)
+def _finish_imports() -> None:
+    """A child would wait for ever on a module that another thread was importing for nnweave.
+
+    No import can start while this holds the interpreter's import lock.
+    """
+    deadline = time.monotonic() + _IMPORT_PATIENCE_SECONDS
+    _imp.acquire_lock()
+    while time.monotonic() < deadline and any(
+        thread != threading.get_ident() and _imports_for_nnweave(frame)
+        for thread, frame in sys._current_frames().items()
+    ):
+        _imp.release_lock()
+        time.sleep(0.005)
+        _imp.acquire_lock()
+
+
+def _imports_for_nnweave(frame: FrameType | None) -> bool:
+    is_importing = False
+    while frame:
+        if is_importing and str(frame.f_globals.get("__name__")).startswith("nnweave"):
+            return True
+        is_importing |= frame.f_code.co_filename.startswith("<frozen importlib")
+        frame = frame.f_back
+    return False
+
+
+os.register_at_fork(after_in_child=_free_locks)
+os.register_at_fork(
+    before=_finish_imports, after_in_parent=_imp.release_lock, after_in_child=_imp.release_lock
+)
+
+if TYPE_CHECKING or sys.version_info >= (3, 12):
+    from functools import cached_property as cached_property
+else:
+
+    class cached_property:
+        """As that of Python 3.12. The one of 3.11 takes a lock, which a fork can leave held."""
+
+        def __init__(self, compute: Callable[[Any], Any]) -> None:
+            self._compute, self.__doc__ = compute, compute.__doc__
+
+        def __get__(self, instance: object, owner: type | None = None) -> Any:
+            if instance is None:
+                return self
+            return vars(instance).setdefault(self._compute.__name__, self._compute(instance))
+
+
+def overwrite(targets: Iterable[Any], sources: Iterable[Any]) -> None:
+    """Copy arrays into others, all or none: no Python runs in between, so Ctrl-C cannot come."""
+    deque(map(setitem, targets, repeat(...), sources), maxlen=0)
 
 
 class BoundedCache(Generic[_K, _V]):

@@ -12,7 +12,7 @@ import pluggy
 from nnweave import hookspecs
 from nnweave.backend import API_VERSION, BackendCapabilities, IBackend
 from nnweave.errors import ConfigError
-from nnweave.execution import EXECUTORS
+from nnweave.execution.executors import LinearExecutor
 from nnweave.hints import unknown
 from nnweave.memory import PLANNERS
 from nnweave.memory.arena import ArenaTensorManager
@@ -59,7 +59,7 @@ class Registry:
         self._manager = pluggy.PluginManager("nnweave")
         self._manager.add_hookspecs(hookspecs)
         self.offers: dict[str, dict[str, Any]] = {kind: {} for kind in KINDS}
-        self.offers["executors"].update(EXECUTORS)
+        self.offers["executors"]["linear"] = LinearExecutor
         self.offers["planners"].update(PLANNERS)
         self.offers["tensor_managers"]["arena"] = ArenaTensorManager
         self.plugins: list[PluginStatus] = []

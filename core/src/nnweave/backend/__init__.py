@@ -28,6 +28,7 @@ from nnweave.backend.memory import (
     TensorRequest,
 )
 from nnweave.backend.optimization import Failure, OptimizationViews, Substitution
+from nnweave.backend.stopping import checkpoint
 from nnweave.backend.workload import (
     DirectCall,
     IExecutable,
@@ -68,4 +69,5 @@ __all__ = [
     "StepProfile",
     "Substitution",
     "TensorRequest",
+    "checkpoint",
 ]

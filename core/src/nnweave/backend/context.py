@@ -59,7 +59,7 @@ class IProgram(ABC):
     def run(self, inputs: Sequence[Array], sizes: Bindings) -> Sequence[Array]:
         """Give new host arrays. Symbols take their values from the inputs' shapes, else `sizes`.
 
-        Raises `ExecutionError` once the run that calls it has timed out.
+        Raises `ExecutionError` as `checkpoint` does, so an endless loop can be stopped.
         """
 
 

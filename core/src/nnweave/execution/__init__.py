@@ -1,20 +1,6 @@
-"""Runs placed graphs: jobs, plans, working memory and executors."""
+"""Runs placed graphs: jobs, plans and working memory. Exported is all that an executor needs."""
 
-from collections.abc import Callable
+from nnweave.execution.context import Cancellation
+from nnweave.execution.executors import IExecutor, Lane, Schedule
 
-from nnweave.execution.executors import DataflowExecutor, IExecutor, LinearExecutor, Schedule
-
-
-def _parallel() -> IExecutor:
-    from nnweave.execution.parallel import ParallelExecutor
-
-    return ParallelExecutor()
-
-
-EXECUTORS: dict[str, Callable[[], IExecutor]] = {
-    "linear": LinearExecutor,
-    "dataflow": DataflowExecutor,
-    "parallel": _parallel,
-}
-
-__all__ = ["EXECUTORS", "IExecutor", "Schedule"]
+__all__ = ["Cancellation", "IExecutor", "Lane", "Schedule"]

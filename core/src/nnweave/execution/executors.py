@@ -1,11 +1,11 @@
-"""What an executor is, and the two that use one thread."""
+"""What an executor is, and the default one."""
 
-import heapq
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import NamedTuple
+
+from nnweave.concurrency import cached_property
 
 
 class Lane(NamedTuple):
@@ -56,7 +56,8 @@ class IExecutor(ABC):
     def execute(self, schedule: Schedule, run_job: Callable[[int], None]) -> None:
         """Run each job after those that it needs.
 
-        If one raises, start no more, wait for those that are running, and raise the same.
+        If one raises, start no more, wait for those that are running, and raise the same. Jobs in
+        other threads must be run through a `Cancellation`.
         """
 
     def close(self) -> None:  # noqa: B027
@@ -69,17 +70,3 @@ class LinearExecutor(IExecutor):
     def execute(self, schedule: Schedule, run_job: Callable[[int], None]) -> None:
         for job in range(len(schedule.successors)):
             run_job(job)
-
-
-class DataflowExecutor(IExecutor):
-    """Runs the ready job of highest rank."""
-
-    def execute(self, schedule: Schedule, run_job: Callable[[int], None]) -> None:
-        waiting, ready = schedule.needs.copy(), schedule.roots.copy()
-        while ready:
-            _, job = heapq.heappop(ready)
-            run_job(job)
-            for successor in schedule.successors[job]:
-                waiting[successor] -= 1
-                if not waiting[successor]:
-                    heapq.heappush(ready, (schedule.priorities[successor], successor))

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from contextvars import copy_context
 from typing import Any
 
 import numpy as np
 
-from nnweave.backend import IExecutable, IProgram
+from nnweave.backend import IExecutable, IProgram, checkpoint
 from nnweave.backend.memory import dense
 from nnweave.concurrency import BoundedCache
-from nnweave.errors import ExecutionError, InputError
+from nnweave.errors import Error, InputError
 from nnweave.execution.context import RunContext, current_run
 from nnweave.execution.executors import LinearExecutor
 from nnweave.execution.jobs import Slot
@@ -72,13 +73,12 @@ class Program(IProgram):
         return plan.steps[0].executable if whole and alone else None
 
     def run(self, inputs: Sequence[Array], sizes: Bindings) -> Sequence[Array]:
-        if run := current_run.get():
-            run.check_time()
+        checkpoint()
         inputs = [*map(dense, inputs)]
         values = sizes.values.copy()
         for name, position, axis in self._input_symbols:
             values[name] = inputs[position].shape[axis]
-        return self.execute(inputs, values, self.plan(self.stages[0], values), run)
+        return self.execute(inputs, values, self.plan(self.stages[0], values), current_run.get())
 
     def execute(
         self,
@@ -91,22 +91,8 @@ class Program(IProgram):
         """Run from the first stage's plan. Outputs that `buffers` has are written there."""
         if run is None:
             return self._execute(inputs, values, plan, None, buffers)
-        subgraph = SubgraphRun(self._resources.model, self.name, run.subgraph)
-        token = current_run.set(
-            run := RunContext(run.observers, run.timeout, run.started, subgraph)
-        )
-        begun, failed = [], True
-        try:
-            for observer in run.observers:
-                observer.subgraph_begin(subgraph)
-                begun.append(observer)
-            outputs = self._execute(inputs, values, plan, run, buffers)
-            failed = False
-            return outputs
-        finally:
-            current_run.reset(token)
-            while begun:
-                begun.pop().subgraph_end(subgraph, failed)
+        # In a context of its own, as Ctrl-C could come between setting a variable and resetting it.
+        return copy_context().run(self._execute_watched, inputs, values, plan, run, buffers)
 
     def __reduce__(self) -> tuple[Any, ...]:
         ports = self.inputs, self.outputs, self._constants
@@ -123,6 +109,28 @@ class Program(IProgram):
             return self._workspaces.pop()
         except IndexError:
             return {}
+
+    def _execute_watched(
+        self,
+        inputs: Sequence[Array],
+        values: dict[str, int],
+        plan: Plan,
+        outer: RunContext,
+        buffers: Mapping[Slot, Array] | None,
+    ) -> list[Array]:
+        subgraph = SubgraphRun(self._resources.model, self.name, outer.subgraph)
+        current_run.set(run := RunContext(outer.observers, subgraph))
+        begun, failed = [], True
+        try:
+            for observer in run.observers:
+                observer.subgraph_begin(subgraph)
+                begun.append(observer)
+            outputs = self._execute(inputs, values, plan, run, buffers)
+            failed = False
+            return outputs
+        finally:
+            while begun:
+                begun.pop().subgraph_end(subgraph, failed)
 
     def _execute(
         self,
@@ -153,14 +161,18 @@ class Program(IProgram):
                     tensors[slot] = np.empty(shape, dtype)
                 if buffers:
                     _use_buffers(plan, buffers, tensors)
-                self._run_stage(plan, tensors, run)
-        except MemoryError as error:
-            raise ExecutionError(f"there is not enough memory for the run: {error}") from error
-        finally:
-            self._workspaces.append(frames)
+                self._run_stage(plan, tensors, run, frames)
+        except BaseException as error:
+            # After Ctrl-C, workers may still be writing there.
+            if isinstance(error, Error) or not self._executor.concurrent:
+                self._workspaces.append(frames)
+            raise
+        self._workspaces.append(frames)
         return [*map(tensors.__getitem__, self.outputs)]
 
-    def _run_stage(self, plan: Plan, tensors: dict[Slot, Any], run: RunContext | None) -> None:
+    def _run_stage(
+        self, plan: Plan, tensors: dict[Slot, Any], run: RunContext | None, frames: object
+    ) -> None:
         steps = plan.steps
         if len(steps) < 2 or type(self._executor) is LinearExecutor:  # saves a call for each job
             for step in steps:
@@ -170,7 +182,8 @@ class Program(IProgram):
                     step.run(tensors)
             return
 
-        def run_job(job: int) -> None:
+        # A job that outlasts an interrupted run holds its frames, so no other run gets them.
+        def run_job(job: int, _kept_alive: object = frames) -> None:
             if run:
                 steps[job].run_watched(tensors, run)
             else:

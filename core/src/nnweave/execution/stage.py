@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass
-from functools import cached_property, reduce
+from functools import reduce
 from operator import and_
 
+from nnweave.concurrency import cached_property
 from nnweave.execution.executors import Lane, Schedule
 from nnweave.execution.jobs import Job, Slot
 from nnweave.ir import Guard, Origin

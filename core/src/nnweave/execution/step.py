@@ -6,7 +6,7 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from nnweave.backend import StepProfile
+from nnweave.backend import StepProfile, checkpoint
 from nnweave.backend.memory import dense
 from nnweave.errors import Error, ExecutionError
 from nnweave.execution.context import RunContext
@@ -48,8 +48,7 @@ class Step:
             raise self.blame(error) from error
 
     def run_watched(self, tensors: dict[Slot, Any], run: RunContext) -> None:
-        if run.timeout:
-            run.check_time()
+        checkpoint()
         if not (run.observers and run.subgraph):
             self.run(tensors)
             return

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from nnweave.backend import DirectCall
+from nnweave.concurrency import overwrite
 from nnweave.execution.plan import Frame, Plan
 from nnweave.importing import named
 from nnweave.ir import Array
@@ -50,8 +51,7 @@ class WatchedCall:
             return self._run(inputs)
         with call.lock:
             outputs = self._run(inputs + call.states)
-            for state, following in zip(call.states, self._next_states, strict=True):
-                state[...] = following
+            overwrite(call.states, self._next_states)
         return outputs
 
     def _run(self, inputs: Sequence[Array]) -> dict[str, Array]:

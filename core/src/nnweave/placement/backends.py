@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Sequence
-from functools import cached_property
 from typing import Any
 
 from nnweave.backend import (
@@ -21,7 +20,7 @@ from nnweave.backend import (
     ModelContext,
     Refusal,
 )
-from nnweave.concurrency import fork_safe_lock
+from nnweave.concurrency import cached_property, fork_safe_lock
 from nnweave.config import RuntimeConfig, backend_options
 from nnweave.errors import BackendUnavailable, ConfigError
 from nnweave.ir import Evaluator, Graph, Node

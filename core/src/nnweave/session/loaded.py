@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import replace
 
 from nnweave.concurrency import fork_safe_lock
@@ -34,7 +33,10 @@ class LoadedModel:
         self.recipe, self.config = recipe, config
         self.name = origin.name if isinstance(origin, ModelSource) else type(origin).__name__
         self.compiler = Compiler(devices, config, self.name)
-        self._parse, self._lock = parse, fork_safe_lock()
+        self._parse = parse
+        self.building = fork_safe_lock()
+        """Held around each build."""
+        self._observing = fork_safe_lock()
         self._observed: weakref.WeakSet[object] = weakref.WeakSet()
         self._source = origin if isinstance(origin, ModelSource) else None
         self._parsed = None if isinstance(origin, ModelSource) else origin
@@ -65,14 +67,9 @@ class LoadedModel:
             )
             self.declared_outputs = tuple(outputs)
 
-    @contextmanager
-    def building(self) -> Iterator[None]:
-        with self._lock, naming(self.name):
-            yield
-
     def count_observed(self, session: object, observed: bool) -> None:
         """Keep the backends' profiling on while this session or a clone has observers."""
-        with self._lock:
+        with self._observing:
             before = bool(self._observed)
             (self._observed.add if observed else self._observed.discard)(session)
             if before != bool(self._observed):
@@ -81,7 +78,7 @@ class LoadedModel:
 
     def portable(self) -> ModelSource | IModel:
         """The model with all its files, for another process."""
-        with self.building():
+        with self.building:
             if self._files is None:
                 return self.parsed()
             return replace(self._source or self._files.restore(), path=None, stamps={})

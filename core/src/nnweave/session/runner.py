@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Callable, Collection, Mapping, Sequence
+from numbers import Real
 from typing import Any
 
 import numpy as np
 
 from nnweave.backend import DirectCall
-from nnweave.concurrency import fork_safe_lock
+from nnweave.concurrency import fork_safe_lock, overwrite
 from nnweave.errors import ConfigError, Error, ExecutionError
-from nnweave.execution.context import RunContext, current_run
+from nnweave.execution.context import RunContext, current_run, with_timeout
 from nnweave.execution.step import GuardFailure
 from nnweave.execution.watched import WatchedCall
 from nnweave.importing import named
@@ -55,7 +55,7 @@ class Runner:
         self._variants: Variants | None = variants
         self.name, self.observers, self._install = variants.model.name, observers, install
         self._timeout = variants.model.config.timeout
-        self._lock, self._install_lock = fork_safe_lock(), fork_safe_lock()
+        self._lock = fork_safe_lock()
         self._states: dict[StateKey, tuple[Array, Array]] = {}
         """The present and the initial value. A batch of another size has states of its own."""
         self._last: Entry | None = None
@@ -72,35 +72,40 @@ class Runner:
         return variants
 
     def configure(self, variants: Variants | None, observers: Sequence[IExecutionObserver]) -> None:
-        with self._install_lock:
-            self._variants, self.observers, self._last = variants, observers, None
-            self._install(None)
+        """It takes no lock, so that a signal handler may close the session."""
+        self._variants, self.observers, self._last = variants, observers, None
+        self._install(None)
 
-    def run(
+    def run(self, *arguments: Any, **options: Any) -> dict[str, Any]:
+        return self.run_on(self.variants, arguments, **options)
+
+    def run_on(
         self,
-        *arguments: Any,
+        variants: Variants,
+        arguments: Sequence[Any],
         timeout: float | None = None,
         observers: Sequence[type[IExecutionObserver]] | None = None,
         into: Mapping[str, Array] | None = None,
     ) -> dict[str, Any]:
-        variants = self.variants  # holding it keeps the model loaded until this run ends
+        """Holding `variants` keeps the model loaded until this run ends."""
         try:
             arrays = to_arrays(variants.model.inputs, arguments)
             entry = variants.select(arrays)
             plain = timeout is None and observers is None and into is None
-            if plain and (direct := self._count(variants, entry)):
+            if plain and variants is self._variants and (direct := self._count(variants, entry)):
                 return direct(*arrays)
-            context = None
-            if self.observers or self._timeout or timeout is not None or observers:
-                context = self._context(timeout, observers)
-            try:
-                return self._execute(entry, arrays, context, into)
-            except GuardFailure as failure:
-                if failure.symbols.isdisjoint(entry.values) and not failure.found_one:
-                    raise
-            return self._execute(variants.specialise(arrays), arrays, context, into)
+            watching = self.observers if observers is None else self._of_types(observers)
+            seconds = self._timeout if timeout is None else _checked_timeout(timeout)
+            # A run that another session's custom operator makes must not reach its observers.
+            context = RunContext(watching) if watching or seconds or current_run.get() else None
+            if seconds:
+                timed = with_timeout(seconds)
+                return timed.run(self._execute_or_rebuild, variants, entry, arrays, context, into)
+            return self._execute_or_rebuild(variants, entry, arrays, context, into)
         except Error as error:
             raise named(self.name, error) from error.__cause__
+        except MemoryError as error:
+            raise ExecutionError(f"{self.name}: there is not enough memory for the run") from error
 
     def go_direct(self, variants: Variants, entry: Entry) -> Run | None:
         """Put a shorter path in place of `Session.run`, if one job covers the model."""
@@ -108,7 +113,7 @@ class Runner:
         program, config, observers = entry.variant.program, variants.model.config, self.observers
         executable = program.sole_executable(entry.plan)
         own_memory = config.allocators or config.tensor_manager != "arena"
-        if executable is None or entry.boxed or own_memory:
+        if executable is None or entry.boxed or own_memory or config.timeout:
             return None
         states = self._state_arrays(entry.variant.states)
         pinned = tuple(entry.variant.pinned.items())
@@ -120,16 +125,20 @@ class Runner:
             direct = WatchedCall(call, self.name, program.name, entry.plan, observers)
         else:
             direct = executable.direct_call(call)
-        with self._install_lock:
-            if self._variants is not variants or self.observers is not observers:
-                return None
+
+        def is_current() -> bool:
+            return self._variants is variants and self.observers is observers
+
+        if is_current():
             self._install(direct)
+        if not is_current():  # `configure` came in between
+            self._install(None)
         return direct
 
     def reset(self) -> None:
         with self._lock:
-            for present, initial in list(self._states.values()):
-                np.copyto(present, initial)
+            states = list(self._states.values())
+            overwrite([present for present, _ in states], [initial for _, initial in states])
 
     def snapshot(self) -> dict[StateKey, tuple[Array, Array]]:
         with self._lock:
@@ -159,20 +168,28 @@ class Runner:
         self._patience = min(2 * self._patience, MAX_REPEATS_BEFORE_DIRECT)
         return self.go_direct(variants, entry)
 
-    def _context(
-        self, timeout: float | None, kinds: Sequence[type[IExecutionObserver]] | None
-    ) -> RunContext:
-        if timeout is not None and not (isinstance(timeout, int | float) and timeout > 0):
-            raise ConfigError(f"timeout must be a positive number of seconds, but is {timeout!r}")
-        observers = self.observers
-        if kinds is not None:
-            if not isinstance(kinds, Collection):
-                raise ConfigError(f"observers must be a list of types, but is {kinds!r}")
-            for kind in kinds:
-                if not (isinstance(kind, type) and any(isinstance(o, kind) for o in observers)):
-                    raise ConfigError(f"{kind!r} is not the type of one of the session's observers")
-            observers = [observer for observer in observers if isinstance(observer, tuple(kinds))]
-        return RunContext(observers, timeout or self._timeout, time.monotonic())
+    def _of_types(self, kinds: Sequence[type[IExecutionObserver]]) -> list[IExecutionObserver]:
+        if not isinstance(kinds, Collection):
+            raise ConfigError(f"observers must be a list of types, but is {kinds!r}")
+        for kind in kinds:
+            if not (isinstance(kind, type) and any(isinstance(o, kind) for o in self.observers)):
+                raise ConfigError(f"{kind!r} is not the type of one of the session's observers")
+        return [observer for observer in self.observers if isinstance(observer, tuple(kinds))]
+
+    def _execute_or_rebuild(
+        self,
+        variants: Variants,
+        entry: Entry,
+        arrays: list[Array],
+        context: RunContext | None,
+        into: Mapping[str, Array] | None,
+    ) -> dict[str, Any]:
+        try:
+            return self._execute(entry, arrays, context, into)
+        except GuardFailure as failure:
+            if failure.symbols.isdisjoint(entry.values) and not failure.found_one:
+                raise
+        return self._execute(variants.specialise(arrays), arrays, context, into)
 
     def _execute(
         self,
@@ -182,8 +199,6 @@ class Runner:
         into: Mapping[str, Array] | None,
     ) -> dict[str, Any]:
         variant, program = entry.variant, entry.variant.program
-        if context is None and current_run.get():  # called by another session's custom operator
-            context = RunContext((), None, 0.0)
         buffers = None
         if into is not None:
             buffers = output_buffers(entry.names, program.outputs, into, arrays)
@@ -193,8 +208,7 @@ class Runner:
                 results = program.execute(
                     [*arrays, *states], entry.values, entry.plan, context, buffers
                 )
-                for state, result in zip(states, results[len(entry.names) :], strict=True):
-                    np.copyto(state, result)
+                overwrite(states, results[len(entry.names) :])
         else:
             results = program.execute(arrays, entry.values, entry.plan, context, buffers)
         outputs = dict(zip(entry.names, results))  # noqa: B905 (states follow)
@@ -208,3 +222,9 @@ class Runner:
             if key not in self._states:
                 self._states.setdefault(key, (state.initial.copy(), state.initial))
         return tuple(self._states[key][0] for key in keys)
+
+
+def _checked_timeout(timeout: object) -> float:
+    if not (isinstance(timeout, Real) and float(timeout) > 0):
+        raise ConfigError(f"timeout must be a positive number of seconds, but is {timeout!r}")
+    return float(timeout)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import weakref
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self
@@ -12,7 +13,7 @@ from typing import TYPE_CHECKING, Any, Self
 from nnweave.backend import Counter
 from nnweave.concurrency import fork_safe_lock
 from nnweave.config import RuntimeConfig
-from nnweave.errors import ConfigError
+from nnweave.errors import ConfigError, ExecutionError
 from nnweave.ir import Array
 from nnweave.model import TensorSpec
 from nnweave.observer import IExecutionObserver, has_probes
@@ -63,7 +64,7 @@ class Session:
         `timeout` is in seconds. `observers` switches on only the session's observers of these
         types. `into` gives the caller's own arrays for any outputs, which are written with no copy.
         """
-        return self._runner.run(*inputs, timeout=timeout, observers=observers, into=into)
+        return self._runner.run_on(self._runner.variants, inputs, timeout, observers, into)
 
     def run_async(self, *inputs: Any, **options: Any) -> RunFuture:
         """As `run`, in another thread. Leave the inputs as they are until the future is done.
@@ -72,13 +73,14 @@ class Session:
         """
         from nnweave.session.background import Background
 
+        variants = self._runner.variants  # closing the session now lets this run finish
         with self._lock:
-            if self._background is None or self._background.process != os.getpid():
-                latest = self._runner.variants.latest
-                free = latest is not None and not latest.states
-                workers = max(MIN_BACKGROUND_RUNS, self.config.threads) if free else 1
-                self._background = Background(workers)
-            return self._background.submit(partial(self._runner.run, *inputs, **options))
+            background = self._background
+            if background is None or background.process != os.getpid():
+                stateless = variants.latest is not None and not variants.latest.states
+                workers = max(MIN_BACKGROUND_RUNS, self.config.threads) if stateless else 1
+                background = self._background = Background(workers)
+        return background.submit(partial(self._runner.run_on, variants, inputs, **options))
 
     def explain(self) -> Explanation:
         """Each operator's backend, and why each earlier one declined, for the latest shapes."""
@@ -136,9 +138,9 @@ class Session:
 
     def close(self) -> None:
         """Refuse new runs. Memory and devices are released when the last run and clone are done."""
-        if self.observers and not self._runner.is_closed:
+        with suppress(ExecutionError):  # it is closed already
             self._runner.variants.model.count_observed(self._runner, False)
-        self._runner.configure(None, ())
+        self._runner.configure(None, self.observers)
         self._background = None
 
     def __enter__(self) -> Self:

@@ -20,7 +20,7 @@ from nnweave.concurrency import BoundedCache
 from nnweave.errors import InputError, LimitError, ModelError, UnsupportedError
 from nnweave.execution.plan import Plan, check_guards
 from nnweave.execution.step import GuardFailure
-from nnweave.importing import symbolic
+from nnweave.importing import naming, symbolic
 from nnweave.ir import Array, Bindings
 from nnweave.ir.builder import MAX_PINNED_ELEMENTS
 from nnweave.model import ANY_RANK
@@ -60,7 +60,7 @@ class Variants:
 
     def load(self) -> Entry | None:
         """Build for the declared shapes, if that can be done before a call."""
-        with self.model.building():
+        with self.model.building, naming(self.model.name):
             for spec in self.model.inputs:
                 self.model.config.limits.check("rank", len(spec.shape), f'the input "{spec.name}"')
             if any(spec.shape == ANY_RANK for spec in self.model.inputs):
@@ -84,7 +84,7 @@ class Variants:
     def representative(self) -> Variant | None:
         """The latest variant, or else one for made-up inputs."""
         if self.latest is None:
-            with self.model.building():
+            with self.model.building, naming(self.model.name):
                 self._sample()
         return self.latest
 
@@ -103,7 +103,7 @@ class Variants:
         return tuple(key)
 
     def _resolve(self, arrays: Sequence[Array], general: bool) -> Entry:
-        with self.model.building():
+        with self.model.building, naming(self.model.name):
             entry = self._find(tuple(array.shape for array in arrays), arrays, general)
             return self._entries.put(self._key(arrays), entry)
 

@@ -1,4 +1,4 @@
-"""What the plugin offers. The kernels are imported when a node first needs them."""
+"""What the plugin offers. Each part is imported when a session first needs it."""
 
 from collections.abc import Callable, Mapping, Sequence
 
@@ -10,6 +10,7 @@ from nnweave.backend import (
     IWorkloadFactory,
     ModelContext,
 )
+from nnweave.execution import IExecutor
 from nnweave.ir import Array, Node
 
 
@@ -40,6 +41,18 @@ class Builtin(IBackend):
         return evaluate(node, inputs)
 
 
+def _dataflow() -> IExecutor:
+    from nnweave_builtin.executors import DataflowExecutor
+
+    return DataflowExecutor()
+
+
+def _parallel() -> IExecutor:
+    from nnweave_builtin.executors import ParallelExecutor
+
+    return ParallelExecutor()
+
+
 def _tracer() -> IExecutionObserver:
     from nnweave_builtin.observers import Tracer
 
@@ -61,6 +74,11 @@ def _recorder() -> IExecutionObserver:
 @hookimpl
 def nnweave_backends() -> Sequence[IBackend]:
     return [Builtin()]
+
+
+@hookimpl
+def nnweave_executors() -> Mapping[str, Callable[[], IExecutor]]:
+    return {"dataflow": _dataflow, "parallel": _parallel}
 
 
 @hookimpl
