@@ -12,7 +12,7 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from nnweave.backend import DirectCall
+from nnweave.backend import DirectCall, checkpoint
 from nnweave.ir import Array
 from nnweave_cpu.isa import host_target
 from nnweave_cpu.runtime.layouts import EXECUTE, MAX_THREADS, RUN, SLOT_WORDS, Plan, Tensor
@@ -149,6 +149,7 @@ def _bind(
     plan = {
         Plan.TABLE: table.address,
         Plan.SLOTS: _process(table).slots,
+        Plan.CHECKPOINT: checkpoint,
         Plan.INPUTS: len(table.schedule.inputs),
         Plan.TENSORS: len(tensors),
         **plan,

@@ -1,5 +1,8 @@
 """CPython's and NumPy's objects as generated code sees them: int64 addresses."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 from nnweave.ir.types import int32, int64
 from nnweave_cpu.dsl import Function, Pointer, Value
 from nnweave_cpu.dsl.system import call
@@ -51,6 +54,24 @@ def buffer_of(k: Function, instance: Value, writable: Value) -> tuple[Value, Val
 def call_object(function: Value) -> Value:
     """A new reference to the result, or null with an exception set."""
     return call(function.k, "PyObject_CallNoArgs", function)
+
+
+def raises(function: Value) -> Value:
+    """Call it, whether or not this thread holds the GIL. An exception stays set."""
+    state = call(function.k, "PyGILState_Ensure", result=int32)
+    result = call_object(function)
+    release(result)
+    call(function.k, "PyGILState_Release", state)
+    return result.equals(0)
+
+
+@contextmanager
+def exception_set_aside(k: Function) -> Iterator[None]:
+    """Python objects must not be called while an exception is set."""
+    parts = k.stack_array(int64, 3)
+    call(k, "PyErr_Fetch", parts, parts + 1, parts + 2)
+    yield
+    call(k, "PyErr_Restore", parts[0], parts[1], parts[2])
 
 
 class NdArray:

@@ -10,7 +10,16 @@ from nnweave_cpu.dsl.system import address, call, helper, stack_words
 from nnweave_cpu.isa import Target
 from nnweave_cpu.runtime import cpython
 from nnweave_cpu.runtime.cpython import NdArray, call_object, release, retain
-from nnweave_cpu.runtime.layouts import EXECUTE, MISFIT, RUN, SUCCESS, Header, Plan, Tensor
+from nnweave_cpu.runtime.layouts import (
+    EXECUTE,
+    INTERRUPTED,
+    MISFIT,
+    RUN,
+    SUCCESS,
+    Header,
+    Plan,
+    Tensor,
+)
 from nnweave_cpu.runtime.walker import write_walk
 
 _CYCLES_WORTH_THE_GIL = 10_000
@@ -45,7 +54,8 @@ class _Entry:
         is_long, thread = table[Header.CYCLES] > _CYCLES_WORTH_THE_GIL, k.variable(0)
         with k.when(is_long):
             thread.value = call(k, "PyEval_SaveThread")
-        outcome = call(k, "walk", table, self.bases, self.plan[Plan.SLOTS], times)
+        slots, checkpoint = self.plan[Plan.SLOTS], self.plan[Plan.CHECKPOINT]
+        outcome = call(k, "walk", table, self.bases, slots, times, checkpoint)
         with k.when(is_long):
             call(k, "PyEval_RestoreThread", thread.value)
         return outcome
@@ -88,7 +98,9 @@ def _write_execute(entry: _Entry) -> None:
         refuse_if(length < plan[Plan.SCRATCH_BYTES])
     with k.when(is_timed):
         times.value, _ = cpython.buffer_of(k, entry.arguments[tensors + 1], is_timed)
-    k.ret(call(k, "PyLong_FromLong", entry.walk(times.value)))
+    outcome = entry.walk(times.value)
+    entry.check(outcome.equals(INTERRUPTED))
+    k.ret(call(k, "PyLong_FromLong", outcome))
 
 
 def _write_run(entry: _Entry) -> None:
@@ -123,10 +135,9 @@ def _write_run(entry: _Entry) -> None:
         size = entry.tensor(old)[Tensor.BYTES]
         call(k, "memcpy", entry.addresses[old], entry.addresses[new], size)
     release(arena)
-    with k.when(states > 0):
-        released = call_object(plan[Plan.RELEASE])
-        entry.check(released.equals(0), results)
-        release(released)
+    with k.when(states > 0), cpython.exception_set_aside(k):
+        release(call_object(plan[Plan.RELEASE]))
+    entry.check(outcome.equals(INTERRUPTED), results)
     entry.fall_back_if(~outcome.equals(SUCCESS), results)  # which fails too, and says why
     k.ret(results)
 

@@ -3,8 +3,10 @@
 from enum import IntEnum
 
 EXECUTE, RUN = "nnweave_execute", "nnweave_run"
-SUCCESS, MISFIT = -1, -2
-"""What `execute` gives in place of the index of a call that failed."""
+SUCCESS, MISFIT, INTERRUPTED = -1, -2, -3
+"""What a run gives in place of the index of a call that failed."""
+CHECKPOINT_CYCLES = 300_000_000
+"""The work between two chances to stop a run, each of which takes the GIL: about 0.1 s."""
 MAX_THREADS = 256
 SLOT_WORDS = 64
 """The memory of each worker."""
@@ -35,8 +37,10 @@ class Row(IntEnum):
     NEXT = 1  # the place of the next row
     CALL = 2  # its index in `Table.calls`
     ITEMS = 3
-    SHARES = 4  # how many threads it can keep busy
-    CHUNKS = 5  # how many pieces a share has
+    STRETCH = 4  # how many items run between two chances to stop
+    CYCLES = 5  # of a stretch
+    SHARES = 6  # how many threads it can keep busy
+    CHUNKS = 7  # how many pieces a share has
 
 
 class Repeat(IntEnum):
@@ -57,17 +61,18 @@ class Plan(IntEnum):
     INPUTS = 2
     TENSORS = 3
     SCRATCH_BYTES = 4
+    CHECKPOINT = 5
     # The rest is for `run`.
-    STATES = 5
-    FALLBACK = 6
-    ARENAS = 7  # a list of byte arrays; one that only the list refers to is free
-    NEW_ARENA = 8
-    ACQUIRE = 9  # the states' lock
-    RELEASE = 10
-    DICT_TYPE = 11  # null if the inputs have no names
-    ARRAY_TYPE = 12
-    NEW_ARRAY = 13
-    SAME_DTYPE = 14
+    STATES = 6
+    FALLBACK = 7
+    ARENAS = 8  # a list of byte arrays; one that only the list refers to is free
+    NEW_ARENA = 9
+    ACQUIRE = 10  # the states' lock
+    RELEASE = 11
+    DICT_TYPE = 12  # null if the inputs have no names
+    ARRAY_TYPE = 13
+    NEW_ARRAY = 14
+    SAME_DTYPE = 15
 
 
 class Tensor(IntEnum):

@@ -36,7 +36,8 @@ class Run(IntEnum):
     LOCALS = 18
     LOCAL_BYTES = 19
     MEMBERS = 20
-    TEAM = 21  # the address of each member's slot, the caller's first
+    FIRST_ITEM = 21  # of the current stretch
+    TEAM = 22  # the address of each member's slot, the caller's first
 
 
 RUN_WORDS = Run.TEAM + MAX_THREADS
@@ -47,12 +48,17 @@ def member(run: Pointer, rank: Index) -> Pointer:
 
 
 def run_items(run: Pointer, row: Pointer, rank: Index, begin: Index, end: Index) -> None:
-    k = run.k
+    """Run these of the current stretch's items."""
+    k, first = run.k, run[Run.FIRST_ITEM]
     local = run[Run.LOCALS] + run[Run.LOCAL_BYTES] * rank
-    parameters = row + len(Row)
-    status = call(k, row[Row.KERNEL], parameters, run[Run.BASES], begin, end, local, result=int32)
+    arguments = row + len(Row), run[Run.BASES], first + begin, first + end, local
+    status = call(k, row[Row.KERNEL], *arguments, result=int32)
     with k.when(~status.equals(0)):
         store_release(run + Run.FAILED, 1)
+
+
+def count_items(run: Pointer, row: Pointer) -> Value:
+    return run.k.minimum(row[Row.STRETCH], row[Row.ITEMS] - run[Run.FIRST_ITEM])
 
 
 def count_shares(run: Pointer, row: Pointer) -> Value:
@@ -96,7 +102,7 @@ def _write_work(module: Function) -> None:
     k = helper(module, "work", 4)
     run, row = (k.pointer(argument, int64) for argument in k.arguments[:2])
     rank, first = k.arguments[2:]
-    shares, chunks, items = count_shares(run, row), row[Row.CHUNKS], row[Row.ITEMS]
+    shares, chunks, items = count_shares(run, row), row[Row.CHUNKS], count_items(run, row)
 
     def run_chunks(owner: Value, start: Index, count: Value) -> None:
         begin = owner * chunks + start

@@ -4,11 +4,13 @@ import os
 from array import array
 from collections.abc import Sequence
 
+from nnweave.ir.dims import ceil_div
 from nnweave_cpu.calls import Call, Loop, Schedule
-from nnweave_cpu.runtime.layouts import MAX_THREADS, Header, Repeat, Row
+from nnweave_cpu.runtime.layouts import CHECKPOINT_CYCLES, MAX_THREADS, Header, Repeat, Row
 from nnweave_cpu.runtime.library import Library
 from nnweave_cpu.runtime.memory import round_up
 
+_CYCLES_PER_CALL = 20
 _CYCLES_PER_SHARE = 3_000
 """The least work that pays for handing it to another thread."""
 _CYCLES_PER_CHUNK = 6_000
@@ -65,18 +67,27 @@ class Table:
                 continue
             if repeats and step.items > 0:
                 following = start + row_words + len(step.parameters)
-                words += (address(step.kernel), following, len(self.calls), step.items)
-                words += self._split(step) if self._threads > 1 else (1, 1)
+                cycles = step.cycles + _CYCLES_PER_CALL
+                stretch = self._stretch(step.items, cycles)
+                words += (address(step.kernel), following, len(self.calls), step.items, *stretch)
+                words += self._split(*stretch) if self._threads > 1 else (1, 1)
                 words += step.parameters
-                self.cycles += repeats * step.cycles
+                self.cycles += repeats * cycles
             self.calls.append(step)
             self.repeats.append(repeats)
 
-    def _split(self, call: Call) -> tuple[int, int]:
-        """Its number of shares, and of chunks in each."""
-        shares = min(self._threads, call.items, call.cycles // _CYCLES_PER_SHARE)
+    def _stretch(self, items: int, cycles: int) -> tuple[int, int]:
+        """The items of a call that run without a chance to stop, and their cycles."""
+        if cycles <= CHECKPOINT_CYCLES:
+            return items, cycles
+        each = ceil_div(items * CHECKPOINT_CYCLES, cycles)
+        return min(each * self._threads, items), CHECKPOINT_CYCLES
+
+    def _split(self, items: int, cycles: int) -> tuple[int, int]:
+        """The number of shares, and of chunks in each."""
+        shares = min(self._threads, items, cycles // _CYCLES_PER_SHARE)
         if shares < 2:
             return 1, 1
         self._most_shares = max(self._most_shares, shares)
-        chunks = min(call.items, call.cycles // _CYCLES_PER_CHUNK) // shares
+        chunks = min(items, cycles // _CYCLES_PER_CHUNK) // shares
         return shares, min(max(chunks, 1), _MAX_CHUNKS)

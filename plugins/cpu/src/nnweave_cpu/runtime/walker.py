@@ -4,10 +4,20 @@ from nnweave.ir.types import int64
 from nnweave_cpu.calls import ARENA, CONSTANTS, FIRST_COUNTER, FIRST_TENSOR, TABLES
 from nnweave_cpu.dsl import Function, Pointer, Value
 from nnweave_cpu.dsl.system import address, helper, load_acquire, nanoseconds
-from nnweave_cpu.runtime.layouts import SLOT_WORDS, SUCCESS, Header, Repeat, Row
+from nnweave_cpu.runtime import cpython
+from nnweave_cpu.runtime.layouts import (
+    CHECKPOINT_CYCLES,
+    INTERRUPTED,
+    SLOT_WORDS,
+    SUCCESS,
+    Header,
+    Repeat,
+    Row,
+)
 from nnweave_cpu.runtime.sharing import (
     RUN_WORDS,
     Run,
+    count_items,
     count_shares,
     member,
     run_items,
@@ -19,57 +29,84 @@ from nnweave_cpu.runtime.workers import dismiss, hire
 
 
 def write_walk(module: Function) -> None:
-    """`walk(table, bases, slots, times)` gives `SUCCESS` or the index of the call that failed.
+    """`walk(table, bases, slots, times, checkpoint)` gives `SUCCESS` or the call that failed.
 
     `bases` comes with the arena and the tensors. `times`, unless null, is zeros: two for each call,
-    which become its first start and its total duration.
+    which become its first start and its total duration. `checkpoint` is a Python function that a
+    long run calls now and then. If it raises, the exception stays set and the run is `INTERRUPTED`.
     """
     write_team(module)
-    k = helper(module, "walk", 4)
-    table, bases, slots, times = (k.pointer(argument, int64) for argument in k.arguments)
+    k = helper(module, "walk", 5)
+    table, bases, slots, times = (k.pointer(argument, int64) for argument in k.arguments[:4])
     bases[CONSTANTS], bases[TABLES] = table[Header.CONSTANTS], table[Header.TABLES]
     for counter in range(FIRST_COUNTER, FIRST_TENSOR):
         bases[counter] = 0
     with chosen_threads(table) as threads:
         run = _start_run(table, bases, slots, threads)
-        outcome = _run_rows(table, bases, run, times)
+        outcome = _Walk(run, k.arguments[4]).over(table, bases, times)
         with k.loop(run[Run.MEMBERS], start=1) as rank:
             dismiss(member(run, rank))
     k.ret(outcome)
 
 
-def _run_rows(table: Pointer, bases: Pointer, run: Pointer, times: Pointer) -> Value:
-    k = table.k
-    is_timed = ~address(times).equals(0)
-    place, outcome, clock = k.variable(len(Header)), k.variable(SUCCESS), k.variable(0)
-    with k.when(is_timed):
-        clock.value = nanoseconds(k)
-    with k.loop_while(lambda: place.value < table[Header.END]):
-        row = table + place.value
-        place.value = row[Row.NEXT]
-        is_repeat = row[Row.KERNEL].equals(0)
-        with k.when(is_repeat):
-            following = bases[row[Repeat.COUNTER]] + 1
-            again = following < row[Repeat.COUNT]
-            bases[row[Repeat.COUNTER]] = k.select(again, following, 0)
-            place.value = k.select(again, row[Repeat.BODY], place.value)
-        with k.when(~is_repeat):
+class _Walk:
+    def __init__(self, run: Pointer, checkpoint: Value) -> None:
+        self._k, self._run, self._checkpoint = run.k, run, checkpoint
+        self._outcome = run.k.variable(SUCCESS)
+        self._cycles_to_checkpoint = run.k.variable(CHECKPOINT_CYCLES)
+
+    def over(self, table: Pointer, bases: Pointer, times: Pointer) -> Value:
+        k, is_timed = self._k, ~address(times).equals(0)
+        place, clock = k.variable(len(Header)), k.variable(0)
+        with k.when(is_timed):
+            clock.value = nanoseconds(k)
+        with k.loop_while(lambda: self._goes_on() & (place.value < table[Header.END])):
+            row = table + place.value
+            place.value = row[Row.NEXT]
+            is_repeat = row[Row.KERNEL].equals(0)
+            with k.when(is_repeat):
+                following = bases[row[Repeat.COUNTER]] + 1
+                again = following < row[Repeat.COUNT]
+                bases[row[Repeat.COUNTER]] = k.select(again, following, 0)
+                place.value = k.select(again, row[Repeat.BODY], place.value)
+            with k.when(~is_repeat):
+                self._call(row)
+                with k.when(is_timed):
+                    clock.value = _record(times + row[Row.CALL] * 2, clock.value)
+        return self._outcome.value
+
+    def _goes_on(self) -> Value:
+        return self._outcome.value.equals(SUCCESS)
+
+    def _call(self, row: Pointer) -> None:
+        k, run, first = self._k, self._run, self._k.variable(0)
+        with k.loop_while(lambda: self._goes_on() & (first.value < row[Row.ITEMS])):
+            # Any write would take the line out of the workers' caches.
+            with k.when(~run[Run.FIRST_ITEM].equals(first.value)):
+                run[Run.FIRST_ITEM] = first.value
             is_shared = count_shares(run, row) > 1
             with k.when(is_shared):
                 run_shared(run, row)
             with k.when(~is_shared):
-                run_items(run, row, 0, 0, row[Row.ITEMS])
-            with k.when(is_timed):
-                clock.value = _record(times + row[Row.CALL] * 2, clock.value)
+                run_items(run, row, 0, 0, count_items(run, row))
+            first.value += row[Row.STRETCH]
             with k.when(load_acquire(run + Run.FAILED).equals(1)):
-                outcome.value, place.value = row[Row.CALL], table[Header.END]
-    return outcome.value
+                self._outcome.value = row[Row.CALL]
+            self._spend(row[Row.CYCLES])
+
+    def _spend(self, cycles: Value) -> None:
+        k, left = self._k, self._cycles_to_checkpoint
+        left.value -= cycles
+        with k.when(left.value <= 0):
+            left.value = CHECKPOINT_CYCLES
+            with k.when(cpython.raises(self._checkpoint)):
+                self._outcome.value = INTERRUPTED
 
 
 def _start_run(table: Pointer, bases: Pointer, slots: Pointer, threads: Value) -> Pointer:
     k = table.k
     run = k.stack_array(int64, RUN_WORDS)
-    run[Run.SHARE] = run[Run.FAILED] = 0
+    run[Run.SHARE] = run[Run.FAILED] = run[Run.FIRST_ITEM] = 0
     run[Run.BASES] = address(bases)
     run[Run.LOCALS] = bases[ARENA] + table[Header.ARENA_BYTES]
     run[Run.LOCAL_BYTES] = table[Header.LOCAL_BYTES]
