@@ -84,7 +84,7 @@ def test_a_folder_that_cannot_be_made_or_a_full_disk_only_costs_time(tmp_path, m
     (tmp_path / "file").touch()
     assert compiles(tmp_path / "file" / "cpu")
 
-    def disk_full(*_):
+    def disk_full(*_, **__):
         raise OSError(28, "No space left on device")
 
     monkeypatch.setattr(cache, "write_atomically", disk_full)

@@ -50,6 +50,7 @@ def cached_objects(target: Target, sources: Sources, cache_dir: Path | None) -> 
         from nnweave_cpu.runtime.codegen import compile_objects
 
         compiled = compile_objects(target, (sources[key]() for key in missing))
+        identity = code_identity(target)  # the writers' source may have changed before its import
         for key, code in zip(missing, compiled, strict=True):
             cache.put(identity + key, code)
             objects[key] = code
