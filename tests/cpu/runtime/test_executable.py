@@ -60,7 +60,7 @@ def test_timings_follow_the_table_on_pythons_clock(library):
     runnable, x, y = executable(library, steps, (2,)), np.arange(2), np.arange(2)
     scratch = aligned_bytes(runnable.scratch_bytes)
     before = time.perf_counter_ns()
-    first, skipped, looped = runnable.timings([x], [y], scratch)
-    assert before <= first[0] <= first.sum() == looped[0] <= looped.sum() <= time.perf_counter_ns()
-    assert not skipped.any() and y.tolist() == [30, 31]
-    assert [s.name for s in runnable.profile([x], [y], scratch)] == ["add", "slow_add"]
+    first, looped = runnable.profile([x], [y], scratch)
+    assert (first.name, looped.name, y.tolist()) == ("add", "slow_add", [30, 31])
+    assert before <= first.start_ns <= first.start_ns + first.duration_ns == looped.start_ns
+    assert 0 < looped.duration_ns <= time.perf_counter_ns() - looped.start_ns

@@ -5,6 +5,7 @@ from functools import cache
 
 from nnweave.errors import BackendUnavailable
 from nnweave.ir import DType
+from nnweave.ir.dims import ceil_div
 from nnweave.ir.types import int8, int16, int32, uint8
 from nnweave_cpu.runtime.host import host_processor
 
@@ -60,7 +61,7 @@ class Isa:
 
     def fits(self, dot: Dot, height: int, width: int) -> bool:
         """Whether the registers hold a tile of so many rows and vectors, with its operands."""
-        height, width = -(-height // dot.rows), width * dot.rows
+        height, width = ceil_div(height, dot.rows), width * dot.rows
         # By lane all operands stay, and cores that run in order need room to load ahead.
         operands = height + width + 2 if self.by_lane else min(height, width) + 1
         return height * width + operands + dot.temporaries <= self.registers

@@ -2,11 +2,11 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 
 from nnweave.backend import PlacedTensor
+from nnweave.concurrency import cached_property
 from nnweave.ir import Array, Bindings, Dim, Origin, Shape, TensorType
 from nnweave.memory import ALIGNMENT, Block, Planner, plan_memory
 from nnweave_cpu.calls import ARENA, Call, Loop, Schedule

@@ -167,3 +167,15 @@ def merge_axes(
     if keep_one and not sizes:
         return (1,), [(0,)] * len(strides)
     return tuple(sizes), [tuple(column[i] for column in columns) for i in range(len(strides))]
+
+
+def merge_leading_axes(shape: Shape, strides: Sequence[Shape]) -> tuple[Shape, list[Shape]]:
+    """`merge_axes` for all axes but the last, which stays as it is."""
+    leading, merged = merge_axes(shape[:-1], strides)
+    return (*leading, shape[-1]), [
+        (*new, old[-1]) for new, old in zip(merged, strides, strict=True)
+    ]
+
+
+def moved_last(dims: Shape, axis: int) -> Shape:
+    return (*dims[:axis], *dims[axis + 1 :], dims[axis])

@@ -1,10 +1,10 @@
 """A compiled part with its machine code. It pickles, so a later load can skip the compiler."""
 
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 from nnweave.backend import IExecutable, IWorkload, ModelContext
+from nnweave.concurrency import cached_property
 from nnweave.ir import Bindings
 from nnweave_cpu.program import Program
 from nnweave_cpu.runtime.executable import Executable

@@ -28,13 +28,8 @@ class ConstantData:
         rest = ir.Constant(ir.ArrayType(llvm_type(uint8), len(self._contents) - _MARK_BYTES), None)
         both = ir.Constant.literal_struct([mark, rest])
         data = ir.GlobalVariable(k.module, both.type, name)
-        data.initializer, data.type, data.align, data.global_constant = (
-            both,
-            POINTER,
-            alignment,
-            True,
-        )
-        data.linkage = "internal"
+        data.initializer, data.type, data.align = both, POINTER, alignment
+        data.global_constant, data.linkage = True, "internal"
         self.start = Pointer(k, data, uint8)
         """Only for calls and `copy_bytes`: LLVM may fold a plain load from it to a zero."""
 

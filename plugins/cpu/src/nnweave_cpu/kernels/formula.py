@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from copy import copy
 from dataclasses import dataclass, replace
-from functools import cached_property
 
+from nnweave.concurrency import cached_property
 from nnweave.ir import Dim, DType, Operator, Shape
 from nnweave.ir.types import int32, int64
 from nnweave_cpu.dsl import Index, Pointer, Value, primitives
@@ -96,7 +96,8 @@ class Scope:
     """
 
     def __init__(self, k: Writer, formula: Formula, rank: int, lanes: int) -> None:
-        self._k, self._steps, self.lanes, self._last = k, formula.steps, lanes, rank - 1
+        self._k, self.formula, self._steps = k, formula, formula.steps
+        self.lanes, self.last_axis = lanes, rank - 1
         self._axes: list[frozenset[int]] = []
         for step in self._steps:
             own = {a for a, s in enumerate(step.access.strides) if s != 0} if step.access else set()
@@ -150,7 +151,7 @@ class Scope:
         for n, step in enumerate(self._steps):
             if n in self._values or self._axes[n] & self._free:
                 continue
-            lanes = self.lanes if self._last in self._axes[n] else 1
+            lanes = self.lanes if self.last_axis in self._axes[n] else 1
             arguments = [(self._spread if lanes > 1 else self._values)[a] for a in step.arguments]
             match step.action:
                 case Result():
@@ -168,7 +169,7 @@ class Scope:
             self._values[n], self._spread[n] = value, value.splat(self.lanes)
 
     def _lane_stride(self, n: int) -> Index:
-        return self._k.size(self._stride(n, self._last))
+        return self._k.size(self._stride(n, self.last_axis))
 
     def _load(self, n: int, load: Load, lanes: int) -> Value:
         k, pointer, stride = self._k, self._pointers[n], self._lane_stride(n)

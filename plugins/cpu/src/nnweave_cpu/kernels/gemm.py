@@ -7,13 +7,11 @@ from nnweave.ir import Dim, Shape
 from nnweave.ir.dims import ceil_div, product
 from nnweave.ir.types import uint8
 from nnweave_cpu.dsl import Index, Pointer, Value
+from nnweave_cpu.kernels.epilogue import finish_tile, is_long
 from nnweave_cpu.kernels.formula import Formula, Scope
 from nnweave_cpu.kernels.kernel import Kernel, Writer
-from nnweave_cpu.kernels.tile import MAX_UNROLL, Prefetch, Reduction, Repeats, Sums, multiply
+from nnweave_cpu.kernels.tile import MAX_UNROLL, Prefetch, Reduction, Repeats, multiply
 from nnweave_cpu.views import Access
-
-MAX_UNROLLED_COST = 16
-"""A longer epilogue becomes a loop over the tile's rows, to keep the code small."""
 
 
 @dataclass(frozen=True)
@@ -80,15 +78,15 @@ class Gemm(Kernel):
     @property
     def _epilogue_lanes(self) -> int:
         """A long formula takes several vectors at once, which hide each other's delay."""
-        together = self.tiling.vectors if self.formula.cost > MAX_UNROLLED_COST else 1
+        together = self.tiling.vectors if is_long(self.formula) else 1
         return self.tiling.lanes * (4 if together > 2 else together)
 
     def emit(self, k: Writer) -> None:
         tiling = self.tiling
         *outer, rows, columns = k.sizes(self.space)
         root = Scope(k, self.formula, len(self.space), self._epilogue_lanes)
-        panels = (columns + tiling.panel - 1) // tiling.panel if tiling.by_panel else 1
-        chunks = (rows + tiling.chunk - 1) // tiling.chunk
+        panels = ceil_div(columns, tiling.panel) if tiling.by_panel else 1
+        chunks = ceil_div(rows, tiling.chunk)
         with k.each_item([chunks, panels, *outer] if tiling.by_panel else [*outer, chunks]) as item:
             chunk, panel, *position = item if tiling.by_panel else (item[-1], 0, *item[:-1])
             scope, first = root.at_leading(position), chunk * tiling.chunk
@@ -146,9 +144,7 @@ class Gemm(Kernel):
                     prefetch=self._prefetch(k, weights, (row - first) // height) if main else None,
                     repeats=repeats,
                 )
-                finish_tile(
-                    k, scope.shift(row_axis, row), row_axis, sums, counts, self.formula.cost
-                )
+                finish_tile(k, scope.shift(row_axis, row), sums, counts)
             start = stop
 
     def _initial(self, k: Writer, position: Sequence[Index], vectors: int) -> list[Value]:
@@ -167,27 +163,3 @@ class Gemm(Kernel):
         following = k.advance(weights, self.tiling.panel, self.weights.strides[-1])
         share = k.minimum(tile, (stride * weights.dtype.itemsize - 1) // step)
         return Prefetch(following.view(uint8) + share * (steps * step), step)
-
-
-def finish_tile(
-    k: Writer, scope: Scope, row_axis: int, sums: Sums, counts: Sequence[Index], cost: int
-) -> None:
-    """Run the epilogue on a tile whose corner `scope` has been shifted to."""
-    lanes = sums[0][0].lanes
-    if cost <= MAX_UNROLLED_COST:
-        for v, count in enumerate(counts):
-            columns = scope.at(row_axis + 1, v * lanes, count)
-            for r, row in enumerate(sums):
-                columns.at(row_axis, r).finish(row[v])
-        return
-    width, together = len(counts) * lanes, scope.lanes // lanes
-    spilled = k.stack_array(sums[0][0].dtype, len(sums) * width)
-    for r, row in enumerate(sums):
-        for v, total in enumerate(row):
-            (spilled + (r * width + v * lanes)).store(total)
-    with k.loop(len(sums)) as index:
-        line = scope.at(row_axis, index)
-        for v in range(0, len(counts), together):
-            taken = counts[v : v + together]
-            totals = (spilled + index * width + v * lanes).load(scope.lanes, len(taken) * lanes)
-            line.at(row_axis + 1, v * lanes, sum(taken)).finish(totals)

@@ -8,7 +8,7 @@ from nnweave.ir.dims import ceil_div, product
 from nnweave_cpu.isa import Isa
 from nnweave_cpu.kernels.formula import Formula, Scope
 from nnweave_cpu.kernels.kernel import Kernel, Writer
-from nnweave_cpu.views import merge_axes
+from nnweave_cpu.views import merge_axes, moved_last
 
 LONG_FORMULA = 20
 """From here, two vectors at a time hide each other's delay."""
@@ -36,15 +36,12 @@ class Map(Kernel):
             return scattered + (formula.cost + 2) / min(lanes, estimate(space[axis]))
 
         along = min(reversed(range(len(space))), key=cost_per_element)
-
-        def arrange(dims: Shape) -> Shape:
-            return (*dims[:along], *dims[along + 1 :], dims[along])
-
-        space, formula = arrange(space), formula.with_strides([arrange(s) for s in strides])
+        space = moved_last(space, along)
+        formula = formula.with_strides([moved_last(tensor, along) for tensor in strides])
         lanes *= 2 if formula.cost > LONG_FORMULA else 1
         while isinstance(space[-1], int) and lanes >= 2 * space[-1]:
             lanes //= 2
-        chunk = ITEM_ELEMENTS if len(space) == 1 else -(-ITEM_ELEMENTS // estimate(space[-1]))
+        chunk = ITEM_ELEMENTS if len(space) == 1 else ceil_div(ITEM_ELEMENTS, estimate(space[-1]))
         return Map(space, formula, lanes, chunk)
 
     @property
@@ -63,7 +60,7 @@ class Map(Kernel):
     def emit(self, k: Writer) -> None:
         space, axis, last = k.sizes(self.space), self._chunked_axis, len(self.space) - 1
         root = Scope(k, self.formula, len(space), self.lanes)
-        chunks = (space[axis] + self.chunk - 1) // self.chunk
+        chunks = ceil_div(space[axis], self.chunk)
         with k.each_item([*space[:axis], chunks]) as (*leading, chunk):
             start = chunk * self.chunk
             stop = k.minimum(start + self.chunk, space[axis])

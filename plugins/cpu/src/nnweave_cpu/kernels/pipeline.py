@@ -2,16 +2,15 @@
 
 from dataclasses import dataclass
 from functools import reduce
-from typing import TypeVar
 
 from nnweave.ir import Dim
-from nnweave.ir.dims import maximum
+from nnweave.ir.dims import ceil_div, maximum
 from nnweave_cpu.dsl import Index, Pointer
 from nnweave_cpu.kernels.kernel import Kernel, Writer
 from nnweave_cpu.kernels.window import Window
+from nnweave_cpu.runtime.memory import round_up
 from nnweave_cpu.views import Local
 
-_Size = TypeVar("_Size", Dim, Index)
 _ANY = 2
 """For a first extent: only whether it is 1 matters to `Writer.position`."""
 
@@ -50,18 +49,14 @@ class Pipeline(Kernel):
     def local_bytes(self) -> Dim:
         """The links come first, each on a cache line, then what a stage needs for itself."""
         own = reduce(maximum, (stage.local_bytes for stage in self.stages))
-        return sum(_room(link.line_bytes * link.lines) for link in self.links) + own
+        return sum(round_up(link.line_bytes * link.lines) for link in self.links) + own
 
     def _rooms(self, k: Writer) -> list[Pointer]:
         rooms = []
         for link in self.links:
             rooms.append(k.local)
-            k.local += _room(k.size(link.line_bytes) * link.lines)
+            k.local += round_up(k.size(link.line_bytes) * link.lines)
         return rooms
-
-
-def _room(nbytes: _Size) -> _Size:
-    return (nbytes + 63) // 64 * 64
 
 
 @dataclass(frozen=True)
@@ -106,7 +101,7 @@ class BandPipeline(Pipeline):
 
     def emit(self, k: Writer) -> None:
         rows, band, rooms = k.size(self.rows), self.links[0].lines, self._rooms(k)
-        bands = (rows + band - 1) // band
+        bands = ceil_div(rows, band)
         with k.each_item([_ANY, bands]) as (matrix, index):
             first, item = index * band, matrix * bands + index
             for link, room in zip(self.links, rooms, strict=True):

@@ -107,7 +107,7 @@ class ReduceColumns(Reduce):
         *outer, columns = k.sizes(self.space)
         lanes, width = self.lanes, self.lanes * self.vectors
         root = Scope(k, self.formula, len(self.space), lanes)
-        with k.each_item([*outer, (columns + width - 1) // width]) as (*position, block):
+        with k.each_item([*outer, ceil_div(columns, width)]) as (*position, block):
             scope, left = root.at_leading(position), block * width
             right = k.minimum(left + width, columns)
             for column, count in k.strips(right, width, left, extent=columns):

@@ -137,7 +137,7 @@ class DownColumns(LineStatistic):
     def emit(self, k: Writer) -> None:
         *outer, _, columns = k.sizes(self.space)
         root = Scope(k, self.formula, len(self.space), self.lanes)
-        with k.each_item([*outer, (columns + self.lanes - 1) // self.lanes]) as (*position, block):
+        with k.each_item([*outer, ceil_div(columns, self.lanes)]) as (*position, block):
             left = block * self.lanes
             right = k.minimum(left + self.lanes, columns)
             for column, count in k.strips(right, self.lanes, left, extent=columns):

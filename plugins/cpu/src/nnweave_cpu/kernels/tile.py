@@ -7,6 +7,7 @@ from functools import reduce
 from typing import TypeAlias
 
 from nnweave.ir import Dim
+from nnweave.ir.dims import ceil_div
 from nnweave.ir.types import int64
 from nnweave_cpu.dsl import Index, Pointer, Value, Variable, primitives
 from nnweave_cpu.isa import Dot
@@ -62,7 +63,7 @@ def multiply(
     if dot.rows == 2:
         initial = [whole.shuffle(half * 2) for whole in initial for half in ([0, 1], [2, 3])]
         counts = [2] * len(initial)  # such weights are always packed, so whole vectors are there
-    height = -(-len(rows) // dot.rows)
+    height = ceil_div(len(rows), dot.rows)
     slow = dot.accumulator.kind == "f" or not dot.temporaries
     wanted = max(CHAINS // (height * len(counts)), 1) if slow else 1
     limit = max(unroll, min(wanted, MAX_UNROLL))

@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 
+from nnweave.concurrency import cached_property
 from nnweave.ir import Array
 from nnweave_cpu.dsl import Value, primitives
 

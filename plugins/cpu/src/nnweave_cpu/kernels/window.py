@@ -8,12 +8,13 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from nnweave.ir import Dim, Shape
-from nnweave.ir.dims import product
+from nnweave.ir.dims import ceil_div, product
 from nnweave_cpu.dsl import Index, Pointer, Truth, Value, Variable, primitives
+from nnweave_cpu.kernels.epilogue import finish_rows, finish_tile
 from nnweave_cpu.kernels.fold import Fold
 from nnweave_cpu.kernels.formula import Formula, Scope
-from nnweave_cpu.kernels.gemm import finish_tile
 from nnweave_cpu.kernels.kernel import Kernel, Writer
+from nnweave_cpu.kernels.tile import Sums
 from nnweave_cpu.views import Access
 
 MAX_UNROLLED_TAPS = 11
@@ -35,8 +36,8 @@ class Slide:
     def taps_inside(self, k: Writer, output: Index) -> tuple[Index, Index]:
         """The range of one window's taps that lie in the image."""
         first, step = self.first_pixel(k, output), self.dilation
-        start = (k.maximum(-first, 0) + step - 1) // step
-        stop = (k.maximum(k.size(self.size) - first, 0) + step - 1) // step
+        start = ceil_div(k.maximum(-first, 0), step)
+        stop = ceil_div(k.maximum(k.size(self.size) - first, 0), step)
         return start, k.minimum(stop, self.taps)
 
     def pixels_inside(self, k: Writer, output: Index) -> tuple[Index, Index]:
@@ -106,9 +107,9 @@ class Window(Kernel):
                     sums = self._fold_tile(k, rows, x, pixels, inside, channel, count)
                     corner = row.shift(2, x).shift(3, channel)
                     if inside or isinstance(width - x, int):
-                        finish_tile(k, corner, 2, [[s] for s in sums], [count], self.formula.cost)
+                        finish_tile(k, corner, sums, [count])
                     else:
-                        self._finish_edge(k, corner.at(3, 0, count), sums, width - x)
+                        finish_rows(k, corner, sums, [count], k.minimum(width - x, pixels))
 
     def _tiles(self, k: Writer, width: Index) -> Iterator[tuple[Index, int, bool]]:
         """Each tile's first column and width, and whether all its taps are sure to be inside."""
@@ -158,7 +159,7 @@ class Window(Kernel):
         inside: bool,
         channel: Index,
         count: Index,
-    ) -> list[Value]:
+    ) -> Sums:
         across, lanes, strides = self.across, self.lanes, self.image.strides
         weights = k.start(self.weights) + channel * (1 + self._taps) if self.weights else None
         initial = weights.load(lanes) if weights else self.fold.identity(k, lanes)
@@ -192,7 +193,7 @@ class Window(Kernel):
                             value = read(column)
                             for pixel, kx in uses:
                                 self._add(sums[pixel], value, held[kx])
-        return [total.value for total in sums]
+        return [[total.value] for total in sums]
 
     def _uses(self, pixels: int) -> dict[int, list[tuple[int, int]]]:
         """For each column that a tile reads, the pixels and taps that take it."""
@@ -208,10 +209,3 @@ class Window(Kernel):
             total.value = self.fold.combine(total.value, value)
         else:
             total.value = primitives.muladd(value, weight, total.value)
-
-    def _finish_edge(self, k: Writer, scope: Scope, sums: list[Value], remaining: Index) -> None:
-        spilled = k.stack_array(sums[0].dtype, len(sums) * self.lanes)
-        for pixel, total in enumerate(sums):
-            (spilled + pixel * self.lanes).store(total)
-        with k.loop(k.minimum(remaining, len(sums))) as index:
-            scope.at(2, index).finish((spilled + index * self.lanes).load(self.lanes))

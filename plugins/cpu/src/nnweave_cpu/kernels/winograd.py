@@ -12,6 +12,7 @@ from nnweave_cpu.kernels.formula import Formula, Scope
 from nnweave_cpu.kernels.kernel import Kernel, Writer
 from nnweave_cpu.kernels.tile import Prefetch, Reduction, multiply
 from nnweave_cpu.kernels.transforms import Transform
+from nnweave_cpu.runtime.memory import round_up
 from nnweave_cpu.views import Access
 
 _SPREAD_VECTORS = 4
@@ -90,7 +91,7 @@ class Winograd(Kernel):
     @property
     def _row(self) -> int:
         """The room for one tile's channels at one point."""
-        return self.depth + -self.depth % (self.lanes * self.dot.group)
+        return round_up(self.depth, self.lanes * self.dot.group)
 
     @property
     def _spread_plane(self) -> int:
@@ -103,7 +104,7 @@ class Winograd(Kernel):
     def emit(self, k: Writer) -> None:
         blocking, (batch, height, width, channels) = self.blocking, k.sizes(self.space)
         down, across = blocking.down.outputs, blocking.across.outputs
-        rows, columns = (height + down - 1) // down, (width + across - 1) // across
+        rows, columns = ceil_div(height, down), ceil_div(width, across)
         tiles = batch * rows * columns
         spread = k.local.view(self.dot.activation)
         products = (spread + blocking.points * self._spread_plane).view(self.dot.accumulator)
@@ -113,11 +114,11 @@ class Winograd(Kernel):
             n, row, column = k.position(tile, [batch, rows, columns])
             return n, row * down, column * across
 
-        blocks = (tiles + blocking.block - 1) // blocking.block
-        with k.each_item([blocks, (channels + self._panel - 1) // self._panel]) as (block, panel):
+        blocks = ceil_div(tiles, blocking.block)
+        with k.each_item([blocks, ceil_div(channels, self._panel)]) as (block, panel):
             first, left = block * blocking.block, panel * self._panel
             count = k.minimum(tiles - first, blocking.block)
-            rounded = (count + blocking.height - 1) // blocking.height * blocking.height
+            rounded = round_up(count, blocking.height)
             with k.when(~held.value.equals(block)), k.loop(rounded) as t:
                 held.value = block
                 source = k.start(self.image, corner(k.minimum(first + t, tiles - 1)))
@@ -157,11 +158,11 @@ class Winograd(Kernel):
         self, k: Writer, spread: Pointer, panel: Index, tiles: Index, products: Pointer
     ) -> None:
         blocking, dot, lanes = self.blocking, self.dot, self.lanes
-        steps, step = -(-self.depth // dot.group), self._panel * dot.group
+        steps, step = ceil_div(self.depth, dot.group), self._panel * dot.group
         reduction = Reduction(dot, ((steps, dot.group),), step)
         zeros = [k.constant(0, dot.accumulator, lanes)] * blocking.vectors
         sharers = blocking.block // blocking.height
-        ahead = -(-step * dot.weight.itemsize // sharers)
+        ahead = ceil_div(step * dot.weight.itemsize, sharers)
         with k.loop(blocking.points) as point, k.loop(tiles, step=blocking.height) as t:
             weights = k.start(self.weights) + (panel * blocking.points + point) * (steps * step)
             top = spread + point * self._spread_plane + t * self._row

@@ -6,7 +6,7 @@ import numpy as np
 
 from nnweave import ops
 from nnweave.ir import Array, Dim, Node, Shape
-from nnweave.ir.dims import product
+from nnweave.ir.dims import ceil_div, product
 from nnweave.ir.types import int8
 from nnweave_cpu.isa import Dot
 from nnweave_cpu.kernels.formula import Formula
@@ -17,7 +17,7 @@ from nnweave_cpu.lowering.context import Context
 from nnweave_cpu.lowering.fusion import Group
 from nnweave_cpu.lowering.packing import split_excess, storage_dtype, tiled
 from nnweave_cpu.lowering.tiling import choose_tiling
-from nnweave_cpu.views import Access, Encoding, View, merge_axes
+from nnweave_cpu.views import Access, Encoding, View, merge_axes, merge_leading_axes
 
 MANY_ROWS = 192
 
@@ -110,17 +110,13 @@ def activations(c: Context, node: Node, dot: Dot) -> View:
 def _as_rows(work: _Product, weight_strides: Shape) -> tuple[_Product, Shape]:
     """Merge the leading axes. The last of them is the rows, which must share their weights."""
     tensors = [work.activations.strides, weight_strides, *work.formula.strides]
-    leading, merged = merge_axes(work.space[:-1], [strides[:-1] for strides in tensors])
-    if not leading or merged[1][-1] != 0:
-        leading, merged = (*leading, 1), [(*strides, 0) for strides in merged]
-    activations, weights, *others = (
-        (*new, old[-1]) for new, old in zip(merged, tensors, strict=True)
-    )
-    view, formula = (
-        replace(work.activations, strides=activations),
-        work.formula.with_strides(others),
-    )
-    return _Product((*leading, work.space[-1]), view, work.loops, formula), weights
+    space, merged = merge_leading_axes(work.space, tensors)
+    if len(space) == 1 or merged[1][-2] != 0:  # then each line has a single row
+        space = (*space[:-1], 1, space[-1])
+        merged = [(*strides[:-1], 0, strides[-1]) for strides in merged]
+    own, weights, *others = merged
+    view = replace(work.activations, strides=own)
+    return _Product(space, view, work.loops, work.formula.with_strides(others)), weights
 
 
 def _with_plain_weights(c: Context, work: _Product, dot: Dot, weights: View, step: Dim) -> Gemm:
@@ -137,18 +133,13 @@ def _with_plain_weights(c: Context, work: _Product, dot: Dot, weights: View, ste
 
 def _with_packed_weights(c: Context, node: Node, work: _Product, dot: Dot) -> Gemm:
     """`work`'s first axis counts groups, each with weights of its own."""
-    (_, w, bias), groups, columns = (
-        node.inputs,
-        c.estimate(work.space[0]),
-        c.estimate(work.space[-1]),
-    )
+    _, w, bias = node.inputs
     assert bias.data is not None
+    groups, columns = c.estimate(work.space[0]), c.estimate(work.space[-1])
     work, by_group = _as_rows(work, (1, *[0] * (len(work.space) - 1)))
     *outer, (run, stride) = work.loops
-    runs, run_steps = (
-        c.estimate(product(count for count, _ in outer)),
-        -(-c.estimate(run) // dot.group),
-    )
+    runs = c.estimate(product(count for count, _ in outer))
+    run_steps = ceil_div(c.estimate(run), dot.group)
     *lines, rows, _ = work.space
     values = real_weights(w).reshape(groups, columns, runs, c.estimate(run))
     stored = storage_dtype(values, dot, c.estimate(product(lines) * rows), c.target)

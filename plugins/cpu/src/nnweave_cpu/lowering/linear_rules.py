@@ -68,7 +68,7 @@ def _by_phase(op: ops.ConvTranspose2D, w: Value) -> Array:
     assert w.data is not None
     channels, *window, depth = w.data.shape
     reach = [(taps - 1) * step + 1 for taps, step in zip(window, op.dilations, strict=True)]
-    rows, columns = (-(-n // stride) for n, stride in zip(reach, op.strides, strict=True))
+    rows, columns = (ceil_div(n, stride) for n, stride in zip(reach, op.strides, strict=True))
     spread = np.zeros((channels, rows * op.strides[0], columns * op.strides[1], depth), w.dtype)
     if w.quant:
         spread[...] = w.quant.arrays(4)[1]

@@ -3,6 +3,7 @@
 import numpy as np
 
 from nnweave.ir import Array, DType
+from nnweave.ir.dims import ceil_div
 from nnweave.ir.types import float16, float32, int8, int16, int32
 from nnweave_cpu.isa import Dot, Target
 
@@ -17,7 +18,9 @@ def tiled(values: Array, panel: int, group: int) -> Array:
     groups, columns, runs, run = values.shape
     if columns % panel or run % group:
         values = np.pad(values, ((0, 0), (0, -columns % panel), (0, 0), (0, -run % group)))
-    split = values.reshape(groups, -(-columns // panel), panel, runs, -(-run // group), group)
+    split = values.reshape(
+        groups, ceil_div(columns, panel), panel, runs, ceil_div(run, group), group
+    )
     return split.transpose(0, 1, 3, 4, 2, 5)
 
 

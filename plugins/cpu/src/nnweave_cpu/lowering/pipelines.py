@@ -19,6 +19,7 @@ from nnweave_cpu.lowering.estimates import FAR_BYTES
 from nnweave_cpu.lowering.fusion import Group
 from nnweave_cpu.lowering.linear_rules import is_depthwise
 from nnweave_cpu.lowering.private_ops import SumPool2D
+from nnweave_cpu.runtime.memory import CACHE_LINE, round_up
 from nnweave_cpu.views import Encoding, Local, View
 
 Lower: TypeAlias = Callable[[Group], Kernel]
@@ -50,7 +51,7 @@ def _by_bands(c: Context, chain: list[Group], passed: list[Value], lower: Lower)
     kernels = [lower(group) for group in chain]
     tile = math.lcm(*(gemm.tiling.heights[0] for gemm in kernels if isinstance(gemm, Gemm)))
     *_, rows, columns = passed[0].shape
-    band = BAND_ROWS + -BAND_ROWS % tile
+    band = round_up(BAND_ROWS, tile)
     return BandPipeline(
         tuple(_with_chunk(kernel, band) for kernel in kernels),
         tuple(Link(place, columns * float32.itemsize, band) for place in places),
@@ -65,7 +66,7 @@ def _by_lines(c: Context, chain: list[Group], passed: list[Value], lower: Lower)
         as_floats = value.quant and c.target.isa.roomy and is_depthwise(reader.head)
         encoding = Encoding(float32) if as_floats else c.placement.encoding(value)
         # A spare cache line keeps the rows out of each other's cache sets.
-        row = product(value.shape[2:]) * encoding.dtype.itemsize + 64
+        row = product(value.shape[2:]) * encoding.dtype.itemsize + CACHE_LINE
         lines = 1 << (_reach(reader) - 1).bit_length()
         links.append(Link(_keep_local(c, n, value, encoding), row, lines))
     kernels = [_with_chunk(lower(group), MAX_EXTENT) for group in chain]

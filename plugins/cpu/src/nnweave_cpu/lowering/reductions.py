@@ -1,13 +1,14 @@
 """Lowers reductions, softmax and normalisation."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Literal
 
 import numpy as np
 
 from nnweave import ops
-from nnweave.ir import Dim, Shape
-from nnweave.ir.dims import product
+from nnweave.ir import Dim
+from nnweave.ir.dims import ceil_div, product
 from nnweave_cpu.kernels.fold import Fold
 from nnweave_cpu.kernels.formula import Formula
 from nnweave_cpu.kernels.kernel import Kernel
@@ -16,7 +17,15 @@ from nnweave_cpu.kernels.rows import AlongRows, DownColumns, Normalize, Softmax
 from nnweave_cpu.lowering.arithmetic import magnitude, sum_dtype
 from nnweave_cpu.lowering.context import Context
 from nnweave_cpu.lowering.fusion import Group
-from nnweave_cpu.views import Encoding, Local, View, fresh_view, merge_axes
+from nnweave_cpu.views import (
+    Encoding,
+    Local,
+    View,
+    fresh_view,
+    merge_axes,
+    merge_leading_axes,
+    moved_last,
+)
 
 MAX_VECTORS = 8
 
@@ -61,9 +70,11 @@ def lower_reduction(c: Context, group: Group) -> Kernel:
     long_lines = loops[-1][1] == 1 and c.estimate(loops[-1][0]) >= lanes
     if long_lines or space[-1] == 1:
         return ReduceLines(space, access, loops, fold, lanes, formula)
-    vectors = -(-space[-1] // lanes) if isinstance(space[-1], int) else 1
-    blocks = max(-(-vectors // (MAX_VECTORS // 2 if fold.wide else MAX_VECTORS)), 1)
-    return ReduceColumns(space, access, loops, fold, lanes, formula, max(-(-vectors // blocks), 1))
+    vectors = ceil_div(space[-1], lanes) if isinstance(space[-1], int) else 1
+    blocks = max(ceil_div(vectors, MAX_VECTORS // 2 if fold.wide else MAX_VECTORS), 1)
+    return ReduceColumns(
+        space, access, loops, fold, lanes, formula, max(ceil_div(vectors, blocks), 1)
+    )
 
 
 def lower_rows(c: Context, group: Group) -> Kernel:
@@ -80,22 +91,17 @@ def lower_rows(c: Context, group: Group) -> Kernel:
             stored = fresh_view(c.placement.encoding(y), tuple(y.shape[a] for a in order), y.name)
             c.placement.homes.setdefault(y, stored.transposed(np.argsort(order).tolist()))
     formula = c.epilogue(group, Encoding(x.dtype))
-    tensors = [source.strides, *formula.strides]
-    leading, merged = merge_axes(x.shape[:-1], tensors)
-    own, *others = ((*new, old[-1]) for new, old in zip(merged, tensors, strict=True))
-    space, formula = (*leading, x.shape[-1]), formula.with_strides(others)
+    space, (own, *others) = merge_leading_axes(x.shape, [source.strides, *formula.strides])
+    formula = formula.with_strides(others)
     size = c.estimate(space[-1])
     beside = [a for a, stride in enumerate(own[:-1]) if stride == 1]
-    if leading and size <= lanes // 2:
-        beside.append(len(leading) - 1)
+    if len(space) > 1 and size <= lanes // 2:
+        beside.append(len(space) - 2)
     if not beside or isinstance(source.address, Local):
         # Long vectors give the core independent work while it waits for an exponential.
         lanes *= 4 if size >= 16 * lanes else 2 if size >= 4 * lanes else 1
         return AlongRows(space, replace(source.access, strides=own), statistic, lanes, formula)
-
-    def arrange(dims: Shape) -> Shape:
-        return (*dims[: beside[0]], *dims[beside[0] + 1 :], dims[beside[0]])
-
+    arrange = partial(moved_last, axis=beside[0])
     lanes *= 2 if c.estimate(space[beside[0]]) >= 2 * lanes else 1
     access = replace(source.access, strides=arrange(own))
     return DownColumns(arrange(space), access, statistic, lanes, formula.rearranged(arrange))

@@ -3,6 +3,7 @@
 from functools import cache
 
 from nnweave.ir import Dim
+from nnweave.ir.dims import ceil_div
 from nnweave_cpu.isa import Dot, Isa
 from nnweave_cpu.kernels.gemm import Tiling
 from nnweave_cpu.lowering.estimates import (
@@ -33,11 +34,13 @@ def choose_tiling(
     """For a space of lines, rows and columns. `weight_size` is that of one packed weight, or 0."""
     (lines, rows, columns), depth = map(estimate, space), estimate(steps)
     lanes, fixed = dot.lanes(isa), isinstance(space[1], int)
-    heights, vectors = _best_tile(isa, dot, rows if fixed else None, -(-columns // lanes), depth)
+    heights, vectors = _best_tile(
+        isa, dot, rows if fixed else None, ceil_div(columns, lanes), depth
+    )
     if not fixed and rows > 2 * TYPICAL_EXTENT:  # the last few rows are not worth more code
         heights = tuple(dict.fromkeys((heights[0], 1)))
     height, row_bytes = heights[0], depth * dot.group * dot.activation.itemsize
-    count, step_bytes = -(-rows // height), vectors * lanes * dot.group * weight_size
+    count, step_bytes = ceil_div(rows, height), vectors * lanes * dot.group * weight_size
     weight_bytes = columns * depth * dot.group * weight_size
     # Windows overlap, so the input is smaller than the rows that it makes.
     all_near = lines * rows * row_bytes <= FAR_BYTES * (2 if lines == 1 else 16)
@@ -50,11 +53,11 @@ def choose_tiling(
     else:
         chunk = max(NEAR_BYTES // row_bytes // height, 1)
     if fixed or not heavy:
-        others = lines * (-(-columns // (vectors * lanes)) if by_panel else 1)
-        wanted = -(-MIN_ITEMS // others) if others < MIN_ITEMS // 2 else 1
-        chunk = -(-count // max(-(-count // chunk), wanted))
+        others = lines * (ceil_div(columns, vectors * lanes) if by_panel else 1)
+        wanted = ceil_div(MIN_ITEMS, others) if others < MIN_ITEMS // 2 else 1
+        chunk = ceil_div(count, max(ceil_div(count, chunk), wanted))
     sharers = min(chunk, rows // height, MAX_PREFETCHERS) if fixed else MAX_PREFETCHERS
-    prefetch = -(-step_bytes // sharers) if heavy and sharers else 0
+    prefetch = ceil_div(step_bytes, sharers) if heavy and sharers else 0
     return Tiling(lanes, heights, vectors, chunk * height, by_panel, prefetch)
 
 

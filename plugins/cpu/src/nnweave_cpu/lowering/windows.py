@@ -4,6 +4,7 @@ import numpy as np
 
 from nnweave import ops
 from nnweave.ir import Shape, Value
+from nnweave.ir.dims import ceil_div
 from nnweave.ir.types import int64
 from nnweave_cpu.kernels.fold import Fold
 from nnweave_cpu.kernels.formula import Formula
@@ -80,4 +81,4 @@ def _tile_width(space: Shape, most: int) -> int:
         return min(most, DYNAMIC_PIXELS)
     width = max(space[2], 1)
     exact = [pixels for pixels in range(most, most * 2 // 3 - 1, -1) if width % pixels == 0]
-    return exact[0] if exact else -(-width // -(-width // most))
+    return exact[0] if exact else ceil_div(width, ceil_div(width, most))

@@ -53,7 +53,7 @@ def winograd_rule(isa: Isa, estimate: Estimate) -> Rule:
         if height * width == 1 or (x.quant and op.strides != (1, 1)):
             return None
         # Moving each stride's pixels into the channels leaves a smaller filter of stride 1.
-        window, size = (-(-height // down), -(-width // across)), y.shape[1:3]
+        window, size = (ceil_div(height, down), ceil_div(width, across)), y.shape[1:3]
         layer = _Layer(
             estimate(y.shape[0]),
             (estimate(size[0]), estimate(size[1])),
@@ -132,7 +132,7 @@ def _strides_into_channels(b: Builder, x: Value, down: int, across: int) -> Valu
 
 def _direct_cycles(node: Node, isa: Isa, estimate: Estimate) -> float:
     dot, (channels, *taps) = choose_dot(node, isa), node.inputs[1].type.static_shape
-    steps, vectors = np.prod(taps) / dot.group, -(-channels // isa.lanes)
+    steps, vectors = np.prod(taps) / dot.group, ceil_div(channels, isa.lanes)
     pixels = estimate(node.output.type.size) / channels
     work = pixels * vectors / 12 * tile_cycles(isa, dot, 6, 2, steps)
     return max(work, fetch_cycles(steps * dot.group * channels * dot.weight.itemsize))
@@ -148,23 +148,25 @@ def _transforms(taps: int, dot: Dot) -> list[Transform]:
 
 def _options(layer: _Layer, isa: Isa) -> Iterator[tuple[float, Blocking]]:
     """Each way to run the layer, with its estimated cycles."""
-    dot, vectors = layer.dot, -(-layer.channels // isa.lanes)
-    steps = -(-layer.depth // dot.group)
+    dot, vectors = layer.dot, ceil_div(layer.channels, isa.lanes)
+    steps = ceil_div(layer.depth, dot.group)
     for down, across in itertools.product(*(_transforms(taps, dot) for taps in layer.window)):
         points = down.size * across.size
         count = (
-            layer.batch * -(-layer.size[0] // down.outputs) * -(-layer.size[1] // across.outputs)
+            layer.batch
+            * ceil_div(layer.size[0], down.outputs)
+            * ceil_div(layer.size[1], across.outputs)
         )
         if points > MAX_POINTS or (points > MAX_SIZE and MAX_SIZE in (down.size, across.size)):
             continue
-        moved = -(-steps // isa.lanes) + vectors
+        moved = ceil_div(steps, isa.lanes) + vectors
         transforms = count * moved * (points * (1.5 + max(down.size, across.size) / 4) + 12)
         room = max(FAR_BYTES // (points * layer.depth * dot.activation.itemsize), MIN_BLOCK)
         for height, width in tiles(isa, dot, min(count, 6), vectors):
-            rows, panels = -(-count // height), -(-vectors // width)
-            blocks = -(-rows // max(min(room, 2 * MIN_BLOCK) // height, 1))
+            rows, panels = ceil_div(count, height), ceil_div(vectors, width)
+            blocks = ceil_div(rows, max(min(room, 2 * MIN_BLOCK) // height, 1))
             work = rows * panels * points * tile_cycles(isa, dot, height, width, steps)
             size = points * layer.depth * panels * width * isa.lanes * dot.weight.itemsize
             fetching = fetch_cycles(size)
             cycles = transforms + max(work, fetching) + min(work, fetching) / 2
-            yield cycles, Blocking(down, across, height, width, -(-rows // blocks) * height)
+            yield cycles, Blocking(down, across, height, width, ceil_div(rows, blocks) * height)

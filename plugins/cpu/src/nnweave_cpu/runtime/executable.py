@@ -27,19 +27,11 @@ class Executable(IExecutable):
     def execute(self, inputs: Sequence[Any], outputs: Sequence[Any], scratch: Any) -> None:
         self._run(inputs, outputs, scratch)
 
-    def timings(self, inputs: Sequence[Any], outputs: Sequence[Any], scratch: Any) -> Array:
-        """Execute, and give a row for each call: its first start and its total duration, in ns.
-
-        A call that never ran has zeros.
-        """
-        times = np.zeros((len(self._table.calls), 2), np.int64)
-        self._run(inputs, outputs, scratch, times)
-        return times
-
     def profile(
         self, inputs: Sequence[Any], outputs: Sequence[Any], scratch: Any
     ) -> Sequence[StepProfile]:
-        times = self.timings(inputs, outputs, scratch)
+        times = np.zeros((len(self._table.calls), 2), np.int64)
+        self._run(inputs, outputs, scratch, times)
         return LazySteps(partial(_steps, self._table.calls, self._table.repeats, times))
 
     def scratch_layout(self) -> Sequence[PlacedTensor]:
@@ -69,6 +61,7 @@ class Executable(IExecutable):
 
 
 def _steps(calls: Sequence[Call], repeats: Sequence[int], times: Array) -> list[StepProfile]:
+    """`times` has each call's first start and total duration, or zeros if it never ran."""
     return [
         StepProfile(call.name, call.origins, start, duration, n * call.flops, n * call.bytes)
         for call, n, (start, duration) in zip(calls, repeats, times.tolist(), strict=True)

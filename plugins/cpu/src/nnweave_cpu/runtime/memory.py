@@ -2,17 +2,20 @@
 
 import mmap
 from contextlib import suppress
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
 from nnweave.ir import Array
+from nnweave.ir.dims import ceil_div
 
 CACHE_LINE = 64
 _HUGE_PAGE = 2 << 20
+_Size = TypeVar("_Size", bound=Any)
 
 
-def round_up(size: int, multiple: int = CACHE_LINE) -> int:
-    return -(-size // multiple) * multiple
+def round_up(size: _Size, multiple: int = CACHE_LINE) -> _Size:
+    return cast(_Size, ceil_div(size, multiple) * multiple)
 
 
 def aligned_bytes(size: int) -> Array:
