@@ -1,118 +1,108 @@
-"""Damages the models of ONNX's node suite, which between them use every operator.
+"""Damaged ONNX files, for `python -m tests.fuzz onnx FIRST COUNT`.
 
-    python -m tests.onnx.fuzz FIRST LAST [BACKEND]
-
-prints each seed of that range that ends in anything but a result or an `nnweave.Error`. The
-reference fallback is off, since damaged attributes can keep its loops going past any timeout.
+They start as models of the node suite, which between them use every standard operator, as random
+graphs, or as the programs of `programs.py`. What runs on a backend must agree with builtin.
 """
 
-import contextlib
 import random
-import sys
-import traceback
+import tempfile
 from collections import defaultdict
 from functools import cache
+from pathlib import Path
 
 import numpy as np
 import onnx
 
 import nnweave
-from tests.onnx.models import NATIVE_ONLY, RUNTIME
+from tests.onnx import damage
+from tests.onnx.models import RUNTIME
 from tests.onnx.node_suite import cases, plain
+from tests.onnx.programs import programs
+from tests.onnx.random_graphs import RandomGraph
 
-NUMBERS = [0, 1, -1, 2, -2, 3, 5, -7, 64, 2**31 - 1, 2**31, -(2**31), 2**63 - 1, -(2**63)]
-REALS = [0.0, -1.0, 1e30, 1e-30, float("inf"), float("nan")]
-INERT = {"name", "producer_name", "ir_version", "graph", "opset_import", "tensor_type"}
-LIMITS = {"tensor_bytes": 1 << 24, "memory_bytes": 1 << 26}
-
-
-def _fields(message):
-    for field, value in message.ListFields():
-        yield message, field
-        if field.message_type:
-            for item in value if field.is_repeated else [value]:
-                yield from _fields(item)
-
-
-def _damage_field(model, rng):
-    """Change one field, leaving the file well-formed."""
-    # Names are most of a file's fields, so the kind of field is drawn first.
-    found = list(_fields(model))
-    field = rng.choice(list(dict.fromkeys(field for _, field in found if field.name not in INERT)))
-    message = rng.choice([message for message, other in found if other is field])
-    old = getattr(message, field.name)
-    if rng.random() < 0.15 or (field.message_type and not field.is_repeated):
-        return message.ClearField(field.name)
-    if field.is_repeated and (field.message_type or rng.random() < 0.4):
-        return old.pop(rng.randrange(len(old))) if rng.random() < 0.6 else old.append(old[0])
-    node = rng.choice([*model.graph.node, onnx.NodeProto()])
-    options = {
-        int: NUMBERS,
-        float: REALS,
-        str: ["", *node.input, *node.output],
-        bytes: [b"", b"\xff" * 4, b"\xff" * 8, b"\x7f" * 8],
-    }
-    with contextlib.suppress(ValueError):  # out of the field's range
-        if field.is_repeated:
-            old[rng.randrange(len(old))] = rng.choice(options[type(old[0])])
-        else:
-            setattr(message, field.name, rng.choice(options[type(old)]))
-    return None
+LIMITS = {"tensor_bytes": 1 << 23, "memory_bytes": 1 << 26, "nodes": 5000}
+BY_CHANCE = (b"Random", b"Bernoulli", b"Multinomial", b"Dropout")
+TOLERANCE = 2e-3
+"""Of an output's largest value. It admits a step of float16; a miscompile is off by far more."""
 
 
 @cache
-def _by_operator():
-    groups = defaultdict(list)
+def _families():
+    by_operator = defaultdict(list)
     for case in cases().values():
         if "expanded" not in case.name:
-            groups[case.model.graph.node[-1].op_type].append(case)
-    return list(groups.values())
+            names, inputs = (info.name for info in case.model.graph.input), case.data_sets[0][0]
+            feeds = dict(zip(names, map(plain, inputs), strict=False))
+            by_operator[case.model.graph.node[-1].op_type].append((case.model, feeds))
+    return list(by_operator.values()), programs()
 
 
-def _damaged(seed):
-    rng = random.Random(seed)
-    case = rng.choice(rng.choice(_by_operator()))
-    model = onnx.ModelProto.FromString(case.model.SerializeToString())
-    feeds = dict(
-        zip((i.name for i in model.graph.input), map(plain, case.data_sets[0][0]), strict=False)
-    )
+def _healthy(rng):
+    suite, written = _families()
+    if (draw := rng.random()) < 0.06:
+        graph = RandomGraph(rng.randrange(2**32))
+        return graph.model, graph.feeds
+    model, feeds = rng.choice(written if draw < 0.25 else rng.choice(suite))
+    model, feeds = onnx.ModelProto.FromString(model.SerializeToString()), dict(feeds)
     for name, array in list(feeds.items())[1:]:
         if hasattr(array, "dtype") and rng.random() < 0.5:
             model.graph.initializer.append(onnx.numpy_helper.from_array(feeds.pop(name), name))
+    return model, feeds
+
+
+def write_damaged(seed, path):
+    """Save the seed's file, and return the inputs that suited it before."""
+    rng = random.Random(seed)
+    model, feeds = _healthy(rng)
+    if model.graph.initializer and rng.random() < 0.1:
+        damage.store_sparse(model)
+    if rng.random() < 0.1:
+        damage.store_outside(model, path.with_name("weights"))
+    if rng.random() < 0.05:
+        damage.nest(model, rng.choice([1, 2, 25]))
     if seed % 4:
         for _ in range(rng.randint(1, 2)):
-            _damage_field(model, rng)
-        return model.SerializeToString(), feeds
-    data = bytearray(model.SerializeToString())
-    for _ in range(rng.randint(1, 3)):
-        data[rng.randrange(len(data))] = rng.randrange(256)
-    return bytes(data[: rng.choice([None, None, None, rng.randrange(len(data))])]), feeds
+            damage.change_field(model, rng)
+    data = model.SerializeToString()
+    path.write_bytes(data if seed % 4 else damage.change_bytes(data, rng))
+    return feeds
 
 
 def _fitted(spec, given):
     """The case's own input, repeated or cut to the shape that the damaged file declares."""
     if not isinstance(given, np.ndarray) or given.dtype != spec.dtype:
         return given
-    return np.resize(given, [min(size, 64) if isinstance(size, int) else 2 for size in spec.shape])
+    sizes = zip(spec.shape, (*given.shape, *[2] * len(spec.shape)), strict=False)
+    return np.resize(given, [min(size, 1000) if isinstance(size, int) else n for size, n in sizes])
 
 
-def runs(seed, backend="builtin"):
-    """Whether the damaged model gives a result rather than an `nnweave.Error`."""
-    data, feeds = _damaged(seed)
+def _outputs(path, feeds, backend):
+    """`None` if the file is refused."""
     try:
-        session = RUNTIME.load(
-            data, backends=[backend], limits=LIMITS, timeout=2, format_options=NATIVE_ONLY
-        )
-        session.run({spec.name: _fitted(spec, feeds.get(spec.name)) for spec in session.inputs})
+        session = RUNTIME.load(path, backends=[backend], limits=LIMITS, timeout=1, cache=False)
+        return session.run({s.name: _fitted(s, feeds.get(s.name)) for s in session.inputs})
     except nnweave.Error:
-        return False
-    return True
+        return None
 
 
-if __name__ == "__main__":
-    for seed in range(int(sys.argv[1]), int(sys.argv[2]) + 1):
-        try:
-            runs(seed, *sys.argv[3:])
-        except Exception as error:
-            places = [f"{f.name}:{f.lineno}" for f in traceback.extract_tb(error.__traceback__)]
-            print(seed, repr(error)[:150], *places[-4:], flush=True)
+def _assert_close(got, want):
+    assert (got.dtype, got.shape) == (want.dtype, want.shape)
+    if want.dtype.kind in "biu":
+        np.testing.assert_array_equal(got, want)
+    elif want.dtype.kind == "f":
+        scale = abs(want[np.isfinite(want)].astype(float)).max(initial=1)
+        np.testing.assert_allclose(got, want, rtol=0, atol=TOLERANCE * scale)
+
+
+def attempt(seed, backend):
+    """Whether the damaged model gives a result rather than an `nnweave.Error`."""
+    with tempfile.TemporaryDirectory() as folder:
+        feeds = write_damaged(seed, path := Path(folder, "model.onnx"))
+        if (got := _outputs(path, feeds, backend)) is None:
+            return False
+        comparable = backend != "builtin" and not any(map(path.read_bytes().count, BY_CHANCE))
+        if comparable and (want := _outputs(path, feeds, "builtin")):
+            for name, expected in want.items():
+                if isinstance(expected, np.ndarray):
+                    _assert_close(got[name], expected)
+        return True

@@ -10,10 +10,12 @@ from onnx import helper, numpy_helper
 
 import nnweave
 from nnweave.errors import ConfigError, LimitError, ModelError, UnsupportedError
+from nnweave.limits import Limits
 from nnweave_onnx import elements, schema, supported_operators
 from nnweave_onnx.operators import NEWEST_OPSET
-from nnweave_onnx.tensors import decode
-from tests.onnx.models import Const, agree, assemble, load, noise, ours, parse, peer, single
+from nnweave_onnx.tensors import Decoder
+from tests.onnx.models import Const, agree, assemble, load, ours, parse, single
+from tests.onnx.programs import FUNCTION
 
 X = np.array([[1, -2], [3, 4]], np.float32)
 
@@ -52,7 +54,7 @@ def test_every_element_type_decodes(element, code, raw):
     )
     model = helper.make_model(helper.make_graph([], "g", [], [], [tensor]))
     (parsed,) = schema.parse_model(model.SerializeToString()).graph.initializer
-    decoded = decode(parsed, None)
+    decoded = Decoder(None, Limits()).dense(parsed)
     assert (decoded.dtype, decoded.tolist()) == (dtype, array.tolist())
 
 
@@ -90,6 +92,7 @@ def test_external_data_loads_from_a_linked_cache(tmp_path):
         ("location", "absent", "cannot read 'absent'"),
         ("offset", "24", "may be cut short"),
         ("offset", "-1", "whole numbers"),
+        pytest.param("offset", "9" * 5000, "whole numbers", id="endless offset"),
         ("length", "8", "holds 2 elements"),
     ],
 )
@@ -120,13 +123,25 @@ def test_sparse_initializers():
     agree(model, feeds)
 
 
+@pytest.mark.parametrize(
+    ("count", "size", "limit"), [(1, 1 << 40, "tensor_bytes"), (9, 1 << 16, "memory_bytes")]
+)
+def test_sparse_initializers_are_held_to_the_limits(count, size, limit):
+    model, _ = single("Neg", X)
+    for i in range(count):
+        values, indices = (
+            numpy_helper.from_array(X[0], f"w{i}"),
+            numpy_helper.from_array(np.arange(2)),
+        )
+        model.graph.sparse_initializer.append(helper.make_sparse_tensor(values, indices, [size]))
+    with pytest.raises(LimitError, match=limit):
+        load(model, limits={"memory_bytes": 1 << 21})
+
+
 def test_unsorted_nodes_run_and_a_cycle_is_refused():
     agree(parse("g (float[2,2] x) => (float[2,2] y) { y = Neg(a) a = Exp(x) }"), {"x": X})
     with pytest.raises(ModelError, match="cycle"):
         load(parse("g (float[2,2] x) => (float[2,2] y) { y = Neg(a) a = Add(x, y) }"))
-
-
-FUNCTION = '<domain: "local", opset_import: ["": 21, "local": 1]>'
 
 
 def test_functions_nest_and_pass_attributes_and_absent_inputs():
@@ -173,27 +188,6 @@ def test_all_unsupported_operators_are_listed_at_once():
         load(model)
     with pytest.raises(UnsupportedError, match=r"operators: Nonesuch, local\.Odd;"):
         load(model, format_options={})
-
-
-def test_the_reference_fallback_shows_and_keeps_sizes_free():
-    session = load(single("Det", X[None], symbolic=True)[0], format_options={})
-    assert [op.kinds for op in session.explain().operators] == [("Custom:onnx.reference.Det",)]
-    x = noise(np.random.default_rng(0), 5, 3, 3)
-    np.testing.assert_array_equal(session.run(x)["y0"], np.linalg.det(x))
-
-
-def test_a_classifier_as_scikit_learn_exports_it():
-    model = parse("""g (float[n, 2] x) => (string[n] label, seq(map(string, float)) chances) {
-        label, scores = ai.onnx.ml.LinearClassifier<
-            coefficients = [1.0, 2.0, -1.0, 0.5], intercepts = [0.0, 1.0],
-            classlabels_strings = ["a", "b"], post_transform = "SOFTMAX"
-        >(x)
-        chances = ai.onnx.ml.ZipMap<classlabels_strings = ["a", "b"]>(scores)
-    }""")
-    model.opset_import.add(domain="ai.onnx.ml", version=1)
-    (labels, chances), want = ours(model, {"x": X}, format_options={}), peer(model, {"x": X})
-    assert labels.tolist() == want[0].tolist() == ["b", "a"]
-    assert chances == [pytest.approx(row, abs=1e-6) for row in want[1]]  # float32 probabilities
 
 
 def test_nested_loops_cannot_be_traced_without_bound():

@@ -123,6 +123,20 @@ def test_matmul_nbits_by_channel_keeps_its_integer_weights():
     assert_same(ours(*model(accuracy_level=4)), peer(*model()), tolerance=0.1)
 
 
+@pytest.mark.parametrize("kind", [0, 1])
+def test_matmul_bnb4(kind):
+    packed, peaks = Const(RNG.integers(0, 256, 40, np.uint8)), Const(abs(noise(RNG, 3)))
+    agree(*fused("MatMulBnb4", X, packed, peaks, K=16, N=5, block_size=32, quant_type=kind))
+
+
+def test_quantized_embed_layer_norm():
+    tables = [Const(RNG.integers(0, 256, shape, np.uint8)) for shape in [(5, 16)] * 3 + [16] * 2]
+    scales = [Const(np.float32(0.01 * i)) for i in range(1, 6)]
+    zeros = [Const(np.uint8(100 + i)) for i in range(5)]
+    operands = IDS, 1 - IDS, *tables, PREFIXES, *scales, *zeros
+    agree(*fused("QEmbedLayerNormalization", *operands, outputs=2))
+
+
 @pytest.mark.parametrize("zeros", [False, True])
 def test_gather_block_quantized(zeros):
     table, scales = RNG.integers(0, 256, (5, 16), np.uint8), noise(RNG, 5, 2)

@@ -134,3 +134,23 @@ def test_fused_dynamic_products(kind):
     else:
         operands, options = (x, w, scale, None, bias), {}
     agree(*single(kind, *operands, domain="com.microsoft", **options))
+
+
+@pytest.mark.parametrize("per_channel", [False, True])
+def test_a_dynamically_quantized_lstm(tmp_path, per_channel):
+    rng, path = np.random.default_rng(3), tmp_path / "quantized.onnx"
+    weights = (Const(noise(rng, 2, *shape) / 3) for shape in [(12, 4), (12, 3), (24,)])
+    options = {"hidden_size": 3, "direction": "bidirectional"}
+    model, feeds = single("LSTM", noise(rng, 5, 2, 4), *weights, **options)
+    model.graph.output[0].type.tensor_type.elem_type = onnx.TensorProto.FLOAT
+    quantization.quantize_dynamic(model, path, per_channel=per_channel, reduce_range=True)
+    assert [node.op_type for node in onnx.load(path).graph.node] == ["DynamicQuantizeLSTM"]
+    agree(onnx.load(path), feeds, tolerance=0.01)  # half a step of the peer's 8-bit activations
+
+
+def test_qlinear_where():
+    rng = np.random.default_rng(4)
+    a, b = rng.integers(0, 256, (2, 3, 5), np.uint8)
+    first, second, result = ([Const(np.float32(i / 7)), Const(np.uint8(40 * i))] for i in (1, 2, 3))
+    operands = a > b, a, *first, b, *second, *result
+    agree(*single("QLinearWhere", *operands, domain="com.microsoft"), steps=1)  # ties

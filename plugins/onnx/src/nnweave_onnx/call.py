@@ -2,72 +2,43 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from nnweave import compose, ops
-from nnweave.errors import ModelError, UnsupportedError
+from nnweave.errors import UnsupportedError
 from nnweave.ir import Array, Dim, Operator, Shape, Value, require
 from nnweave.ir.types import int32, int64
-from nnweave_onnx.elements import Element, Tensor, element_of
+from nnweave_onnx.attributes import REQUIRED, Attributes
+from nnweave_onnx.elements import Element, Tensor
 from nnweave_onnx.float_sizes import truncated_sizes
 from nnweave_onnx.schema import Proto, operator_name, standard_domain
-from nnweave_onnx.tensors import decode, decode_sparse
 
 if TYPE_CHECKING:
     from nnweave_onnx.scope import Scope
 
-_T = TypeVar("_T")
 Operand: TypeAlias = Value | float
 Results: TypeAlias = Value | Tensor | Sequence[Value | Tensor | None]
 Converter: TypeAlias = Callable[..., Results]
 """Takes the `Call` and the node's inputs. Parameters for optional inputs default to `None`."""
-
-REQUIRED: Any = object()
-
-# AttributeProto's type codes and the fields that go with them.
-_FIELDS = {
-    1: "f",
-    2: "i",
-    3: "s",
-    4: "t",
-    5: "g",
-    6: "floats",
-    7: "ints",
-    8: "strings",
-    11: "sparse_tensor",
-}
-_KINDS = {
-    "f": "a float",
-    "i": "an integer",
-    "s": "a string",
-    "t": "a tensor",
-    "g": "a graph",
-    "sparse_tensor": "a sparse tensor",
-}
 
 
 class Declined(UnsupportedError):
     """This form of an operator has no place in the IR, but the reference fallback may run it."""
 
 
-class Call:
-    """Gives a node's attributes, noting which were read, and shorthand for building."""
+class Call(Attributes):
+    """A node's attributes and inputs, with shorthand for building."""
 
     def __init__(self, scope: Scope, node: Proto, index: int) -> None:
+        super().__init__(node, scope.arguments, scope.decoder)
         self.scope, self.node, self.index, self.b = scope, node, index, scope.b
         self.name = operator_name(node)
         self.opset = scope.opsets.get(standard_domain(node.domain), 1)
         self.inputs = [scope.find(name) if name else None for name in node.input]
-        self.attributes: dict[str, Proto] = {}
-        for attribute in node.attribute:
-            reference = attribute.ref_attr_name
-            if (given := scope.arguments.get(reference) if reference else attribute) is not None:
-                self.attributes[attribute.name] = given
-        self.unread = set(self.attributes)
 
     def wants(self, output: int) -> bool:
         """Whether the node names this optional output."""
@@ -79,75 +50,8 @@ class Call:
         assert tensor is not None
         return tensor.element
 
-    def attribute(self, name: str) -> Any:
-        """An attribute of any kind, as a Python value or array."""
-        self.unread.discard(name)
-        attribute = self.attributes[name]
-        if attribute.type not in _FIELDS:
-            raise UnsupportedError(f'the attribute "{name}" is of unknown kind {attribute.type}')
-        value = getattr(attribute, field := _FIELDS[attribute.type])
-        match field:
-            case "s":
-                return value.decode(errors="surrogateescape")
-            case "strings":
-                return tuple(item.decode(errors="surrogateescape") for item in value)
-            case "floats" | "ints":
-                return tuple(value)
-            case "t" | "sparse_tensor":
-                return (decode if field == "t" else decode_sparse)(
-                    value, self.scope.file.read_external
-                )
-        return value
-
-    def ignore(self, *names: str) -> None:
-        """Accept attributes that cannot change the result."""
-        self.unread.difference_update(names)
-
-    def integer(self, name: str, default: _T = REQUIRED) -> int | _T:
-        return self._read(name, "i", default)  # type: ignore[no-any-return]
-
-    def integers(self, name: str, default: _T = REQUIRED) -> tuple[int, ...] | _T:
-        return self._read(name, "ints", default)  # type: ignore[no-any-return]
-
-    def real(self, name: str, default: _T = REQUIRED) -> float | _T:
-        return self._read(name, "f", default)  # type: ignore[no-any-return]
-
-    def reals(self, name: str, default: _T = REQUIRED) -> tuple[float, ...] | _T:
-        return self._read(name, "floats", default)  # type: ignore[no-any-return]
-
-    def text(self, name: str, default: _T = REQUIRED) -> str | _T:
-        return self._read(name, "s", default)  # type: ignore[no-any-return]
-
-    def texts(self, name: str, default: _T = REQUIRED) -> tuple[str, ...] | _T:
-        return self._read(name, "strings", default)  # type: ignore[no-any-return]
-
-    def tensor(self, name: str, default: _T = REQUIRED) -> Array | _T:
-        return self._read(name, "t", default)  # type: ignore[no-any-return]
-
-    def sparse_tensor(self, name: str) -> Array:
-        return self._read(name, "sparse_tensor", REQUIRED)  # type: ignore[no-any-return]
-
-    def graph(self, name: str) -> Proto:
-        return self._read(name, "g", REQUIRED)
-
-    def flag(self, name: str, default: bool = False) -> bool:
-        return bool(self.integer(name, default))
-
-    def choice(self, name: str, options: Mapping[str, _T], default: str = REQUIRED) -> _T:
-        key = self.text(name, default)
-        require(key in options, f"{name} must be one of {', '.join(options)}, but is {key!r}")
-        return options[key]
-
-    def keyword(self, name: str, default: str, *others: str) -> Any:
-        """A string attribute that has few valid values."""
-        return self.choice(name, {option: option for option in (default, *others)}, default)
-
     def axis(self, x: Value, default: int = REQUIRED, name: str = "axis") -> int:
         return compose.axis_index(self.integer(name, default), x.rank)
-
-    def element_attribute(self, name: str, default: Element = REQUIRED) -> Element:
-        unset = default is not REQUIRED and not self.integer(name, 0)
-        return default if unset else element_of(self.integer(name))
 
     def known(self, value: Value, subject: str) -> Array:
         """The contents of an input that decides the graph's form."""
@@ -216,17 +120,6 @@ class Call:
     def positions(self, shape: Shape, axis: int) -> Value:
         """Each element's index along `axis`, shaped to broadcast over `shape`."""
         return self.along(self.b.add(ops.Iota(shape[axis])), axis % len(shape), len(shape))
-
-    def _read(self, name: str, field: str, default: Any) -> Any:
-        if name not in self.attributes:
-            if default is REQUIRED:
-                raise ModelError(f'the attribute "{name}" is missing')
-            return default
-        require(
-            _FIELDS.get(self.attributes[name].type) == field,
-            f'the attribute "{name}" must be {_KINDS.get(field, f"a list of {field}")}',
-        )
-        return self.attribute(name)
 
 
 def require_rank(x: Value, subject: str, least: int, most: int | None = None) -> None:

@@ -24,10 +24,10 @@ FALLBACK_OPTION = "reference_fallback"
 
 
 class OnnxFile:
-    """Knows the file's functions, subgraphs and external data, and that its operators can run."""
+    """Knows the file's functions and subgraphs, and that its operators can run."""
 
     def __init__(self, source: ModelSource, options: LoadOptions) -> None:
-        self._source, self.options = source, options
+        self.source, self.options = source, options
         self.use_reference = _use_reference(options)
         model = parse_model(source.data)
         self.graph, self.opsets = model.graph, opsets_of(model)
@@ -51,25 +51,6 @@ class OnnxFile:
     def custom_operator(self, node: Proto) -> CustomOperator | None:
         known = self.options.custom_operators
         return known.get(operator_name(node)) or known.get(node.op_type)
-
-    def read_external(self, tensor: Proto) -> memoryview:
-        entries = {entry.key: entry.value for entry in tensor.external_data}
-        subject = f'the external data of "{tensor.name}"'
-        require("location" in entries, f"{subject} has no location")
-        contents = self._source.read(entries["location"])
-        offset, length = entries.get("offset", "0"), entries.get("length", "0")
-        require(
-            offset.isdecimal() and length.isdecimal(),
-            f"{subject} needs whole numbers for its offset and length, not {offset!r}, {length!r}",
-        )
-        start = int(offset)
-        stop = start + int(length) if "length" in entries else len(contents)
-        require(
-            start <= stop <= len(contents),
-            f"{subject} lies at bytes {start} to {stop}, but {entries['location']!r} has only "
-            f"{len(contents)}; it may be cut short",
-        )
-        return memoryview(contents)[start:stop]
 
     def _number_subgraphs(self, graph: Proto, number: int) -> None:
         for index, node in enumerate(graph.node):

@@ -10,6 +10,7 @@ from nnweave_onnx.elements import Tensor, convert, element_of, held_as, stored_a
 from nnweave_onnx.file import OnnxFile
 from nnweave_onnx.schema import Proto
 from nnweave_onnx.scope import Scope
+from nnweave_onnx.tensors import Decoder
 
 
 class OnnxModel(IModel):
@@ -27,7 +28,8 @@ class OnnxModel(IModel):
         require(self.outputs, "the graph has no outputs")
 
     def build(self, b: Builder, inputs: Sequence[Value]) -> dict[str, Value]:
-        graph, scope = self._file.graph, Scope(self._file, b, self._file.opsets)
+        file, graph = self._file, self._file.graph
+        scope = Scope(file, b, file.opsets, Decoder(file.source, file.options.limits))
         given = [_enter(b, x, info) for x, info in zip(inputs, self._declared, strict=True)]
         results = zip(scope.run_graph(graph, given), graph.output, strict=True)
         return {info.name: _leave(b, tensor, info) for tensor, info in results}

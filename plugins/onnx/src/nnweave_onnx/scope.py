@@ -19,7 +19,7 @@ from nnweave_onnx.file import FALLBACK_OPTION, OnnxFile
 from nnweave_onnx.operators import BOXED_INPUTS, OPERATORS, TAKE_ANY_ELEMENT
 from nnweave_onnx.ordering import in_dependency_order
 from nnweave_onnx.schema import Proto, opsets_of
-from nnweave_onnx.tensors import decode, decode_sparse
+from nnweave_onnx.tensors import Decoder
 
 
 @dataclass(frozen=True)
@@ -29,6 +29,7 @@ class Scope:
     file: OnnxFile
     b: Builder
     opsets: Mapping[str, int]
+    decoder: Decoder
     names: ChainMap[str, Tensor | None] = field(default_factory=ChainMap)
     """`None` stands for an optional input that a function was not given."""
     declared: dict[str, Proto] = field(default_factory=dict)
@@ -54,9 +55,8 @@ class Scope:
         return replace(self, b=b, names=self.names.new_child(), declared={}, number=number)
 
     def run_graph(self, graph: Proto, inputs: Sequence[Tensor]) -> list[Tensor]:
-        read = self.file.read_external
-        arrays = {tensor.name: decode(tensor, read) for tensor in graph.initializer}
-        arrays |= {t.values.name: decode_sparse(t, read) for t in graph.sparse_initializer}
+        arrays = {tensor.name: self.decoder.dense(tensor) for tensor in graph.initializer}
+        arrays |= {t.values.name: self.decoder.sparse(t) for t in graph.sparse_initializer}
         for name, array in arrays.items():
             self._define(name, constant(self.b, array))
         names = [info.name for info in graph.input if info.name not in arrays]
@@ -108,7 +108,7 @@ class Scope:
         except Declined as reason:
             if not self.file.use_reference:
                 raise UnsupportedError(f"{reason}, and {FALLBACK_OPTION} is off") from reason
-            from nnweave_onnx.reference import through_reference
+            from nnweave_onnx.fallback.node import through_reference
 
             return through_reference(c, reason)
 

@@ -1,12 +1,15 @@
 """Looks operators up in the `onnx` package's schemas, and expands those defined as functions."""
 
 from collections.abc import Mapping
+from functools import cache
 
 import onnx
 from onnx import defs
 
 from nnweave.errors import ModelError
+from nnweave.limits import Limits
 from nnweave_onnx.call import Call, Declined
+from nnweave_onnx.fallback.worker import borrowed
 from nnweave_onnx.onnx_types import to_onnx, type_proto
 from nnweave_onnx.operators import OPERATORS
 from nnweave_onnx.schema import Proto, standard_domain
@@ -30,9 +33,13 @@ def route(schema: defs.OpSchema, use_reference: bool = True) -> str | None:
         return "function"
     if not use_reference:
         return None
-    from nnweave_onnx.reference_kernels import has_kernel
+    return "reference" if _has_kernel(schema.domain, schema.name, schema.since_version) else None
 
-    return "reference" if has_kernel(schema) else None
+
+@cache
+def _has_kernel(domain: str, name: str, version: int) -> bool:
+    with borrowed() as worker:
+        return bool(worker.ask(Limits(), "has_kernel", domain, name, version))
 
 
 def resolved_node(c: Call) -> onnx.NodeProto:

@@ -1,20 +1,20 @@
 """Decodes the tensors stored in a model."""
 
 import math
-from collections.abc import Callable
-from typing import TypeAlias
+import posixpath
+from collections.abc import Sequence
 
 import numpy as np
 
-from nnweave.errors import LimitError, ModelError
+from nnweave.errors import ModelError
+from nnweave.formats import ModelSource
 from nnweave.ir import Array, require
-from nnweave_onnx.elements import element_of, is_exotic
+from nnweave.limits import Limits
+from nnweave_onnx.elements import Element, element_of, held_as, is_exotic
 from nnweave_onnx.schema import Proto
 
 EXTERNAL = 1
-MAX_SPARSE_ELEMENTS = 1 << 28
-
-ExternalReader: TypeAlias = Callable[[Proto], memoryview]
+_MAX_DIGITS = 20
 
 # Where a tensor without raw bytes keeps its elements, if not in `int32_data`.
 _FIELDS = {
@@ -29,36 +29,72 @@ _FIELDS = {
 }
 
 
-def decode(tensor: Proto, read_external: ExternalReader) -> Array:
-    element, shape = element_of(tensor.data_type), tuple(tensor.dims)
-    subject = f'the tensor "{tensor.name}" of {element}{list(shape)}'
-    require(min(shape, default=0) >= 0, f"{subject} has a negative size")
-    raw = read_external(tensor) if tensor.data_location == EXTERNAL else tensor.raw_data
-    try:
-        if is_exotic(element):
-            return _decode_exotic(tensor, raw)
-        flat = _from_bytes(raw, element) if raw else _from_field(tensor, element)
-        require(flat.size == math.prod(shape), f"{subject} holds {flat.size} elements")
-        return flat.reshape(shape)
-    except ValueError as error:
-        raise ModelError(f"{subject} is damaged: {error}") from error
+class Decoder:
+    """Decodes for one build of a model, and holds the sum of its constants to the limits.
 
+    A file can give the same bytes to any number of tensors, and a sparse one needs hardly any.
+    """
 
-def decode_sparse(tensor: Proto, read_external: ExternalReader) -> Array:
-    values, indices = (decode(part, read_external) for part in (tensor.values, tensor.indices))
-    shape = tuple(tensor.dims)
-    subject = f'the sparse tensor "{tensor.values.name}" of {list(shape)}'
-    if math.prod(shape) > MAX_SPARSE_ELEMENTS:
-        raise LimitError(f"{subject} has more than {MAX_SPARSE_ELEMENTS} elements; store it dense")
-    try:
-        dense = np.zeros(shape, values.dtype)
-        if indices.ndim == 1:
-            dense.reshape(-1)[indices] = values
-        else:
-            dense[tuple(indices.T)] = values
-    except (ValueError, IndexError) as error:
-        raise ModelError(f"{subject} is damaged: {error}") from error
-    return dense
+    def __init__(self, source: ModelSource, limits: Limits) -> None:
+        self._source, self._limits, self._total_bytes = source, limits, 0
+
+    def reserve(self, name: str, element: Element, shape: Sequence[int]) -> str:
+        """Count a constant before it is made, and describe it for messages."""
+        self._limits.check("rank", len(shape), f'the tensor "{name}"')
+        subject = f'the tensor "{name}" of {element}{list(shape)}'
+        require(min(shape, default=0) >= 0, f"{subject} has a negative size")
+        size = math.prod(shape) * held_as(element).itemsize
+        self._total_bytes += size
+        self._limits.check("tensor_bytes", size, subject)
+        self._limits.check("memory_bytes", self._total_bytes, "the sum of the model's constants")
+        return subject
+
+    def dense(self, tensor: Proto) -> Array:
+        element, shape = element_of(tensor.data_type), tuple(tensor.dims)
+        subject = self.reserve(tensor.name, element, shape)
+        raw = self._external(tensor) if tensor.data_location == EXTERNAL else tensor.raw_data
+        try:
+            if is_exotic(element):
+                return _decode_exotic(tensor, raw)
+            flat = _from_bytes(raw, element) if raw else _from_field(tensor, element)
+            require(flat.size == math.prod(shape), f"{subject} holds {flat.size} elements")
+            return flat.reshape(shape)
+        except ValueError as error:
+            raise ModelError(f"{subject} is damaged: {error}") from error
+
+    def sparse(self, tensor: Proto) -> Array:
+        values, indices = self.dense(tensor.values), self.dense(tensor.indices)
+        shape = tuple(tensor.dims)
+        subject = self.reserve(tensor.values.name, values.dtype.name, shape)
+        try:
+            dense = np.full(shape, "" if values.dtype == object else 0, values.dtype)
+            if indices.ndim == 1:
+                dense.reshape(-1)[indices] = values
+            else:
+                dense.reshape(-1)[np.ravel_multi_index(tuple(indices.T), shape)] = values
+        except (ValueError, IndexError, TypeError) as error:
+            raise ModelError(f"{subject} is damaged: {error}") from error
+        return dense
+
+    def _external(self, tensor: Proto) -> memoryview:
+        entries = {entry.key: entry.value for entry in tensor.external_data}
+        subject = f'the external data of "{tensor.name}"'
+        require("location" in entries, f"{subject} has no location")
+        # A file is read once for each way of spelling its path.
+        contents = self._source.read(posixpath.normpath(entries["location"]))
+        offset, length = entries.get("offset", "0"), entries.get("length", "0")
+        require(
+            all(text.isdecimal() and len(text) <= _MAX_DIGITS for text in (offset, length)),
+            f"{subject} needs whole numbers for its offset and length, not {offset!r}, {length!r}",
+        )
+        start = int(offset)
+        stop = start + int(length) if "length" in entries else len(contents)
+        require(
+            start <= stop <= len(contents),
+            f"{subject} lies at bytes {start} to {stop}, but {entries['location']!r} has only "
+            f"{len(contents)}; it may be cut short",
+        )
+        return memoryview(contents)[start:stop]
 
 
 def _from_bytes(raw: bytes | memoryview, element: str) -> Array:

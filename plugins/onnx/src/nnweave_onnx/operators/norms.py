@@ -3,10 +3,12 @@
 import numpy as np
 
 from nnweave import compose, ops
+from nnweave.errors import ModelError
 from nnweave.ir import Dim, Value, require
 from nnweave.ir.dims import product
 from nnweave_onnx.call import Call, Converter, Results, require_rank
 from nnweave_onnx.elements import Tensor
+from nnweave_onnx.operators.quantization import dequantize
 from nnweave_onnx.operators.reductions import Axes, average, norm
 
 
@@ -130,6 +132,21 @@ def embed_layer_norm(
     return normalized(c, total, gain, beta, 1e-12)[0], lengths, total
 
 
+def quantized_embed_layer_norm(c: Call, tokens: Value, *inputs: Value | None) -> Results:
+    """After the segments come five tables, the mask, and the tables' scales and zero points."""
+    require(len(inputs) == 17, f"it takes 18 inputs, not {1 + len(inputs)}")
+    segments, tables, mask = inputs[0], inputs[1:6], inputs[6]
+    token_table, position_table, segment_table, gain, beta = (
+        table and scale and dequantize(c, table, scale, zero)
+        for table, scale, zero in zip(tables, inputs[7:12], inputs[12:], strict=True)
+    )
+    if not (token_table and position_table and gain and beta):
+        raise ModelError("only the segments' table and scale may be left out")
+    return embed_layer_norm(
+        c, tokens, segments, token_table, position_table, segment_table, gain, beta, mask
+    )
+
+
 def lp_normalize(c: Call, x: Value) -> Value:
     length = norm(c, x, (c.axis(x, -1),), c.integer("p", 2))
     return c.where(c.apply(ops.Equal(), length, 0), 0, c.div(x, length))
@@ -156,6 +173,7 @@ OPERATORS: dict[str, Converter] = {
     "RMSNormalization": rms_norm,
     "SimplifiedLayerNormalization": rms_norm,
     "com.microsoft.EmbedLayerNormalization": embed_layer_norm,
+    "com.microsoft.QEmbedLayerNormalization": quantized_embed_layer_norm,
     "com.microsoft.SkipLayerNormalization": skip_layer_norm,
     "com.microsoft.SkipSimplifiedLayerNormalization": skip_rms_norm,
 }

@@ -4,12 +4,20 @@ import numpy as np
 
 from nnweave import compose, ops
 from nnweave.ir import Array, Quantization, Value, require
-from nnweave.ir.dims import ceil_div
 from nnweave_onnx.call import Call, Converter, Declined
+from nnweave_onnx.operators.matrices import matmul
 from nnweave_onnx.operators.quantization import dequantize
 
 _INT8_ACCURACY = 4
 """The `accuracy_level` at which the model allows its activations to be rounded to 8 bits."""
+
+# The levels of bitsandbytes' two formats: a 4-bit float, and quantiles of the normal distribution.
+_FP4_MAGNITUDES = np.array([0, 1 / 16, 8, 12, 4, 6, 2, 3]) / 12
+_NF4 = (
+    *(-1.0, -0.6961928, -0.52507305, -0.3949175, -0.28444138, -0.18477343, -0.091050036, 0.0),
+    *(0.0795803, 0.1609302, 0.2461123, 0.33791524, 0.44070983, 0.562617, 0.72295684, 1.0),
+)
+_BNB4_LEVELS = np.array([[*_FP4_MAGNITUDES, *-_FP4_MAGNITUDES], _NF4], np.float32)
 
 
 def _bits(c: Call) -> int:
@@ -53,8 +61,8 @@ def matmul_nbits(
     require(min(depth, channels, block) > 0, "K, N and block_size must be positive")
     if c.integer("weight_prepacked", 0):
         raise Declined("weights prepacked for a GPU are not supported")
-    count = ceil_div(depth, block)
-    assert isinstance(count, int)
+    c.decoder.reserve(c.node.input[1], "float32", (channels, depth))
+    count = -(-depth // block)
     steps = _rows(_unpacked(_constant(packed, "the weights"), bits), channels, depth, "the weights")
     scale = _rows(_constant(scales, "the scales"), channels, count, "the scales")
     zero = np.full(scale.shape, 2 ** (bits - 1)) if zeros is None else _constant(zeros, "the zeros")
@@ -71,6 +79,21 @@ def matmul_nbits(
             weights = c.b.constant(narrow, quant=Quantization.of(abs(scale[:, 0]), axis=0))
             return compose.fully_connected(c.b, x, weights, bias)
     return compose.fully_connected(c.b, x, c.b.constant(centred * scale[:, blocks]), bias)
+
+
+def matmul_bnb4(c: Call, x: Value, packed: Value, peaks: Value) -> Value:
+    """The blocks run on through the flattened `[N, K]`, and each byte's upper half comes first."""
+    c.ignore("training_mode")
+    depth, channels, block, kind = map(c.integer, ("K", "N", "block_size", "quant_type"))
+    require(min(depth, channels, block) > 0, "K, N and block_size must be positive")
+    require(kind in (0, 1), f"quant_type must be 0 or 1, but is {kind}")
+    c.decoder.reserve(c.node.input[1], "float32", (channels, depth))
+    size = channels * depth
+    codes = _unpacked(_constant(packed, "the weights").reshape(-1, 1), 4)[:, ::-1]
+    levels = _BNB4_LEVELS[kind, _rows(codes, 1, size, "the weights")[0, :size]]
+    scales = _constant(peaks, "absmax").ravel()[np.arange(size) // block]
+    w = c.b.constant((levels * scales).reshape(channels, depth))
+    return matmul(c, x, c.transpose(w, 1, 0) if c.flag("transB", True) else w)
 
 
 def gather_block_quantized(
@@ -96,5 +119,6 @@ def gather_block_quantized(
 
 OPERATORS: dict[str, Converter] = {
     "com.microsoft.GatherBlockQuantized": gather_block_quantized,
+    "com.microsoft.MatMulBnb4": matmul_bnb4,
     "com.microsoft.MatMulNBits": matmul_nbits,
 }

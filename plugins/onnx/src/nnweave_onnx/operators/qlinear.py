@@ -110,6 +110,12 @@ def qlinear_concat(c: Call, scale: Value, zero: Value, *inputs: Value) -> Result
     return quantize(c, compose.concat(c.b, list(parts), c.integer("axis")), scale, zero)
 
 
+def qlinear_where(c: Call, condition: Value, *inputs: Value) -> Results:
+    require(len(inputs) == 8, "both tensors and the result need a scale and a zero point")
+    a, b = (dequantize(c, inputs[i], inputs[i + 1], inputs[i + 2]) for i in (0, 3))
+    return quantize(c, c.where(condition, a, b), inputs[6], inputs[7])
+
+
 def _pooled(pool: Callable[[Call, Value], Value], c: Call, x: Value) -> Value:
     if c.flag("channels_last"):
         return pool(c, x)
@@ -136,4 +142,5 @@ OPERATORS: dict[str, Converter] = {
     "com.microsoft.QLinearMul": binary(ops.Mul()),
     "com.microsoft.QLinearSigmoid": unary(elementwise.direct(ops.Sigmoid)),
     "com.microsoft.QLinearSoftmax": unary(_softmax),
+    "com.microsoft.QLinearWhere": qlinear_where,
 }

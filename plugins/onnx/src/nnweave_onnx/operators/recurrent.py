@@ -10,6 +10,7 @@ from nnweave.compose.recurrent import Activation
 from nnweave.ir import Value, require, require_equal
 from nnweave_onnx.call import Call, Converter, Results, require_rank
 from nnweave_onnx.operators.activations import find_activation, named_activation
+from nnweave_onnx.operators.quantization import dequantize
 
 _DIRECTIONS = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
 
@@ -127,8 +128,38 @@ def _lstm(c: Call, d: _Direction) -> Sequence[Value]:
     )
 
 
+lstm = _layer(_lstm, ["Sigmoid", "Tanh", "Tanh"], has_cell_state=True)
+
+
+def quantized_lstm(
+    c: Call,
+    x: Value,
+    w: Value,
+    r: Value,
+    bias: Value | None,
+    lengths: Value | None,
+    h0: Value | None,
+    c0: Value | None,
+    peepholes: Value | None,
+    w_scale: Value,
+    w_zero: Value,
+    r_scale: Value,
+    r_zero: Value,
+) -> Results:
+    """The weights are stored transposed. Unlike ONNX Runtime, this does not round activations."""
+
+    def weights(steps: Value, *parameters: Value) -> Value:
+        require_rank(steps, "the weights", 3, 3)
+        scale, zero = (c.reshape(p, steps.shape[0], -1, 1) for p in parameters)
+        return dequantize(c, c.transpose(steps, 0, 2, 1), scale, zero)
+
+    w, r = weights(w, w_scale, w_zero), weights(r, r_scale, r_zero)
+    return lstm(c, x, w, r, bias, lengths, h0, c0, peepholes)
+
+
 OPERATORS: dict[str, Converter] = {
     "GRU": _layer(_gru, ["Sigmoid", "Tanh"]),
-    "LSTM": _layer(_lstm, ["Sigmoid", "Tanh", "Tanh"], has_cell_state=True),
+    "LSTM": lstm,
     "RNN": _layer(_rnn, ["Tanh"]),
+    "com.microsoft.DynamicQuantizeLSTM": quantized_lstm,
 }

@@ -1,0 +1,127 @@
+"""Reads a node's attributes by name and kind."""
+
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+from nnweave.errors import ModelError, UnsupportedError
+from nnweave.ir import Array, require
+from nnweave_onnx.elements import Element, element_of
+from nnweave_onnx.schema import Proto
+from nnweave_onnx.tensors import Decoder
+
+_T = TypeVar("_T")
+
+REQUIRED: Any = object()
+
+# AttributeProto's type codes and the fields that go with them.
+_FIELDS = {
+    1: "f",
+    2: "i",
+    3: "s",
+    4: "t",
+    5: "g",
+    6: "floats",
+    7: "ints",
+    8: "strings",
+    11: "sparse_tensor",
+}
+_KINDS = {
+    "f": "a float",
+    "i": "an integer",
+    "s": "a string",
+    "t": "a tensor",
+    "g": "a graph",
+    "sparse_tensor": "a sparse tensor",
+}
+
+
+class Attributes:
+    """Notes which are `unread`, since to ignore one could change the result."""
+
+    def __init__(self, node: Proto, arguments: Mapping[str, Proto], decoder: Decoder) -> None:
+        """In a function, an attribute may refer to one of the `arguments` of its call."""
+        self.decoder = decoder
+        self.attributes: dict[str, Proto] = {}
+        for attribute in node.attribute:
+            reference = attribute.ref_attr_name
+            if (given := arguments.get(reference) if reference else attribute) is not None:
+                self.attributes[attribute.name] = given
+        self.unread = set(self.attributes)
+
+    def attribute(self, name: str) -> Any:
+        """An attribute of any kind, as a Python value or array."""
+        self.unread.discard(name)
+        attribute = self.attributes[name]
+        if attribute.type not in _FIELDS:
+            raise UnsupportedError(f'the attribute "{name}" is of unknown kind {attribute.type}')
+        value = getattr(attribute, field := _FIELDS[attribute.type])
+        match field:
+            case "s":
+                return value.decode(errors="surrogateescape")
+            case "strings":
+                return tuple(item.decode(errors="surrogateescape") for item in value)
+            case "floats" | "ints":
+                return tuple(value)
+            case "t":
+                return self.decoder.dense(value)
+            case "sparse_tensor":
+                return self.decoder.sparse(value)
+        return value
+
+    def ignore(self, *names: str) -> None:
+        """Accept attributes that cannot change the result."""
+        self.unread.difference_update(names)
+
+    def integer(self, name: str, default: _T = REQUIRED) -> int | _T:
+        return self._read(name, "i", default)  # type: ignore[no-any-return]
+
+    def integers(self, name: str, default: _T = REQUIRED) -> tuple[int, ...] | _T:
+        return self._read(name, "ints", default)  # type: ignore[no-any-return]
+
+    def real(self, name: str, default: _T = REQUIRED) -> float | _T:
+        return self._read(name, "f", default)  # type: ignore[no-any-return]
+
+    def reals(self, name: str, default: _T = REQUIRED) -> tuple[float, ...] | _T:
+        return self._read(name, "floats", default)  # type: ignore[no-any-return]
+
+    def text(self, name: str, default: _T = REQUIRED) -> str | _T:
+        return self._read(name, "s", default)  # type: ignore[no-any-return]
+
+    def texts(self, name: str, default: _T = REQUIRED) -> tuple[str, ...] | _T:
+        return self._read(name, "strings", default)  # type: ignore[no-any-return]
+
+    def tensor(self, name: str, default: _T = REQUIRED) -> Array | _T:
+        return self._read(name, "t", default)  # type: ignore[no-any-return]
+
+    def sparse_tensor(self, name: str) -> Array:
+        return self._read(name, "sparse_tensor", REQUIRED)  # type: ignore[no-any-return]
+
+    def graph(self, name: str) -> Proto:
+        return self._read(name, "g", REQUIRED)
+
+    def flag(self, name: str, default: bool = False) -> bool:
+        return bool(self.integer(name, default))
+
+    def choice(self, name: str, options: Mapping[str, _T], default: str = REQUIRED) -> _T:
+        key = self.text(name, default)
+        require(key in options, f"{name} must be one of {', '.join(options)}, but is {key!r}")
+        return options[key]
+
+    def keyword(self, name: str, default: str, *others: str) -> Any:
+        """A string attribute that has few valid values."""
+        return self.choice(name, {option: option for option in (default, *others)}, default)
+
+    def element_attribute(self, name: str, default: Element = REQUIRED) -> Element:
+        unset = default is not REQUIRED and not self.integer(name, 0)
+        return default if unset else element_of(self.integer(name))
+
+    def _read(self, name: str, field: str, default: Any) -> Any:
+        if name not in self.attributes:
+            if default is REQUIRED:
+                raise ModelError(f'the attribute "{name}" is missing')
+            return default
+        require(
+            _FIELDS.get(self.attributes[name].type) == field,
+            f'the attribute "{name}" must be {_KINDS.get(field, f"a list of {field}")}',
+        )
+        return self.attribute(name)
