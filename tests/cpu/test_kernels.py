@@ -1,7 +1,6 @@
 """Every kernel, on every instruction set, is right and touches nothing outside its buffers.
 
-An instruction set that this machine lacks is imitated: the same lanes, tiles and packing, with
-portable code in place of its special instructions.
+The instruction sets that this machine lacks run under qemu or Bochs.
 """
 
 import inspect
@@ -12,83 +11,133 @@ import numpy as np
 import pytest
 
 from nnweave import ops
+from nnweave.ir import Builder, TensorType
 from nnweave.testing import RECIPES, assert_same, interpret, operator_samples, tolerance_of
+from nnweave.testing.draft import Sample
 from nnweave_builtin.kernels import evaluate
 from nnweave_cpu.compilation import padded_selection
-from nnweave_cpu.isa import ISAS, Target, host_target
+from nnweave_cpu.export.targets import find_target
+from nnweave_cpu.isa import ISAS, Target
 from nnweave_cpu.kernels.kernel import Kernel
 from nnweave_cpu.lowering.compiler import compile_graph
+from nnweave_cpu.program import launches
 from nnweave_cpu.runtime.codegen import assembly
 from nnweave_cpu.support import LayerSupport
-from tests.support.fences import FencedProgram
-from tests.support.kernel_cases import CASES, FLOAT, INT8, UINT8, Case, N, dense, sizes_of
+from tests.support.fences import run_fenced
+from tests.support.kernel_cases import CASES, FLOAT, INT8, Case, dense
+from tests.support.kernel_sweeps import around_vectors, at_every_size, with_wild_indices
+from tests.support.toolchains import ARM64, HOST, PORTABLE, X86, X86_BY_NAME
 
-HOST_ISAS = [isa for isa in ISAS.values() if isa.architecture in (None, host_target().architecture)]
-
-
-def target_for(name):
-    return host_target(name) if host_target().supports(ISAS[name]) else host_target(None, name)
-
-
-def check(sample, target):
-    program = FencedProgram(sample.graph, target)
-    for feed in sample.feeds:
-        expected, sizes = interpret(sample.graph, feed, evaluate), sizes_of(sample.graph, feed)
-        for at_end in (False, True):
-            assert_same(program.run(sizes, feed, at_end), expected, tolerance_of(sample.graph))
-    return program
+MACHINES = [*X86, *ARM64, *PORTABLE[:2]]
+BASE_SETS = [HOST, X86_BY_NAME["x86-64"], X86_BY_NAME["x86-64-v4"], ARM64[0]]
+INTEGER_EXTENSIONS = [X86_BY_NAME["avxvnni"], X86_BY_NAME["avx512vnni"], *ARM64[1:]]
+SAMPLES_PER_PROCESS = 200
 
 
-def check_selection(sample, target):
+def is_selection(sample):
+    return any(isinstance(node.op, ops.Selection) for node in sample.graph.nodes)
+
+
+def as_compiled(sample):
+    """A selection's kernel has room for every row, and also gives how many it used."""
+    if not is_selection(sample):
+        return sample
     (node,) = sample.graph.nodes
-    program = FencedProgram(padded_selection(node, evaluate), target)
-    for feed in sample.feeds:
-        (expected,), sizes = interpret(sample.graph, feed, evaluate), sizes_of(sample.graph, feed)
-        given = dict(zip(sample.graph.inputs, feed, strict=True))
-        for at_end in (False, True):
-            rows, count = program.run(sizes, [given.get(x, x.data) for x in node.inputs], at_end)
-            np.testing.assert_array_equal(rows[:count], expected)
+    given = [dict(zip(sample.graph.inputs, feed, strict=True)) for feed in sample.feeds]
+    feeds = [[arrays.get(x, x.data) for x in node.inputs] for arrays in given]
+    return Sample(sample.name, padded_selection(node, evaluate), feeds)
 
 
-def distinct_runs():
-    """Each case on each instruction set of this architecture that gives it other code."""
-    for case in CASES:
-        multiplies_integers = case.element.quantized and case.kernel in (
-            "gemm",
-            "winograd|gemm",
-            ">",
-        )
-        shapes = {
-            (isa.lanes, isa.dots if multiplies_integers else ()): isa.name for isa in HOST_ISAS
-        }
-        for name in shapes.values():
-            yield pytest.param(case, name, id=f"{case.name}-{name}")
+def faults(sample, results):
+    for feed, placed in zip(sample.feeds, results, strict=True):
+        expected = interpret(sample.graph, feed, evaluate)
+        for found in placed:
+            try:
+                assert found is not None, "an index was refused"
+                found = [found[0][: found[1]]] if is_selection(sample) else found
+                assert_same(found, expected, tolerance_of(sample.graph))
+            except AssertionError as error:
+                yield f"{sample}{[x.shape for x in feed]}: {error}"
+                break
 
 
-@pytest.mark.parametrize(("case", "isa"), list(distinct_runs()))
-def test_kernel(case, isa):
-    names = check(case.sample(evaluate), target_for(isa)).names
-    assert any(re.search(case.kernel, name) for name in names), names
+def check(samples, machine, folder):
+    assert samples
+    if machine in INTEGER_EXTENSIONS:  # their other kernels are those of a base set
+        samples = [s for s in samples if any(value.quant for value in s.graph.values())]
+    wrong = []
+    for start in range(0, len(samples), SAMPLES_PER_PROCESS):
+        batch = samples[start : start + SAMPLES_PER_PROCESS]
+        results = run_fenced(list(map(as_compiled, batch)), machine, folder)
+        wrong += (fault for pair in zip(batch, results, strict=True) for fault in faults(*pair))
+    assert not wrong, "\n\n".join(wrong)
 
 
-def check_operator(kind, elements, target):
-    samples = [s for element in elements for s in operator_samples(kind, element, evaluate)]
-    accepted = [s for s in samples if not any(map(LayerSupport().check, s.graph.nodes))]
-    for sample in accepted:
-        (check_selection if issubclass(kind, ops.Selection) else check)(sample, target)
-    return len(accepted)
+def samples_of(*kinds):
+    pairs = [(kind, element) for kind in kinds for element in RECIPES[kind].elements]
+    samples = [sample for pair in pairs for sample in operator_samples(*pair, evaluate)]
+    return [s for s in samples if not any(map(LayerSupport().check, s.graph.nodes))]
 
 
-@pytest.mark.parametrize("kind", [ops.NonZero, ops.NonMaxSuppression], ids=lambda k: k.__name__)
-@pytest.mark.parametrize("isa", {isa.lanes: isa.name for isa in HOST_ISAS}.values())
-def test_selection(kind, isa):
-    assert check_operator(kind, RECIPES[kind].elements, target_for(isa))
+@pytest.mark.parametrize("machine", [*BASE_SETS, *INTEGER_EXTENSIONS], ids=str)
+def test_edges(machine, tmp_path):
+    selections = samples_of(ops.NonZero, ops.NonMaxSuppression)[::3]
+    check([*(case.sample(evaluate) for case in CASES), *selections], machine, tmp_path)
+
+
+def test_columns_around_a_tile(tmp_path):
+    cases = [case for case in around_vectors(HOST.target.isa.lanes) if "dense" in case.name]
+    check([case.sample(evaluate) for case in cases], HOST, tmp_path)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("isa", [isa.name for isa in HOST_ISAS])
-def test_every_operator_in_every_type(isa):
-    assert sum(check_operator(k, RECIPES[k].elements, target_for(isa)) for k in RECIPES) > 1000
+@pytest.mark.parametrize("machine", MACHINES, ids=str)
+def test_sizes_around_the_tiles(machine, tmp_path):
+    cases = [*CASES, *around_vectors(machine.target.isa.lanes)]
+    check([at_every_size(case.sample(evaluate)) for case in cases], machine, tmp_path)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("machine", MACHINES, ids=str)
+def test_every_operator_in_every_type(machine, tmp_path):
+    check(samples_of(*RECIPES), machine, tmp_path)
+
+
+@pytest.mark.parametrize(
+    "machine",
+    [HOST, PORTABLE[0], *(pytest.param(m, marks=pytest.mark.slow) for m in [*X86, *ARM64])],
+    ids=str,
+)
+def test_an_index_out_of_range_is_refused_and_never_followed(machine, tmp_path):
+    for valid, *wild in run_fenced(with_wild_indices(), machine, tmp_path):
+        assert None not in valid
+        assert wild and all(found is None for placed in wild for found in placed)
+
+
+def test_a_read_outside_a_buffer_is_noticed(tmp_path):
+    """The feed is one element short of what the kernel was compiled for."""
+    b = Builder(evaluate)
+    graph = b.finish([b.add(ops.Neg(), b.input(TensorType(FLOAT.dtype, (32,))))])
+    for machine in HOST, ARM64[0], X86_BY_NAME["x86-64-v4"]:
+        with pytest.raises(AssertionError, match="at end: map crashed"):
+            run_fenced([Sample("short", graph, [[np.ones(31, "f")]])], machine, tmp_path)
+
+
+def test_each_way_through_nested_branches(tmp_path):
+    (case,) = (case for case in CASES if case.name == "branches")
+    sample = case.sample(evaluate)
+    feeds = [[sample.feeds[0][0].copy()] for _ in range(3)]
+    for (x,), first in zip(feeds, (1, -0.1, -0.5), strict=True):
+        x[0, 0] = first  # sin(9 * first) decides the inner branch
+    check([replace(sample, feeds=feeds)], HOST, tmp_path)
+
+
+@pytest.mark.parametrize("machine", [*BASE_SETS, *INTEGER_EXTENSIONS], ids=str)
+def test_each_case_reaches_its_kernel(machine):
+    for case in CASES:
+        program, _ = compile_graph(case.sample(evaluate).graph, machine.target, evaluate)
+        names = [launch.name for launch in launches(program.steps)]
+        assert any(re.search(case.kernel, name) for name in names), (case.name, names)
 
 
 def test_the_cases_reach_every_kernel():
@@ -96,20 +145,11 @@ def test_the_cases_reach_every_kernel():
         below = {leaf for subclass in kind.__subclasses__() for leaf in concrete(subclass)}
         return below if inspect.isabstract(kind) else {kind, *below}
 
-    target = host_target(None, "avx2")
+    target = find_target("x86_64", "avx2")
     programs = [compile_graph(case.sample(evaluate).graph, target, evaluate) for case in CASES]
     reached = {type(signature.kernel) for _, kernels in programs for signature in kernels.values()}
     missed = {kind.__name__ for kind in concrete(Kernel) - reached}
     assert missed == {"NonZero", "NonMaxSuppression"}, "these two have a test of their own"
-
-
-@pytest.mark.parametrize("element", [FLOAT, INT8, UINT8], ids=str)
-def test_sizes_around_a_tile(element):
-    """One kernel with free rows, for each count of columns around a vector and a panel."""
-    target = host_target()
-    for vectors, offset in ((1, -1), (1, 0), (1, 1), (2, -1), (2, 1), (3, 0), (5, 1)):
-        build = dense(vectors * target.isa.lanes + offset)
-        check(Case("columns", "gemm", element, (N, 5), build).sample(evaluate), target)
 
 
 @pytest.mark.parametrize(
@@ -128,12 +168,3 @@ def test_the_inner_loop_uses_the_instruction_set_and_never_spills(isa, element):
     assert loop.count(instruction) >= 8
     assert ("%zmm" if isa.lanes == 16 else "%ymm") in loop
     assert not re.search(r"mm\d+, -?\d*\(%r[sb]p\)", loop), loop
-
-
-def test_each_way_through_nested_branches():
-    (case,) = (case for case in CASES if case.name == "branches")
-    sample = case.sample(evaluate)
-    feeds = [[sample.feeds[0][0].copy()] for _ in range(3)]
-    for (x,), first in zip(feeds, (1, -0.1, -0.5), strict=True):
-        x[0, 0] = first  # sin(9 * first) decides the inner branch
-    check(replace(sample, feeds=feeds), host_target())

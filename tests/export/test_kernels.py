@@ -1,4 +1,4 @@
-"""The kernels' real instructions for other machines, run under qemu or Node."""
+"""Kernels linked into exported objects: right under qemu or Node, and with no need of libc."""
 
 import re
 
@@ -21,7 +21,7 @@ from nnweave_cpu.support import LayerSupport
 from tests.support.kernel_cases import CASES, sizes_of
 from tests.support.toolchains import ARM64, PORTABLE, X86, Job, Machine, call
 
-NEON = ARM64[0]
+MACHINES = [ARM64[0], *PORTABLE, X86[0]]
 ALLOWED = re.compile(r"mem(cpy|move|set)")
 DIVISIONS_AND_CONVERSIONS = re.compile(r"__aeabi_(u?[il]div(mod)?|u?l2[fd]|[fd]2u?lz)")
 """32-bit Arm has no instructions for these. They come with the C compiler, not with libc."""
@@ -29,7 +29,6 @@ DIVISIONS_AND_CONVERSIONS = re.compile(r"__aeabi_(u?[il]div(mod)?|u?l2[fd]|[fd]2
 
 def check(samples, machine: Machine, folder):
     """Kernels over free sizes stay so, as they would be in a session on that machine."""
-    machine.require()
     jobs, expected = [], []
     for n, sample in enumerate(samples):
         feed = sample.feeds[0]
@@ -54,36 +53,28 @@ def check(samples, machine: Machine, folder):
         assert not needed
 
 
-def edges(cases):
-    return [case.sample(evaluate) for case in cases]
-
-
-@pytest.mark.parametrize("machine", ARM64, ids=str)
-def test_edges_on_arm(machine, tmp_path):
-    """The variants differ only in their integer instructions."""
-    cases = [case for case in CASES if machine is NEON or case.element.quantized]
-    check(edges(cases), machine, tmp_path)
+@pytest.mark.slow
+@pytest.mark.parametrize("machine", MACHINES, ids=str)
+def test_edges(machine, tmp_path):
+    check([case.sample(evaluate) for case in CASES], machine, tmp_path)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("machine", [*PORTABLE, *X86], ids=str)
-def test_edges_elsewhere(machine, tmp_path):
-    check(edges(CASES), machine, tmp_path)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("machine", [*ARM64, *PORTABLE, X86[0]], ids=str)
+@pytest.mark.parametrize("machine", MACHINES, ids=str)
 def test_every_operator(machine, tmp_path):
-    """Machines other than plain NEON get one flavour of each operator and type, in rotation."""
+    """One flavour of each operator and type, in rotation, and all flavours of the products."""
     pairs = [(kind, element) for kind, recipe in RECIPES.items() for element in recipe.elements]
     samples = []
     for turn, (kind, element) in enumerate(pairs):
         flavours = list(operator_samples(kind, element, evaluate))
-        if machine is NEON or issubclass(kind, ops.Linear):
-            samples += flavours
-        elif machine not in ARM64:
-            samples.append(flavours[1 + turn % (len(flavours) - 1)])
+        one = flavours[1 + turn % (len(flavours) - 1)]
+        samples += flavours if issubclass(kind, ops.Linear) else [one]
     check(list(filter(is_exportable, samples)), machine, tmp_path)
+
+
+def test_loops_branches_and_pipelines_on_arm(tmp_path):
+    cases = [case for case in CASES if case.name in ("loop", "branches", "free bottleneck")]
+    check([case.sample(evaluate) for case in cases], ARM64[0], tmp_path)
 
 
 @pytest.mark.slow

@@ -73,8 +73,12 @@ class Machine:
         qemu = f"qemu-{self.target.architecture.removesuffix('v7')}"
         return (qemu, "-cpu", self.emulated) if self.emulated else ()
 
+    @property
+    def needs_bochs(self):
+        return not (self.emulated or host_target().supports(self.target.isa))
+
     def require(self):
-        if not (self.emulated or host_target().supports(self.target.isa)):
+        if self.needs_bochs:
             pytest.skip(f"neither this processor nor qemu runs {self.cpu}")
 
     def run(self, jobs, folder, fences=("start", "end")):
@@ -86,7 +90,8 @@ class Machine:
         if self.target.architecture == "wasm32":
             answer = self._run_in_node(jobs, objects, folder, given)
         else:
-            launcher, program = self.launcher, self._link(jobs, objects, folder)
+            (folder / "jobs.h").write_text(_job_table(jobs))
+            launcher, program = self.launcher, self.link("fenced.c", objects, folder)
             answer, *others = (call(*launcher, program, fence, input=given) for fence in fences)
             assert all(other == answer for other in others), "the result depends on the addresses"
         stream = memoryview(answer)
@@ -98,10 +103,9 @@ class Machine:
 
         return [[list(map(take, job.outputs)) for _ in job.feeds] for job in jobs]
 
-    def _link(self, jobs, objects, folder):
-        (folder / "jobs.h").write_text(_job_table(jobs))
-        driver, program = DRIVERS / "fenced.c", folder / "program"
-        call(self.compiler, "-static", f"-I{folder}", driver, *objects, "-o", program)
+    def link(self, driver, objects, folder):
+        program = folder / "program"
+        call(self.compiler, "-static", f"-I{folder}", DRIVERS / driver, *objects, "-o", program)
         return program
 
     def _run_in_node(self, jobs, objects, folder, given):
@@ -144,3 +148,4 @@ X86 = [
     Machine("x86_64-linux-gnu", "x86-64-v3", "max"),
     *(Machine("x86_64-linux-gnu", cpu) for cpu in ("avxvnni", "x86-64-v4", "avx512vnni")),
 ]
+X86_BY_NAME = {machine.cpu: machine for machine in X86}
