@@ -1,4 +1,4 @@
-import contextlib
+import errno
 import multiprocessing
 import os
 import signal
@@ -8,11 +8,9 @@ import numpy as np
 import pytest
 
 import nnweave
-import nnweave_quantize as nq
 from nnweave_builtin.observers.minmax_file import RECORD, MinMaxFile, MinMaxRun
+from tests.quantize.fuzz import attempt
 from tests.support.corpus import onert_sample
-
-FUZZ_CASES = int(os.environ.get("NNWEAVE_FUZZ_CASES", 400))
 
 
 def run_of(number, operators=3):
@@ -107,24 +105,17 @@ def test_processes_append_at_once_while_one_is_killed(tmp_path):
     assert len(found) > 620
 
 
-def test_damaged_files_give_a_model_or_our_error(tmp_path, digits, images):
-    """`NNWEAVE_FUZZ_CASES` makes it a long run."""
-    nq.record_minmax(digits, images[:3], path := tmp_path / "minmax.bin")
-    clean, rng, refused = path.read_bytes(), np.random.default_rng(0), 0
-    extremes = [0, 1, 2**31, 2**32 - 1, 0x7F800000, 0xFF800000, 0x7FC00000, 0x7F7FFFFF]
-    for case in range(FUZZ_CASES):
-        words = np.frombuffer(clean, "<u4").copy()
-        for _ in range(rng.integers(1, 4)):
-            words[rng.integers(len(words))] = rng.choice([*extremes, *rng.integers(2**32, size=4)])
-        path.write_bytes(words.tobytes()[: rng.integers(len(clean)) if case % 5 == 0 else None])
-        try:
-            statistics = nq.read_minmax(digits, path)
-            method = ("minmax", "percentile", "moving_average")[case % 3]
-            assert np.isfinite([*statistics.ranges(method).values()]).all()
-            if case % 8 == 1:
-                nq.quantize(digits, statistics, method=method).save(tmp_path / "q.tflite")
-        except nnweave.Error:
-            refused += 1
-        with contextlib.suppress(nnweave.Error):
-            MinMaxFile(path).append([run_of(1)])
-    assert 0 < refused < FUZZ_CASES
+@pytest.mark.parametrize("fault", [KeyboardInterrupt, OSError(errno.ENOSPC, "full")])
+def test_an_append_that_fails_leaves_the_file_as_it_was(path, fault):
+    def runs():
+        yield run_of(3, operators=1000)
+        raise fault
+
+    before = path.read_bytes()
+    with pytest.raises((KeyboardInterrupt, nnweave.Error)):
+        MinMaxFile(path).append(runs())
+    assert path.read_bytes() == before
+
+
+def test_damaged_files_give_a_model_or_our_error():
+    assert {attempt(seed, "builtin") for seed in range(100)} == {True, False}

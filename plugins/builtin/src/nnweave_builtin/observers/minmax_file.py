@@ -3,7 +3,7 @@
 import os
 import struct
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
@@ -41,12 +41,12 @@ class MinMaxFile:
 
     def is_one(self) -> bool:
         """Whether the file starts as this format does."""
-        with self._opened(os.O_RDONLY) as file:
+        with self._opened() as file:
             return file.read(len(MAGIC)) == MAGIC
 
     def __iter__(self) -> Iterator[MinMaxRun]:
         """The runs that are there at the start, one at a time."""
-        with self._opened(os.O_RDONLY) as file:
+        with self._opened() as file:
             for number, (operators, inputs) in enumerate(_walk(file, 0, _read_count(file))):
                 records = np.frombuffer(file.read((operators + inputs) * RECORD.itemsize), RECORD)
                 if not (records["min"] <= records["max"]).all():
@@ -55,26 +55,24 @@ class MinMaxFile:
 
     def append(self, runs: Iterable[MinMaxRun]) -> int:
         """Add runs, creating the file if need be. Returns how many it then holds."""
-        import fcntl
+        try:
+            return self._append(runs)
+        except BaseException:
+            with suppress(InputError):
+                self._append(())  # drops the tail that a full disk or Ctrl-C has left
+            raise
 
-        with self._opened(os.O_RDWR | os.O_CREAT) as file:
-            fcntl.flock(file, fcntl.LOCK_EX)
-            try:
-                return self._append(file, runs)
-            finally:
-                # Closing would not unlock it if a forked child shares the descriptor.
-                fcntl.flock(file, fcntl.LOCK_UN)
-
-    def _append(self, file: BinaryIO, runs: Iterable[MinMaxRun]) -> int:
-        if not _size(file):
-            _write_count(file, 0)
-        count = _read_count(file)
-        self._seek_end(file, count)
-        for run in runs:
-            file.write(_COUNTS.pack(*map(len, run)) + b"".join(part.tobytes() for part in run))
-            count += 1
-        end = file.tell()
-        _write_count(file, count)
+    def _append(self, runs: Iterable[MinMaxRun]) -> int:
+        with self._opened(to_write=True) as file:
+            if not _size(file):
+                _write_count(file, 0)
+            count = _read_count(file)
+            self._seek_end(file, count)
+            for run in runs:
+                file.write(_COUNTS.pack(*map(len, run)) + b"".join(part.tobytes() for part in run))
+                count += 1
+            end = file.tell()
+            _write_count(file, count)
         self._checked = count, end
         return count
 
@@ -89,9 +87,9 @@ class MinMaxFile:
             file.truncate()
 
     @contextmanager
-    def _opened(self, flags: int) -> Iterator[BinaryIO]:
+    def _opened(self, to_write: bool = False) -> Iterator[BinaryIO]:
         try:
-            with os.fdopen(os.open(self.path, flags, 0o666), "r+b" if flags else "rb") as file:
+            with _locked(self.path) if to_write else self.path.open("rb") as file:
                 yield file
         except OSError as error:
             raise InputError(f"{self.path}: {error.strerror}") from error
@@ -101,6 +99,22 @@ class MinMaxFile:
 
 class _Fault(Exception):
     """Something wrong with the contents, still without the file's name."""
+
+
+@contextmanager
+def _locked(path: Path) -> Iterator[BinaryIO]:
+    """The lock outlasts the file's buffer, which may be written as late as at its close."""
+    import fcntl
+
+    descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
+        with os.fdopen(descriptor, "r+b", closefd=False) as file:
+            yield file
+    finally:
+        # Closing would not unlock it if a forked child shares the descriptor.
+        fcntl.flock(descriptor, fcntl.LOCK_UN)
+        os.close(descriptor)
 
 
 def _size(file: BinaryIO) -> int:
