@@ -1,11 +1,17 @@
 """Files as people save them give the clean file's array, or a message that names the cause."""
 
+import io
+import os
+import struct
+import zipfile
+import zlib
+
 import numpy as np
 import pytest
 import soundfile
 from PIL import Image
 
-from nnweave.errors import InputError
+from nnweave.errors import InputError, LimitError
 from nnweave.ir import Quantization
 from nnweave.model import TensorSpec
 from nnweave_cli.files import (
@@ -74,11 +80,12 @@ def test_an_input_that_is_no_image_says_so(photo, shape):
 
 
 @pytest.mark.parametrize("pixels", [GREY, GREY * np.uint16(257)], ids=["8 bits", "16 bits"])
-def test_exif_rotation_is_honoured(tmp_path, pixels):
+@pytest.mark.parametrize("name", ["phone.png", "scan.tiff"])
+def test_exif_rotation_is_honoured(tmp_path, name, pixels):
     exif = Image.Exif()
     exif[0x0112] = 6  # to be shown turned a quarter clockwise
-    Image.fromarray(np.rot90(pixels)).save(tmp_path / "phone.png", exif=exif)
-    np.testing.assert_array_equal(read(tmp_path / "phone.png", spec((6, 8))), GREY)
+    Image.fromarray(np.rot90(pixels)).save(tmp_path / name, exif=exif)
+    np.testing.assert_array_equal(read(tmp_path / name, spec((6, 8))), GREY)
 
 
 SAVED_AS = {
@@ -159,6 +166,12 @@ def test_every_form_of_a_wav_gives_the_same_samples(tmp_path, subtype, container
     np.testing.assert_array_equal(read(path, spec((400,), np.int16)), WAVE, strict=True)
 
 
+def test_a_wav_is_not_cut_in_two_for_a_stereo_input(tmp_path):
+    soundfile.write(tmp_path / "yes.wav", np.stack([WAVE, WAVE], 1), 16000)
+    with pytest.raises(InputError, match="two channels"):
+        read(tmp_path / "yes.wav", spec((1, 2, "n"), np.float32))
+
+
 def test_a_wav_is_not_taken_for_features(tmp_path):
     soundfile.write(tmp_path / "yes.wav", WAVE, 16000)
     with pytest.raises(InputError, match=r"400 samples at 16,000 Hz .*\[1, 49, 10, 1\]"):
@@ -179,6 +192,53 @@ def test_pickles_are_refused(tmp_path, name, save):
         read(tmp_path / name, spec((1,)))
 
 
+def npy_header(*shape):
+    header = {"descr": "|u1", "fortran_order": False, "shape": shape}
+    np.lib.format.write_array_header_1_0(buffer := io.BytesIO(), header)
+    return buffer.getvalue()
+
+
+def test_an_array_that_declares_a_huge_size_is_refused_unread(tmp_path):
+    (path := tmp_path / "x").write_bytes(npy_header(10**12))
+    with pytest.raises(InputError, match=r"declares uint8\[1000000000000\], but holds 0 bytes"):
+        read(path, spec(("n",)))
+    with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr("x.npy", npy_header(10**12) + bytes(10**5))
+        archive.filelist[0].file_size = 2 * 10**12
+    with pytest.raises(LimitError, match="tensor_bytes"):
+        read(path, spec(("n",)))
+    with pytest.raises(InputError, match=r"x.npy: its shape is \[1000000000000\]"):
+        read(path, spec(("n", 3)))
+
+
+@pytest.mark.parametrize("side", [10_000, 100_000])
+def test_an_image_that_declares_a_huge_size_is_refused_unread(photo, side):
+    contents = bytearray(photo.read_bytes())
+    contents[16:24] = struct.pack(">II", side, side)
+    contents[29:33] = struct.pack(">I", zlib.crc32(contents[12:29]))
+    photo.write_bytes(contents)
+    with pytest.raises(InputError, match=r"photo.png: .* limit of 89,478,485 pixels"):
+        read(photo, spec((6, 8, 3)))
+
+
+def test_an_archive_may_hold_other_files_but_no_password(tmp_path):
+    np.savez(path := tmp_path / "x.npz", anything=PIXELS)
+    with zipfile.ZipFile(path, "a") as archive:
+        archive.writestr("__MACOSX/._anything.npy", b"\0\5\26\7")
+    np.testing.assert_array_equal(read(path, spec((6, 8, 3))), PIXELS)
+    with zipfile.ZipFile(path, "a") as archive:
+        archive.filelist[0].flag_bits |= 1
+        archive.writestr("README", "")
+    with pytest.raises(InputError, match="encrypted"):
+        read(path, spec((6, 8, 3)))
+
+
+def test_a_pipe_is_not_waited_for(tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    with pytest.raises(UnknownFileError, match="pipe: it is a pipe"):
+        read(tmp_path / "pipe", spec((1,)))
+
+
 def test_raw_bytes_fill_the_input_or_say_how_far_off_they_are(tmp_path):
     WAVE.astype("<i2").tofile(path := tmp_path / "X.BIN")
     np.testing.assert_array_equal(read(path, spec(("n", 8), np.int16)), WAVE.reshape(-1, 8))
@@ -190,6 +250,7 @@ def test_raw_bytes_fill_the_input_or_say_how_far_off_they_are(tmp_path):
     ("name", "contents", "error", "message"),
     [
         ("README", b"# Samples", UnknownFileError, "starts with b'# Samples'"),
+        ("more.h5", b"\x89HDF\r\n\x1a\n", UnknownFileError, "starts with"),
         ("empty.npy", b"", InputError, "it is empty"),
         ("lfs.png", b"version https://git-lfs.github.com/spec/v1\n", InputError, "git lfs pull"),
         ("missing.png", None, InputError, "No such file"),

@@ -1,4 +1,6 @@
 import os
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -85,6 +87,36 @@ def test_no_input_is_overwritten(cli, target):
 
 
 @pytest.mark.parametrize(
+    "command",
+    [
+        *("run m.onnx -o", "profile m.onnx --trace", "compare m.onnx --html", "convert m.onnx -o"),
+        *("calibrate m.onnx x.npy -o", "quantize m.onnx x.npy -o"),
+    ],
+)
+def test_external_weights_are_an_input_too(cli, command):
+    model = onnx.load(save_onnx("g (float[1, 4] x) => (float[1, 4] y) {y = MatMul(x, w)}"))
+    model.graph.initializer.append(onnx.numpy_helper.from_array(np.eye(4, dtype="f4"), "w"))
+    onnx.save(model, "m.onnx", save_as_external_data=True, location="w.tflite", size_threshold=0)
+    np.save("x.npy", np.ones((1, 4), "f4"))
+    cli("run", "m.onnx")  # from now on the cache has it, and no loader runs
+    assert "also an input" in cli(*command.split(), "w.tflite", status=1).stderr
+    assert Path("w.tflite").read_bytes() == np.eye(4, dtype="f4").tobytes()
+
+
+@pytest.mark.parametrize("command", ["profile", "compare"])
+def test_a_closed_pipe_costs_no_file_and_prints_no_traceback(cli, command):
+    reader, writer = os.pipe()
+    os.close(reader)
+    arguments = command, MODEL, "--backends=builtin", "--html=page.html"
+    with os.fdopen(writer) as pipe:
+        errors = subprocess.run(
+            [sys.executable, "-m", "nnweave_cli", *arguments], stdout=pipe, stderr=subprocess.PIPE
+        ).stderr
+    assert b"Error" not in errors
+    assert Path("page.html").read_text("utf-8").endswith("</html>")
+
+
+@pytest.mark.parametrize(
     ("arguments", "status", "message"),
     [
         ("run absent.tflite", 1, "absent.tflite: cannot read"),
@@ -93,6 +125,7 @@ def test_no_input_is_overwritten(cli, target):
         ("run digits.tflite .", 1, "Is a directory"),
         ("run digits.tflite 7.png", 1, "--range LOW,HIGH"),
         ("run digits.tflite 7.png 3.png", 1, "takes 1 input(s) but got 2"),
+        ("run digits.tflite image=~nobody-at-all/x", 1, "No such file"),
         ("run digits.tflite picture=7.png", 1, 'no input "picture"'),
         ("run digits.tflite flat.npy", 1, "[256]"),
         ("run digits.tflite -o absent/out.npz", 1, "there is no folder absent"),

@@ -6,6 +6,7 @@ import pytest
 from onnx import helper
 
 import nnweave
+import nnweave_quantize as nq
 from nnweave_builtin.observers.minmax_file import MinMaxFile
 from tests.quantize.models import RUNTIME, tflite
 from tests.support.browser import browser  # noqa: F401
@@ -39,8 +40,11 @@ def test_labels_come_from_the_data_or_a_file(cli, held_out):
     text = "\r\n".join(map(str, held_out["label"][:9]))
     Path("labels.txt").write_text(text, "utf-8-sig")
     command = "quantize", MODEL, "few.npz", "-o", "q.tflite", "--max-drop", "0", "--labels"
-    for labels in ("truth", "labels.npy", "labels.txt"):
-        assert "The drop is 0.00 points" in cli(*command, labels).stdout
+    np.savetxt("floats.txt", held_out["label"][:9])
+    for labels in ("truth", "labels.npy", "labels.txt", "floats.txt"):
+        assert "drop is 0.00 points, from an accuracy of 100.00%" in cli(*command, labels).stdout
+    np.savetxt("floats.txt", held_out["label"][:9] / 10 + 0.01)
+    assert "must be the number of a class" in cli(*command, "floats.txt", status=1).stderr
     assert "neither a file nor an array" in cli(*command, "truht", status=1).stderr
     assert "a class number on each line" in cli(*command, "train.py", status=1).stderr
 
@@ -101,6 +105,13 @@ def test_a_command_that_fails_changes_no_file(cli, images, command):
     assert files() == before
 
 
+def test_python_does_not_save_over_its_data_either(cli, images):
+    np.save("few.npy", images[:2])
+    result = nq.quantize(MODEL, Path("few.npy").rename("data.tflite"))
+    with pytest.raises(nnweave.Error, match="also an input"):
+        result.save("data.tflite")
+
+
 def test_a_minmax_file_kept_among_the_samples_is_no_sample(cli, images):
     Path("samples").mkdir()
     np.save("samples/a.npy", images[0])
@@ -113,6 +124,9 @@ def test_compare_takes_two_backends_or_two_models_with_or_without_data(cli):
     np.save("few.npy", np.load(DATA)["image"][:5])
     cli("quantize", MODEL, "few.npy", "-o", "q.tflite")
     assert "outputs are identical" in cli("compare", "q.tflite", "few.npy").stdout
+    assert "dB, but is nan" in cli("compare", MODEL, "--threshold=nan", status=1).stderr
+    bare = Path("7.png").rename("seven")
+    assert cli.json("compare", MODEL, bare, "--range=0,1")["first_divergence"] is None
     assert "made up" in cli("compare", MODEL, "q.tflite").stderr
     report = cli.json("compare", MODEL, "q.tflite", "few.npy", "--threshold", "200")
     assert (report["samples"], report["first_divergence"]["name"]) == (5, "image")

@@ -81,7 +81,16 @@ def test_a_folder_is_read_in_order_and_its_strays_are_counted(tmp_path):
         (tmp_path / stray).write_bytes(b"\0\5\26\7 not a sample")
     data = nq.Dataset(tmp_path)
     np.testing.assert_array_equal([sample.arrays[0] for sample in data.samples([X])], ROWS)
-    assert data.skipped == 4
+    assert (data.skipped, data.first_skipped) == (4, ["README", "labels.txt"])
+
+
+def test_links_in_a_folder_are_followed_unless_they_lead_back(tmp_path):
+    for name, row in zip(["data", "elsewhere"], ROWS, strict=False):
+        (tmp_path / name).mkdir()
+        np.save(tmp_path / name / "a.npy", row)
+    (tmp_path / "data/more").symlink_to(tmp_path / "elsewhere")
+    (tmp_path / "elsewhere/up").symlink_to(tmp_path)
+    np.testing.assert_array_equal(read(tmp_path / "data")[0], ROWS[:2])
 
 
 def test_images_and_sounds_are_fitted_to_the_input(tmp_path):
@@ -103,12 +112,13 @@ def test_a_broken_sample_is_named(tmp_path, digits, images):
         (tmp_path / folder).mkdir()
     (tmp_path / "photos/cut.png").write_bytes(b"\x89PN")
     for data, complaint in [
-        (path, r"all\.npy: .*within sample 2"),
+        (path, r"all\.npy: .*cut short: it declares float32\[3, 16, 16, 1\]"),
         (pickled, "pickled"),
         (tmp_path / "photos", r"cut\.png"),
         (tmp_path / "empty", "no samples"),
         (tmp_path / "absent", "absent: No such file"),
         (images[:0], "no samples"),
+        (np.empty((10**15, 0)), "no samples"),
         ([images[0], images[1, 1:]], "sample 1: .*15"),
         ([images[0], images[1] * np.nan], "sample 1: .*no finite value"),
         (images[:2].astype(np.uint8), "sample 0: .*must be float32"),

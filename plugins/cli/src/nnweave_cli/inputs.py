@@ -12,39 +12,37 @@ from nnweave.errors import InputError
 from nnweave.ir import Array
 from nnweave.model import ANY_RANK, TensorSpec
 from nnweave_cli.console import note
-from nnweave_cli.files import ImageOptions, check_target, read_inputs
+from nnweave_cli.files import ImageOptions, read_inputs
 from nnweave_cli.files.reading import split_argument
-from nnweave_cli.options import ModelChoice
 
 IMAGE_SIDE, SEQUENCE_LENGTH = 224, 64
 
 files_argument = click.argument("files", metavar="[[NAME=]FILE]...", nargs=-1)
 
 
+def paths_of(files: Sequence[str], specs: Sequence[TensorSpec]) -> list[Path]:
+    return [split_argument(file, specs)[1] for file in files]
+
+
 @contextmanager
-def session_with_inputs(
-    model: ModelChoice,
-    files: Sequence[str],
-    images: ImageOptions,
-    targets: Sequence[Path | None] = (),
-    **options: object,
-) -> Iterator[tuple[nnweave.Session, list[Array]]]:
-    """Load a model and its inputs, having checked that the files to be written may be."""
-    with model.load(**options) as session:
-        specs = session.inputs
-        sources = [Path(model.path), *(split_argument(file, specs)[1] for file in files)]
-        for target in targets:
-            check_target(target, sources)
-        if files or not specs:
-            yield session, list(read_inputs(files, specs, images).values())
-            return
-        arrays = made_up_inputs(specs)
-        shapes = ", ".join(f"{s.name} {list(a.shape)}" for s, a in zip(specs, arrays, strict=True))
-        note(f"No files were given, so the inputs are made up: {shapes}")
-        try:
-            yield session, arrays
-        except nnweave.Error as error:
-            raise type(error)(f"{error}\nGive input files, or other sizes with --shape.") from error
+def inputs_for(
+    specs: Sequence[TensorSpec], files: Sequence[str], images: ImageOptions
+) -> Iterator[list[Array]]:
+    """If they are made up, an error within the block says so."""
+    if files or not specs:
+        arrays = list(read_inputs(files, specs, images).values())
+        for spec, array in zip(specs, arrays, strict=True):
+            if spec.quantization and array.dtype.kind == "f":
+                raise InputError(f"{spec} is quantized, but got {array.dtype}; add --float-io")
+        yield arrays
+        return
+    arrays = made_up_inputs(specs)
+    shapes = ", ".join(f"{s.name} {list(a.shape)}" for s, a in zip(specs, arrays, strict=True))
+    note(f"No files were given, so the inputs are made up: {shapes}")
+    try:
+        yield arrays
+    except nnweave.Error as error:
+        raise type(error)(f"{error}\nGive input files, or other sizes with --shape.") from error
 
 
 def made_up_inputs(specs: Sequence[TensorSpec]) -> list[Array]:

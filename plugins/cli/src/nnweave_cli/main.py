@@ -1,5 +1,8 @@
 """The `nnweave` command, which imports a subcommand only when it is used."""
 
+import io
+import sys
+import warnings
 from functools import partial
 from importlib import import_module
 from typing import Any
@@ -8,7 +11,7 @@ import click
 
 import nnweave
 from nnweave.hints import unknown
-from nnweave_cli.console import printable
+from nnweave_cli.console import note, printable
 
 SUMMARIES = {
     "run": "Run a model on files and summarise its outputs.",
@@ -53,10 +56,14 @@ class _Commands(click.Group):
             formatter.write_dl(sorted((c.name, c.summary) for c in all_commands().values()))
 
     def main(self, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(errors="backslashreplace")  # as stderr does by itself
         try:
-            return super().main(*args, **kwargs)
-        except (nnweave.Error, OSError) as error:
-            lines = str(error).splitlines()
+            with warnings.catch_warnings():
+                warnings.showwarning = lambda message, *_, **__: note(f"Warning: {message}")
+                return super().main(*args, **kwargs)
+        except (nnweave.Error, OSError, MemoryError) as error:
+            lines = (str(error) or "there is not enough memory").splitlines()
             click.echo("Error: " + "\n".join(map(printable, lines)), err=True)
             raise SystemExit(1) from error
 

@@ -3,7 +3,7 @@
 import math
 import re
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from functools import wraps
 from pathlib import Path
@@ -12,9 +12,11 @@ from typing import Any, TypeAlias
 import click
 
 import nnweave
+from nnweave.config.options import CONFIG_FILE
 from nnweave.errors import InputError
+from nnweave.source import open_source
 from nnweave_cli.console import progress
-from nnweave_cli.files import ImageOptions
+from nnweave_cli.files import ImageOptions, model_files
 
 Function: TypeAlias = Callable[..., Any]
 NamedShape: TypeAlias = tuple[str, tuple[int, ...]]
@@ -30,12 +32,17 @@ class ModelChoice:
     options: Mapping[str, Any] = field(default_factory=dict)
     given_shapes: Sequence[NamedShape] = ()
 
+    def load_options(self) -> dict[str, Any]:
+        shown = progress if sys.stderr.isatty() else None
+        return {"shapes": self.shapes() or None, "progress": shown, **self.options}
+
     def load(self, **overrides: Any) -> nnweave.Session:
-        usual = {
-            "shapes": self.shapes() or None,
-            "progress": progress if sys.stderr.isatty() else None,
-        }
-        return nnweave.load(self.path, **{**usual, **self.options, **overrides})
+        return nnweave.load(self.path, **self.load_options() | overrides)
+
+    def files(self) -> Iterator[Path]:
+        """All that loading it reads, for `check_target`."""
+        yield CONFIG_FILE
+        yield from model_files(open_source(self.path), nnweave.Runtime())
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
         """The --shape options by input name; those without one go to the other inputs in order."""
@@ -72,6 +79,9 @@ def _names(text: str) -> list[str]:
     if not (names := text.replace(",", " ").split()):
         raise ValueError
     return names
+
+
+backend_names = _parsed(_names, "names such as cpu,builtin")
 
 
 def _numbers(text: str) -> tuple[float, ...]:
@@ -152,7 +162,7 @@ def model_options(command: Function) -> Function:
         click.option(
             "--backends",
             metavar="A,B",
-            callback=_parsed(_names, "names such as cpu,builtin"),
+            callback=backend_names,
             help="Backends in order of preference.",
         ),
         click.option("--threads", type=click.IntRange(1), metavar="N", help="Threads for a run."),

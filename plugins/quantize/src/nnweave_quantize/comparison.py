@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nnweave import ImportedGraph, integer, ops
-from nnweave.errors import InputError, UnsupportedError
+from nnweave.errors import ConfigError, InputError, UnsupportedError
 from nnweave.ir import Array, NeedsSpecialization, Origin, TensorType, Value
 from nnweave_cli.inputs import made_up_inputs
 from nnweave_quantize.data import Dataset
@@ -69,6 +69,8 @@ def compare(
     For two backends, give two `Model`s of one file. Without `data` the input is made up. A layer
     diverges if its own SQNR is under `threshold`, in dB.
     """
+    if threshold is not None and math.isnan(threshold):
+        raise ConfigError("the threshold must be a number of dB, but is nan")
     models = Model.of(reference), Model.of(other)
     specs = models[0].inputs
     data = Dataset.of([tuple(made_up_inputs(specs))] if data is None else data)

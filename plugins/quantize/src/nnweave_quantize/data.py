@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -19,11 +19,15 @@ from nnweave.errors import InputError
 from nnweave.ir import Array, TensorType
 from nnweave.model import ANY_RANK
 from nnweave_builtin.observers.minmax_file import MinMaxFile
-from nnweave_cli.files import ImageOptions, UnknownFileError, read_arrays, read_input
-from nnweave_quantize.arrays import StoredArray, open_arrays
+from nnweave_cli.files import ImageOptions, StoredArray, UnknownFileError, open_arrays, read_input
+from nnweave_cli.files.faults import blaming
+from nnweave_cli.files.reading import listed, no_match
 from nnweave_quantize.progress import track
 
+Shape: TypeAlias = tuple[int, ...]
+
 LABEL_KEYS = "labels", "label", "y"
+MAX_NAMED = 3
 
 
 @dataclass(frozen=True)
@@ -65,8 +69,11 @@ class Dataset:
             raise InputError(f"data must be a path or an iterable, not {type(source).__name__}")
         self._images, self._continuous = images or ImageOptions(), continuous
         self.name = str(self._source) if isinstance(self._source, Path) else "the data"
+        self._is_folder = isinstance(self._source, Path) and os.path.isdir(self._source)  # noqa: PTH112
         self.skipped = 0
         """The files of a folder that were no samples, in the last pass."""
+        self.first_skipped: list[str] = []
+        """The names of a few that were not hidden, which their owner may take for samples."""
 
     @staticmethod
     def of(data: Any) -> Dataset:
@@ -75,7 +82,7 @@ class Dataset:
     def files(self) -> Iterator[Path]:
         """All that a path stands for, in order of name."""
         if isinstance(self._source, Path):
-            yield from _files_in(self._source) if self._source.is_dir() else [self._source]
+            yield from _files_in(self._source) if self._is_folder else [self._source]
 
     def keep(self) -> None:
         """Allow more than one pass, by moving what an iterator gives to a temporary file."""
@@ -88,60 +95,77 @@ class Dataset:
         found = next((name for name in ([key] if key else LABEL_KEYS) if name in columns), None)
         if found is None or len(columns) == 1 or not np.shape(columns[found]):
             return None
-        labels = np.array(list(columns[found]))
+        labels = np.asarray(columns[found])
         return labels if key or labels.dtype.kind in "iu" else None
 
     def samples(self, specs: Sequence[TensorSpec], description: str = "") -> Iterator[Sample]:
         """With a `description`, a terminal shows a progress bar."""
-        self.skipped, given = 0, 0
+        if not specs:
+            raise InputError(f"{self.name}: the model takes no input")
+        self.skipped, self.first_skipped, given = 0, [], 0
         items, total = self._items(specs)
         for name, item in track(items, description, total):
+            if self._is_folder and item.name.startswith("."):
+                self.skipped += 1
+                continue
             try:
                 arrays = self._arrays(item, specs, name)
             except UnknownFileError:
-                if not (isinstance(self._source, Path) and self._source.is_dir()):
+                if not self._is_folder:
                     raise
                 self.skipped += 1
+                self.first_skipped = [*self.first_skipped, item.name][:MAX_NAMED]
                 continue
-            for part in _unbatched(arrays, specs):
-                _check_shapes(part, specs, name)
+            shapes = [array.shape for array in arrays]
+            _check_shapes(shapes, specs, name)
+            whole = [np.asarray(array) for array in arrays]
+            for part in zip(*whole, strict=True) if _is_batch(shapes, specs) else [whole]:
                 given += 1
                 yield Sample(name, part, not self._continuous)
         if not given:
-            others = f", only {self.skipped} other file(s)" if self.skipped else ""
+            others = f", only {self.describe_skipped()}" if self.skipped else ""
             raise InputError(f"{self.name} holds no samples{others}")
 
+    def describe_skipped(self) -> str:
+        examples = f", such as {', '.join(self.first_skipped)}" if self.first_skipped else ""
+        return f"{self.skipped} file(s) that are hidden or no array, image or WAV{examples}"
+
     def _columns(self) -> Mapping[str, Any] | None:
+        """Arrays whose rows are the samples, if the source has that form."""
         if isinstance(self._source, Path):
-            return None if self._source.is_dir() else open_arrays(self._source)
+            return None if self._is_folder else open_arrays(self._source)
         if isinstance(self._source, np.ndarray):
             return {"": self._source}
         return self._source if isinstance(self._source, Mapping) else None
 
     def _items(self, specs: Sequence[TensorSpec]) -> tuple[Iterable[tuple[str, Any]], int | None]:
+        """Each sample as it was given, with its name, and their number if that is known."""
         names = (f"{self.name}, sample {number}" for number in count())
         if (columns := self._columns()) is not None:
-            chosen = [_with_shape(column) for column in _choose(columns, specs, self.name)]
+            chosen = [_with_shape(each, self.name) for each in _choose(columns, specs, self.name)]
             lengths = {column.shape[0] if column.shape else 0 for column in chosen}
             if len(lengths) != 1:
                 shapes = ", ".join(str(list(column.shape)) for column in chosen)
                 raise InputError(
                     f"{self.name}: the first axes must count samples, but are {shapes}"
                 )
-            (total,) = lengths
-            return zip(names, zip(*chosen, strict=True) if total else (), strict=False), total
+            # Empty rows take no room, so a tiny file could declare any number of them.
+            if not (any(column.nbytes for column in chosen) and (total := lengths.pop())):
+                return (), 0
+            _check_shapes([column.shape[1:] for column in chosen], specs, f"{self.name}, sample 0")
+            return zip(names, zip(*chosen, strict=True), strict=False), total
         if isinstance(self._source, Path):
             return ((str(path), path) for path in self.files()), sum(1 for _ in self.files())
         size = len(self._source) if isinstance(self._source, Sized) else None
         return zip(names, self._source, strict=False), size
 
-    def _arrays(self, item: Any, specs: Sequence[TensorSpec], name: str) -> list[Array]:
+    def _arrays(
+        self, item: Any, specs: Sequence[TensorSpec], name: str
+    ) -> list[Array | StoredArray]:
         if isinstance(item, str | os.PathLike):
-            if any(part.startswith(".") for part in self._parts_below(Path(item))):
-                raise UnknownFileError(f"{item}: it is hidden")
             if is_minmax(item):
                 raise UnknownFileError(f"{item}: it is a minmax.bin, which holds no samples")
-            item = read_arrays(Path(item)) or read_input(Path(item), specs[0], self._images)
+            item = open_arrays(Path(item)) or read_input(Path(item), specs[0], self._images)
         if isinstance(item, Mapping):
             item = tuple(_choose(item, specs, name))
         is_several = isinstance(item, tuple) or (
@@ -149,19 +173,15 @@ class Dataset:
         )
         parts = item if is_several else [item]
         if len(parts) != len(specs):
-            raise InputError(f"{name}: it has {len(parts)} array(s), but {_wanted(specs)}")
-        try:
-            return [
-                read_input(Path(part), spec, self._images)
-                if isinstance(part, str | os.PathLike)
-                else np.asarray(part)
-                for part, spec in zip(parts, specs, strict=True)
-            ]
-        except (ValueError, TypeError) as error:
-            raise InputError(f"{name}: it is no array: {error}") from error
-
-    def _parts_below(self, path: Path) -> Sequence[str]:
-        return path.relative_to(self._source).parts if isinstance(self._source, Path) else ()
+            raise InputError(
+                f"{name}: it has {len(parts)} array(s), but the model takes {listed(specs)}"
+            )
+        return [
+            read_input(Path(part), spec, self._images)
+            if isinstance(part, str | os.PathLike)
+            else _with_shape(part, name)
+            for part, spec in zip(parts, specs, strict=True)
+        ]
 
 
 class _Spool:
@@ -182,22 +202,31 @@ class _Spool:
 
 
 def is_minmax(data: Any) -> bool:
-    is_file = isinstance(data, str | os.PathLike) and Path(data).is_file()
+    is_file = isinstance(data, str | os.PathLike) and os.path.isfile(data)  # noqa: PTH113
     return is_file and MinMaxFile(data).is_one()
 
 
-def _files_in(folder: Path) -> Iterator[Path]:
-    for parent, folders, names in os.walk(folder):
-        folders.sort()
-        yield from (Path(parent, name) for name in sorted(names))
+def _files_in(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[Path]:
+    """Its own files, then its folders'. A hidden folder counts as one file.
+
+    Links are followed, unless they lead back up.
+    """
+    with blaming(folder):
+        above |= {folder.resolve()}
+        entries = sorted((entry.is_dir(), entry) for entry in folder.iterdir())
+    for is_folder, entry in entries:
+        if not is_folder or entry.name.startswith("."):
+            yield entry
+        elif not any(seen.is_relative_to(entry.resolve()) for seen in above):
+            yield from _files_in(entry, above)
 
 
-def _with_shape(column: Any) -> Array | StoredArray:
-    return column if isinstance(column, StoredArray) else np.asarray(column)
-
-
-def _wanted(specs: Sequence[TensorSpec]) -> str:
-    return f"the model takes {', '.join(map(str, specs)) or 'no input'}"
+def _with_shape(value: Any, name: str) -> Array | StoredArray:
+    """A stored array stays unread until its shape has been checked."""
+    try:
+        return value if isinstance(value, StoredArray) else np.asarray(value)
+    except (ValueError, TypeError) as error:
+        raise InputError(f"{name}: it is no array: {error}") from error
 
 
 def _choose(held: Mapping[str, Any], specs: Sequence[TensorSpec], name: str) -> list[Any]:
@@ -208,28 +237,29 @@ def _choose(held: Mapping[str, Any], specs: Sequence[TensorSpec], name: str) -> 
     others = [key for key in held if key not in LABEL_KEYS and np.shape(held[key])]
     if len(specs) == 1 and len(candidates := others or list(held)) == 1:
         return [held[candidates[0]]]
-    raise InputError(f"{name}: it holds {list(held)}, but {_wanted(specs)}")
+    raise no_match(name, held, specs)
 
 
-def _unbatched(arrays: Sequence[Array], specs: Sequence[TensorSpec]) -> Iterable[Sequence[Array]]:
-    """A batch gives its rows, where the model takes one at a time."""
-    is_batch = len({array.shape[:1] for array in arrays}) == 1 and all(
-        array.ndim == len(spec.shape) > 1 and spec.shape[0] == 1
-        for array, spec in zip(arrays, specs, strict=True)
+def _is_batch(shapes: Sequence[Shape], specs: Sequence[TensorSpec]) -> bool:
+    """Whether each row is a sample, as the model takes one at a time."""
+    return len({shape[:1] for shape in shapes}) == 1 and all(
+        len(shape) == len(spec.shape) > 1 and spec.shape[0] == 1
+        for shape, spec in zip(shapes, specs, strict=True)
     )
-    return zip(*arrays, strict=True) if is_batch else [arrays]
 
 
-def _check_shapes(arrays: Sequence[Array], specs: Sequence[TensorSpec], name: str) -> None:
+def _check_shapes(shapes: Sequence[Shape], specs: Sequence[TensorSpec], name: str) -> None:
     """A session would adapt the model to another size, which is not the model to be written."""
-    for array, spec in zip(arrays, specs, strict=True):
-        wanted = spec.shape[len(spec.shape) == array.ndim + 1 :]
-        fits = len(wanted) == array.ndim and all(
-            isinstance(size, str) or size == found
-            for size, found in zip(wanted, array.shape, strict=True)
+    is_batch = _is_batch(shapes, specs)
+    for shape, spec in zip(shapes, specs, strict=True):
+        found = shape[1:] if is_batch else shape
+        wanted = spec.shape[1:] if len(spec.shape) == len(found) + 1 else spec.shape
+        fits = len(wanted) == len(found) and all(
+            isinstance(size, str) or size == given
+            for size, given in zip(wanted, found, strict=True)
         )
         if not (fits or spec.shape == ANY_RANK):
-            raise InputError(f"{name}: its shape is {list(array.shape)}, but the input is {spec}")
+            raise InputError(f"{name}: its shape is {list(shape)}, but the input is {spec}")
 
 
 def _fitted(array: Array, spec: TensorSpec) -> Array:

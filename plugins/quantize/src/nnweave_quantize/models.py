@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import os
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
+from itertools import chain
 from pathlib import Path
 from typing import Any, TypeAlias
 
 import nnweave
 from nnweave import ImportedGraph, integer, ops
+from nnweave.concurrency import cached_property
 from nnweave.formats import ModelSource
 from nnweave.importing import declared_shapes, naming, trace
 from nnweave.ir import (
@@ -28,7 +29,7 @@ from nnweave.ir import (
 from nnweave.model import IModel, TensorSpec
 from nnweave.passes import simplify
 from nnweave.source import Location, open_source
-from nnweave_cli.files import check_target
+from nnweave_cli.files import check_target, model_files
 
 
 class Model:
@@ -100,21 +101,15 @@ class Model:
         model = nnweave.GraphModel(imported.graph, imported.input_names, imported.output_names)
         return self.runtime.load(model, **self.options | options)
 
-    def save(self, imported: ImportedGraph, path: str | os.PathLike[str]) -> None:
-        self.check_target(path)
-        self.runtime.save(imported, path)
-
     def check_writable(self, path: str | os.PathLike[str]) -> None:
         """Find out, before any long work, what the path's format cannot express."""
         writer, imported = self.runtime.writer_for(path), self.in_float
         with naming(os.fspath(path)):
             writer.write(imported.graph, imported.input_names, imported.output_names)
 
-    def check_target(self, path: str | os.PathLike[str]) -> None:
-        """Refuse to write over the model, or over a file of a model that is a folder."""
-        own = self.source.path
-        inside = own.rglob("*") if own and own.is_dir() else ()
-        check_target(Path(path), filter(None, (own, *inside)))
+    def check_target(self, path: str | os.PathLike[str], others: Iterable[Path] = ()) -> None:
+        """Refuse to write over any file of the model, or over one of the other inputs."""
+        check_target(Path(path), chain(others, model_files(self.source, self.runtime)))
 
 
 AnyModel: TypeAlias = Model | Location
@@ -123,7 +118,8 @@ AnyModel: TypeAlias = Model | Location
 def convert(model: AnyModel, path: str | os.PathLike[str]) -> None:
     """Write a model with the types that it has, in the format that the suffix names."""
     model = Model.of(model)
-    model.save(model.imported(), path)
+    model.check_target(path)
+    model.runtime.save(model.imported(), path)
 
 
 def with_outputs(imported: ImportedGraph, graph: Graph, outputs: Sequence[Value]) -> ImportedGraph:

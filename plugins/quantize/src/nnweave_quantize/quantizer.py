@@ -3,6 +3,7 @@
 import os
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, get_args
 
 import numpy as np
@@ -47,10 +48,14 @@ class Quantized:
     """Why each stays in float, by the name of its result."""
     drop: float | None
     """What is left of it, if `max_drop` was given."""
+    accuracy: float | None
+    """The float model's, in percent, if the drop was measured against labels."""
+    data_files: Sequence[Path] = field(repr=False)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """As .tflite or .circle."""
-        self.model.save(self.imported, path)
+        self.model.check_target(path, self.data_files)
+        self.model.runtime.save(self.imported, path)
 
     def load(self, **options: Any) -> Session:
         return self.model.start(self.imported, **options)
@@ -86,6 +91,7 @@ def quantize(
     kept = {*select_layers(graph, [keep_float] if isinstance(keep_float, str) else keep_float)}
     if data is None and chosen.activations:
         raise ConfigError(f'the scheme "{scheme}" needs data to calibrate on')
+    files = [*_files_of(data), *_files_of(validation)]
     if data is not None and not isinstance(data, Statistics):
         data = read_minmax(model, data) if is_minmax(data) else Dataset.of(data)
     if max_drop is not None:
@@ -104,7 +110,7 @@ def quantize(
         raise UnsupportedError(
             f"{model.name}: it has no float layer to quantize as {scheme}{cause}"
         )
-    drop = None
+    drop = accuracy = None
     if max_drop is not None:
         with model.start(model.in_float) as reference:
             truth = validation.labels() if labels is None else np.array(list(labels))
@@ -112,11 +118,15 @@ def quantize(
             more, drop = fewest_float_layers(
                 layers, lambda others: recipe.build({*kept, *others}), judge, max_drop
             )
-        kept |= more
+        kept, accuracy = kept | more, judge.accuracy
     layers, reasons = recipe.layers(kept)
     named = {layer_output(node).name: reason for node, reason in reasons.items()}
     samples = statistics.samples if statistics else 0
-    return Quantized(model, recipe.build(kept), samples, len(layers), named, drop)
+    return Quantized(model, recipe.build(kept), samples, len(layers), named, drop, accuracy, files)
+
+
+def _files_of(data: Any) -> Iterable[Path]:
+    return Dataset.of(data).files() if isinstance(data, Dataset | str | os.PathLike) else ()
 
 
 def _check_options(scheme: str, metric: str, max_drop: float | None, integer_io: bool) -> None:

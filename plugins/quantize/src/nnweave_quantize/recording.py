@@ -12,7 +12,6 @@ from nnweave.errors import InputError, UnsupportedError
 from nnweave.ir.types import float32
 from nnweave_builtin.observers.minmax import MinMaxRecorder, Site, recorded_tensors
 from nnweave_builtin.observers.minmax_file import MinMaxFile
-from nnweave_cli.files import check_target
 from nnweave_quantize.calibration import checked_samples
 from nnweave_quantize.data import Dataset, is_minmax
 from nnweave_quantize.models import AnyModel, Model, activations
@@ -22,9 +21,7 @@ from nnweave_quantize.statistics import RunExtremes, Statistics
 def record_minmax(model: AnyModel, data: Any, path: str | os.PathLike[str]) -> MinMaxRecorder:
     """Run the file as it is and add its runs to a minmax.bin: all of them, or none if one fails."""
     model, data, target = Model.of(model), Dataset.of(data), MinMaxFile(path)
-    model.check_target(path)
-    if not is_minmax(path):
-        check_target(Path(path), data.files())
+    model.check_target(path, () if is_minmax(path) else data.files())
     if target.path.exists():
         target.append(())  # so that a foreign file is refused before the work
     with tempfile.TemporaryDirectory() as folder:

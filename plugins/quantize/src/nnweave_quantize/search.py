@@ -32,19 +32,24 @@ class Judge:
     data: Dataset
     metric: Metric
     labels: Array | None
+    accuracy: float | None = None
+    """The float model's in percent, once `drop` has used the labels."""
 
     def drop(self, candidate: ImportedGraph) -> float:
         """In points of top-1 accuracy or agreement, or in percent of the outputs' magnitude."""
         if self.metric == "error":
             return self.error(candidate, None)
-        lost, samples = 0.0, 0
+        right, lost, samples = 0.0, 0.0, 0
         for expected, found in self._outputs(candidate, None):
             before, after = (_classes(outputs[0]) for outputs in (expected, found))
             truth = before if self.labels is None else self._label(samples, expected[0])
+            right += float(np.mean(before == truth))
             lost += float(np.mean(before == truth) - np.mean(after == truth))
             samples += 1
-        if self.labels is not None and samples != len(self.labels):
-            raise InputError(f"there are {len(self.labels)} labels for {samples} samples")
+        if self.labels is not None:
+            if samples != len(self.labels):
+                raise InputError(f"there are {len(self.labels)} labels for {samples} samples")
+            self.accuracy = 100 * right / samples
         return 100 * lost / samples
 
     def error(self, candidate: ImportedGraph, limit: int | None = RANKING_SAMPLES) -> float:
@@ -72,7 +77,8 @@ class Judge:
         if number >= len(self.labels):
             raise InputError(f"there are only {len(self.labels)} labels, but more samples")
         label, (*places, classes) = np.squeeze(self.labels[number]), scores.shape
-        fits = label.dtype.kind in "iu" and label.size in (1, math.prod(places))
+        is_whole = label.dtype.kind in "iuf" and np.array_equal(label, np.trunc(label))
+        fits = is_whole and label.size in (1, math.prod(places))
         if not (fits and label.min() >= 0 and label.max() < classes):
             raise InputError(
                 f"label {number} is {label.tolist()}, but must be the number of a class along the "

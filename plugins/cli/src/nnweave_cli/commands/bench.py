@@ -10,7 +10,7 @@ import nnweave
 from nnweave.ir import Array
 from nnweave_cli.console import duration, print_json
 from nnweave_cli.files import ImageOptions
-from nnweave_cli.inputs import files_argument, session_with_inputs
+from nnweave_cli.inputs import files_argument, inputs_for
 from nnweave_cli.options import (
     ModelChoice,
     image_options,
@@ -39,8 +39,9 @@ def command(
 ) -> None:
     """Time MODEL from NumPy arrays in to NumPy arrays out, on FILEs or on made-up inputs."""
     start = perf_counter()
-    with session_with_inputs(model, files, images) as (session, arrays):
-        load = perf_counter() - start
+    session = model.load()
+    load = perf_counter() - start
+    with session, inputs_for(session.inputs, files, images) as arrays:
         (first,) = _times(session, arrays, runs=1)
         _times(session, arrays, runs=1, seconds=0 if runs else seconds * WARM_UP_SHARE)
         times = _times(session, arrays, runs or MIN_RUNS, 0 if runs else seconds)

@@ -1,14 +1,15 @@
 """`nnweave profile`."""
 
 from collections.abc import Sequence
+from itertools import chain
 from pathlib import Path
 
 import click
 
 import nnweave
 from nnweave_cli.console import duration, line_width, note, print_json, print_table, printable, size
-from nnweave_cli.files import ImageOptions
-from nnweave_cli.inputs import files_argument, session_with_inputs
+from nnweave_cli.files import ImageOptions, check_target
+from nnweave_cli.inputs import files_argument, inputs_for, paths_of
 from nnweave_cli.options import (
     OUTPUT_FILE,
     ModelChoice,
@@ -52,8 +53,21 @@ def command(
     """Time each operator of MODEL as it really runs, fused or not, on FILEs or made-up inputs."""
     if trace and html and trace.resolve() == html.resolve():
         raise click.UsageError("--trace and --html name the same file")
-    with session_with_inputs(model, files, images, [trace, html]) as (session, arrays):
-        profile = measure(session, arrays, seconds)
+    with model.load() as session:
+        timings = session.config.timings_path if save_timings else None
+        for target in trace, html:
+            check_target(target, chain([timings], paths_of(files, session.inputs), model.files()))
+        with inputs_for(session.inputs, files, images) as arrays:
+            profile = measure(session, arrays, seconds)
+        # Files come first, as the reader of the table may close the pipe.
+        if trace:
+            profile.tracer.save(trace)
+        if html:
+            from nnweave_cli.page import profile_page
+
+            profile_page(session, profile).save(html)
+        if timings:
+            profile.profiler.save_timings(timings)
         if sort == "time":
             profile.rows.sort(key=lambda row: -row.time_ns)
         if as_json:
@@ -69,14 +83,6 @@ def command(
             )
         else:
             _print(session, profile)
-        if trace:
-            profile.tracer.save(trace)
-        if html:
-            from nnweave_cli.page import profile_page
-
-            profile_page(session, profile).save(html)
-        if timings := save_timings and session.config.timings_path:
-            profile.profiler.save_timings(timings)
     for path in filter(None, (trace, html, timings)):
         note(f"Saved {path}")
 

@@ -1,14 +1,15 @@
 """`nnweave run`."""
 
 from collections.abc import Sequence
+from itertools import chain
 from pathlib import Path
 
 import click
 
 from nnweave.errors import InputError
 from nnweave_cli.console import note, print_json, printable
-from nnweave_cli.files import ImageOptions, check_target, save_arrays
-from nnweave_cli.inputs import files_argument, session_with_inputs
+from nnweave_cli.files import ImageOptions, check_target, read_lines, save_arrays
+from nnweave_cli.inputs import files_argument, inputs_for, paths_of
 from nnweave_cli.options import OUTPUT_FILE, ModelChoice, image_options, json_option, model_options
 from nnweave_cli.summary import as_text, summarize
 
@@ -48,17 +49,12 @@ def command(
     Give one file for each input, in order or as NAME=FILE, or one .npz that holds them all. An
     image is resized to its input; for a float input, say how to scale it.
     """
-    labels = []
-    if labels_file:
-        check_target(output, [labels_file])
-        try:
-            labels = labels_file.read_text("utf-8-sig").rstrip().splitlines()
-        except UnicodeDecodeError as error:
-            raise InputError(f"{labels_file}: save it as UTF-8 text: {error}") from error
-    options = {"outputs": list(tensors)} if tensors else {}
-    with session_with_inputs(model, files, images, [output], **options) as (session, arrays):
-        results = session.run(*arrays)
-        summaries = list(summarize(session.outputs, results, top, labels))
+    labels = read_lines(labels_file) if labels_file else []
+    with model.load(outputs=list(tensors) or None) as session:
+        check_target(output, chain([labels_file], paths_of(files, session.inputs), model.files()))
+        with inputs_for(session.inputs, files, images) as arrays:
+            results = session.run(*arrays)
+    summaries = list(summarize(session.outputs, results, top, labels))
     if labels and top and not any("label" in e for s in summaries for e in s.get("top", ())):
         shapes = ", ".join(str(summary["shape"]) for summary in summaries)
         raise InputError(

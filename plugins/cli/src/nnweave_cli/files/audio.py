@@ -1,6 +1,6 @@
 """Fits a recording to an input that takes a waveform."""
 
-from pathlib import Path
+from typing import IO
 
 import numpy as np
 
@@ -10,13 +10,14 @@ from nnweave.model import TensorSpec
 from nnweave_cli.files.fitting import from_real, shape_of_sequence
 
 
-def read_wav(path: Path, spec: TensorSpec) -> Array:
+def read_wav(file: IO[bytes], spec: TensorSpec) -> Array:
     """Mono samples from -1 to 1, or 16-bit PCM for a plain int16 input. Nothing is resampled."""
     import soundfile
 
+    if 2 in spec.shape and len(spec.shape) > 1:
+        raise InputError(f"a WAV is read as mono, but {spec} may take two channels; give an .npy")
     try:
-        with path.open("rb") as file:
-            channels, rate = soundfile.read(file, dtype="float32", always_2d=True)
+        channels, rate = soundfile.read(file, dtype="float32", always_2d=True)
     except soundfile.LibsndfileError as error:
         raise InputError(f"it is a damaged WAV file: {error.error_string}") from error
     samples = channels.mean(axis=1)

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import io
+import warnings
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import IO, TYPE_CHECKING
 
 import numpy as np
 
@@ -16,6 +18,8 @@ if TYPE_CHECKING:
     from PIL import Image
 
 MODES = {1: "L", 3: "RGB", 4: "RGBA"}
+NOT_PICTURES = "BUFR", "EPS", "GRIB", "HDF5", "MPEG", "WMF"
+"""Pillow knows these, but cannot decode them, or would hand them to another program."""
 
 
 @dataclass(frozen=True)
@@ -52,12 +56,38 @@ class _Layout:
     width: int | str
 
 
+def open_image(file: IO[bytes]) -> Image.Image | None:
+    """With only its header read. `None` if the file is no picture.
+
+    Given a path, Pillow would map the file, and then scramble a grey TIFF that is to be turned.
+    """
+    from PIL import Image, UnidentifiedImageError
+
+    try:
+        with warnings.catch_warnings(action="error", category=Image.DecompressionBombWarning):
+            image = Image.open(file)
+    except UnidentifiedImageError:
+        return None
+    except (Image.DecompressionBombError, Image.DecompressionBombWarning) as error:
+        raise InputError(
+            f"it declares more than the limit of {Image.MAX_IMAGE_PIXELS:,} pixels; scale it down"
+        ) from error
+    return None if image.format in NOT_PICTURES else image
+
+
+def image_suffixes() -> list[str]:
+    from PIL import Image
+
+    readable = Image.registered_extensions().items()
+    return [suffix for suffix, kind in readable if kind in Image.OPEN and kind not in NOT_PICTURES]
+
+
 def fit_image(image: Image.Image, spec: TensorSpec, options: ImageOptions) -> Array:
     from PIL import Image, ImageOps
 
     layout = _layout(spec)
-    image = _eight_bit(image)
-    image = ImageOps.exif_transpose(image)
+    ImageOps.exif_transpose(image, in_place=True)
+    image = _eight_bit(_from_inks(image))
     if layout.channels != 4:
         image = _opaque(image, options.background)
     width = layout.width if isinstance(layout.width, int) else image.width
@@ -86,6 +116,16 @@ def _layout(spec: TensorSpec) -> _Layout:
         f"it is an image, but {spec} does not show the height, width and 1, 3 or 4 "
         "channels of one; give an .npy file, or fix the free sizes with --shape"
     )
+
+
+def _from_inks(image: Image.Image) -> Image.Image:
+    """What a CMYK picture looks like depends on the inks, which its profile describes."""
+    if image.mode != "CMYK" or not (profile := image.info.get("icc_profile")):
+        return image
+    from PIL import ImageCms
+
+    screen = ImageCms.createProfile("sRGB")
+    return ImageCms.profileToProfile(image, io.BytesIO(profile), screen, outputMode="RGB") or image
 
 
 def _eight_bit(image: Image.Image) -> Image.Image:

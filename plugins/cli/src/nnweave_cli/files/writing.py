@@ -3,29 +3,51 @@
 import io
 import os
 import zipfile
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 
+from nnweave import Error, Runtime
 from nnweave.errors import InputError
 from nnweave.files import write_atomically
+from nnweave.formats import ModelSource
 from nnweave.ir import Array
 
 
 def check_target(target: Path | None, sources: Iterable[str | os.PathLike[str] | None]) -> None:
-    """Refuse, before any work is done, a file that has no folder, or is an input or in one."""
+    """Refuse, before any work is done, a file that cannot be written, or is an input or in one.
+
+    `sources` are looked at only if `target` exists.
+    """
     if target is None:
         return
-    if not target.parent.is_dir():
+    if not os.path.isdir(target.parent):  # noqa: PTH112 (Path's raises on too long a name)
         raise InputError(f"{target}: there is no folder {target.parent}")
-    if not target.exists():
+    if not os.access(target.parent, os.W_OK | os.X_OK):
+        raise InputError(f"{target}: its folder cannot be written to")
+    if not os.path.exists(target):  # noqa: PTH110
         return
     if not target.is_file():
         raise InputError(f"{target}: it is not an ordinary file, so it cannot be replaced")
-    for source in filter(Path.exists, map(Path, filter(None, sources))):
-        if target.samefile(source) or target.resolve().is_relative_to(source.resolve()):
+    # The target may be a link, and replacing either it or what it leads to could harm a source.
+    places = target.resolve(), target.parent.resolve() / target.name
+    for source in map(Path, filter(os.path.exists, filter(None, sources))):
+        if target.samefile(source) or any(p.is_relative_to(source.resolve()) for p in places):
             raise InputError(f"{target}: it is also an input; choose another name for the output")
+
+
+def model_files(source: ModelSource, runtime: Runtime) -> Iterator[Path]:
+    """The model's file or folder, and the files that it refers to, such as external weights."""
+    if source.path is None:
+        return
+    yield source.path
+    if not source.companions:
+        with suppress(Error):  # a loader reads them as it builds, even if it cannot finish
+            runtime.import_graph(source, simplified=False)
+    folder = source.path if source.is_folder else source.path.parent
+    yield from (folder / name for name in source.companions)
 
 
 def save_arrays(target: Path, arrays: Mapping[str, Array]) -> None:

@@ -1,11 +1,10 @@
 """What the subcommands share."""
 
-import sys
 from pathlib import Path
 
 import click
 
-from nnweave_cli.console import note, progress, size
+from nnweave_cli.console import note, size
 from nnweave_cli.options import OUTPUT_FILE, ModelChoice
 from nnweave_quantize.data import Dataset
 from nnweave_quantize.models import Model
@@ -21,13 +20,12 @@ continuous_option = click.option(
 
 
 def open_model(choice: ModelChoice) -> Model:
-    shown = progress if sys.stderr.isatty() else None
-    return Model(choice.path, shapes=choice.shapes() or None, progress=shown, **choice.options)
+    return Model(choice.path, **choice.load_options())
 
 
 def note_skipped(data: Dataset) -> None:
     if data.skipped:
-        note(f"Skipped {data.skipped} file(s) in {data.name} that are not samples")
+        note(f"Skipped {data.describe_skipped()}, in {data.name}")
 
 
 def note_saved(path: Path) -> None:

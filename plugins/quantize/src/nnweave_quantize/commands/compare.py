@@ -1,7 +1,6 @@
 """`nnweave compare`."""
 
 from dataclasses import replace
-from mimetypes import guess_type
 from pathlib import Path
 
 import click
@@ -9,11 +8,16 @@ import click
 import nnweave
 from nnweave.errors import ModelError
 from nnweave_cli.console import note, print_json, print_table, printable
-from nnweave_cli.files import ImageOptions, check_target
-from nnweave_cli.files.reading import RAW_SUFFIXES
-from nnweave_cli.options import OUTPUT_FILE, ModelChoice, image_options, json_option, model_options
+from nnweave_cli.files import ImageOptions, holds_input
+from nnweave_cli.options import (
+    OUTPUT_FILE,
+    ModelChoice,
+    backend_names,
+    image_options,
+    json_option,
+    model_options,
+)
 from nnweave_quantize import report
-from nnweave_quantize.arrays import open_arrays
 from nnweave_quantize.commands.common import DATA, continuous_option, note_skipped, open_model
 from nnweave_quantize.comparison import EXACT_DB, ROUNDED_DB, compare
 from nnweave_quantize.data import Dataset
@@ -28,6 +32,7 @@ from nnweave_quantize.data import Dataset
 @click.option(
     "--against",
     metavar="A,B",
+    callback=backend_names,
     help="The reference's backends.  [default: builtin, or with OTHER the same as it]",
 )
 @click.option(
@@ -51,7 +56,7 @@ def command(
     data: Path | None,
     images: ImageOptions,
     continuous: bool,
-    against: str | None,
+    against: list[str] | None,
     threshold: float | None,
     sort: str,
     html: Path | None,
@@ -66,19 +71,20 @@ def command(
         data, other = Path(other), None
     tested = open_model(replace(model, path=other or model.path))
     if against or not other:
-        backends = (against or "builtin").replace(",", " ").split()
-        model = replace(model, options={**model.options, "backends": backends})
+        model = replace(model, options={**model.options, "backends": against or ["builtin"]})
     reference = open_model(model)
     dataset = Dataset(data, images=images, continuous=continuous) if data else None
     if html:
-        reference.check_target(html)
+        reference.check_target(html, dataset.files() if dataset else ())
         tested.check_target(html)
-        check_target(html, dataset.files() if dataset else ())
     if not dataset:
         note("No data was given, so the input is made up")
     result = compare(reference, tested, dataset, threshold=threshold)
     if dataset:
         note_skipped(dataset)
+    if html:  # first, as the reader of the table may close the pipe
+        report.page(result, reference, tested, dataset).save(html)
+        note(f"Saved {html}")
     layers = result.layers if sort == "order" else result.ranked(sort == "accumulated")
     if as_json:
         first = result.first_divergence
@@ -86,18 +92,14 @@ def command(
     else:
         print_table(report.HEADER, map(report.row, layers), report.HEADER[3:])
         click.echo("\n" + printable(report.verdict(result)))
-    if html:
-        report.page(result, reference, tested, dataset).save(html)
-        note(f"Saved {html}")
 
 
 def _is_data(path: Path) -> bool:
     """Whether the second of two arguments is DATA rather than OTHER."""
-    if path.is_dir():
-        try:
-            nnweave.Runtime().open(path)
-        except ModelError:
-            return True
-    is_media = (guess_type(path.name)[0] or "").startswith(("image/", "audio/"))
-    is_raw = path.suffix.lower() in RAW_SUFFIXES
-    return path.is_file() and (is_media or is_raw or open_arrays(path) is not None)
+    if not path.is_dir():
+        return path.is_file() and holds_input(path)
+    try:
+        nnweave.Runtime().open(path)
+    except ModelError:
+        return True
+    return False

@@ -1,5 +1,6 @@
 """`nnweave quantize`."""
 
+from itertools import chain
 from pathlib import Path
 from typing import Any, get_args
 
@@ -9,7 +10,7 @@ import numpy as np
 from nnweave.errors import InputError
 from nnweave.ir import Array
 from nnweave_cli.console import note, print_json, print_table
-from nnweave_cli.files import ImageOptions, check_target, read_arrays
+from nnweave_cli.files import ImageOptions, open_arrays, read_lines
 from nnweave_cli.options import ModelChoice, image_options, json_option, model_options
 from nnweave_quantize.commands.common import (
     DATA,
@@ -102,8 +103,8 @@ def command(
     )
     datasets = list(filter(None, (samples, held_out)))
     source = open_model(model)
-    source.check_target(output)
-    check_target(output, [*(file for each in datasets for file in each.files()), labels or ""])
+    others = [Path(labels)] if labels else []
+    source.check_target(output, chain(others, *(dataset.files() for dataset in datasets)))
     source.check_writable(output)
     result = quantize(
         source,
@@ -119,7 +120,7 @@ def command(
         note("Biases are not corrected, as a minmax.bin holds no means")
     note_saved(output)
     if as_json:
-        keys = "samples", "integer_layers", "float_layers", "drop"
+        keys = "samples", "integer_layers", "float_layers", "drop", "accuracy"
         skipped = sum(dataset.skipped for dataset in datasets)
         print_json({key: getattr(result, key) for key in keys} | {"skipped": skipped})
     else:
@@ -131,13 +132,13 @@ def _read_labels(key_or_file: str, samples: Dataset | None) -> Array:
         return found
     if not (path := Path(key_or_file)).is_file():
         raise InputError(f'the labels "{key_or_file}" are neither a file nor an array of the data')
-    if (arrays := read_arrays(path)) is not None:
+    if (arrays := open_arrays(path)) is not None:
         if len(arrays) != 1:
             raise InputError(f"{path}: it must hold the labels alone, but has {list(arrays)}")
         return np.atleast_1d(next(iter(arrays.values())))
     try:
-        return np.array(path.read_text("utf-8-sig").split(), int)
-    except (ValueError, OverflowError) as error:
+        return np.array([word for line in read_lines(path) for word in line.split()], float)
+    except ValueError as error:
         raise InputError(f"{path}: expected a class number on each line: {error}") from error
 
 
@@ -145,6 +146,7 @@ def _print(result: Quantized, scheme: str) -> None:
     calibrated = f", calibrated on {result.samples:,} sample(s)" if result.samples else ""
     click.echo(f"Quantized {result.integer_layers} layer(s) as {scheme}{calibrated}")
     if result.drop is not None:
-        click.echo(f"The drop is {result.drop:.2f} points")
+        start = "" if result.accuracy is None else f", from an accuracy of {result.accuracy:.2f}%"
+        click.echo(f"The drop is {result.drop:.2f} points{start}")
     if result.float_layers:
         print_table(["still in float", "why"], result.float_layers.items())
