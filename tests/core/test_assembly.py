@@ -77,6 +77,14 @@ def test_a_bad_file_is_named_and_cannot_bring_code(folder, text, complaint):
         RuntimeConfig()
 
 
+def test_paths_in_options_do_not_move_with_the_working_folder(folder, monkeypatch):
+    monkeypatch.setenv("HOME", str(folder / "hôme"))
+    monkeypatch.setenv("NNWEAVE_CACHE_DIR", "~/my cache")
+    monkeypatch.setenv("NNWEAVE_TIMINGS", "timings.json")
+    config = RuntimeConfig()
+    assert (config.cache_dir, config.timings) == (folder / "hôme/my cache", folder / "timings.json")
+
+
 def test_a_misspelt_variable_warns_and_a_foreign_one_does_not(monkeypatch, recwarn):
     monkeypatch.setenv("NNWEAVE_SOMETHING_ELSE", "1")
     RuntimeConfig()

@@ -11,8 +11,8 @@ import pytest
 
 import nnweave
 from nnweave import compose, ops
-from nnweave.cache import DiskCache
 from nnweave.errors import ModelError
+from nnweave.files import write_atomically
 from nnweave.formats import ILoader
 from nnweave.source import open_source
 from tests.support.mocks import Model
@@ -104,11 +104,13 @@ def test_a_file_is_known_by_its_contents(load, tmp_path, name):
         ("m.offs", b"LINKabsent", "cannot read 'absent'"),
         ("m.offs", b"LINK../beside", "leaves the model's folder"),
         ("m.offs", b"LINKlink", "outside the model's folder"),
+        ("m.offs", b"LINKloop", "cannot read 'loop'"),
     ],
 )
 def test_a_bad_file_is_named_with_the_cause(load, tmp_path, name, contents, complaint):
     (folder := tmp_path / "model").mkdir()
     (folder / "link").symlink_to(write(tmp_path / "beside", 1, 2))
+    (folder / "loop").symlink_to("loop")
     if contents is not None:
         (folder / name).write_bytes(contents)
     with pytest.raises(ModelError, match=f"{name}: .*{complaint}"):
@@ -184,16 +186,21 @@ def test_a_damaged_entry_costs_only_a_rebuild(load, tmp_path, damage):
     assert (answer(load(path)), answer(load(path)), parses()) == ([1, 2], [1, 2], before + 1)
 
 
-def test_a_cache_that_others_can_write_to_is_not_trusted(tmp_path):
-    DiskCache(tmp_path / "kind").put("key", b"code")
-    assert DiskCache(tmp_path / "kind").get("key").tobytes() == b"code"
-    tmp_path.chmod(0o777)
-    with pytest.warns(UserWarning, match="other users can write"):
-        assert DiskCache(tmp_path / "kind").get("key") is None
+def test_a_companion_is_read_once_and_may_be_empty(tmp_path):
+    (tmp_path / "empty").touch()
+    source = open_source(write(tmp_path / "m.offs", 1, 2))
+    assert source.read("empty") == b""
+    assert source.read("m.offs") is source.read("././m.offs")
 
 
-def test_the_cache_is_bounded(tmp_path):
-    cache = DiskCache(tmp_path / "kind", limit_bytes=200_000)
-    for number in range(100):
-        cache.put(str(number), bytes(10_000))
-    assert 100_000 < sum(entry.stat().st_size for entry in (tmp_path / "kind").iterdir()) <= 200_000
+def test_writing_keeps_links_pipes_and_private_permissions(tmp_path):
+    (private := tmp_path / ("é" * 125)).touch(0o600)
+    (tmp_path / "link").symlink_to(private)
+    write_atomically(tmp_path / "link", b"new")
+    assert (private.read_bytes(), private.stat().st_mode & 0o777) == (b"new", 0o600)
+    os.mkfifo(tmp_path / "pipe")
+    with os.fdopen(os.open(tmp_path / "pipe", os.O_RDONLY | os.O_NONBLOCK), "rb") as pipe:
+        write_atomically(tmp_path / "pipe", b"new")
+        assert pipe.read() == b"new"
+    with pytest.raises(OSError, match="absent/file'"):
+        write_atomically(tmp_path / "absent/file", b"new")

@@ -3,6 +3,7 @@
 import importlib
 from types import ModuleType
 
+from nnweave import fingerprint as fingerprint
 from nnweave import ir
 from nnweave.config import RuntimeConfig
 from nnweave.custom import CustomOperator, custom_operator

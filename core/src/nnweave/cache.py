@@ -2,32 +2,37 @@
 
 import hashlib
 import os
+import re
 import stat
 import warnings
 import zlib
-from collections.abc import Iterator
 from contextlib import suppress
-from functools import cache
 from pathlib import Path
 
 from nnweave.backend import HostAllocator
 from nnweave.files import write_atomically
+from nnweave.fingerprint import source_fingerprint
 from nnweave.ir import Array
 from nnweave.memory import ALIGNMENT
+
+__all__ = ["DiskCache", "source_fingerprint"]
 
 _MAGIC = b"nnweave\x01"  # ends in the version of the format
 _HEADER_BYTES = len(_MAGIC) + 4
 _DISK_BLOCK = 4096
 _SWEEPS_PER_FILL = 64
+_OWN_FILE = re.compile(r"[0-9a-f]{40}|\.nnweave-[0-9a-f]+")
+"""An entry, or the draft of a writer that was killed. The folder may hold a user's files too."""
 
 
 class DiskCache:
     """Checksummed bytes by key, in a folder of the cache such as `ModelContext.cache_dir`.
 
-    Entries may be run as code, so it stays empty if others can write to the folder or its parent.
+    Entries may be run as code, so none is read if others can write to it or to a folder above it.
     """
 
     def __init__(self, folder: Path | None, limit_bytes: int = 1 << 30) -> None:
+        folder = folder and Path(os.path.realpath(folder))
         self._folder = folder if folder and _is_trusted(folder) else None
         self._limit = limit_bytes
 
@@ -37,9 +42,9 @@ class DiskCache:
             return None
         name = _entry_name(key)
         try:
-            with open(f"{self._folder}/{name}", "rb") as file:  # noqa: PTH123 (hundreds per load)
+            with open(f"{self._folder}/{name}", "rb", opener=_open_entry) as file:
                 status = os.fstat(file.fileno())
-                if not _is_ours(status) or not _HEADER_BYTES <= status.st_size <= self._limit:
+                if not (_is_private(status) and _HEADER_BYTES <= status.st_size <= self._limit):
                     return None
                 payload = HostAllocator().allocate(status.st_size - _HEADER_BYTES, ALIGNMENT)
                 header, count = file.read(_HEADER_BYTES), file.readinto(payload.data)
@@ -55,37 +60,22 @@ class DiskCache:
             return
         name = _entry_name(key)
         with suppress(OSError):  # read-only or full
-            write_atomically(self._folder / name, _header(name, *pieces), *pieces)
+            write_atomically(self._folder / name, _header(name, *pieces), *pieces, mode=0o644)
         # Listing the folder is slow, so writers take turns by lot, in proportion to what they add.
         if int(name[:8], 16) / 2**32 * self._limit < _SWEEPS_PER_FILL * (size + _DISK_BLOCK):
             _sweep(self._folder, self._limit)
 
 
-@cache
-def source_fingerprint(location: str) -> str:
-    """Changes with any Python file in a package's folder, as versions do not in a checkout."""
-    return hashlib.sha256(repr(sorted(_stamps(location))).encode()).hexdigest()
-
-
-def _stamps(location: str) -> Iterator[tuple[str, int, int]]:
-    if location.endswith(".py"):
-        status = os.stat(location)  # noqa: PTH116 (hundreds per load)
-        yield location, status.st_size, status.st_mtime_ns
-        return
-    with os.scandir(location) as listing:
-        for entry in listing:
-            if entry.name.endswith(".py") or (entry.is_dir() and entry.name != "__pycache__"):
-                yield from _stamps(entry.path)
-
-
 def _is_trusted(folder: Path) -> bool:
-    for level in (folder.parent, folder):
+    """Make the folder if need be, and check that nobody else can fill it or swap it for another."""
+    for level in (*reversed(folder.parents), folder):
         try:
-            level.mkdir(mode=0o700, parents=True, exist_ok=True)
+            if not level.is_dir():
+                level.mkdir(mode=0o700, exist_ok=True)
             status = level.stat()
         except OSError:
             return False
-        if not _is_ours(status) or status.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
+        if not (_is_private(status) if level in (folder, folder.parent) else _is_firm(status)):
             warnings.warn(
                 f"{level}: other users can write to this folder, so nothing is cached; "
                 "make it yours alone (chmod go-w) or set NNWEAVE_CACHE_DIR",
@@ -95,15 +85,27 @@ def _is_trusted(folder: Path) -> bool:
     return True
 
 
-def _is_ours(status: os.stat_result) -> bool:
-    return status.st_uid in (os.geteuid(), 0)
+def _is_private(status: os.stat_result) -> bool:
+    is_ours = status.st_uid in (os.geteuid(), 0)
+    return is_ours and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
+
+
+def _is_firm(status: os.stat_result) -> bool:
+    """For a folder further up, which may be sticky as /tmp is, or open to the user's own group."""
+    others = stat.S_IWOTH | (0 if status.st_gid == os.getegid() else stat.S_IWGRP)
+    return bool(status.st_mode & stat.S_ISVTX) or not status.st_mode & others
+
+
+def _open_entry(path: str, flags: int) -> int:
+    """A link could lead to any file of ours, and opening a pipe would wait for ever."""
+    return os.open(path, flags | os.O_NOFOLLOW | os.O_NONBLOCK)
 
 
 def _sweep(folder: Path, limit: int) -> None:
     """Delete what was used longest ago, until the rest fits."""
     entries = []
     with suppress(OSError), os.scandir(folder) as listing:
-        for entry in listing:
+        for entry in (entry for entry in listing if _OWN_FILE.fullmatch(entry.name)):
             with suppress(OSError):  # another process may be sweeping too
                 status = entry.stat()
                 entries.append((max(status.st_atime, status.st_mtime), status.st_size, entry.path))

@@ -48,26 +48,25 @@ class ModelSource:
 
     def read(self, relative: str) -> bytes:
         """Another file of the model, inside its folder."""
-        if relative not in self.companions:
+        name = os.path.normpath(relative)  # or each spelling of one file would take memory
+        if name not in self.companions:
             try:
-                self.companions[relative], self.stamps[relative] = _read(
-                    self._locate(relative), relative
-                )
+                self.companions[name], self.stamps[name] = _read(self._locate(name), name)
             except (OSError, ValueError) as error:
                 raise ModelError(f"cannot read {relative!r} of the model: {error}") from error
-        return self.companions[relative]
+        return self.companions[name]
 
     def _locate(self, relative: str) -> Path:
         if self.path is None:
             raise ModelError(f"it needs the file {relative!r} beside it; load it from a path")
         folder = self.path if self.is_folder else self.path.parent
-        if Path(relative).is_absolute() or os.path.normpath(relative).split(os.sep)[0] == "..":  # noqa: PTH206
+        if Path(relative).is_absolute() or ".." in Path(relative).parts:
             raise ModelError(f"the path {relative!r} leaves the model's folder")
         if self.name.startswith(HUB_PREFIX):
             _download(f"{self.name.rpartition('/')[0]}/{relative}")
         # In a content-addressed cache the model and its companions all link into one other folder.
         homes = [folder.resolve()] + ([] if self.is_folder else [self.path.resolve().parent])
-        target = (folder / relative).resolve(strict=True)
+        target = Path(os.path.realpath(folder / relative, strict=True))
         if not any(map(target.is_relative_to, homes)):
             raise ModelError(f"{relative!r} links to {target}, outside the model's folder")
         if not target.is_file():
@@ -77,7 +76,7 @@ class ModelSource:
 
 def open_source(location: Location) -> ModelSource:
     if isinstance(location, bytes | bytearray | memoryview):
-        return ModelSource("<bytes>", _checked(bytes(location), "<bytes>"))
+        return _not_empty(ModelSource("<bytes>", _fetched(bytes(location), "<bytes>")))
     if not isinstance(location, str | os.PathLike):
         raise ModelError(f"a model must be a path or bytes, but is {type(location).__name__}")
     name = os.fspath(location)
@@ -86,10 +85,12 @@ def open_source(location: Location) -> ModelSource:
         if path.is_dir():
             return ModelSource(name, b"", path, is_folder=True)
         data, stamp = _read(path, name)
-        return ModelSource(name, data, path, stamps={None: stamp})
+        return _not_empty(ModelSource(name, data, path, stamps={None: stamp}))
     except (OSError, ValueError) as error:
         reason = getattr(error, "strerror", error)
         raise ModelError(f"{name}: cannot read the model: {reason}") from error
+    except MemoryError as error:
+        raise ModelError(f"{name}: there is not enough memory to read it") from error
 
 
 class RetainedSource:
@@ -138,7 +139,7 @@ class _OpenFile:
 
 
 def _retain(data: bytes, stamp: _Stamp | None) -> bytes | _OpenFile:
-    if stamp and stamp.size == len(data) > SMALL_FILE_BYTES and hasattr(os, "pread"):
+    if stamp and stamp.size == len(data) > SMALL_FILE_BYTES:
         with suppress(OSError):
             if (file := _OpenFile(stamp.path)).stamp == stamp:
                 return file
@@ -148,12 +149,17 @@ def _retain(data: bytes, stamp: _Stamp | None) -> bytes | _OpenFile:
 def _read(path: Path, name: str) -> tuple[bytes, _Stamp]:
     with path.open("rb") as file:
         stamp = _Stamp.of(path, file.fileno())
-        return _checked(file.read(), name), stamp
+        return _fetched(file.read(), name), stamp
 
 
-def _checked(data: bytes, name: str) -> bytes:
-    if not data:
-        raise ModelError(f"{name}: expected a model, but the file is empty")
+def _not_empty(source: ModelSource) -> ModelSource:
+    """A companion may be empty, as the data of an empty tensor is."""
+    if not source.data:
+        raise ModelError(f"{source.name}: expected a model, but the file is empty")
+    return source
+
+
+def _fetched(data: bytes, name: str) -> bytes:
     if data.startswith(LFS_POINTER):
         raise ModelError(
             f"{name}: expected a model, but found a Git LFS pointer; fetch it with `git lfs pull`"

@@ -9,8 +9,13 @@ _CGROUPS = Path("/sys/fs/cgroup")
 
 def default_cache_dir() -> Path:
     if chosen := os.environ.get("NNWEAVE_CACHE_DIR"):
-        return Path(chosen).expanduser()
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "nnweave")  # noqa: PTH111
+        return absolute(chosen)
+    return absolute(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "nnweave"
+
+
+def absolute(path: str | Path) -> Path:
+    """Unlike `Path.expanduser`, it does not raise for a user who has no home."""
+    return Path(os.path.expanduser(path)).absolute()  # noqa: PTH111
 
 
 def usable_cores(cgroups: Path = _CGROUPS, membership: Path = Path("/proc/self/cgroup")) -> int:

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any, Literal, Self
 
 from nnweave.backend import IAllocator, IBackend
-from nnweave.config.host import default_cache_dir, usable_cores
+from nnweave.config.host import absolute, default_cache_dir, usable_cores
 from nnweave.custom import CustomOperator
 from nnweave.hints import nearest
 from nnweave.limits import Limits
@@ -53,7 +53,7 @@ class Options:
     """Compute only on backends that keep their memory protected."""
     threads: int = field(default_factory=usable_cores)
     timeout: float | None = None
-    """Seconds after which a run fails, between jobs or turns of a loop."""
+    """Seconds after which a run fails."""
     float_io: bool = False
     """Take and give float32 in place of quantized inputs and outputs."""
     observers: tuple[str | IExecutionObserver, ...] = ()
@@ -116,6 +116,8 @@ class RuntimeConfig(Options):
                 from nnweave.config.validation import validate_option
 
                 value = validate_option(self, name, value, where)
+            if isinstance(value, Path):  # the working folder may change
+                value = absolute(value)
             object.__setattr__(self, name, value)
 
 

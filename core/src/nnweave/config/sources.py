@@ -21,7 +21,7 @@ def _read_file() -> dict[str, Any]:
         return {}
     try:
         options = tomllib.loads(CONFIG_FILE.read_text(encoding="utf-8-sig"))
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, RecursionError) as error:
         raise ConfigError(f"{CONFIG_FILE}: expected TOML in UTF-8: {error}") from error
     if "cache_dir" in options:
         # A file that came with a download could otherwise point at machine code of its own.

@@ -31,23 +31,22 @@ def open_store(
     compiler: Compiler, source: ModelSource, retained: RetainedSource, how: object
 ) -> ModelStore | None:
     """`None` where the outcome rests on something that no key can cover, such as users' code."""
-    config, packages = compiler.config, compiler.registry.packages
+    config = compiler.config
     keys = [(b.id, b.backend.cache_key(b.context), b.context.options) for b in compiler.backends]
     options = config.portable()
     if (
         not config.cache
         or source.path is None
         or source.is_folder
-        or packages is None
+        or compiler.registry.packages is None
         or options.keys() & {"custom_operators", "scheduler", "tensor_manager"}
         or any(key is None for _, key, _ in keys)
     ):
         return None
     try:
-        code = [*map(source_fingerprint, (str(Path(__file__).parents[1]), *packages))]
         settings = repr(keys), config.threads, sorted(options.items()), how
-        digest = hashlib.sha256(pickle.dumps((sys.version, np.__version__, code, settings)))
-    except (OSError, pickle.PicklingError, TypeError, AttributeError):
+        digest = hashlib.sha256(pickle.dumps((sys.version, np.__version__, settings)))
+    except (pickle.PicklingError, TypeError, AttributeError):
         return None
     digest.update(source.data)
     disk = DiskCache(config.cache_dir / "models", LIMIT_BYTES)
@@ -61,6 +60,7 @@ class ModelStore:
         self, disk: DiskCache, key: str, compiler: Compiler, source: RetainedSource
     ) -> None:
         self._disk, self._key, self._source = disk, key, source
+        self._packages = str(Path(__file__).parents[1]), *(compiler.registry.packages or ())
         self._digests: dict[str, bytes] = {}
         backends = compiler.backends
         self._shared: Sequence[object] = [
@@ -73,7 +73,7 @@ class ModelStore:
 
     def get(self, name: object) -> Any:
         """`None` if there is no usable entry."""
-        if (entry := self._disk.get(f"{self._key} {name!r}")) is None:
+        if (entry := self._disk.get(self._key_of(name))) is None:
             return None
         try:
             start = _SIZE_BYTES + int.from_bytes(entry[:_SIZE_BYTES].tobytes())
@@ -99,7 +99,10 @@ class ModelStore:
         for part in parts:
             pieces += [bytes(-end % ALIGNMENT), part]
             end += -end % ALIGNMENT + len(part)
-        self._disk.put(f"{self._key} {name!r}", *pieces)
+        self._disk.put(self._key_of(name), *pieces)
+
+    def _key_of(self, name: object) -> str:
+        return repr((self._key, [*map(source_fingerprint, self._packages)], name))
 
     def _digest(self, companion: str) -> bytes:
         if companion not in self._digests:
