@@ -13,13 +13,12 @@ import pytest
 
 import nnweave
 from tests.core import graph_forms
-from tests.core.test_published_models import DIGITS
+from tests.core.fuzz import DIGITS, IMAGES
 
 pytestmark = pytest.mark.slow
 
 ALLOWED_GROWTH = 4 << 20
 """The allocator's own drift. A leak of one object a run, or 5 kB a load, would pass it."""
-IMAGES = np.load(DIGITS.with_name("held_out.npz"))["image"]
 
 
 def resident_bytes():

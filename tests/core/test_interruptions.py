@@ -1,5 +1,6 @@
 """Ctrl-C, forks, closing and exiting at awkward moments, on the default backends."""
 
+import asyncio
 import contextlib
 import multiprocessing
 import os
@@ -121,6 +122,18 @@ def test_a_long_job_stops_at_a_checkpoint():
     model = Model(lambda b, x: [custom(b, spin, x), custom(b, fail, x), *endless(b, x)], x=())
     with pytest.raises(ExecutionError, match="the cable is loose"):
         nnweave.load(model, executor="parallel").run(0.0)
+
+
+def test_cancelling_the_task_that_awaits_an_endless_loop_stops_it():
+    async def give_up():
+        await asyncio.wait_for(future, 0.01)
+
+    future = nnweave.load(Model(endless, x=())).run_async(0.0, timeout=PATIENCE)
+    while not future.running():
+        time.sleep(0.001)
+    with pytest.raises(TimeoutError):
+        asyncio.run(give_up())
+    assert "cancelled" in str(future.exception())
 
 
 def test_runs_that_began_before_closing_finish():

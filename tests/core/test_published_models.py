@@ -8,11 +8,11 @@ import pytest
 import nnweave
 from nnweave import ops
 from nnweave_builtin.observers import Profiler
+from tests.core.fuzz import DIGITS
 from tests.core.test_session import accumulate
-from tests.support.corpus import REPOSITORY, corpus_file, model_names, sample_inputs
+from tests.support.corpus import corpus_file, model_names, sample_inputs
 from tests.support.mocks import Model
 
-DIGITS = REPOSITORY / "examples/digits/digits.tflite"
 WITHIN_BOUND = 1.1
 
 

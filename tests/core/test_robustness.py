@@ -9,12 +9,15 @@ import sys
 import threading
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
 
+import nnweave
 from nnweave import compose, ops
 from nnweave.errors import ExecutionError, LimitError
+from tests.core.fuzz import DIGITS, IMAGES
 from tests.core.test_executors import PATIENCE
 from tests.core.test_placement import EXPECTED, X, diamond
 from tests.core.test_session import accumulate
@@ -204,3 +207,41 @@ def test_the_work_of_loading_is_linear():
 
     calls(1)
     assert calls(300) < 11 * calls(30)
+
+
+@pytest.mark.parametrize("threads", [1, 64])
+def test_eight_threads_with_mixed_shapes_are_right_on_the_default_backends(threads, hasty_threads):
+    session = nnweave.load(DIGITS, threads=threads)
+    expected = session.run(IMAGES[:40])["digit"]
+
+    def check(turn):
+        batch = slice(turn % 30, turn % 30 + 1 + turn // 50 % 9)
+        # Tiles for other batch sizes may sum in another order.
+        return np.allclose(session.run(IMAGES[batch])["digit"], expected[batch], atol=1e-6)
+
+    with ThreadPoolExecutor(8) as pool:
+        assert all(pool.map(check, range(1000)))
+
+
+def test_native_and_ordinary_runs_with_state_take_turns(hasty_threads):
+    session = nnweave.load(Model(accumulate, x=(3,)))
+    with ThreadPoolExecutor(8) as pool:
+        totals = [-y["y0"][0] for y in pool.map(session.run, [ones(3), [1.0] * 3] * 500)]
+    assert sorted(totals) == list(range(1, 1001))
+
+
+def test_closing_frees_the_generated_code():
+    def executable_bytes():
+        rows = map(str.split, Path("/proc/self/maps").read_text().splitlines())
+        spans = (row[0].split("-") for row in rows if "x" in row[1])
+        return sum(int(stop, 16) - int(start, 16) for start, stop in spans)
+
+    nnweave.load(DIGITS).run(IMAGES[:1])
+    gc.collect()
+    before, sessions = executable_bytes(), [nnweave.load(DIGITS) for _ in range(5)]
+    for session in sessions:
+        session.run(IMAGES[:1])
+    assert executable_bytes() > before
+    for session in sessions:
+        session.close()
+    assert executable_bytes() == before

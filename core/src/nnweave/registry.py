@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+import importlib_metadata
 import pluggy
 
 from nnweave import hookspecs
@@ -89,8 +90,6 @@ class Registry:
         )
 
     def _discover(self, allowed: Sequence[str] | None) -> None:
-        import importlib_metadata
-
         points = sorted(importlib_metadata.entry_points(group=GROUP), key=lambda point: point.name)
         names = [point.name for point in points]
         for name in allowed or ():

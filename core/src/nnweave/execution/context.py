@@ -6,11 +6,13 @@ import time
 from collections.abc import Callable, Sequence
 from contextvars import Context, ContextVar, copy_context
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from nnweave.backend.stopping import stop_checks
 from nnweave.errors import ExecutionError
 from nnweave.observer import IExecutionObserver, SubgraphRun
+
+_T = TypeVar("_T")
 
 
 class RunContext(NamedTuple):
@@ -22,15 +24,13 @@ current_run: ContextVar[RunContext | None] = ContextVar("current_run", default=N
 """`None` in a run with neither observers nor a timeout."""
 
 
-def with_timeout(seconds: float) -> Context:
-    """A context in which `checkpoint` raises once this time has passed."""
-    deadline = time.monotonic() + seconds
-
-    def check() -> None:
-        if time.monotonic() > deadline:
-            raise ExecutionError(f"the run passed its timeout of {seconds:g} s")
-
-    return _with_check(check)
+def watched_context(observers: Sequence[IExecutionObserver], timeout: float | None) -> Context:
+    """For one run. Resetting variables after it would not do, as Ctrl-C can skip that."""
+    context = copy_context()
+    context.run(current_run.set, RunContext(observers))
+    if timeout:
+        context.run(_add_check, partial(_check_deadline, time.monotonic() + timeout, timeout))
+    return context
 
 
 class Cancellation:
@@ -41,11 +41,12 @@ class Cancellation:
 
     def __init__(self) -> None:
         self._requests: list[None] = []
-        self._context = _with_check(partial(_check_requests, self._requests))
+        self._context = copy_context()
+        self._context.run(_add_check, partial(_check_requests, self._requests))
 
-    def run(self, run_job: Callable[[int], None], job: int) -> None:
-        """Run a job, in any thread, so that its `checkpoint` raises after `cancel`."""
-        self._context.copy().run(run_job, job)
+    def run(self, function: Callable[..., _T], *arguments: object) -> _T:
+        """Call a function, in any thread, so that its `checkpoint` raises after `cancel`."""
+        return self._context.copy().run(function, *arguments)
 
     def cancel(self) -> None:
         self._requests.append(None)
@@ -54,12 +55,15 @@ class Cancellation:
         return bool(self._requests)
 
 
+def _add_check(check: Callable[[], None]) -> None:
+    stop_checks.set((*stop_checks.get(), check))
+
+
+def _check_deadline(deadline: float, timeout: float) -> None:
+    if time.monotonic() > deadline:
+        raise ExecutionError(f"the run passed its timeout of {timeout:g} s")
+
+
 def _check_requests(requests: Sequence[None]) -> None:
     if requests:
         raise ExecutionError("the run was cancelled")
-
-
-def _with_check(check: Callable[[], None]) -> Context:
-    context = copy_context()
-    context.run(stop_checks.set, (*stop_checks.get(), check))
-    return context

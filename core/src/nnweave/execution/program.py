@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextvars import copy_context
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -78,21 +79,20 @@ class Program(IProgram):
         values = sizes.values.copy()
         for name, position, axis in self._input_symbols:
             values[name] = inputs[position].shape[axis]
-        return self.execute(inputs, values, self.plan(self.stages[0], values), current_run.get())
+        return self.execute(inputs, values, self.plan(self.stages[0], values))
 
     def execute(
         self,
         inputs: Sequence[Array],
         values: dict[str, int],
         plan: Plan,
-        run: RunContext | None,
         buffers: Mapping[Slot, Array] | None = None,
     ) -> list[Array]:
         """Run from the first stage's plan. Outputs that `buffers` has are written there."""
-        if run is None:
-            return self._execute(inputs, values, plan, None, buffers)
-        # In a context of its own, as Ctrl-C could come between setting a variable and resetting it.
-        return copy_context().run(self._execute_watched, inputs, values, plan, run, buffers)
+        if (run := current_run.get()) is None or not run.observers:
+            return self._execute(inputs, values, plan, buffers)
+        execute = partial(self._execute, inputs, values, plan, buffers)
+        return copy_context().run(self._observe, run, execute)
 
     def __reduce__(self) -> tuple[Any, ...]:
         ports = self.inputs, self.outputs, self._constants
@@ -110,22 +110,15 @@ class Program(IProgram):
         except IndexError:
             return {}
 
-    def _execute_watched(
-        self,
-        inputs: Sequence[Array],
-        values: dict[str, int],
-        plan: Plan,
-        outer: RunContext,
-        buffers: Mapping[Slot, Array] | None,
-    ) -> list[Array]:
+    def _observe(self, outer: RunContext, execute: Callable[[], list[Array]]) -> list[Array]:
         subgraph = SubgraphRun(self._resources.model, self.name, outer.subgraph)
-        current_run.set(run := RunContext(outer.observers, subgraph))
+        current_run.set(RunContext(outer.observers, subgraph))
         begun, failed = [], True
         try:
-            for observer in run.observers:
+            for observer in outer.observers:
                 observer.subgraph_begin(subgraph)
                 begun.append(observer)
-            outputs = self._execute(inputs, values, plan, run, buffers)
+            outputs = execute()
             failed = False
             return outputs
         finally:
@@ -137,7 +130,6 @@ class Program(IProgram):
         inputs: Sequence[Array],
         values: dict[str, int],
         plan: Plan,
-        run: RunContext | None,
         buffers: Mapping[Slot, Array] | None,
     ) -> list[Array]:
         tensors = self._constants.copy()
@@ -161,7 +153,7 @@ class Program(IProgram):
                     tensors[slot] = np.empty(shape, dtype)
                 if buffers:
                     _use_buffers(plan, buffers, tensors)
-                self._run_stage(plan, tensors, run, frames)
+                self._run_stage(plan, tensors, frames)
         except BaseException as error:
             # After Ctrl-C, workers may still be writing there.
             if isinstance(error, Error) or not self._executor.concurrent:
@@ -170,10 +162,8 @@ class Program(IProgram):
         self._workspaces.append(frames)
         return [*map(tensors.__getitem__, self.outputs)]
 
-    def _run_stage(
-        self, plan: Plan, tensors: dict[Slot, Any], run: RunContext | None, frames: object
-    ) -> None:
-        steps = plan.steps
+    def _run_stage(self, plan: Plan, tensors: dict[Slot, Any], frames: object) -> None:
+        steps, run = plan.steps, current_run.get()
         if len(steps) < 2 or type(self._executor) is LinearExecutor:  # saves a call for each job
             for step in steps:
                 if run:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from nnweave.config import RuntimeConfig
-from nnweave.execution.jobs import Job
+from nnweave.execution.jobs import Job, Slot
 from nnweave.execution.program import Program
 from nnweave.execution.resources import Resources
 from nnweave.execution.stage import Stage
@@ -41,12 +41,7 @@ def make_program(
     record.add(placer.assignment, fused)
     wiring = Wiring(graph, placed, resources.manager)
     guards = _guards_by_stage(placer, wiring)
-    last_read = {
-        slot.alias_of or slot: number + bool(job.binds)  # symbols are read after the stage
-        for number, jobs in enumerate(wiring.stages)
-        for job in sorted(jobs, key=lambda job: bool(job.binds))
-        for slot in job.inputs
-    }
+    kept = _kept_slots(wiring.stages)
     stages = []
     for number, (units, jobs) in enumerate(zip(placed, wiring.stages, strict=True)):
         if len(placed) > 1:
@@ -60,12 +55,22 @@ def make_program(
             jobs=jobs,
             symbols=tuple(sorted(symbols)),
             guards=guards[number],
-            kept={slot for job in jobs for slot in job.outputs if last_read.get(slot, 0) > number},
+            kept=kept[number],
             workers=max(MIN_WORKERS, config.threads),
             ranks=None if executor.in_order else [_rank(job, config, timings) for job in jobs],
         )
         stages.append(stage)
     return Program(graph.name, wiring.inputs, wiring.outputs, wiring.constants, stages, resources)
+
+
+def _kept_slots(stages: Sequence[Sequence[Job]]) -> list[set[Slot]]:
+    """The results of each stage that are read after it, as the inputs of its binders are."""
+    kept, read_later = [], set[Slot]()
+    for jobs in reversed(stages):
+        read_later.update(s.alias_of or s for job in jobs if job.binds for s in job.inputs)
+        kept.append({slot for job in jobs for slot in job.outputs if slot in read_later})
+        read_later.update(slot.alias_of or slot for job in jobs for slot in job.inputs)
+    return kept[::-1]
 
 
 def _guards_by_stage(placer: Placer, wiring: Wiring) -> list[dict[Guard, Origin | None]]:

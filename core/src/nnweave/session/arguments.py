@@ -15,10 +15,8 @@ from nnweave.model import TensorSpec
 
 def to_arrays(specs: Sequence[TensorSpec], arguments: Sequence[Any]) -> list[Array]:
     """`arguments` are the inputs in order, or one mapping from their names."""
-    if len(arguments) == 1 and type(arguments[0]) is not np.ndarray:
-        arguments = (
-            _from_mapping(specs, arguments[0]) if _by_name(specs, arguments[0]) else arguments
-        )
+    if len(arguments) == 1 and _by_name(specs, arguments[0]):
+        arguments = _from_mapping(specs, arguments[0])
     if len(arguments) != len(specs):
         listed = len(arguments) == 1 and isinstance(arguments[0], list | tuple)
         raise InputError(
@@ -53,7 +51,8 @@ def holds_object(spec: TensorSpec) -> bool:
 
 
 def _by_name(specs: Sequence[TensorSpec], argument: object) -> bool:
-    if not isinstance(argument, Mapping):
+    """A mapping may also be the value of a model's one input."""
+    if type(argument) is np.ndarray or not isinstance(argument, Mapping):  # the first is quicker
         return False
     return not (len(specs) == 1 and holds_object(specs[0]) and specs[0].name not in argument)
 
@@ -70,14 +69,9 @@ def _from_mapping(specs: Sequence[TensorSpec], given: Mapping[str, Any]) -> list
 
 
 def _convert(spec: TensorSpec, value: Any) -> Array:
-    if type(value) is np.ndarray and value.dtype == spec.dtype:
-        flags = value.flags
-        if (
-            flags.c_contiguous
-            and flags.aligned
-            and (spec.shape or value.ndim == 0 or not holds_object(spec))
-        ):
-            return value
+    is_exact = type(value) is np.ndarray and value.dtype == spec.dtype
+    if is_exact and not (holds_object(spec) and value.ndim):
+        return dense(value)
     if holds_object(spec):
         box = np.empty((), object)
         is_text = isinstance(value, np.ndarray) and value.dtype.kind in "SU" and not value.shape

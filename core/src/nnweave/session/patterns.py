@@ -1,6 +1,6 @@
 """Patterns of input shapes, in which some sizes are symbols."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import TypeAlias
 
 from nnweave.ir import Dim, Expr, Shape, symbol
@@ -34,17 +34,22 @@ def widen(pattern: Pattern, shapes: Shapes) -> Pattern:
     Axes of several inputs that change alike, as batches do, get one symbol.
     """
     values: dict[Expr, int] = {}
-    added: dict[tuple[int, Dim, int], Expr] = {}
+    added: dict[tuple[int, object, int], Expr] = {}
+    taken = {dim for shape in pattern for dim in shape}
 
     def widened(position: int, axis: int, dim: Dim | None, size: int) -> Dim:
-        if size == 0 or size == (values.setdefault(dim, size) if isinstance(dim, Expr) else dim):
-            return dim if size and dim is not None else 0
+        """`dim` is `None` where the pattern has another rank."""
+        if size == 0:
+            return 0
+        expected = values.setdefault(dim, size) if isinstance(dim, Expr) else dim
+        if dim is not None and size == expected:
+            return dim
         name = f"input{position}.{axis}"
-        while (new := symbol(name)) in taken:
+        while symbol(name) in taken:
             name += "'"
-        return added.setdefault((axis, -1 - position if dim is None else dim, size), new)
+        before = f"input{position}" if dim is None else dim
+        return added.setdefault((axis, before, size), symbol(name))
 
-    taken = {dim for shape in pattern for dim in shape}
     return tuple(
         tuple(
             widened(position, axis, dims[axis] if len(dims) == len(shape) else None, size)
@@ -65,15 +70,12 @@ def with_ones(pattern: Pattern, shapes: Shapes) -> Pattern:
 def samples(pattern: Pattern) -> Sequence[Shapes]:
     """Shapes to try when a model must be built before any call: a batch of one, and for other
     sizes ones that common strides divide."""
-    tried = (
-        tuple(
-            tuple(d if isinstance(d, int) else 1 if d in batches else size for d in shape)
+    batches = {shape[0] for shape in pattern if len(shape) > 1}
+
+    def filled(size: int, ones: Container[Dim] = ()) -> Shapes:
+        return tuple(
+            tuple(dim if isinstance(dim, int) else 1 if dim in ones else size for dim in shape)
             for shape in pattern
         )
-        for size, batches in [
-            (256, {shape[0] for shape in pattern if len(shape) > 1}),
-            (1, set()),
-            (64, set()),
-        ]
-    )
-    return list(dict.fromkeys(tried))
+
+    return list(dict.fromkeys([filled(256, ones=batches), filled(1), filled(64)]))

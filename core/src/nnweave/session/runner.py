@@ -11,7 +11,7 @@ import numpy as np
 from nnweave.backend import DirectCall
 from nnweave.concurrency import fork_safe_lock, overwrite
 from nnweave.errors import ConfigError, Error, ExecutionError
-from nnweave.execution.context import RunContext, current_run, with_timeout
+from nnweave.execution.context import current_run, watched_context
 from nnweave.execution.step import GuardFailure
 from nnweave.execution.watched import WatchedCall
 from nnweave.importing import named
@@ -97,11 +97,10 @@ class Runner:
             watching = self.observers if observers is None else self._of_types(observers)
             seconds = self._timeout if timeout is None else _checked_timeout(timeout)
             # A run that another session's custom operator makes must not reach its observers.
-            context = RunContext(watching) if watching or seconds or current_run.get() else None
-            if seconds:
-                timed = with_timeout(seconds)
-                return timed.run(self._execute_or_rebuild, variants, entry, arrays, context, into)
-            return self._execute_or_rebuild(variants, entry, arrays, context, into)
+            if watching or seconds or current_run.get():
+                context = watched_context(watching, seconds)
+                return context.run(self._execute_or_rebuild, variants, entry, arrays, into)
+            return self._execute_or_rebuild(variants, entry, arrays, into)
         except Error as error:
             raise named(self.name, error) from error.__cause__
         except MemoryError as error:
@@ -158,7 +157,7 @@ class Runner:
         return unpickle_session, parts, self.snapshot()
 
     def _count(self, variants: Variants, entry: Entry) -> Run | None:
-        """The direct call, if this is the first shape or has now come often enough."""
+        """Count a call, and give the direct one if its shape is the first or has come often."""
         if self._last is None:
             return self.go_direct(variants, entry)
         self._repeats = self._repeats + 1 if entry is self._last else 1
@@ -181,22 +180,17 @@ class Runner:
         variants: Variants,
         entry: Entry,
         arrays: list[Array],
-        context: RunContext | None,
         into: Mapping[str, Array] | None,
     ) -> dict[str, Any]:
         try:
-            return self._execute(entry, arrays, context, into)
+            return self._execute(entry, arrays, into)
         except GuardFailure as failure:
             if failure.symbols.isdisjoint(entry.values) and not failure.found_one:
                 raise
-        return self._execute(variants.specialise(arrays), arrays, context, into)
+        return self._execute(variants.specialise(arrays), arrays, into)
 
     def _execute(
-        self,
-        entry: Entry,
-        arrays: list[Array],
-        context: RunContext | None,
-        into: Mapping[str, Array] | None,
+        self, entry: Entry, arrays: list[Array], into: Mapping[str, Array] | None
     ) -> dict[str, Any]:
         variant, program = entry.variant, entry.variant.program
         buffers = None
@@ -205,12 +199,10 @@ class Runner:
         if variant.states:
             states = self._state_arrays(variant.states)
             with self._lock:
-                results = program.execute(
-                    [*arrays, *states], entry.values, entry.plan, context, buffers
-                )
+                results = program.execute([*arrays, *states], entry.values, entry.plan, buffers)
                 overwrite(states, results[len(entry.names) :])
         else:
-            results = program.execute(arrays, entry.values, entry.plan, context, buffers)
+            results = program.execute(arrays, entry.values, entry.plan, buffers)
         outputs = dict(zip(entry.names, results))  # noqa: B905 (states follow)
         for name in entry.boxed:
             outputs[name] = outputs[name][()]
