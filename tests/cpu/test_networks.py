@@ -58,7 +58,8 @@ def network(seed):
 @pytest.mark.parametrize(
     "seed", [*range(12), *(pytest.param(n, marks=pytest.mark.slow) for n in range(12, 400))]
 )
-def test_network(seed):
+def test_network(seed, imitate):
+    imitate(seed // 2)
     assert Rig("cpu", options={"threads": 1 + seed % 2}).check(network(seed)) is None
 
 

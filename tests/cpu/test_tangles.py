@@ -149,7 +149,8 @@ def caches(request, monkeypatch):
 @pytest.mark.parametrize(
     "first", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in range(25, 2000, 25))]
 )
-def test_tangles(first, caches):
+def test_tangles(first, caches, imitate):
+    imitate(first // 25)
     rig = Rig("cpu")
     accepted = [rig.check(tangle(seed)) is None for seed in range(first, first + 25)]
     assert sum(accepted) > 20

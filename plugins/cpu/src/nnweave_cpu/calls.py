@@ -7,10 +7,11 @@ counters, and `local` is working memory of the calling thread, aligned to 64 byt
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from nnweave.backend import PlacedTensor
-from nnweave.ir import Array, Origin, TensorType
+from nnweave.ir import Array, Bindings, Dim, Origin, TensorType
 
 ARENA, CONSTANTS, TABLES, FIRST_COUNTER = range(4)
 MAX_LOOP_DEPTH = 4
@@ -18,8 +19,7 @@ FIRST_TENSOR = FIRST_COUNTER + MAX_LOOP_DEPTH
 """Places in `bases`. The inputs start at `FIRST_TENSOR`, and the outputs follow them."""
 
 
-@dataclass(frozen=True)
-class Call:
+class Call(NamedTuple):
     kernel: str
     """The symbol of its function."""
     parameters: Sequence[int]
@@ -29,9 +29,9 @@ class Call:
     subject: str
     """The operators that it computes, for messages."""
     origins: tuple[Origin, ...] = ()
-    flops: int = 0
-    bytes: int = 0
-    """The sizes of the buffers that it touches."""
+    flops: Dim = 0
+    bytes: Dim = 0
+    """The sizes of the buffers that it touches. Only profiles evaluate these two."""
     name: str = ""
     """What kind of kernel it is, for profiles."""
 
@@ -57,3 +57,4 @@ class Schedule:
     local_bytes: int
     layout: Callable[[], Sequence[PlacedTensor]] = tuple
     """Where the tensors lie in the arena, for reports."""
+    sizes: Bindings = field(default_factory=Bindings)

@@ -141,8 +141,8 @@ class Target:
 
 
 @cache
-def host_target(isa_name: str | None = None, imitated: str | None = None) -> Target:
-    """This machine, with its best instruction set or a lower one, perhaps imitating another."""
+def host_target(isa_name: str | None = None) -> Target:
+    """This machine, with its best instruction set or a lower one."""
     triple, found = host_processor()
     host = Target(triple, "generic", found, ISAS["portable"])
     if host.architecture == "aarch64":
@@ -151,6 +151,4 @@ def host_target(isa_name: str | None = None, imitated: str | None = None) -> Tar
     isa = usable.get(isa_name or next(iter(usable)))
     if isa is None:
         raise BackendUnavailable(f'this CPU cannot run "{isa_name}"; it runs {", ".join(usable)}')
-    if imitated and imitated not in ISAS:
-        raise BackendUnavailable(f'"{imitated}" is not one of {", ".join(ISAS)}')
-    return replace(host, features=isa.features, isa=ISAS[imitated] if imitated else isa)
+    return replace(host, features=isa.features, isa=isa)

@@ -20,15 +20,13 @@ from nnweave.ir import Graph
 class CpuOptions:
     isa: str | None = None
     """A lower instruction set than the best that this machine has, such as "avx2"."""
-    imitate: str | None = None
-    """For tests: use the lanes, tiles and packing of any other instruction set."""
 
 
 class Machine(IRuntimeContext):
     def __init__(self, options: CpuOptions) -> None:
         from nnweave_cpu.isa import host_target
 
-        self.target = host_target(options.isa, options.imitate)
+        self.target = host_target(options.isa)
         self.devices = (f"{self.target.architecture} with {self.target.isa.name}",)
 
 

@@ -45,6 +45,10 @@ class Launch:
         return list(dict.fromkeys(p.buffer for p in self.parameters if isinstance(p, Address)))
 
     @cached_property
+    def touched_bytes(self) -> Dim:
+        return sum(buffer.nbytes for buffer in self.buffers)
+
+    @cached_property
     def subject(self) -> str:
         return ", ".join(map(str, self.origins)) or "a copy"
 
@@ -93,6 +97,7 @@ class Program:
                 PlacedTensor(buffer.name, offset, *block)
                 for buffer, offset, block in zip(self._lifetimes, plan.offsets, blocks, strict=True)
             ],
+            sizes,
         )
 
     @cached_property
@@ -129,7 +134,7 @@ class _Numbers:
         self._rows = [self._row(launch) for launch in launches(steps)]
 
     def evaluate(self, sizes: Bindings, offsets: Mapping[Buffer, int]) -> Iterator[list[int]]:
-        """For each launch in turn: its items, cycles, flops and bytes, then its parameters."""
+        """For each launch in turn: its items and cycles, then its parameters."""
         values = [
             offsets.get(n.buffer, n.buffer.offset) + sizes(n.offset)
             if isinstance(n, Address)
@@ -139,8 +144,7 @@ class _Numbers:
         return ([values[place] for place in row] for row in self._rows)
 
     def _row(self, launch: Launch) -> list[int]:
-        touched = sum(buffer.nbytes for buffer in launch.buffers)
-        numbers: list[Dim | Address] = [launch.items, launch.cycles, launch.flops, touched]
+        numbers: list[Dim | Address] = [launch.items, launch.cycles]
         for parameter in launch.parameters:
             if isinstance(parameter, Address):
                 numbers += parameter.buffer.region, parameter
@@ -154,7 +158,6 @@ def _bind(step: Launch | Repeat, sizes: Bindings, rows: Iterator[list[int]]) -> 
     if isinstance(step, Repeat):
         body = [_bind(inner, sizes, rows) for inner in step.body]
         return Loop(sizes(step.count), step.counter, body)
-    items, cycles, flops, touched, *numbers = next(rows)
-    return Call(
-        step.kernel, numbers, items, cycles, step.subject, step.origins, flops, touched, step.name
-    )
+    items, cycles, *numbers = next(rows)
+    described = step.subject, step.origins, step.flops, step.touched_bytes, step.name
+    return Call(step.kernel, numbers, items, cycles, *described)

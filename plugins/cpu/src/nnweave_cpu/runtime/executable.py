@@ -10,7 +10,7 @@ from nnweave.backend import DirectCall, IExecutable, LazySteps, PlacedTensor, St
 from nnweave.errors import ExecutionError
 from nnweave.ir import Array
 from nnweave.memory import ALIGNMENT
-from nnweave_cpu.calls import Call, Schedule
+from nnweave_cpu.calls import Schedule
 from nnweave_cpu.runtime.binding import bind_execute, bind_run
 from nnweave_cpu.runtime.layouts import MISFIT, SUCCESS
 from nnweave_cpu.runtime.library import Library
@@ -32,7 +32,7 @@ class Executable(IExecutable):
     ) -> Sequence[StepProfile]:
         times = np.zeros((len(self._table.calls), 2), np.int64)
         self._run(inputs, outputs, scratch, times)
-        return LazySteps(partial(_steps, self._table.calls, self._table.repeats, times))
+        return LazySteps(partial(_steps, self._table, times))
 
     def scratch_layout(self) -> Sequence[PlacedTensor]:
         schedule = self._table.schedule
@@ -60,10 +60,11 @@ class Executable(IExecutable):
             raise ExecutionError(f"{subject}: an index in its data is out of range")
 
 
-def _steps(calls: Sequence[Call], repeats: Sequence[int], times: Array) -> list[StepProfile]:
+def _steps(table: Table, times: Array) -> list[StepProfile]:
     """`times` has each call's first start and total duration, or zeros if it never ran."""
+    size = table.schedule.sizes
     return [
-        StepProfile(call.name, call.origins, start, duration, n * call.flops, n * call.bytes)
-        for call, n, (start, duration) in zip(calls, repeats, times.tolist(), strict=True)
-        if start
+        StepProfile(call.name, call.origins, *timing, n * size(call.flops), n * size(call.bytes))
+        for call, n, timing in zip(table.calls, table.repeats, times.tolist(), strict=True)
+        if timing[0]
     ]
