@@ -1,32 +1,38 @@
-"""Damages our test models, then loads and runs them. Only a result or an `Error` may come of it.
+"""Damages models and packages, then loads and runs them.
 
-python -m tests.tflite.fuzz FIRST_SEED COUNT
+Only a result or an `Error` may come of it, and a result must be the one that `builtin` gives.
 """
 
-import contextlib
 import random
-import sys
-import traceback
+import tempfile
 import warnings
-from functools import cache
+from functools import cache, partial
+from pathlib import Path
 
 import numpy as np
 
 import nnweave
-from nnweave_tflite.format.codes import OPERATORS
-from nnweave_tflite.format.flat import unpack
-from nnweave_tflite.format.packing import pack
-from nnweave_tflite.format.schemas import CIRCLE
-from tests.tflite import harness, programs, samples
+from nnweave import ops
+from nnweave.testing import tolerance_of
+from nnweave_tflite.format.schemas import CIRCLE, TFLITE
+from tests.support import corpus
+from tests.tflite import damage, harness, programs, samples
 from tests.tflite.cases import CASES
+from tests.tflite.quantized_net import QuantizedNet
+from tests.tflite.random_net import RandomNet
 
 LIMITS = {"tensor_bytes": 1 << 20, "memory_bytes": 1 << 24, "nodes": 2000, "package_bytes": 1 << 20}
-INTEGERS = [-(2**31), -100, -2, -1, 0, 0, 1, 1, 2, 3, 4, 5, 7, 64, 1000, 2**16, 2**31 - 1]
-FLOATS = [0.0, -1.0, 1e-38, 1e-9, 1e9, 3e38, np.inf, np.nan]
+OPTIONS = {"limits": LIMITS, "timeout": 2}
+MOST_INPUT_ELEMENTS = 1 << 16
+NETWORKS = 60
+PUBLISHED = [
+    *("hello_world_int8.tflite", "micro_speech_int8.tflite", "mnist_lstm_f32.tflite"),
+    *("kws_dscnn_dynrange.tflite", "kws_dscnn_int8.tflite"),
+]
 
 
 @cache
-def families():
+def _families():
     """Models by operator, so that those with few cases get as much attention as the rest."""
     harness.reseed(0)
     by_kind = {}
@@ -35,104 +41,102 @@ def families():
     return [*by_kind.values(), *([program()] for program in programs.PROGRAMS * 3)]
 
 
-def _slots(table, record):
-    """Every field of a record and of those within it."""
-    for field in CIRCLE.fields(table):
-        value = record[field.name]
-        yield field, record
-        if field.form == "tables":
-            for child in value:
-                yield from _slots(field.target, child)
-        elif field.form in ("table", "union") and value:
-            yield from _slots(value.get("kind", field.target), value)
+@cache
+def _network(seed):
+    harness.reseed(seed)
+    net = [harness.Net, partial(QuantizedNet, np.int8), partial(QuantizedNet, np.uint8)][seed % 3]
+    return RandomNet(seed, net(), layers=5).net
 
 
-def _number(r, type_):
-    if type_ == "f32":
-        return r.choice(FLOATS)
-    if type_ == "bool":
-        return r.random() < 0.5
-    return np.array(r.choice(INTEGERS)).astype(type_[0] + str(int(type_[1:]) // 8)).item()
-
-
-def _changed(r, field, value):
-    if field.form == "scalar":
-        return _number(r, field.target)
-    if field.form == "enum":
-        return r.choice(list(CIRCLE.enums[field.target].values()))
-    if field.form in ("string", "table", "union"):
-        return None
-    type_ = field.target
-    if field.name == "data" and len(value) % 4 == 0:  # most constants that matter are sizes
-        value, type_ = value.view(np.int32), "i32"
-    items = list(value)
-    at = r.randrange(len(items) + 1)
-    if field.form == "tables":
-        items[at : at + 1] = r.sample(items, r.randint(0, min(2, len(items))))
-    else:
-        items[at : at + r.choice([0, 1, 1, 1])] = [_number(r, type_)] * r.choice([0, 1, 1, 1])
-    return np.int32(items).view(np.uint8) if type_ != field.target else items
-
-
-def well_formed(r, model):
-    """A valid FlatBuffer with bad indices, shapes, options, scales or operators."""
-    root = unpack(CIRCLE, memoryview(model))
-    for _ in range(r.randint(1, 3)):
-        if r.random() < 0.1 and root["operator_codes"]:
-            code = r.choice(list(OPERATORS))
-            r.choice(root["operator_codes"]).update(builtin_code=code, deprecated_builtin_code=0)
-            continue
-        slots = list(_slots("Model", root))
-        used = [
-            (f, record)
-            for f, record in slots
-            if "kind" in record or record[f.name] is not f.default
-        ]
-        field, record = r.choice(used if r.random() < 0.9 else slots)
-        if record[field.name] is not None:
-            record[field.name] = _changed(r, field, record[field.name])
-    return pack(CIRCLE, root)
-
-
-def changed_bytes(r, model):
-    data = bytearray(model)
-    for _ in range(r.randint(1, 4)):
-        data[r.randrange(len(data))] = r.choice([0, 1, 127, 128, 255, r.randrange(256)])
-    return bytes(data)
+def _sound_model(r):
+    """Where the corpus is absent, a seed that would take a published model takes a network."""
+    share, schema = r.random(), r.choice([TFLITE, CIRCLE])
+    if share < 0.02 and (path := corpus.find(r.choice(PUBLISHED))):
+        return path.read_bytes()
+    if share < 0.15:
+        return _network(r.randrange(NETWORKS)).model(schema)
+    return r.choice(r.choice(_families())).model(schema)
 
 
 def damaged(seed):
+    """The bytes of a file, or the files of a package by name."""
     r = random.Random(seed)
-    if r.random() < 0.05:
-        package = samples.zipped(samples.package_files(), stored=True)
-        return changed_bytes(r, r.choice([package, samples.described_model(b"a\nb\n")]))
-    return r.choice([well_formed] * 3 + [changed_bytes])(
-        r, r.choice(r.choice(families())).model(CIRCLE)
-    )
+    share = r.random()
+    if share < 0.03:
+        package = samples.zipped(samples.package_files(), stored=r.random() < 0.5)
+        return damage.changed_bytes(r, r.choice([package, samples.described_model(b"a\nb\n")]))
+    if share < 0.1:
+        files = damage.bad_package(r, _sound_model(r))
+        return files if r.random() < 0.5 else samples.zipped(files, r.choice(["", "net/"]))
+    return r.choice([damage.well_formed] * 3 + [damage.changed_bytes])(r, _sound_model(r))
 
 
-def attempt(seed, backends=harness.BACKENDS):
+def attempt(seed, backend, options=OPTIONS):
     """Whether the damaged model ran."""
-    model, rng = damaged(seed), np.random.default_rng(seed)
-    with contextlib.suppress(nnweave.Error), warnings.catch_warnings(action="error"):
-        session = harness.RUNTIME.load(model, backends=backends, limits=LIMITS, timeout=0.5)
-        shapes = [[2 if isinstance(n, str) else n for n in spec.shape] for spec in session.inputs]
-        if any(np.prod(shape, dtype=float) > 1 << 16 for shape in shapes):
-            return False
-        pairs = zip(shapes, session.inputs, strict=True)
-        session.run(*(rng.integers(0, 3, shape).astype(spec.dtype) for shape, spec in pairs))
-        return True
-    return False
-
-
-if __name__ == "__main__":
-    first, count = map(int, sys.argv[1:])
-    ran = failures = 0
-    for seed in range(first, first + count):
+    model = damaged(seed)
+    with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="error"):
+        if isinstance(model, dict):
+            model = samples.unzipped(model, Path(folder))
+        load = partial(harness.RUNTIME.load, model, **options)
         try:
-            ran += attempt(seed)
-        except Exception:
-            failures += 1
-            print(f"seed {seed}:", traceback.format_exc(limit=-3))
-    print(f"{count} files: {ran} ran, {count - ran - failures} were refused, {failures} failed")
-    sys.exit(failures > 0)
+            session = load(backends=[backend])
+            if (arrays := _inputs(session.inputs, np.random.default_rng(seed))) is None:
+                return False
+            found = list(session.run(*arrays).values())
+        except nnweave.Error:
+            return False
+        if backend != "builtin":
+            _compare(model, arrays, found, load(backends=["builtin"]))
+        return True
+
+
+def _inputs(specs, rng):
+    arrays = []
+    for spec in specs:
+        shape = [2 if isinstance(size, str) else size for size in spec.shape]
+        if np.prod([size or 1 for size in shape], dtype=float) > MOST_INPUT_ELEMENTS:
+            return None
+        low, high = (-2, 2) if spec.dtype.kind == "f" else (0, 3)  # many integers are indices
+        if spec.quantization:
+            low, high = np.iinfo(spec.dtype).min, np.iinfo(spec.dtype).max + 1
+        numbers = rng.uniform(low, high, shape)
+        arrays.append((numbers if spec.dtype.kind == "f" else np.floor(numbers)).astype(spec.dtype))
+    return arrays
+
+
+def _compare(model, arrays, found, reference):
+    """Integer models must give the same bits, and others what rounding can account for."""
+    expected = list(reference.run(*arrays).values())
+    assert [(y.dtype, y.shape) for y in found] == [(y.dtype, y.shape) for y in expected]
+    if all(x.tolist() == y.tolist() for x, y in zip(found, expected, strict=True)):
+        return
+    shapes = {spec.name: x.shape for spec, x in zip(reference.inputs, arrays, strict=True)}
+    graphs = list(harness.RUNTIME.import_graph(model, shapes=shapes).graph.walk())
+    if any(isinstance(node.op, ops.Random) for graph in graphs for node in graph.nodes):
+        return
+    floats = [value for graph in graphs for value in graph.values() if value.dtype.kind == "f"]
+    assert floats, f"an integer model gave {found}, but {expected} on builtin"
+    tolerance = max(map(tolerance_of, graphs))
+    nearby = _nudged_runs(reference, arrays)
+    for position, (x, y) in enumerate(zip(found, expected, strict=True)):
+        with np.errstate(all="ignore"):
+            x, y, others = (np.array(v, complex) for v in (x, y, [run[position] for run in nearby]))
+            is_finite = np.isfinite(y)
+            allowed = tolerance * np.abs(y[is_finite]).max(initial=1) + 4 * np.abs(others - y).max(
+                0
+            )
+            is_wrong = is_finite & np.isfinite(allowed) & ~(np.abs(x - y) <= allowed)
+        assert not is_wrong.any(), f"output {position} has {x[is_wrong]}, not {y[is_wrong]}"
+
+
+def _nudged_runs(session, arrays):
+    """The answers to float inputs that are off by some roundings: they show what is unstable."""
+    rng, runs = np.random.default_rng(0), []
+    for _ in range(8):
+        session.reset()
+        nudged = (
+            np.asarray(x * rng.normal(1, 1e-5, x.shape), x.dtype) if x.dtype.kind == "f" else x
+            for x in arrays
+        )
+        runs.append(list(session.run(*nudged).values()))
+    return runs

@@ -117,4 +117,17 @@ def composite():
     )
 
 
+def calls(callees, times):
+    """Subgraph `i` calls `callees[i]` so many times, or negates if there is none."""
+    nets = [Net()]
+    nets += [Net(nets[0].file) for _ in callees[1:]]
+    for net, callee in zip(nets, callees, strict=True):
+        x = net.input(floats(3))
+        for _ in range(times):
+            call = {"kind": "STABLEHLO_COMPOSITE", "decomposition_subgraph_index": callee}
+            x = net.apply(call.pop("kind"), x, **call) if callee else net.apply("NEG", x)
+        net.returns(x)
+    return nets[0].model()
+
+
 PROGRAMS = [branch, loop, growing_loop, tensor_list_loop, variables, variable_in_loop, composite]

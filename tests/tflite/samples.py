@@ -39,6 +39,13 @@ def zipped(members, top="", stored=False):
     return data.getvalue()
 
 
+def unzipped(members, folder):
+    for name, contents in members.items():
+        (path := folder / name).parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(contents)
+    return folder
+
+
 def _compressed(mask, index_type):
     kind = {np.int32: "Int32Vector", np.uint16: "Uint16Vector", np.uint8: "Uint8Vector"}[index_type]
     return {

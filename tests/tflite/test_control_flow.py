@@ -5,7 +5,7 @@ import pytest
 
 from nnweave.errors import LimitError, ModelError
 from tests.tflite import programs
-from tests.tflite.harness import RUNTIME, Net, assert_close, floats, litert, ours, rewritten
+from tests.tflite.harness import RUNTIME, Net, assert_close, litert, ours, rewritten
 
 SAMPLES = [np.float32([1, 2, -1]), np.float32([-3, 0.5, 1]), np.float32([0.1, 0.2, 0.3])]
 
@@ -40,24 +40,13 @@ def test_reading_an_unset_variable_names_it():
         ours(net.returns(net.apply("READ_VARIABLE", handle)).model())
 
 
-def _calls(callees, times):
-    """Subgraph `i` calls `callees[i]` so many times, or negates if there is none."""
-    nets = [Net()]
-    nets += [Net(nets[0].file) for _ in callees[1:]]
-    for net, callee in zip(nets, callees, strict=True):
-        x = net.input(floats(3))
-        for _ in range(times):
-            call = {"kind": "STABLEHLO_COMPOSITE", "decomposition_subgraph_index": callee}
-            x = net.apply(call.pop("kind"), x, **call) if callee else net.apply("NEG", x)
-        net.returns(x)
-    return nets[0].model()
-
-
 def test_recursion_is_refused():
     with pytest.raises(ModelError, match="subgraph 1 calls itself"):
-        ours(_calls([1, 2, 1], 1))
+        ours(programs.calls([1, 2, 1], 1))
 
 
-def test_calls_that_multiply_meet_the_node_limit():
-    with pytest.raises(LimitError, match="nodes"):
-        ours(_calls([*range(1, 30), None], 2), limits={"nodes": 500})
+def test_the_depth_of_calls_is_limited():
+    model = programs.calls([1, 2, 3, None], 1)
+    assert_close(ours(model, limits={"depth": 3})(SAMPLES[0]), [-SAMPLES[0]])
+    with pytest.raises(LimitError, match="depth"):
+        ours(model, limits={"depth": 2})

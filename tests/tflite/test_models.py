@@ -43,6 +43,14 @@ def test_a_signature_gives_its_graph_and_names():
     assert_close(list(got.values()), list(want.values()))
 
 
+def test_a_signature_may_give_a_tensor_under_two_names():
+    net = Net()
+    y = net.apply("NEG", net.input(floats(3)))
+    net.returns(y, y).graph.sign("both", ["x"], ["first", "second"])
+    model = RUNTIME.open(net.model(), signature="both")
+    assert [spec.name for spec in model.outputs] == ["first", "second"]
+
+
 def test_an_unknown_signature_lists_the_known_ones():
     with pytest.raises(ConfigError, match="'negate', 'subtract'"):
         ours(_two_signatures(), signature="add")
@@ -65,6 +73,11 @@ def test_labels_saved_on_windows():
     model = RUNTIME.open(described_model("café\r\ntea\r\n".encode("utf-8-sig")))
     assert model.outputs[0].labels == ("café", "tea")
     assert model.inputs[0].normalization == ((1, 2), (4,))
+
+
+def test_only_line_ends_part_labels():
+    model = RUNTIME.open(described_model("a\u2028b\nc\x0cd".encode()))
+    assert len(model.outputs[0].labels) == 2
 
 
 def _convnet(flat_shape, **fields):

@@ -1,17 +1,28 @@
 """Each operator against LiteRT's stock kernels: as we read it, and as we write it again."""
 
+import numpy as np
 import pytest
 
 from nnweave.errors import UnsupportedError
 from nnweave_tflite import supported_operators
 from tests.tflite.cases import CASES
-from tests.tflite.harness import assert_same_runs, litert, ours, rewritten
+from tests.tflite.harness import (
+    Case,
+    assert_close,
+    assert_same_runs,
+    litert,
+    ours,
+    out,
+    quantized,
+    rewritten,
+)
 
 TESTED_ELSEWHERE = {
     *("IF", "WHILE", "CALL_ONCE", "STABLEHLO_COMPOSITE", "DENSIFY", "SKIP_GRAM"),
     *("VAR_HANDLE", "READ_VARIABLE", "ASSIGN_VARIABLE"),
     *("RANDOM_UNIFORM", "RANDOM_STANDARD_NORMAL", "MULTINOMIAL"),
 }
+STATEFUL = [case for case in CASES if any(x and x.role == "state" for x in case.inputs)]
 UNWRITABLE = [
     "it runs as a Python function",
     "a shape depends on data",
@@ -20,6 +31,7 @@ UNWRITABLE = [
     "QUANTIZE cannot give int16",
     "nothing like ShiftLeft",
     "nothing like Fft",
+    "BATCH_MATMUL cannot give int32",
 ]
 
 
@@ -43,6 +55,38 @@ def test_is_written_so_that_litert_runs_it(case):
         assert any(reason in str(error) for reason in UNWRITABLE), error
     else:
         assert_same_runs(case, litert(written), ours(model))
+
+
+@pytest.mark.parametrize("case", STATEFUL[::5], ids=repr)
+def test_a_recurrent_layer_takes_another_batch(case):
+    """LiteRT cannot, but sequences are independent: each copy of one must give its results."""
+    axis = 1 if case.options.get("time_major") else 0
+    model = case.model()
+    run, oracle = ours(model), ours(model)
+    for _ in range(2):
+        want = oracle(*case.arrays)
+        doubled = run(*(np.concatenate([x, x], axis) for x in case.arrays))
+        assert_close(doubled, [np.concatenate([y, y], axis) for y in want], 0, case.tolerance)
+        assert_close(run(*case.arrays), want)
+
+
+@pytest.mark.parametrize("kind", ["ABS", "EXP", "SQUARE"])
+def test_complex_numbers_are_not_taken_for_pairs_of_floats(kind):
+    with pytest.raises(UnsupportedError, match="complex"):
+        ours(Case(kind, [np.complex64([1j, 2])]).model())
+
+
+def test_int16_functions_are_correctly_rounded():
+    """LiteRT's are not, so the formulas are the oracle."""
+    x = quantized(np.int16, 500, 8, scale=2**-12)
+    real = x.data * x.quant.scale
+    exact = {"TANH": np.tanh(real), "LOGISTIC": 1 / (1 + np.exp(-real))}
+    exact["SOFTMAX"] = np.exp(real) / np.exp(real).sum(axis=1, keepdims=True)
+    for kind, y in exact.items():
+        case = Case(kind, [x], out(np.int16, 2**-15), **{"beta": 1} if kind == "SOFTMAX" else {})
+        (found,) = ours(case.model())(x.data)
+        # Half a step of rounding, and a little for float32 and the softmax table.
+        assert np.abs(found - np.minimum(y * 2**15, 32767)).max() < 0.52
 
 
 def test_every_operator_has_a_case():

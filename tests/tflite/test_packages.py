@@ -3,6 +3,7 @@
 import codecs
 import json
 import pickle
+import unicodedata
 
 import numpy as np
 import pytest
@@ -11,7 +12,7 @@ from nnweave.errors import LimitError, ModelError
 from tests.support.corpus import onert_sample
 from tests.tflite import programs
 from tests.tflite.harness import RUNTIME, Case, assert_close, litert, ours, quantized
-from tests.tflite.samples import CHAIN, X, package_files, zipped
+from tests.tflite.samples import CHAIN, X, package_files, unzipped, zipped
 
 
 @pytest.fixture(params=["folder", "zip", "zip of a folder"])
@@ -19,10 +20,7 @@ def package(request, tmp_path):
     def make(members):
         if request.param != "folder":
             return zipped(members, "net/" * (request.param != "zip"))
-        for name, contents in members.items():
-            (path := tmp_path / "net" / name).parent.mkdir(parents=True, exist_ok=True)
-            path.write_bytes(contents)
-        return tmp_path / "net"
+        return unzipped(members, tmp_path / "net")
 
     return make
 
@@ -41,6 +39,65 @@ def test_a_session_pickles_with_its_files(package):
 def test_a_manifest_saved_on_windows(package):
     text = json.dumps({"models": ["./neg.tflite"]}, indent=1).replace("\n", "\r\n")
     assert_close(ours(package(package_files(codecs.BOM_UTF8 + text.encode())))(X), [-X])
+
+
+def test_members_need_no_extension_and_may_be_listed_with_backslashes(package):
+    members = package_files(CHAIN | {"models": ["NEG.TFLITE", "sub dir\\sub"]})
+    members["NEG.TFLITE"] = members.pop("neg.tflite")
+    members["sub dir/sub"] = members.pop("sub dir/sub.circle")
+    assert_close(ours(package(members))(X, 2 * X), [-3 * X, -X])
+
+
+def _zipped_with_name(raw_name, members):
+    """Name the model by these bytes, in an archive that does not state their encoding."""
+    stand_in = "?" * len(raw_name)
+    files = package_files({"models": ["café.tflite"]})
+    files[stand_in] = files.pop("neg.tflite")
+    return zipped(members(files), stored=True).replace(stand_in.encode(), raw_name)
+
+
+def test_a_package_zipped_by_macos():
+    def with_resource_forks(files):
+        forks = {"__MACOSX/net/metadata/._MANIFEST": b"\0\5\26\7", "net/.DS_Store": b"\0"}
+        return {"net/": b"", **{f"net/{name}": data for name, data in files.items()}, **forks}
+
+    name = unicodedata.normalize("NFD", "café.tflite").encode()
+    assert_close(ours(_zipped_with_name(name, with_resource_forks))(X), [-X])
+
+
+def test_a_package_zipped_by_windows():
+    def with_backslashes(files):
+        return {f"net/{name}".replace("/", "\\"): data for name, data in files.items()}
+
+    name = "café.tflite".encode("cp437")
+    assert_close(ours(_zipped_with_name(name, with_backslashes))(X), [-X])
+
+
+@pytest.mark.parametrize("link", ["neg.tflite", "sub dir", "metadata"])
+@pytest.mark.parametrize("target", ["outside", "net/inside"])
+def test_links_are_followed_only_within_the_package(tmp_path, link, target):
+    folder = unzipped(package_files(), tmp_path / "net")
+    (folder / link).symlink_to((folder / link).rename(tmp_path / target))
+    if target == "outside":
+        with pytest.raises(ModelError, match="outside the model's folder"):
+            ours(folder)
+    else:
+        assert_close(ours(folder)(X, 2 * X), [-3 * X, -X])
+
+
+def test_a_link_to_itself_is_refused(tmp_path):
+    folder = unzipped(package_files({"models": ["loop"]}), tmp_path)
+    (folder / "loop").symlink_to("loop")
+    with pytest.raises(ModelError, match="loop"):
+        ours(folder)
+
+
+@pytest.mark.parametrize("prefix", [b"", b"stub"])
+def test_packages_do_not_nest(package, prefix):
+    members = package_files({"models": ["in.nnpkg"]})
+    members["in.nnpkg"] = prefix + zipped(package_files())
+    with pytest.raises(ModelError, match=r"within a package|expected a zip"):
+        ours(package(members))
 
 
 def test_an_edge_converts_between_types():
@@ -63,7 +120,9 @@ def test_onerts_package():
         ({"models": []}, "lists no models"),
         ({"models": ["absent.tflite"]}, "absent.tflite"),
         ({"models": ["../neg.tflite"]}, "leaves the"),
+        ({"models": ["..\\neg.tflite"]}, "leaves the"),
         ({"models": ["/neg.tflite"]}, "leaves the"),
+        pytest.param(b" " * 2**20 + b"{}", "under 1 MiB", id="long"),
         (CHAIN | {"pkg-inputs": ["0:0:0"]}, "input 1:0:1 must have one source, not 0"),
         (CHAIN | {"pkg-outputs": ["2:0:0"]}, "not among the models' outputs"),
         (CHAIN | {"pkg-outputs": ["1:1:0"]}, "must have the form"),

@@ -48,13 +48,6 @@ def test_a_small_sparse_tensor_cannot_claim_much_memory():
         ours(Case("DENSIFY", [weights]).model())
 
 
-def test_tensors_that_share_a_buffer_meet_the_memory_limit():
-    net, weights = Net(), const(np.ones(1000, np.float16))
-    model = net.returns(*(net.apply("DEQUANTIZE", weights) for _ in range(50))).model()
-    with pytest.raises(LimitError, match="holding the weights needs memory_bytes"):
-        ours(model, limits={"memory_bytes": 100_000})
-
-
 def test_int4_weights():
     x, y = harness.quantized(np.int8, 1, 3, 3, 8), harness.out(np.int8, 0.2, 3)
     quant = Quantization.of([0.1, 0.2, 0.05, 0.1], 0, 0)

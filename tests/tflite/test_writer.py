@@ -1,6 +1,7 @@
 """Graphs and published models, written as TFLite and run by LiteRT."""
 
 from collections import Counter
+from functools import partial
 
 import numpy as np
 import pytest
@@ -8,12 +9,22 @@ from ai_edge_litert.interpreter import OpResolverType
 
 from nnweave import ops
 from nnweave.errors import UnsupportedError
-from nnweave.ir import Builder, Origin, TensorType
+from nnweave.ir import Builder, Origin, Quantization, TensorType
 from nnweave.testing import RECIPES, interpret, operator_sample, random_graph, tolerance_of
 from nnweave_tflite.read.file import File, Namespace
 from tests.support.corpus import corpus_file, manifest, model_names, sample_inputs
 from tests.support.peers import start_onnxruntime
-from tests.tflite.harness import RUNTIME, Net, assert_close, const, floats, litert, ours, rewritten
+from tests.tflite.harness import (
+    RUNTIME,
+    Net,
+    assert_close,
+    const,
+    floats,
+    litert,
+    ours,
+    quantized,
+    rewritten,
+)
 
 # The samples leave these functions' domains, where LiteRT stops or quantizes NaN as it likes.
 PARTIAL = {ops.Sqrt, ops.Rsqrt, ops.Log, ops.Asin, ops.Acos, ops.Acosh, ops.Atanh}
@@ -66,6 +77,61 @@ def test_random_graphs(seed, kernels):
     graph, arrays = sample.graph, sample.feeds[0]
     got = litert(write(graph), OpResolverType[kernels])(*arrays)
     assert_close(got, interpret(graph, arrays, RUNTIME.evaluate), tolerance=tolerance_of(graph))
+
+
+def _alone(op, *operands):
+    """A graph of one operator, and its input."""
+    b = Builder(RUNTIME.evaluate)
+    x, *others = operands
+    inputs = [b.input(TensorType(x.data.dtype, x.data.shape, x.quant))]
+    inputs += [b.constant(other.data, quant=other.quant) for other in others]
+    return b.finish([b.add(op, *inputs)]), [x.data]
+
+
+def _weights_with_the_least_int8():
+    w = quantized(np.int8, 8, 64, zero_point=0)
+    w.data[:, ::3] = -128
+    return _alone(ops.FullyConnected(), const(floats(2, 64)), w, const(floats(8)))
+
+
+def _uneven_resize(dtype):
+    return _alone(ops.Resize2D((130, 9), "linear"), quantized(dtype, 1, 33, 4, 2))
+
+
+def _long_resize():
+    return _alone(ops.Resize2D((1, 400_000), "nearest"), const(floats(1, 1, 200_000, 1)))
+
+
+def _shift_past_the_width():
+    return _alone(ops.ShiftRight(), const(np.uint8([255] * 3)), const(np.uint8([7, 8, 99])))
+
+
+def _empty_softmax():
+    return _alone(ops.Softmax(1), const(floats(2, 0)))
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        *(_weights_with_the_least_int8, _long_resize),
+        *(_shift_past_the_width, _empty_softmax),
+        *(partial(_uneven_resize, dtype) for dtype in (np.int8, np.int16)),
+    ],
+)
+def test_what_litert_would_misread_is_written_another_way(make):
+    graph, arrays = make()
+    want = interpret(graph, arrays, RUNTIME.evaluate)
+    steps = int(bool(graph.outputs[0].quant))
+    assert_close(litert(write(graph))(*arrays), want, steps, tolerance_of(graph))
+
+
+@pytest.mark.parametrize(
+    ("depth", "zero_point", "complaint"), [(0, 0, "input is empty"), (3, 900, "cannot give int16")]
+)
+def test_what_litert_cannot_compute_is_refused(depth, zero_point, complaint):
+    op = ops.ReduceMean((1,), quant=Quantization.of(1e-4, zero_point))
+    with pytest.raises(UnsupportedError, match=complaint):
+        write(_alone(op, quantized(np.int16, 2, depth))[0])
 
 
 def test_an_activation_is_fused_unless_its_input_is_needed():

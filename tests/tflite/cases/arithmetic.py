@@ -29,6 +29,8 @@ def unary():
     yield Case("LEAKY_RELU", [floats(9)], alpha=0.3)
     yield Case("FAKE_QUANT", [floats(40)], min=-1.1, max=1.4, num_bits=6)
     yield Case("FAKE_QUANT", [floats(40)], min=0.3, max=1.4, num_bits=8)
+    for limit, bits in itertools.product((1, 3, 6), (4, 8)):  # zero is midway between two steps
+        yield Case("FAKE_QUANT", [floats(40)], min=-limit, max=limit, num_bits=bits)
     yield Case("BUCKETIZE", [floats(4, 5)], out(int32), boundaries=[-1, 0, 0.5])
     yield Case("BUCKETIZE", [integers(20, dtype=int64)], out(int32), boundaries=[-1, 0, 4])
 
@@ -111,6 +113,8 @@ def conversions():
     for old, new in itertools.permutations((bool, uint8, int16, int32, int64, float32), 2):
         yield Case("CAST", [floats(9, low=0, high=3).astype(old)], out(new))
     yield Case("CAST", [floats(9, low=-99, high=99)], out(int32))
+    for dtype in (uint8, int16):
+        yield Case("CAST", [float32([-1.5, 255.9, 300, -4e4, 1e10])], out(dtype))
     yield Case("CAST", [floats(9)], out(np.float16))
     yield Case("CAST", [floats(9).astype(np.float16)], out(float32))
     for dtype in (int8, uint8, int16):

@@ -8,6 +8,7 @@ from nnweave.ir import Graph
 from nnweave.model import IModel
 
 MANIFEST = "metadata/MANIFEST"
+ZIP_MAGIC = b"PK\x03\x04"
 
 
 class FlatLoader(ILoader):
@@ -32,7 +33,7 @@ class PackageLoader(ILoader):
         if source.is_folder:
             unpickled = MANIFEST in source.companions
             return unpickled or bool(source.path and (source.path / MANIFEST).exists())
-        return source.data.startswith(b"PK") and source.data.rfind(MANIFEST.encode()) > 0
+        return source.data.startswith(ZIP_MAGIC) and b"MANIFEST" in source.data
 
     def load(self, source: ModelSource, options: LoadOptions) -> IModel:
         from nnweave_tflite.read.package import load_package

@@ -22,7 +22,8 @@ SCALARS = {
     )
 }
 _ENUM_STORAGE = "i8"
-_DECODED_BYTES_PER_BYTE = 16  # files may share a table or a string, but only so often
+_DECODED_BYTES_PER_BYTE = 4  # files may share a table or a string, but only so often
+_TABLE_BYTES = 20  # what a listed table counts for: a list of nothing but repeats is too much
 
 
 class Field(NamedTuple):
@@ -126,7 +127,6 @@ class _Reader:
         if key not in self.layouts:
             self.layouts[key] = self.schema.defaults(name), self.layout(*key)
         defaults, present = self.layouts[key]
-        self.spend(32)
         record = defaults.copy()
         for field, offset, tag_offset in present:
             if field.form != "union":
@@ -171,7 +171,9 @@ class _Reader:
         end = start + count * item.size
         if end > len(self.data):
             raise self.damaged(f"`{field.name}` would end at byte {end:,}")
-        if field.target != "u8":  # raw bytes stay views, but scales and sizes get copied
+        if field.form == "tables":
+            self.spend(count * _TABLE_BYTES)
+        elif field.target != "u8":  # raw bytes stay views, but scales and sizes get copied
             self.spend(end - start)
         if field.form == "array":
             return np.frombuffer(self.data, item.format, count, start)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache, wraps
@@ -35,6 +36,8 @@ Reader: TypeAlias = Callable[..., Value | Sequence[Value]]
 
 Variables: TypeAlias = dict[str, Value]
 """The present value of everything that lasts between runs, by name."""
+
+_MAX_FORM_INTEGERS = 64  # a slice has at most one index for each old axis and each new one
 
 
 @dataclass(frozen=True)
@@ -83,6 +86,7 @@ class Call:
     def ints(self, x: Value, subject: str) -> tuple[int, ...]:
         """Integers that decide the graph's form, such as axes."""
         require(x.dtype.kind in "iu", f"{subject} must be integers, but are {x}")
+        require(fixed(x.type.size) <= _MAX_FORM_INTEGERS, f"{subject} cannot be as many as {x}")
         return tuple(self.b.known(x, subject).ravel().tolist())
 
     def axis(self, x: Value) -> int:
@@ -143,10 +147,32 @@ class Call:
     def activated(self, x: Value) -> Value:
         return self.activation(self.b, x)
 
+    def state(self, position: int, x: Value, batch: Dim, width: Dim) -> Value:
+        """A recurrent layer's state `x` as `[batch, width]`.
+
+        The file sizes a variable for one batch. A batch of another size gets a state of its own.
+        """
+        tensor = self.declared(position)
+        is_variable = x is self.variables.get(tensor.name)
+        if is_variable and isinstance(batch, int) and x.type.size != batch * width:
+            require(
+                self.b is self.tracer.root and width != 0 and x.type.size % width == 0,
+                f"the state {x} does not hold {batch} rows of {width}",
+            )
+            shape = batch, fixed(width)
+            self.tracer.limits.check("tensor_bytes", math.prod(shape) * x.dtype.itemsize, x)
+            name = self.tracer.resized[tensor] = f"{tensor.name} (resized)"
+            return self.b.state(name, tensor.initial_state(shape), tensor.quant)
+        return compose.reshape_to(self.b, x, (batch, width))
+
     def keep(self, position: int, value: Value) -> None:
-        """Store the new value of an input that is a variable."""
-        if (tensor := self.declared(position)).is_variable:
-            self.variables[tensor.name] = self.requantized(value, tensor)
+        """Store the new value of a `state`, if the file makes it a variable."""
+        tensor = self.declared(position)
+        if tensor in self.tracer.resized:
+            self.b.update_state(self.tracer.resized[tensor], self.requantized(value, tensor))
+        elif tensor.is_variable and tensor.name in self.variables:
+            value = self.requantized(value, tensor)
+            self.variables[tensor.name] = compose.reshape_to(self.b, value, tensor.shape)
 
 
 def in_float(reader: Reader) -> Reader:
@@ -180,4 +206,4 @@ def _arity(reader: Reader) -> tuple[int, float]:
     _, *parameters = inspect.signature(reader).parameters.values()
     named = [p for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD]
     variadic = any(p.kind is p.VAR_POSITIONAL for p in parameters)
-    return sum(p.default is p.empty for p in named), np.inf if variadic else len(named)
+    return sum(p.default is p.empty for p in named), math.inf if variadic else len(named)

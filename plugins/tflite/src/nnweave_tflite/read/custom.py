@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
 _Options = TypeVar("_Options", bound="DataclassInstance")
 _FLEXBUFFER_MAP = 9
+_MAX_TYPED_BYTES = 4096  # operators can share their options, and each decodes them anew
 
 
 def _flexbuffer_options(raw: Array) -> dict[str, Any] | None:
@@ -46,7 +47,9 @@ def _flexbuffer_options(raw: Array) -> dict[str, Any] | None:
 
 def typed_options(call: Call, kind: type[_Options]) -> _Options:
     """The options as a dataclass of numbers."""
-    stated = _flexbuffer_options(call.operation.custom_options) or {}
+    raw = call.operation.custom_options
+    require(raw.size <= _MAX_TYPED_BYTES, f"its few options cannot take {raw.size:,} bytes")
+    stated = _flexbuffer_options(raw) or {}
     given = {spec.name: stated.get(spec.name, spec.default) for spec in fields(kind)}
     for spec in fields(kind):
         value = given[spec.name]

@@ -41,7 +41,7 @@ def strings(raw: Array, count: int) -> Array:
     return np.array([text.decode(errors="surrogateescape") for text in texts], object)
 
 
-def sparse_positions(sparsity: Record, shape: Sequence[int]) -> Array:
+def sparse_positions(sparsity: Record, shape: Sequence[int], stored_bytes: int) -> Array:
     """Where each stored element of a sparse tensor belongs, as an index into the flat tensor."""
     order, blocked, levels = (sparsity[k] for k in ("traversal_order", "block_map", "dim_metadata"))
     rank = len(shape)
@@ -59,10 +59,14 @@ def sparse_positions(sparsity: Record, shape: Sequence[int]) -> Array:
         strides.append(strides[axis])
         sizes[axis] //= block
         strides[axis] *= block
+    # Each position that a dense level adds leads to a stored element or to a compressed row.
+    row_counts = (len((level["array_segments"] or {}).get("values", ())) for level in levels)
+    most = 8 * stored_bytes + sum(row_counts)
     positions = np.zeros(1, np.int64)
     for axis, level in zip(order, levels, strict=True):
-        require(positions.size * sizes[axis] <= math.prod(shape), "its sparse indices repeat")
         if level["format"] == "DENSE":
+            count = max(positions.size, 1) * sizes[axis]
+            require(count <= most, f"its sparse layout lists {count:,} elements, but it has fewer")
             positions = np.add.outer(positions, np.arange(sizes[axis]) * strides[axis]).ravel()
         else:
             counts, indices = _compressed_rows(level, positions.size, sizes[axis])

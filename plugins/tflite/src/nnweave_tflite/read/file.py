@@ -48,6 +48,7 @@ class Namespace:
 
     names: set[str] = field(default_factory=set)
     subgraphs: int = 0
+    operations: int = 0
 
     def claim(self, name: str, index: int) -> str:
         while not name or name in self.names:
@@ -118,6 +119,7 @@ class File:
             for key in ("inputs", "outputs")
         )
         namespace.subgraphs += 1
+        namespace.operations += len(operations)
         return Subgraph(namespace.subgraphs - 1, tensors, inputs, outputs, operations)
 
     def _operation(

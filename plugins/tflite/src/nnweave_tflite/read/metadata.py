@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from functools import cache, partial
 
 from nnweave.errors import ModelError
 from nnweave.ir import require
@@ -12,7 +13,7 @@ from nnweave_tflite.read.archive import Archive
 from nnweave_tflite.read.file import File
 
 _LABEL_FILES = (2, 3)  # names of the places along an axis, and of a tensor's values
-_MAX_LABEL_BYTES = 64 << 20
+_MAX_ARCHIVE_BYTES = 32 << 20
 
 
 def describe(
@@ -28,11 +29,16 @@ def describe(
         return inputs, outputs
     notes = root["subgraphs"][subgraph]
     if len(notes["inputs"]) == len(inputs):
-        found = map(_normalization, notes["inputs"])
-        inputs = [replace(spec, normalization=next(found)) for spec in inputs]
+        inputs = [
+            replace(spec, normalization=_normalization(note))
+            for spec, note in zip(inputs, notes["inputs"], strict=True)
+        ]
     if len(notes["outputs"]) == len(outputs):
-        labels = (_labels(file, note) for note in notes["outputs"])
-        outputs = [replace(spec, labels=next(labels)) for spec in outputs]
+        labels = cache(partial(_labels, file))
+        outputs = [
+            replace(spec, labels=labels(name)) if (name := _label_file(note)) else spec
+            for spec, note in zip(outputs, notes["outputs"], strict=True)
+        ]
     return inputs, outputs
 
 
@@ -45,15 +51,16 @@ def _normalization(note: Record) -> tuple[tuple[float, ...], tuple[float, ...]] 
     return None
 
 
-def _labels(file: File, note: Record) -> tuple[str, ...] | None:
+def _label_file(note: Record) -> str | None:
+    return next((entry["name"] for entry in note["files"] if entry["type"] in _LABEL_FILES), None)
+
+
+def _labels(file: File, name: str) -> tuple[str, ...] | None:
     """The files that metadata names are in a zip archive at the end of the model."""
-    names = [entry["name"] for entry in note["files"] if entry["type"] in _LABEL_FILES]
-    if not names:
-        return None
     try:
         archive = Archive(file.data)
-        require(archive.sizes.get(names[0], 0) <= _MAX_LABEL_BYTES, "the labels are too long")
-        text = archive.read(names[0])
+        require(archive.unpacked_bytes <= _MAX_ARCHIVE_BYTES, "the labels are too long")
+        text = archive.read(name)
     except ModelError:
         return None
-    return tuple(text.decode("utf-8-sig", "replace").splitlines())
+    return tuple(line.decode("utf-8-sig", "replace") for line in text.splitlines())

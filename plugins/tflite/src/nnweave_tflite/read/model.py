@@ -1,7 +1,8 @@
 """A TFLite or Circle file as a model."""
 
-from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -14,10 +15,12 @@ from nnweave.model import IModel, TensorSpec
 from nnweave_tflite.format.flat import Record
 from nnweave_tflite.format.types import DTYPES
 from nnweave_tflite.read import metadata, operators
+from nnweave_tflite.read.call import Reader
 from nnweave_tflite.read.custom import user_reader
-from nnweave_tflite.read.file import File
+from nnweave_tflite.read.file import File, Operation
+from nnweave_tflite.read.footprint import check_footprint
 from nnweave_tflite.read.tensors import Tensor, pick
-from nnweave_tflite.read.tracing import Tracer, reader_key
+from nnweave_tflite.read.tracing import Tracer
 from nnweave_tflite.read.variables import declare_variables
 
 
@@ -29,18 +32,17 @@ class FlatModel(IModel):
         signature = _signature(file, options.signature)
         self._index = signature["subgraph_index"] if signature else 0
         self._entry = file.subgraph(self._index)
-        custom = operators.CUSTOM | {
+        self._custom = operators.CUSTOM | {
             name: user_reader(operator) for name, operator in options.custom_operators.items()
         }
-        self._readers = {(False, name): reader for name, reader in operators.BUILTIN.items()}
-        self._readers |= {(True, name): reader for name, reader in custom.items()}
         self._require_support()
         inputs = self._specs(self._entry.inputs, signature["inputs"] if signature else ())
         outputs = self._specs(self._entry.outputs, signature["outputs"] if signature else ())
         self.inputs, self.outputs = metadata.describe(file, self._index, inputs, outputs)
 
     def build(self, b: Builder, inputs: Sequence[Value]) -> Mapping[str, Value]:
-        tracer = Tracer(self._file, self._readers, self._limits)
+        check_footprint(self._file, self._index, self._limits)
+        tracer = Tracer(self._file, self._reader, self._limits, b)
         variables = declare_variables(b, tracer, self._entry)
         states = list(variables)
         pairs = zip(inputs, self._entry.inputs, strict=True)
@@ -52,31 +54,34 @@ class FlatModel(IModel):
             for spec, value in zip(self.outputs, results, strict=True)
         }
 
-    def _specs(self, tensors: list[Tensor], renamed: Sequence[Record]) -> list[TensorSpec]:
-        names = {
-            pick(self._entry.tensors, entry["tensor_index"], "tensor"): entry["name"]
-            for entry in renamed
-        }
-        specs, seen = [], Counter[str]()
+    def _specs(self, tensors: list[Tensor], signed: Sequence[Record]) -> list[TensorSpec]:
+        names = defaultdict[Tensor, list[str]](list)  # a signature may give one tensor twice
+        for entry in reversed(signed):
+            names[pick(self._entry.tensors, entry["tensor_index"], "tensor")].append(entry["name"])
+        specs = []
         for tensor in tensors:
             if tensor.type_name not in DTYPES:
                 raise UnsupportedError(
                     f'the input or output "{tensor.name}" cannot be of type {tensor.type_name}'
                 )
-            name = names.get(tensor) or tensor.name
-            seen[name] += 1
-            name += f"#{seen[name]}" * (seen[name] > 1)
+            name = names[tensor].pop() if names[tensor] else tensor.name
             specs.append(
                 TensorSpec(name, DTYPES[tensor.type_name], tensor.free_shape, tensor.quant)
             )
-        return specs
+        return distinctly_named(specs)
+
+    def _table(self, operation: Operation) -> Mapping[str, Reader]:
+        return self._custom if operation.is_custom else operators.BUILTIN
+
+    def _reader(self, operation: Operation) -> Reader:
+        return self._table(operation)[operation.origin.kind]
 
     def _require_support(self) -> None:
         missing = [
             operation
             for subgraph in self._file.reachable(self._entry)
             for operation in subgraph.operations
-            if reader_key(operation) not in self._readers
+            if operation.origin.kind not in self._table(operation)
         ]
         if not missing:
             return
@@ -90,6 +95,17 @@ class FlatModel(IModel):
         if any(operation.is_custom for operation in missing):
             lines.append("A custom operator can be supplied with `nnweave.custom_operator`.")
         raise UnsupportedError("\n".join(["these operators are not supported:", *lines]))
+
+
+def distinctly_named(specs: Iterable[TensorSpec]) -> list[TensorSpec]:
+    """A name that is empty or taken gains its position."""
+    named: dict[str, TensorSpec] = {}
+    for position, spec in enumerate(specs):
+        name = spec.name
+        while not name or name in named:
+            name += f"#{position}"
+        named[name] = replace(spec, name=name)
+    return list(named.values())
 
 
 def _signature(file: File, key: str | None) -> Record | None:

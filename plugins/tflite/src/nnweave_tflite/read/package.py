@@ -5,7 +5,6 @@ import posixpath
 import re
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from graphlib import CycleError, TopologicalSorter
 from typing import Any, NamedTuple
 
@@ -15,10 +14,12 @@ from nnweave.formats import LoadOptions, ModelSource
 from nnweave.ir import Builder, Value, require
 from nnweave.ir.types import float32
 from nnweave.model import IModel, TensorSpec
-from nnweave_tflite.plugin import MANIFEST
+from nnweave_tflite.plugin import MANIFEST, ZIP_MAGIC
 from nnweave_tflite.read.archive import Archive
 from nnweave_tflite.read.file import SCHEMAS, File, Namespace
-from nnweave_tflite.read.model import FlatModel
+from nnweave_tflite.read.model import FlatModel, distinctly_named
+
+_MAX_MANIFEST_BYTES = 1 << 20
 
 
 class Port(NamedTuple):
@@ -33,37 +34,50 @@ class Port(NamedTuple):
 
 def load_package(source: ModelSource, options: LoadOptions) -> IModel:
     read = source.read if source.is_folder else _zip_reader(source.data, options)
-    try:
-        manifest = json.loads(read(MANIFEST))
-    except (ValueError, RecursionError) as error:
-        raise ModelError(f"{MANIFEST} must be JSON: {error}") from error
-    paths = _list(manifest, "models", str)
+    manifest = _parsed(read(MANIFEST))
+    paths = [path.replace("\\", "/") for path in _list(manifest, "models", str)]
     require(paths, f"{MANIFEST} lists no models")
     if len(paths) > 1 and options.signature is not None:
         raise ConfigError("a package of several models has no signatures")
-    namespace, members, total = Namespace(), list[IModel](), 0
-    for path in paths:
-        data = read(path)
-        total += len(data)
+    files, total = dict[str, bytes](), 0
+    for path, count in Counter(paths).items():  # a file counts each time that it is listed
+        files[path] = read(path)
+        total += count * len(files[path])
         options.limits.check("package_bytes", total, "the package")
-        require(not data.startswith(b"PK"), f"{path!r} is a package within a package")
-        try:
-            if data[4:8] in SCHEMAS:
-                members.append(FlatModel(File(data, namespace), options))
-            else:
-                members.append(options.load(ModelSource(path, data)))
-        except ModelError as error:
-            raise type(error)(f"{path}: {error}") from error
+    namespace, members = Namespace(), list[IModel]()
+    for path in paths:
+        members.append(_member(path, files[path], namespace, options))
+        options.limits.check("nodes", namespace.operations, "the package")
     if len(members) == 1 and not manifest.get("pkg-inputs"):
         return members[0]
     return Package(members, manifest)
 
 
+def _parsed(manifest: bytes) -> Any:
+    size = len(manifest)
+    require(size <= _MAX_MANIFEST_BYTES, f"{MANIFEST} must be under 1 MiB, but has {size:,} bytes")
+    try:
+        return json.loads(manifest)
+    except (ValueError, RecursionError) as error:
+        raise ModelError(f"{MANIFEST} must be JSON: {error}") from error
+
+
+def _member(path: str, data: bytes, namespace: Namespace, options: LoadOptions) -> IModel:
+    require(not data.startswith(ZIP_MAGIC), f"{path!r} is a package within a package")
+    try:
+        if data[4:8] in SCHEMAS:
+            return FlatModel(File(data, namespace), options)
+        return options.load(ModelSource(path, data))
+    except ModelError as error:
+        raise type(error)(f"{path}: {error}") from error
+
+
 def _zip_reader(data: bytes, options: LoadOptions) -> Callable[[str], bytes]:
     """Reads by paths from the package's top, which may be a folder of the archive."""
+    require(data.startswith(ZIP_MAGIC), f"expected a zip archive, but it starts with {data[:8]!r}")
     archive = Archive(data)
-    options.limits.check("package_bytes", sum(archive.sizes.values()), "the package")
-    manifests = [name for name in archive.sizes if f"/{name}".endswith(f"/{MANIFEST}")]
+    options.limits.check("package_bytes", archive.unpacked_bytes, "the package")
+    manifests = [name for name in archive.names if f"/{name}".endswith(f"/{MANIFEST}")]
     require(len(manifests) == 1, f"a package has one {MANIFEST}, but this has {len(manifests)}")
     top = manifests[0].removesuffix(MANIFEST)
 
@@ -136,12 +150,7 @@ class Package(IModel):
         return port
 
     def _specs(self, ports: Sequence[Port], side: str) -> list[TensorSpec]:
-        specs: dict[str, TensorSpec] = {}
-        for port in ports:
-            spec = getattr(self._members[port.model], side)[port.position]
-            name = f"{spec.name}#{len(specs)}" if spec.name in specs else spec.name
-            specs[name] = replace(spec, name=name)
-        return list(specs.values())
+        return distinctly_named(getattr(self._members[p.model], side)[p.position] for p in ports)
 
 
 def _convert(b: Builder, x: Value, spec: TensorSpec) -> Value:

@@ -6,11 +6,11 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cached_property
 from typing import TypeVar
 
 import numpy as np
 
+from nnweave.concurrency import cached_property
 from nnweave.errors import ModelError, UnsupportedError
 from nnweave.ir import Array, Builder, DType, Quantization, Value, require
 from nnweave.ir.dims import MAX_EXTENT
@@ -21,6 +21,7 @@ from nnweave_tflite.read import encodings
 
 _T = TypeVar("_T")
 _MAX_RANK = 32
+_REAL_TYPES = ("FLOAT", "BFLOAT", "INT", "UINT")
 _NEGLIGIBLE_SCALE = 2.0**-64  # stands for the zero that converters give a channel of zeros
 
 
@@ -94,35 +95,33 @@ class Tensor:
             scales = np.where(scales == 0, _NEGLIGIBLE_SCALE, scales)
             return Quantization.of(scales, zeros if zeros.size else 0, axis)
 
-    def constant(self, b: Builder, limits: Limits) -> Value:
+    def constant(self, b: Builder) -> Value:
         """The tensor's contents. They are a view of the file, unless the IR lacks their type."""
+        quant = self.quant
         with self._named():
             if self.record.get("external_buffer") or self.record.get("compression_type"):
                 raise UnsupportedError("compressed weights and separate weight files are not read")
             require(self.raw.size or 0 in self.shape, "it is read before any operator writes it")
-            data = self._contents(limits)
             if details := (self.record["quantization"] or {}).get("details"):
-                return b.constant(self._dequantize_blocks(data, details, limits))
-        quant = self.quant
-        with self._named():
-            return b.constant(data, quant=quant)
+                return b.constant(self._dequantize_blocks(self._contents(), details))
+            return b.constant(self._contents(), quant=quant)
 
-    def initial_state(self, limits: Limits) -> Array:
+    def initial_state(self, shape: tuple[int, ...]) -> Array:
         """What a variable holds before the first run: real zeros."""
         quant = self.quant
         require(not quant or quant.axis is None, f'the variable "{self.name}" has several scales')
-        zero = np.array(quant.zero_point if quant else 0).astype(self.dtype)
-        return np.broadcast_to(zero, self._size(limits)).reshape(self.shape)
+        return np.broadcast_to(np.array(quant.zero_point if quant else 0).astype(self.dtype), shape)
 
-    def _size(self, limits: Limits) -> int:
-        size = math.prod(self.shape)
-        limits.check("tensor_bytes", size * self.dtype.itemsize, f'"{self.name}"')
+    def checked_bytes(self, limits: Limits) -> int:
+        """The size of the contents once they are expanded, which must be within the limit."""
+        size = max(math.prod(self.shape) * self.dtype.itemsize, self.raw.size)
+        limits.check("tensor_bytes", size, f'"{self.name}"')
         return size
 
-    def _contents(self, limits: Limits) -> Array:
-        size = self._size(limits)
+    def _contents(self) -> Array:
+        size = math.prod(self.shape)
         if sparsity := self.record["sparsity"]:
-            positions = encodings.sparse_positions(sparsity, self.shape)
+            positions = encodings.sparse_positions(sparsity, self.shape, self.raw.size)
             stored = self._elements(positions.size)
             flat = np.zeros(size, stored.dtype)
             flat[positions] = stored
@@ -145,7 +144,7 @@ class Tensor:
             return encodings.strings(self.raw, count)
         return encodings.elements(self.raw, DTYPES[name], count)
 
-    def _dequantize_blocks(self, data: Array, details: Record, limits: Limits) -> Array:
+    def _dequantize_blocks(self, data: Array, details: Record) -> Array:
         """Weights with a scale for each run of elements along the last axis, as float32."""
         if not details["kind"] or details["block_shape"]:
             raise UnsupportedError("its kind of quantization is not supported")
@@ -157,12 +156,12 @@ class Tensor:
         blocks = data.reshape(data.size // block, block).astype(np.float32)
 
         def per_block(index: int) -> Array:
-            values = pick(self.siblings, index, "tensor")._contents(limits)
+            tensor = pick(self.siblings, index, "tensor")
             require(
-                values.size == len(blocks) and values.dtype.kind in "fiu",
-                f"{len(blocks)} blocks have {values.size} scales or zero points",
+                math.prod(tensor.shape) == len(blocks) and tensor.type_name.startswith(_REAL_TYPES),
+                f'"{tensor.name}" must hold a number for each of {len(blocks)} blocks',
             )
-            return values.reshape(-1, 1).astype(np.float32)
+            return tensor._contents().reshape(-1, 1).astype(np.float32)
 
         zeros = 0 if details["zero_points"] < 0 else per_block(details["zero_points"])
         return np.asarray((blocks - zeros) * per_block(details["scales"])).reshape(data.shape)

@@ -17,7 +17,7 @@ def declare_variables(b: Builder, tracer: Tracer, entry: Subgraph) -> dict[str, 
     for subgraph in subgraphs:
         for tensor in subgraph.tensors:
             if tensor.is_variable and tensor not in subgraph.inputs:
-                initial = tensor.initial_state(tracer.limits)
+                initial = tensor.initial_state(tensor.shape)
                 variables[tensor.name] = b.state(tensor.name, initial, tensor.quant)
     assigned = set().union(*(_assigned(tracer.file, subgraph) for subgraph in subgraphs))
     for name, (data, value) in _initial_resources(b, tracer, subgraphs).items():

@@ -73,6 +73,8 @@ def scan(w: Lowering, op: ops.Scan, _: object, *operands: Value) -> Sequence[Val
         compose.full(w, (steps, *row.shape), 0, row.dtype, row.quant)
         for row in op.body.outputs[op.carried :]
     ]
+    if steps == 0:
+        return [*operands[: op.carried], *stacks]
 
     def test(inner: Lowering, inputs: list[Value]) -> list[Value]:
         return [compose.apply(inner, ops.Less(), inputs[0], steps)]

@@ -1,5 +1,6 @@
 """Rules for arithmetic and conversions."""
 
+from functools import partial
 from typing import Any
 
 from nnweave import compose, integer, ops
@@ -69,16 +70,24 @@ def binary(w: Lowering, op: Operator, y: TensorType, a: Value, b: Value) -> Valu
         name = "NOT_EQUAL"
     if isinstance(op, ops.Maximum | ops.Minimum):
         demand(a.quant == b.quant == y.quant, f"{name} cannot change the scale")
-    if y.dtype == int16 and y.quant:
-        demand(not any(x.quant.zero_point for x in (a, y) if x.quant), "int16 has no zero point")
-        options = {"pot_scale_int16": False} if name in ("ADD", "SUB") else {}
+    if y.dtype == int16 and y.quant and name in ("ADD", "SUB"):
+        options = {"pot_scale_int16": False}
     if isinstance(op, ops.Atan2):  # its kernel does not broadcast
         a, b = (compose.expand(w, x, y.shape) for x in (a, b))
     if isinstance(op, ops.PRelu):  # its kernel broadcasts only the slope
         a = compose.expand(w, a, y.shape)
-    if isinstance(op, ops.ShiftRight) and b.dtype.kind == "i":  # it takes a negative shift as 0
-        b = compose.apply(w, ops.Where(), compose.apply(w, ops.Less(), b, 0), 127, b)
     return _broadcasting(w, name, y, a, b, **options)
+
+
+def shift_right(w: Lowering, op: ops.ShiftRight, y: TensorType, a: Value, b: Value) -> Value:
+    """The kernel clamps a shift to the type's width, where the IR shifts every bit out."""
+    f, bits = partial(compose.apply, w), 8 * a.dtype.itemsize
+    if a.dtype.kind == "i":
+        return binary(w, op, y, a, f(ops.Where(), f(ops.Less(), b, 0), bits, b))
+    shifted = binary(w, op, y, a, b)
+    if b.data is not None and (b.data < bits).all():
+        return shifted
+    return f(ops.Where(), f(ops.Less(), b, bits), shifted, 0)
 
 
 def clip(w: Lowering, op: ops.Clip, y: TensorType, x: Value) -> Value:
@@ -149,5 +158,6 @@ RULES: dict[type[Operator], Rule] = {
     ops.Elu: elu,
     ops.Quantize: quantize,
     ops.Reinterpret: reinterpret,
+    ops.ShiftRight: shift_right,
     ops.Where: lambda w, op, y, *inputs: _broadcasting(w, "SELECT_V2", y, *inputs),
 }

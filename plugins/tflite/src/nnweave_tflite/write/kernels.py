@@ -76,13 +76,15 @@ _VERSIONS = {
 }
 
 
+def is_offset_int16(x: TensorType) -> bool:
+    """Whether a 16-bit tensor has a zero point, which kernels refuse or ignore."""
+    return bool(x.quant and x.dtype.itemsize == 2 and any(x.quant.zero_points))
+
+
 def kernel_version(kind: str, x: TensorType) -> int | None:
     """The least version of an operator that takes `x`, or `None` if none does."""
-    bits = str(8 * x.dtype.itemsize)
-    if x.quant:
-        if x.dtype.itemsize == 2 and any(x.quant.zero_points):
-            return None
-        code = f"q{'u' * (x.dtype.kind == 'u')}{bits}"
-    else:
-        code = x.dtype.kind + bits
+    if is_offset_int16(x):
+        return None
+    letters = ("qu" if x.dtype.kind == "u" else "q") if x.quant else x.dtype.kind
+    code = f"{letters}{8 * x.dtype.itemsize}"
     return _VERSIONS.get((kind, {"f32": "f", "b8": "b"}.get(code, code)))

@@ -25,7 +25,8 @@ def _demand_integer_kernel(x: Value, weights: Value, y: TensorType) -> None:
     else:
         fits = weights.dtype == int8 and not any(quant.zero_points)
     demand(fits and weights.data is not None, f"{x.type} cannot go with the weights {weights.type}")
-    demand(y.dtype.itemsize != 2 or not (y.quant and y.quant.zero_point), "int16 has no zero point")
+    # The dynamic-range kernels negate weights, which overflows at -128.
+    demand(x.quant or not np.any(weights.data == -128), "the weights must be over -128")
 
 
 def _quantized_bias(w: Lowering, x: Value, weights: Value, bias: Value) -> Value:

@@ -17,7 +17,7 @@ from nnweave.errors import UnsupportedError
 from nnweave.ir import Array, Builder, Dim, Expr, Graph, Node, Operator, TensorType, Value, operator
 from nnweave.ir.types import float32, int32
 from nnweave.ir.verify import infer
-from nnweave_tflite.write.kernels import kernel_version
+from nnweave_tflite.write.kernels import is_offset_int16, kernel_version
 
 Rule: TypeAlias = Callable[..., Value | Sequence[Value]]
 """Takes the `Lowering`, the operator, its output type (a tuple if several) and its inputs."""
@@ -74,6 +74,10 @@ class Lowering(Builder):
         demand(not isinstance(op, ops.ReadDims), "a shape depends on data")
         demand(not isinstance(op, ops.DimValues), _FREE_SIZE)
         demand(type(op) in self.rules, f"the format has nothing like {op.kind}")
+        if all(type_.is_static and type_.size == 0 for type_ in types):  # kernels crash on these
+            return tuple(Value(type_, np.empty(type_.static_shape, type_.dtype)) for type_ in types)
+        is_undefined = isinstance(op, ops.Reduce | ops.Windowed) and inputs[0].type.size == 0
+        demand(not is_undefined, "its input is empty")
         try:
             results = self.rules[type(op)](
                 self, op, types[0] if len(types) == 1 else types, *inputs
@@ -101,6 +105,8 @@ class Lowering(Builder):
         if typed_by is not None:
             least = kernel_version(name, typed_by)
             demand(least, f"{name} cannot take {typed_by}")
+            types = [*results, *(x.type for x in inputs)]
+            demand(not any(map(is_offset_int16, types)), "int16 has no zero point")
             version = max(version, least or 1)
         return self.add_all(Native(name, options, version, tuple(results)), *inputs)
 

@@ -97,6 +97,11 @@ def broadcast(w: Lowering, op: ops.Broadcast, y: TensorType, x: Value) -> Value:
     return w.native("BROADCAST_TO", y, x, w.ints(shape))
 
 
+def non_zero(w: Lowering, op: ops.NonZero, y: TensorType, x: Value) -> Value:
+    demand(x.rank, "WHERE cannot take a scalar")
+    return w.native("WHERE", y, x)
+
+
 def random(w: Lowering, op: ops.Random, y: TensorType) -> Value:
     name = "RANDOM_UNIFORM" if op.distribution == "uniform" else "RANDOM_STANDARD_NORMAL"
     seeds = {} if op.seed is None else {"seed": op.seed % 2**63, "seed2": 1}
@@ -107,7 +112,7 @@ RULES: dict[type[Operator], Rule] = {
     ops.Broadcast: broadcast,
     ops.Concat: concat,
     ops.Iota: lambda w, op, y: w.constant(np.arange(*numbers(y.shape)), y.dtype),
-    ops.NonZero: lambda w, op, y, x: w.native("WHERE", y, x),
+    ops.NonZero: non_zero,
     ops.Pad: pad,
     ops.Random: random,
     ops.Reshape: reshape,

@@ -20,6 +20,7 @@ _RESIZE_NAMES: dict[Literal["nearest", "linear"], str] = {
     "linear": "RESIZE_BILINEAR",
 }
 _SAME_WEIGHT = 1e-5  # formats round a pixel's position at different steps
+_HALF_STEP_UNITS = 512  # half a step, in 1024ths of a pixel
 
 
 def _named_padding(op: ops.Windowed, x: Value, taps: Sequence[Dim]) -> str | None:
@@ -97,17 +98,22 @@ def average_pool(w: Lowering, op: ops.AveragePool2D, y: TensorType, x: Value) ->
 
 
 def _resamples_alike(first: ops.Resize2D, second: ops.Resize2D, sizes: Sequence[int]) -> bool:
-    def matrix(op: ops.Resize2D, axis: int) -> Array:
-        old, new = sizes[axis], sizes[2 + axis]
-        indices, weights = op.taps(axis, old, new)
-        dense = np.zeros((new, old), np.float32)
-        np.add.at(dense, (np.arange(new)[:, None], indices), weights)
-        return dense
+    """Whether each output pixel takes the same weight from each input pixel."""
+    for axis, (old, new) in enumerate(zip(sizes[:2], sizes[2:], strict=True)):
+        (sources, weights), (others, theirs) = (op.taps(axis, old, new) for op in (first, second))
+        pixel_pairs = np.hstack([sources, others]) + np.arange(new)[:, None] * old
+        _, slots = np.unique(pixel_pairs.ravel(), return_inverse=True)
+        differences = np.bincount(slots, np.hstack([weights, -theirs]).ravel())
+        if (np.abs(differences) > _SAME_WEIGHT).any():
+            return False
+    return True
 
-    return all(
-        np.allclose(matrix(first, axis), matrix(second, axis), rtol=0, atol=_SAME_WEIGHT)
-        for axis in (0, 1)
-    )
+
+def _demand_exact_step(x: Value, y: TensorType, corners: bool) -> None:
+    """The signed kernels round the step between pixels to 10 bits, and the error adds up."""
+    for old, new in zip(numbers(x.shape[1:3]), numbers(y.shape[1:3]), strict=True):
+        span, steps = (old - 1, new - 1) if corners and new > 1 else (old, new)
+        demand(old == 1 or _HALF_STEP_UNITS * span % steps == 0, "RESIZE_BILINEAR would drift")
 
 
 def resize(w: Lowering, op: ops.Resize2D, y: TensorType, x: Value) -> Value:
@@ -122,6 +128,8 @@ def resize(w: Lowering, op: ops.Resize2D, y: TensorType, x: Value) -> Value:
         op = next((other for other in candidates if _resamples_alike(op, other, sizes)), op)
     if op in candidates:
         mode, corners, centres = candidates[op]
+        if mode == "linear" and x.dtype.kind == "i":
+            _demand_exact_step(x, y, corners)
         version = 3 if centres or (corners and mode == "nearest") else 1
         options = {"align_corners": corners, "half_pixel_centers": centres}
         return w.native(_RESIZE_NAMES[mode], y, x, w.ints(op.size), version=version, **options)

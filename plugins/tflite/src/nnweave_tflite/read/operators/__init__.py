@@ -3,6 +3,7 @@
 from nnweave_tflite.read.call import Reader
 from nnweave_tflite.read.operators import (
     audio,
+    blocks,
     circle,
     control,
     creation,
@@ -23,7 +24,7 @@ from nnweave_tflite.read.operators import (
 BUILTIN: dict[str, Reader] = {
     name: reader
     for family in (
-        *(circle, control, creation, detection, elementwise, indexing, lstm),
+        *(blocks, circle, control, creation, detection, elementwise, indexing, lstm),
         *(movement, products, recurrent, reductions, signal, spatial, text),
     )
     for name, reader in family.READERS.items()

@@ -13,6 +13,8 @@ from nnweave_tflite import rows
 from nnweave_tflite.read.call import Call, Reader, in_float, present
 from nnweave_tflite.read.operators import signal, text
 
+_LEAST_RANGE = 1e-30  # of FAKE_QUANT, so that its step is a normal float32
+
 
 def unary(name: str) -> Reader:
     def read(call: Call, x: Value) -> Value:
@@ -79,6 +81,9 @@ def cast(call: Call, x: Value) -> Value:
     x = call.stored(x)
     if target.type_name == "FLOAT16":
         x = compose.cast(call.b, x, float16)
+    if x.dtype.kind == "f" and target.dtype.kind in "iu" and target.dtype.itemsize < 4:
+        limits = np.iinfo(target.dtype)  # LiteRT saturates where the IR's cast wraps around
+        x = call.add(ops.Clip(limits.min, limits.max), x)
     x = compose.cast(call.b, x, target.dtype)
     if target.is_complex and not call.declared(0).is_complex:
         return signal.as_complex(call, x)
@@ -122,14 +127,16 @@ def dequantize(call: Call, x: Value) -> Value:
 
 
 def fake_quant(call: Call, x: Value) -> Value:
+    """The range moves so that zero is on a step. Float32 settles the tie of a symmetric range."""
     low, high, bits = call["min"], call["max"], call["num_bits"]
     require(
-        -math.inf < low < high < math.inf and 2 <= bits <= 16,
+        _LEAST_RANGE < high - low < 1 / _LEAST_RANGE and 2 <= bits <= 16,
         f"cannot spread {bits} bits from {low} to {high}",
     )
     steps = 2**bits - 1 - call["narrow_range"]
-    scale = (high - low) / steps
-    low = -min(max(math.floor(0.5 - low / scale), 0), steps) * scale  # puts zero on a step
+    scale = float(np.float32(high - low) / np.float32(steps))
+    zero_point = float(np.float32(-low / scale))
+    low = -min(max(math.floor(zero_point + 0.5), 0), steps) * scale
     shifted = call.add(ops.Sub(), call.add(ops.Clip(low, low + steps * scale), x), low)
     level = call.add(ops.Floor(), call.add(ops.Add(), call.add(ops.Div(), shifted, scale), 0.5))
     return call.add(ops.Add(), call.add(ops.Mul(), level, scale), low)

@@ -58,16 +58,18 @@ def _layer(
     states_at: int,
     reverse: bool = False,
 ) -> Value:
-    """The outputs for a time-major `x`. The states may have any shape of the right size."""
-    before = present(states, "a state")
-    output, cell = (compose.reshape(call.b, state, (x.shape[1], -1)) for state in before)
+    """The outputs for a time-major `x`."""
+    output, cell = present(states, "a state")
+    require(weights.recurrent[0].rank, "the recurrent weights must not be scalars")
+    output = call.state(states_at, output, x.shape[1], weights.recurrent[0].shape[-1])
+    cell = call.state(states_at + 1, cell, x.shape[1], weights.input[0].shape[0])
     if x.quant:
         require(not reverse, "a bidirectional LSTM cannot be quantized")
         ys, *after = integer_lstm(call, x, weights, output, cell)
     else:
         ys, *after = _float_lstm(call, x, weights, output, cell, reverse)
-    for position, (old, new) in enumerate(zip(before, after, strict=True), states_at):
-        call.keep(position, compose.reshape(call.b, new, old.shape))
+    for position, state in enumerate(after, states_at):
+        call.keep(position, state)
     return ys
 
 
@@ -92,6 +94,9 @@ def _basic_cell(
     """One matrix for all gates, in the order input, cell, forget, output."""
     b = call.b
     require_rank(x, 2, "the input")
+    require_rank(w, 2, "the weights")
+    output = call.state(1, output, x.shape[0], w.shape[0] // 4)
+    cell = call.state(4, cell, x.shape[0], w.shape[0] // 4)
     joined = compose.concat(b, [x, output], 1)
     gates = compose.fully_connected(b, joined, w, bias)
     admit, candidate, forget, emit = compose.split(b, gates, 1, 4)

@@ -178,28 +178,10 @@ def broadcast_to(call: Call, x: Value, shape: Value) -> Value:
     return call.add(ops.Broadcast(call.shape(shape)), x)
 
 
-def _blocks(call: Call, x: Value, blocks: Value) -> tuple[int, ...]:
-    sizes = call.ints(blocks, "the block's shape")
-    require(0 < len(sizes) < x.rank and min(sizes) > 0, f"blocks of {sizes} do not fit {x}")
-    return sizes
-
-
-def space_to_batch(call: Call, x: Value, blocks: Value, pads: Value) -> Value:
-    sizes = _blocks(call, x, blocks)
-    return compose.space_to_batch(call.b, x, sizes, call.pairs(pads, len(sizes), "the padding"))
-
-
-def batch_to_space(call: Call, x: Value, blocks: Value, crops: Value) -> Value:
-    sizes = _blocks(call, x, blocks)
-    return compose.batch_to_space(call.b, x, sizes, call.pairs(crops, len(sizes), "the crops"))
-
-
 READERS: dict[str, Reader] = {
-    "BATCH_TO_SPACE_ND": batch_to_space,
     "BROADCAST_TO": by_parts(broadcast_to),
     "CONCATENATION": concatenation,
     "DENSIFY": lambda call, x: x,  # sparse constants are made dense as they are read
-    "DEPTH_TO_SPACE": lambda call, x: compose.depth_to_space(call.b, x, call["block_size"]),
     "DILATE": dilate,
     "EXPAND_DIMS": by_parts(expand_dims),
     "MIRROR_PAD": mirror_pad,
@@ -209,8 +191,6 @@ READERS: dict[str, Reader] = {
     "RESHAPE": by_parts(reshape),
     "REVERSE_V2": by_parts(reverse),
     "SLICE": by_parts(slice_),
-    "SPACE_TO_BATCH_ND": space_to_batch,
-    "SPACE_TO_DEPTH": lambda call, x: compose.space_to_depth(call.b, x, call["block_size"]),
     "SPLIT": split,
     "SPLIT_V": split_v,
     "SQUEEZE": by_parts(squeeze),

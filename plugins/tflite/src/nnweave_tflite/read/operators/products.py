@@ -4,8 +4,8 @@ from typing import Any
 
 from nnweave import compose, ops
 from nnweave.errors import UnsupportedError
-from nnweave.ir import Value, require
-from nnweave.ir.types import int8, uint8
+from nnweave.ir import Quantization, Value, require
+from nnweave.ir.types import int8, int32, uint8
 from nnweave.ops.linear import accumulator_dtype
 from nnweave_tflite.read.call import Call, Reader, require_rank
 
@@ -73,7 +73,8 @@ def batch_matmul(call: Call, x: Value, y: Value) -> Value:
         return compose.fully_connected(b, x, w, **result_type(call, x))
     if call["adj_y"]:
         y = compose.move_axis(b, y, -1, -2)
-    if x.quant and call.output.dtype.itemsize == 4:
+    if (x.dtype, call.output.dtype) == (int8, int32):  # LiteRT multiplies the stored values
+        x, y = (b.add(ops.Reinterpret(v.dtype, Quantization.of(1)), v) for v in (x, y))
         return compose.matmul(b, x, y)
     return compose.matmul(b, x, y if x.quant else call.real(y), **result_type(call, x))
 

@@ -63,6 +63,8 @@ def _layer(
     call: Call, x: Value, operands: Sequence[Value], state_at: int, reverse: bool = False
 ) -> Value:
     w, recurrent, bias, state = operands
+    require_rank(w, 2, "the input weights")
+    state = call.state(state_at, state, x.shape[1], w.shape[0])
     gates = compose.Gates(signed_weights(call, x, w), signed_weights(call, x, recurrent), bias)
     ys, state = compose.rnn(call.b, x, gates, state, reverse=reverse, activation=call.activation)
     call.keep(state_at, state)
@@ -102,6 +104,7 @@ def svdf(call: Call, x: Value, feature: Value, time: Value, *others: Value | Non
     feature, time = signed_weights(call, x, feature), signed_weights(call, x, time)
     attributes: dict[str, Any] = {"quant": state.quant, "dtype": state.dtype} if x.quant else {}
     newest = compose.unsqueeze(b, compose.fully_connected(b, x, feature, **attributes), [2])
+    state = call.state(4, state, batch, filters * memory)
     history = b.add(ops.Reshape((batch, filters, memory)), state)
     history = compose.concat(b, [compose.narrow(b, history, 2, 1, memory - 1), newest], 2)
     call.keep(4, b.add(ops.Reshape(state.shape), history))

@@ -60,6 +60,12 @@ def softmax(call: Call, x: Value) -> Value:
     return call.add(ops.Softmax(x.rank - 1, beta, quant=target.quant, dtype=dtype), x)
 
 
+def log_softmax(call: Call, x: Value) -> Value:
+    shifted = call.add(ops.Sub(), x, compose.reduce(call.b, ops.ReduceMax, x, [-1]))
+    total = compose.reduce(call.b, ops.ReduceSum, call.add(ops.Exp(), shifted), [-1])
+    return call.add(ops.Sub(), shifted, call.add(ops.Log(), total))
+
+
 def l2_normalization(call: Call, x: Value) -> Value:
     squares = compose.reduce(call.b, ops.ReduceSum, call.add(ops.Mul(), x, x), [-1])
     norm = call.add(ops.Clip(_LEAST_L2_NORM), call.add(ops.Sqrt(), squares))
@@ -108,7 +114,7 @@ READERS: dict[str, Reader] = {
     "CUMSUM": in_float(cumsum),
     "L2_NORMALIZATION": in_float(l2_normalization),
     "LOCAL_RESPONSE_NORMALIZATION": local_response_normalization,
-    "LOG_SOFTMAX": in_float(lambda call, x: compose.log_softmax(call.b, x, -1)),
+    "LOG_SOFTMAX": in_float(log_softmax),
     "REDUCE_WINDOW": reduce_window,
     "SOFTMAX": softmax,
     "TOPK_V2": top_k,

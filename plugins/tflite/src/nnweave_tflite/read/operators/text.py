@@ -15,6 +15,7 @@ from nnweave.ops.checks import broadcast, require_shape
 from nnweave_tflite.read.call import Call, Reader, require_rank
 
 _SPARSE, _DENSE = 1, 2
+_MAX_GRAM_WORDS, _MAX_GRAMS_PER_WORD = 64, 1 << 16
 
 
 def _compare(equal: bool, x: Array, y: Array) -> list[Array]:
@@ -47,10 +48,13 @@ def _skip_grams(size: int, skip: int, include_shorter: bool, text: Array) -> lis
 
 
 def skip_gram(call: Call, text: Value) -> Value:
-    size, count = call["ngram_size"], fresh_symbol()
+    size, skip, count = call["ngram_size"], call["max_skip_size"], fresh_symbol()
     require(call.declared(0).type_name == "STRING" and text.type.size != 0, f"{text} is no text")
-    require(size > 0, f"the size of an n-gram must be positive, but is {size}")
-    function = partial(_skip_grams, size, call["max_skip_size"], call["include_all_ngrams"])
+    require(
+        0 < size <= _MAX_GRAM_WORDS and (abs(skip) + 1) ** (size - 1) <= _MAX_GRAMS_PER_WORD,
+        f"it cannot list the n-grams of {size} words that skip up to {skip}",
+    )
+    function = partial(_skip_grams, size, skip, call["include_all_ngrams"])
     results = (text.type.with_shape([count]),)
     return call.add(ops.Custom("SKIP_GRAM", function, results=results, free=(count,)), text)
 
