@@ -55,7 +55,8 @@ DAMAGES = [change_bytes, zero_a_block, resize, swap, splice, replace_by_no_file]
 
 def answers(folder, backend):
     """For the declared shape and for another, which has a prepared model of its own."""
-    with nnweave.load(DIGITS, backends=[backend], cache_dir=folder, threads=1) as session:
+    options = {"backends": [backend], "cache_dir": folder, "threads": 1}
+    with nnweave.load(DIGITS, shapes={"image": IMAGES[:1].shape}, **options) as session:
         return [session.run(IMAGES[:count])["digit"].tobytes() for count in (1, 3)]
 
 

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import multiprocessing
 import os
+import signal
 import subprocess
 import sys
 import threading
@@ -16,11 +17,12 @@ import pytest
 import nnweave
 from nnweave import ops
 from nnweave.backend import checkpoint
+from nnweave.concurrency import fork_safe_lock
 from nnweave.errors import ExecutionError
 from tests.core.fuzz import DIGITS, IMAGES
 from tests.core.test_executors import PATIENCE
-from tests.core.test_robustness import Gate, endless
-from tests.core.test_shapes import ones
+from tests.core.test_robustness import Gate, endless, interruptible  # noqa: F401
+from tests.core.test_shapes import negate, ones
 from tests.support.mocks import Model
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
@@ -92,15 +94,41 @@ def test_ctrl_c_at_any_moment_of_a_run_leaves_the_states_whole(model, options):
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 def test_ctrl_c_during_a_build_leaves_the_session_usable():
-    runtime, model = nnweave.Runtime(), Model(lambda b, x: b.add(ops.Neg(), x), x=(1,))
+    runtime, model = nnweave.Runtime(), Model(negate, x=(1,))
     runtime.load(model).run(ones(2))
     moment, error = 0, True
     while error:
         session = runtime.load(model)
         error = interrupted(lambda session=session: session.run(ones(2)), moment)
         assert in_time(lambda session=session: session.run(ones(2)))["y0"].tolist() == [-1, -1]
-        moment += 1 + moment // 20
+        moment += 1 if moment < 100 else moment // 8
     assert moment > 1000
+
+
+@pytest.mark.usefixtures("interruptible")
+def test_a_job_that_outlasts_a_second_ctrl_c_cannot_harm_the_next_run():
+    def ctrl_c():
+        time.sleep(0.05)  # until the caller waits
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+
+    def stubborn(x):
+        if x == 1:
+            ctrl_c(), ctrl_c()
+            gate(None)
+        return x
+
+    def read_late(x):
+        gate.opened.set()
+        time.sleep(0.05)  # until the first run's job has written its result
+        return x
+
+    def model(b, x):
+        return custom(b, read_late, custom(b, stubborn, x)), custom(b, np.copy, x)
+
+    gate, session = Gate(), nnweave.load(Model(model, x=()), executor="parallel")
+    with pytest.raises(KeyboardInterrupt):
+        session.run(1.0)
+    assert session.run(2.0)["y0"] == 2
 
 
 def test_a_long_job_stops_at_a_checkpoint():
@@ -170,9 +198,10 @@ def test_a_signal_handler_may_close_the_session_during_a_build():
             session.close()
         return contextlib.nullcontext()
 
-    sessions = []
-    sessions.append(nnweave.load(DIGITS.read_bytes(), observers=["profiling"], progress=progress))
-    assert in_time(lambda: sessions[0].run(IMAGES[:2]))["digit"].shape == (2, 10)
+    sessions, model = [], Model(negate, x=(1,))
+    sessions.append(nnweave.load(model, observers=["profiling"], progress=progress))
+    assert in_time(lambda: sessions[0].run(ones(2)))["y0"].tolist() == [-1, -1]
+    assert "closed" in repr(sessions[0])
 
 
 def succeeds_in_a_child(action):
@@ -200,6 +229,20 @@ def test_a_child_forked_during_a_build_builds_for_itself():
         succeeded = succeeds_in_a_child(run)
         gate.opened.set()
     assert succeeded and not building.exception()
+
+
+def test_a_lock_that_a_waiting_thread_has_just_won_is_free_in_a_child():
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(PATIENCE)  # so the other thread cannot go on and mark the lock as held
+    (lock := fork_safe_lock()).acquire()
+    threading.Thread(target=lock.acquire, daemon=True).start()
+    time.sleep(0.01)
+    lock.release()
+    sum(range(10**6))
+    if not (child := os.fork()):
+        os._exit(0 if lock.acquire(blocking=False) else 1)
+    sys.setswitchinterval(interval)
+    assert os.waitpid(child, 0)[1] == 0
 
 
 def test_a_child_forked_during_an_import_can_load(tmp_path, monkeypatch):

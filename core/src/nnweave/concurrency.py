@@ -32,9 +32,9 @@ def fork_safe_lock() -> threading.Lock:
 
 
 def _free_locks() -> None:
+    """`locked` would miss a lock that a waiting thread has won, but not yet marked as held."""
     for lock in _locks:
-        if lock.locked():
-            lock.release()
+        lock._at_fork_reinit()  # type: ignore[attr-defined]
 
 
 def _finish_imports() -> None:
