@@ -5,7 +5,17 @@ import pytest
 
 from nnweave import compose, ops
 from nnweave.errors import ModelError, UnsupportedError
-from nnweave.ir import Bindings, NeedsSpecialization, Origin, apply_rules, rewrite, symbol, verify
+from nnweave.ir import (
+    Bindings,
+    NeedsSpecialization,
+    Origin,
+    Quantization,
+    apply_rules,
+    folding,
+    rewrite,
+    symbol,
+    verify,
+)
 from nnweave.ir.dims import depends_on_data, fresh_symbol
 from nnweave_builtin.kernels import evaluate
 from tests.support.rewriting import Sketch, kinds
@@ -23,6 +33,10 @@ from tests.support.rewriting import Sketch, kinds
         (lambda s: s(ops.Gather(0), s.constant([1]), s.constant(3)), "index 3 is out of range"),
         (lambda s: compose.reshape(s, s.floats(6), (-1, -1)), "other than -1"),
         (lambda s: compose.reshape(s, s.floats(6), (-1, 4)), "number of elements"),
+        (lambda s: compose.reshape(s, s.floats(6), (0, -1)), "number of elements"),
+        (lambda s: s.dims(s.given(np.ones(300, int))), "at most 256 sizes"),
+        (lambda s: s(ops.Gather(0), s.from_dims(s.floats("n2").shape), s.constant(3)), "index 3"),
+        (lambda s: s.given([1], Quantization.of(1, 2**40)), "outside the range of int32"),
         (lambda s: compose.squeeze(s, s.floats(6), [0]), "to be squeezed"),
         (lambda s: compose.split(s, s.floats(7), 0, 2), "to be split"),
     ],
@@ -49,6 +63,18 @@ def test_constants_fold_unless_they_would_claim_much_memory():
     for _ in range(9):
         grown = s(ops.Broadcast((8, *grown.shape)), grown)
     assert grown.data is None
+
+
+def test_folding_is_bounded_in_sum_and_in_work(monkeypatch):
+    monkeypatch.setattr(folding, "MAX_GROWN_BYTES", 4 << 20)
+    s = Sketch()
+    chain = [compose.full(s, (1 << 20,), 2, "int8")]
+    for _ in range(9):
+        chain.append(s(ops.Neg(), chain[-1]))
+    assert sum(value.data is not None for value in chain) == 4
+    image = s.constant(np.zeros((1, 1, 1 << 20, 1), "f"))
+    assert s(ops.Neg(), image).data is not None
+    assert s(ops.MaxPool2D((1, 1 << 19)), image).data is None
 
 
 def test_sizes_pass_through_small_tensors():

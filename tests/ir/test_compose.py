@@ -50,6 +50,10 @@ SHAPES = {
         lambda s, x: compose.expand(s, x, read(s, 2, 1, 3, 1)),
         lambda x: np.stack([x, x]),
     ),
+    "reshape of an empty batch": (
+        lambda s, x: compose.reshape(s, compose.narrow(s, x, 0, 0, 0), (0, -1), True),
+        lambda x: np.zeros((0, 12)),
+    ),
     "crop into the padding": (
         lambda s, x: compose.pad(s, x, [(0, 0), (-4, 2), (0, 0)]),
         lambda x: np.zeros((2, 1, 4)),

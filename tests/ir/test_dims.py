@@ -61,6 +61,15 @@ def test_equal_sizes_compare_equal(left, right):
     assert hash(left) == hash(right)
 
 
+def test_sizes_that_share_their_parts_cost_no_more_than_their_steps():
+    def nested(size):
+        for _ in range(60):
+            size = if_negative(size - M, size + 1, size + 2)
+        return size
+
+    assert nested(N) == nested(symbol("n")) == substitute(nested(symbol("k")), {"k": N})
+
+
 def test_long_products_stay_small():
     names = [f"s{index}" for index in range(40)]
     size = product(symbol(name) + 1 for name in names)

@@ -7,7 +7,7 @@ import pytest
 
 from nnweave import ops
 from nnweave.errors import ExecutionError
-from nnweave.ir import Quantization, fresh_symbol
+from nnweave.ir import Operator, Quantization, fresh_symbol
 from nnweave.ir.types import int8
 from nnweave.testing import RECIPES
 from nnweave_builtin.kernels import evaluate, has_kernel, random_generator
@@ -119,8 +119,14 @@ def test_a_seeded_series_goes_on_and_repeats():
     assert first[0] != first[1]
 
 
+def test_a_huge_window_costs_only_the_taps_that_meet_the_image():
+    s, far = Sketch(), 2**30
+    op = ops.MaxPool2D((1, far + 1), strides=(1, far), pads=((0, 0), (far, far)))
+    assert s.run(s(op, s.given([[[[7.0]]]])))[0].ravel().tolist() == [7, 7]
+
+
 def test_every_operator_has_a_kernel_and_a_conformance_recipe():
-    kinds = {getattr(ops, name) for name in ops.__all__}
+    kinds = {x for x in vars(ops).values() if isinstance(x, type) and issubclass(x, Operator)}
     concrete = {kind for kind in kinds if kinds.isdisjoint(kind.__subclasses__())}
     without_kernel = {kind for kind in concrete if not has_kernel(object.__new__(kind))}
     assert without_kernel == {ops.If, ops.While, ops.Scan, ops.Custom, ops.ReadDims}

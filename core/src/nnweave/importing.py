@@ -24,21 +24,27 @@ class ImportedGraph:
 
 
 class _TracingBuilder(Builder):
-    """Remembers every tensor of the file, also those that fold away or that no output needs."""
+    """Remembers every tensor of the file, also those that fold away or that no output needs.
+
+    It counts nodes as they come, since a few bytes of a file can ask for any number of them.
+    """
 
     def __init__(
-        self, evaluate: Evaluator, stretch: bool, name: str = "", parent: Builder | None = None
+        self, evaluate: Evaluator, limits: Limits, name: str = "", parent: Builder | None = None
     ) -> None:
-        super().__init__(evaluate, Graph(name) if parent else None, parent)
-        self._stretch = stretch
+        super().__init__(evaluate, Graph(name), parent)
+        self._limits = limits
         self.named: dict[str, Value] = {}
 
     def subgraph(self, name: str = "") -> Builder:
-        return _TracingBuilder(self.evaluate, self._stretch, name, self)
+        return _TracingBuilder(self.evaluate, self._limits, name, self)
+
+    def expect(self, count: int) -> None:
+        self._limits.check("nodes", self._root.added + count, "the model")
 
     def add_all(self, op: Operator, *inputs: Value) -> tuple[Value, ...]:
-        if self._stretch:
-            from nnweave.stretching import stretch_operands
+        if self.stretches:
+            from nnweave.compose.stretching import stretch_operands
 
             return super().add_all(op, *stretch_operands(self, op, inputs))
         return super().add_all(op, *inputs)
@@ -69,7 +75,8 @@ def trace(
     """
     from nnweave import ops
 
-    b = _TracingBuilder(evaluate, stretch)
+    b = _TracingBuilder(evaluate, limits)
+    b.stretches = stretch
     inputs = []
     for position, (spec, shape) in enumerate(zip(model.inputs, shapes, strict=True)):
         quant = None if float_io else spec.quantization

@@ -3,9 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from nnweave.ir import Bindings, Node, Origin, TensorType
-
-TRANSFERS = ("Copy", "Export")
+from nnweave.ir import Bindings, Node, Origin, Shape, TensorType
 
 
 @dataclass(frozen=True, eq=False)
@@ -16,11 +14,14 @@ class Work:
     origins: tuple[Origin, ...]
     inputs: tuple[TensorType, ...]
     outputs: tuple[TensorType, ...]
+    operations: tuple[Shape, ...] = ()
+    """Products of sizes, whose sum is the `flops`. A transfer has none."""
 
     @staticmethod
     def of(node: Node) -> "Work":
         inputs, outputs = (tuple(v.type for v in side) for side in (node.inputs, node.outputs))
-        return Work(node.op.kind, node.origins, inputs, outputs)
+        operations = (factors,) if (factors := node.flops) else tuple(y.shape for y in outputs)
+        return Work(node.op.kind, node.origins, inputs, outputs, operations)
 
     @property
     def key(self) -> str:
@@ -31,30 +32,18 @@ class Work:
         return sum(bytes_of(type_, sizes) for type_ in (*self.inputs, *self.outputs))
 
     def flops(self, sizes: Bindings) -> int:
-        """Two for a multiply-add; for other operators, one for each element of the result."""
-        if self.kind in TRANSFERS:
-            return 0
-        results = sum(math.prod(_shape(type_, sizes)) for type_ in self.outputs)
-        if self.kind == "MatMul":
-            return 2 * results * _shape(self.inputs[0], sizes)[-1]
-        if self.kind not in ("FullyConnected", "Conv2D", "ConvTranspose2D"):
-            return results
-        weights = _shape(self.inputs[1], sizes)
-        if self.kind == "ConvTranspose2D":
-            return 2 * math.prod(_shape(self.inputs[0], sizes)[:-1]) * math.prod(weights)
-        return 2 * results * math.prod(weights[1:])
+        """Two for a multiply-add, one for a pool's tap, else one for each element of a result."""
+        return sum(_product(factors, sizes) for factors in self.operations)
 
     def amount(self, sizes: Bindings) -> int:
         return self.flops(sizes) + self.bytes(sizes)
 
 
 def bytes_of(type_: TensorType, sizes: Bindings) -> int:
-    return math.prod(_shape(type_, sizes)) * type_.dtype.itemsize
+    return _product(type_.shape, sizes) * type_.dtype.itemsize
 
 
-def _shape(type_: TensorType, sizes: Bindings) -> list[int]:
+def _product(dims: Shape, sizes: Bindings) -> int:
     """A size that is not known yet counts as 1."""
     known = sizes.values.keys()
-    return [
-        sizes(dim) if isinstance(dim, int) or dim.symbols <= known else 1 for dim in type_.shape
-    ]
+    return math.prod(sizes(dim) for dim in dims if isinstance(dim, int) or dim.symbols <= known)

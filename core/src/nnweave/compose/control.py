@@ -10,10 +10,21 @@ from typing import TypeAlias
 from nnweave import ops
 from nnweave.compose.counting import count_trips
 from nnweave.compose.shapes import squeeze, unsqueeze
-from nnweave.compose.slicing import stack
+from nnweave.compose.slicing import flip, stack
 from nnweave.errors import UnsupportedError
-from nnweave.ir import Builder, Dim, Expr, Graph, TensorType, Value, fresh_symbol, require
+from nnweave.ir import (
+    Builder,
+    Dim,
+    Expr,
+    Graph,
+    TensorType,
+    Value,
+    fresh_symbol,
+    require,
+    require_equal,
+)
 from nnweave.ir.dims import symbols_of
+from nnweave.ops.control import keeps_sizes
 
 Values: TypeAlias = Sequence[Value]
 Branch: TypeAlias = Callable[[Builder], Values]
@@ -49,9 +60,35 @@ def scan(
         inner, before, [inner.input(x.type.with_shape(x.shape[1:])) for x in scanned]
     )
     require(len(after) == len(before), f"{len(before)} tensors are carried, not {len(after)}")
-    op = ops.Scan(inner.finish([*after, *rows]), steps, len(carried), len(scanned), reverse)
-    results = list(b.add_all(op, *carried, *scanned, *inner.captured))
-    return results[: len(carried)], results[len(carried) :]
+    graph = inner.finish([*after, *rows])
+    if not keeps_sizes(graph):
+        return _scan_as_loop(b, body, carried, scanned, steps, reverse)
+    op = ops.Scan(graph, steps, len(carried), len(scanned), reverse)
+    return _carried_and_stacked(b.add_all(op, *carried, *scanned, *inner.captured), carried)
+
+
+def _scan_as_loop(
+    b: Builder, body: ScanBody, carried: Values, scanned: Values, steps: Dim, reverse: bool
+) -> tuple[list[Value], list[Value]]:
+    """For a body whose data decides sizes, which only a `While` can follow."""
+    with b.guarding():
+        for x in scanned:
+            require_equal(x.shape[0], steps, "the number of rows of {}", x.shape)
+    flipped = [0] if reverse else []
+    scanned, start, end = [flip(b, x, flipped) for x in scanned], b.from_dims(0), b.from_dims(steps)
+
+    def turn(b: Builder, values: list[Value]) -> tuple[Value, Values, Values]:
+        index, *before = values
+        after, rows = body(b, before, [b.add(ops.Gather(0), x, index) for x in scanned])
+        index = b.add(ops.Add(), index, b.from_dims(1))
+        return b.add(ops.Less(), index, end), [index, *after], rows
+
+    last, stacked = while_(b, b.add(ops.Less(), start, end), turn, [start, *carried])
+    return last[1:], [flip(b, rows, flipped) for rows in stacked]
+
+
+def _carried_and_stacked(results: Values, carried: Values) -> tuple[list[Value], list[Value]]:
+    return list(results[: len(carried)]), list(results[len(carried) :])
 
 
 def if_(b: Builder, condition: Value, then: Branch, otherwise: Branch) -> list[Value]:
@@ -60,10 +97,8 @@ def if_(b: Builder, condition: Value, then: Branch, otherwise: Branch) -> list[V
         require(known.size == 1, f"the condition must be one boolean, but is {condition}")
         return list((then if known.item() else otherwise)(b))
     builders = b.subgraph("then"), b.subgraph("otherwise")
-    first, second = (
-        builders[0].finish(then(builders[0])),
-        builders[1].finish(otherwise(builders[1])),
-    )
+    first = builders[0].finish(then(builders[0]))
+    second = builders[1].finish(otherwise(builders[1]))
     operands = list(dict.fromkeys(builders[0].captured + builders[1].captured))
     for inner in builders:
         own = dict(zip(inner.captured, inner.graph.inputs, strict=True))
@@ -105,13 +140,12 @@ def while_(
             graph.set_outputs(graph.outputs[1:])
             graph.prune()
             results = b.add_all(ops.Scan(graph, trips, len(carried), 0), *carried, *inner.captured)
-            return list(results[: len(carried)]), list(results[len(carried) :])
+            return _carried_and_stacked(results, carried)
         if not is_steady and isinstance(trips, int) and _can_unroll(graph, trips):
             return _unrolled(b, body, carried, trips)
     types += _stacked_types(graph, rows, free)
     op = ops.While(graph, len(rows), results=tuple(types), free=tuple(free))
-    results = b.add_all(op, condition, *carried, *inner.captured)
-    return list(results[: len(carried)]), list(results[len(carried) :])
+    return _carried_and_stacked(b.add_all(op, condition, *carried, *inner.captured), carried)
 
 
 def _without_invariants(
@@ -160,14 +194,14 @@ def _covering(
 ) -> list[TensorType]:
     """`types`, with a new symbol in `free` for each size that `values` may not share."""
     require(len(types) == len(values), f"{subject} give {len(types)} and {len(values)} tensors")
-    covering = []
+    covering, already = [], set(free)
     for type_, value in zip(types, values, strict=True):
         if (type_.dtype, type_.rank) != (value.dtype, value.rank):
             raise UnsupportedError(
                 f"{subject} must agree in type and rank, but give {type_} and {value.type}"
             )
         dims = zip(type_.shape, value.shape, strict=True)
-        shape = [dim if dim == other or dim in free else _new_free(free) for dim, other in dims]
+        shape = [dim if dim == other or dim in already else _new_free(free) for dim, other in dims]
         covering.append(type_.with_shape(shape))
     return covering
 

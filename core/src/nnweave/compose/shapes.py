@@ -4,15 +4,18 @@ from collections.abc import Iterable, Sequence
 from itertools import repeat
 
 from nnweave import ops
+from nnweave.compose.stretching import common_size, stretch
+from nnweave.errors import ModelError
 from nnweave.ir import Builder, Dim, Expr, Value, require, require_at_least, require_equal
-from nnweave.ir.dims import depends_on_data, if_equal, if_negative, product
+from nnweave.ir.dims import depends_on_data, if_equal, if_negative, product, total
 from nnweave.ir.guards import presume_at_least
 from nnweave.ops.checks import broadcast
 
 
 def axis_index(axis: int, rank: int) -> int:
     """An axis that may count from the end, as one that does not."""
-    require(-rank <= axis < rank, f"a tensor of rank {rank} has no axis {axis}")
+    if not -rank <= axis < rank:
+        raise ModelError(f"a tensor of rank {rank} has no axis {axis}")
     return int(axis) % rank
 
 
@@ -28,12 +31,13 @@ def as_dim(dim: Dim) -> Dim:
 
 def marks_unknown(b: Builder, dims: Sequence[Dim]) -> list[Dim]:
     """For each size, something negative if it is the one -1, which data may decide."""
+    shape = tuple(dims)
     with b.guarding():
         marks = [0 if presume_at_least(dim, 0, "a size") else dim for dim in dims]
         for mark in marks:
-            require_at_least(mark, -1, f"each size in {list(dims)}")
-        given = sum(if_negative(mark, 0, 1) for mark in marks)
-        require_at_least(given, len(dims) - 1, f"in {list(dims)}, the count of sizes other than -1")
+            require_at_least(mark, -1, "each size in {}", shape)
+        given = total(if_negative(mark, 0, 1) for mark in marks)
+        require_at_least(given, len(dims) - 1, "in {}, the count of sizes other than -1", shape)
     return marks
 
 
@@ -46,7 +50,10 @@ def reshape(b: Builder, x: Value, shape: Iterable[Dim], zero_copies: bool = Fals
             if dim != old and not presume_at_least(dim, 1, "a reshaped size"):
                 dims[axis] = if_equal(dim, 0, old, dim)
     if any(mark != 0 for mark in marks):
-        unknown = x.type.size // product(map(if_negative, marks, repeat(1), dims))
+        # Beside a size of 0 any would do; leaving the zeros out keeps the rows of an empty batch.
+        given = list(map(if_negative, marks, repeat(1), dims))
+        size = product(filter(None, x.shape)) if 0 in given else x.type.size
+        unknown = size // product(filter(None, given))
         dims = list(map(if_negative, marks, repeat(unknown), dims))
     return reshape_to(b, x, dims)
 
@@ -69,7 +76,7 @@ def squeeze(b: Builder, x: Value, axes: Iterable[int] | None = None) -> Value:
     dropped = axis_indices(axes, x.rank)
     with b.guarding():
         for axis in dropped:
-            require_equal(x.shape[axis], 1, f"to be squeezed, axis {axis} of {list(x.shape)}")
+            require_equal(x.shape[axis], 1, f"to be squeezed, axis {axis} of {{}}", x.shape)
     return reshape_to(b, x, (dim for axis, dim in enumerate(x.shape) if axis not in dropped))
 
 
@@ -111,9 +118,12 @@ def expand(b: Builder, x: Value, shape: Iterable[Dim]) -> Value:
     with b.guarding():
         for axis in range(-min(x.rank, len(dims)), 0):
             own, wanted = x.shape[axis], dims[axis]
-            if own not in (1, wanted) and depends_on_data(wanted):
-                require_equal(if_equal(wanted, 1, own, wanted), own, f"to expand {x}, a size")
-                dims[axis] = own
+            if b.stretches and (size := common_size([own, wanted])) is not None:
+                x, own = stretch(b, x, axis, size), size
+            elif own in (1, wanted) or not depends_on_data(wanted):
+                continue
+            require_equal(if_equal(wanted, 1, own, wanted), own, "to expand {}, a size", x.shape)
+            dims[axis] = own
         target = broadcast(x.shape, tuple(dims))
     return x if target == x.shape else b.add(ops.Broadcast(target), x)
 

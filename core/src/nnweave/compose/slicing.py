@@ -14,7 +14,15 @@ from nnweave.ir import (
     require_at_least,
     require_equal,
 )
-from nnweave.ir.dims import MAX_EXTENT, ceil_div, depends_on_data, if_negative, maximum, minimum
+from nnweave.ir.dims import (
+    MAX_EXTENT,
+    ceil_div,
+    depends_on_data,
+    if_negative,
+    maximum,
+    minimum,
+    total,
+)
 from nnweave.ir.guards import presume_at_least
 from nnweave.ops.movement import PadMode
 
@@ -27,7 +35,9 @@ def cut(b: Builder, x: Value, spans: Mapping[int, tuple[Dim, Dim, int]]) -> Valu
     whole: list[tuple[Dim, Dim, int]] = [(0, dim, 1) for dim in x.shape]
     chosen = list(whole)
     for axis, (start, size, step) in spans.items():
-        chosen[axis_index(axis, x.rank)] = as_dim(start), as_dim(size), 1 if size == 1 else step
+        # A step past any axis reaches no second element, however large it is.
+        step = 1 if size == 1 else min(max(step, -MAX_EXTENT), MAX_EXTENT)
+        chosen[axis_index(axis, x.rank)] = as_dim(start), as_dim(size), step
     if chosen == whole:
         return x
     starts, sizes, steps = zip(*chosen, strict=True)
@@ -103,17 +113,18 @@ def flip(b: Builder, x: Value, axes: Iterable[int]) -> Value:
 
 def split(b: Builder, x: Value, axis: int, sizes: int | Sequence[Dim]) -> list[Value]:
     """Parts of these sizes, of which one may be -1, or this number of equal parts."""
-    total = x.shape[axis_index(axis, x.rank)]
+    whole = x.shape[axis_index(axis, x.rank)]
     if isinstance(sizes, int):
         require(sizes > 0, f"the number of parts must be positive, but is {sizes}")
-        dims: Sequence[Dim] = [total // sizes] * sizes
+        b.expect(sizes)
+        dims: Sequence[Dim] = [whole // sizes] * sizes
     else:
         dims = list(map(as_dim, sizes))
         marks = marks_unknown(b, dims)
-        rest = total - sum(map(if_negative, marks, itertools.repeat(0), dims))
+        rest = whole - total(map(if_negative, marks, itertools.repeat(0), dims))
         dims = list(map(if_negative, marks, itertools.repeat(rest), dims))
     with b.guarding():
-        require_equal(total, sum(dims), f"to be split into {list(dims)}, axis {axis}")
+        require_equal(whole, total(dims), f"to be split into {{}}, axis {axis}", tuple(dims))
     starts = itertools.accumulate(dims, initial=0)
     return [narrow(b, x, axis, start, size) for start, size in zip(starts, dims, strict=False)]
 
@@ -122,6 +133,7 @@ def unstack(b: Builder, x: Value, axis: int) -> list[Value]:
     count = x.shape[axis_index(axis, x.rank)]
     if not isinstance(count, int):
         raise NeedsSpecialization(sizes=True)
+    b.expect(count)
     return [take(b, x, axis, index) for index in range(count)]
 
 

@@ -85,6 +85,8 @@ def _convolve(
     # What each tap along the first axis reads becomes more channels of its group.
     require(groups > 0, f"the number of groups must be positive, but is {groups}")
     taps = w.type.static_shape[1]
+    require(taps > 0, f"the filter {w} must have a tap on each axis")
+    b.expect(taps)
     planes = (_planes_read if kind is ops.Conv2D else _planes_spread)(b, x, taps, window)
     grouped = [reshape_to(b, p, (*p.shape[:-1], groups, p.shape[-1] // groups)) for p in planes]
     x = reshape_to(b, concat(b, grouped, -1), (*planes[0].shape[:-1], taps * x.shape[-1]))

@@ -1,7 +1,8 @@
 """The graph IR that all formats load into and all backends read."""
 
-from nnweave.ir.builder import Builder, Evaluator, NeedsSpecialization
+from nnweave.ir.builder import Builder, NeedsSpecialization
 from nnweave.ir.dims import Bindings, Dim, Expr, Shape, fresh_symbol, symbol
+from nnweave.ir.folding import Evaluator
 from nnweave.ir.graph import Graph, Label, Node, Origin, State, Value
 from nnweave.ir.guards import Guard, require, require_at_least, require_equal
 from nnweave.ir.operator import Operator, operator

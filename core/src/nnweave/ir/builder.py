@@ -5,27 +5,26 @@ The operators are imported where they are used, since loading a cached model nee
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from nnweave.errors import ExecutionError, ModelError, UnsupportedError
-from nnweave.ir.dims import Dim, Expr, Shape, fresh_symbol, is_fresh, static
+from nnweave.errors import ModelError, UnsupportedError
+from nnweave.ir.dims import Dim, Expr, Shape, fresh_symbol, is_fresh
+from nnweave.ir.folding import Evaluator, Folder
 from nnweave.ir.graph import Graph, Label, Node, Origin, State, Value
 from nnweave.ir.guards import recording, require
 from nnweave.ir.operator import Operator
 from nnweave.ir.types import Array, Quantization, TensorType, int64
 from nnweave.ir.verify import check_type, infer
 
-Evaluator: TypeAlias = Callable[[Node, Sequence[Array]], Sequence[Array]]
-"""Computes a node with static shapes; the reference backend provides it."""
-
 MAX_PINNED_ELEMENTS = 16
-FOLD_ALLOWANCE_BYTES = 1 << 20
-MAX_GROWN_BYTES = 1 << 28
+MAX_SIZES = 16_384
+"""In one tensor. Splits have the most, with one for each part."""
+MAX_READ_SIZES = 256
+"""If data decides them. Each part of a split then starts at a sum of all before it."""
 
 
 class NeedsSpecialization(Exception):
@@ -45,11 +44,19 @@ class Builder:
         self.evaluate = evaluate
         self.graph = graph or Graph()
         self._parent = parent
+        self._root: Builder = parent._root if parent else self
+        self.stretches: bool = parent.stretches if parent else False
+        """Whether a size that depends on data may be 1 and broadcast, which costs a gather."""
+        self.added = 0
+        """In the outermost builder: all nodes so far, with those of bodies that were given up."""
         self.origins: tuple[Origin, ...] = parent.origins if parent else ()
+        self.folder: Folder = parent.folder if parent else Folder(evaluate)
         self._states: dict[str, tuple[State, Value]] = {}
         self._updates: dict[str, Value] = {}
         self._captures: dict[Value, Value] = {}
         self._locals: set[Value] = set()
+        self._from_data: set[tuple[Value, bool]] = set()
+        """What `try_known` has found to depend on data, with its argument `floats`."""
         self._read_from: dict[str, tuple[Builder, Value]] = parent._read_from if parent else {}
 
     @contextmanager
@@ -89,6 +96,7 @@ class Builder:
         type_ = TensorType(array.dtype, array.shape, quant)
         check_type(type_)
         value = Value(type_, array)
+        self.folder.credit(array)
         if self._parent:
             self._locals.add(value)
         return value
@@ -107,26 +115,28 @@ class Builder:
         if (folded := self.fold(node)) is not None:
             node.detach()
             return folded
+        self.expect(1)
+        self._root.added += 1
         self.graph.nodes.append(node)
         self._locals.update(node.outputs)
         return node.outputs
 
+    def expect(self, count: int) -> None:
+        """Announce that many more nodes, so that a count past the limit is refused at once."""
+
     def fold(self, node: Node) -> tuple[Value, ...] | None:
         """The node's outputs as constants or sizes, if they can be known now."""
-        from nnweave.ir.dim_folding import fold_dims
-
         if not (node.op.folds and node.op.pure) or node.op.binds:
             return None
         arrays = [value.data for value in node.inputs if value.data is not None]
-        if len(arrays) == len(node.inputs) and not node.symbols:
-            if sum(static(value.type.nbytes for value in node.outputs)) > _allowance(arrays):
-                return None
-            try:
-                results = self.evaluate(node, arrays)
-            except ExecutionError as error:
-                raise ModelError(str(error)) from error
-            return tuple(map(Value, (value.type for value in node.outputs), results))
-        dims = fold_dims(node, self.evaluate)
+        if len(arrays) == len(node.inputs):
+            return None if node.symbols else self.folder.fold(node, arrays)
+        if any(value.data is None and value.operands for value in node.inputs):
+            return None  # sizes are made from attributes alone
+        from nnweave.ir.dim_folding import fold_dims
+
+        with self.guarding():
+            dims = fold_dims(node, self.evaluate)
         return None if dims is None else (self.from_dims(dims, node.output.dtype),)
 
     def label(self, value: Value, name: str) -> Value:
@@ -152,11 +162,13 @@ class Builder:
         from nnweave.ops import ReadDims
 
         require(value.dtype.kind in "iu", f"sizes must be integers, but are {value}")
-        if (known := known_dims(value, limit=None)) is not None:
-            return tuple(known.flat)
         count = value.type.size
         if isinstance(count, Expr):
             raise NeedsSpecialization(sizes=True)
+        if (known := known_dims(value, MAX_SIZES)) is not None:
+            return tuple(known.flat)
+        if count > (most := MAX_READ_SIZES if value.data is None else MAX_SIZES):
+            raise UnsupportedError(f"{value} must hold at most {most:,} sizes")
         limits = np.iinfo(value.dtype)
         symbols = tuple(fresh_symbol(limits.min, limits.max) for _ in range(count))
         self.add_all(ReadDims(symbols), value)
@@ -173,29 +185,26 @@ class Builder:
         if value.data is not None:
             return value.data
         inputs, sizes = set(), False
-        pending, seen = [(self, value)], set()
+        readers: dict[Value, Value | None] = {}
+        pending: list[tuple[Builder, Value, Value | None]] = [(self, value, None)]
         while pending:
-            scope, current = pending.pop()
-            if current.data is not None or current in seen:
+            scope, current, reader = pending.pop()
+            if current.data is not None or current in readers:
                 continue
-            seen.add(current)
+            readers[current] = reader
             while scope._parent and current not in scope._locals:
                 scope = scope._parent
-            if node := current.producer:
-                if not node.op.pure or node.op.binds:
-                    return None
-                sizes |= bool(node.symbols)
-                pending += [(scope, operand) for operand in node.inputs]
-                for name in filter(is_fresh, node.symbols):
-                    if name not in self._read_from:
-                        return None
-                    pending.append(self._read_from[name])
-            elif scope._parent and (outer := scope._outer_value(current)):
-                pending.append((scope._parent, outer))
-            elif not scope._parent and current in scope.graph.inputs and _can_pin(current, floats):
+            sizes |= bool(current.producer and current.producer.symbols)
+            if not scope._parent and _can_pin(current, floats) and current in scope.graph.inputs:
                 inputs.add(scope.graph.inputs.index(current))
-            else:
+            elif (current, floats) in self._from_data or (found := scope._sources(current)) is None:
+                path: Value | None = current
+                while path:
+                    self._from_data.add((path, floats))
+                    path = readers[path]
                 return None
+            else:
+                pending += [(owner, source, current) for owner, source in found]
         sizes &= any(not value.type.is_static for value in self._root.graph.inputs)
         if inputs or sizes:
             raise NeedsSpecialization(frozenset(inputs), sizes)
@@ -254,20 +263,22 @@ class Builder:
         graph.prune()
         return graph
 
-    @property
-    def _root(self) -> Builder:
-        return self._parent._root if self._parent else self
-
-    def _outer_value(self, inner: Value) -> Value | None:
-        return next((outer for outer, value in self._captures.items() if value is inner), None)
-
-
-def _allowance(operands: Sequence[Array]) -> int:
-    """The bytes that a folded result may take, so that a small file cannot claim much memory."""
-    sizes = [array.nbytes for array in operands]
-    return max([min(FOLD_ALLOWANCE_BYTES + 8 * sum(sizes), MAX_GROWN_BYTES), *sizes])
+    def _sources(self, value: Value) -> list[tuple[Builder, Value]] | None:
+        """The tensors that decide a value of this graph; `None` if more than tensors do."""
+        if not (node := value.producer):
+            outer = [outer for outer, inner in self._captures.items() if inner is value]
+            return [(self._parent, outer[0])] if self._parent and outer else None
+        names = list(filter(is_fresh, node.symbols))
+        if not node.op.pure or node.op.binds or any(n not in self._read_from for n in names):
+            return None
+        return [
+            *((self, operand) for operand in node.inputs),
+            *map(self._read_from.__getitem__, names),
+        ]
 
 
 def _can_pin(value: Value, floats: bool) -> bool:
+    if value.producer:
+        return False
     size, kinds = value.type.size, "biuf" if floats else "biu"
     return value.dtype.kind in kinds and isinstance(size, int) and size <= MAX_PINNED_ELEMENTS

@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import reduce
 
 import numpy as np
 
 from nnweave import ops
-from nnweave.ir.dims import Dim, bounds, if_negative, maximum, minimum
+from nnweave.errors import ExecutionError, ModelError
+from nnweave.ir.dims import Dim, bounds, depends_on_data, if_negative, maximum, minimum
+from nnweave.ir.folding import MAX_RANK, Evaluator
 from nnweave.ir.graph import Node, Value
+from nnweave.ir.guards import require_at_least
 from nnweave.ir.operator import Operator
-from nnweave.ir.types import Array, TensorType, int32, int64
+from nnweave.ir.types import Array, DType, TensorType, int32, int64
 
 MAX_ELEMENTS = 64
 
@@ -67,13 +70,13 @@ _REDUCTIONS: dict[type[Operator], type[Operator]] = {
 _MOVES = (ops.Reshape, ops.Transpose, ops.Slice, ops.Concat, ops.Broadcast, ops.Gather)
 
 
-def known_dims(value: Value, limit: int | None = MAX_ELEMENTS) -> Array | None:
+def known_dims(value: Value, limit: int = MAX_ELEMENTS) -> Array | None:
     """The elements of a tensor of sizes, as an object array of dimensions."""
     if isinstance(value.op, ops.DimValues):
         return np.array(value.op.values, object).reshape(value.op.shape)
     if value.data is None or value.dtype.kind not in "biu" or value.quant:
         return None
-    return value.data.astype(object) if limit is None or value.data.size <= limit else None
+    return value.data.astype(object) if value.data.size <= limit else None
 
 
 def partly_known_dims(value: Value, depth: int = 8) -> list[Dim | None]:
@@ -81,16 +84,34 @@ def partly_known_dims(value: Value, depth: int = 8) -> list[Dim | None]:
     if (known := known_dims(value)) is not None:
         return list(known.flat)
     keeps_order = value.op == ops.Concat(0) or isinstance(value.op, ops.Reshape | ops.Cast)
-    parts = value.operands if keeps_order and depth else ()
+    parts = value.operands if keeps_order and depth and value.type.size != 0 else ()
     if parts and all(p.dtype in (int32, int64) and p.type.is_static for p in (value, *parts)):
         return [dim for part in parts for dim in partly_known_dims(part, depth - 1)]
     return [None] * math.prod(value.type.static_shape)
 
 
-def fold_dims(
-    node: Node, evaluate: Callable[[Node, Sequence[Array]], Sequence[Array]]
-) -> Array | None:
+def fold_dims(node: Node, evaluate: Evaluator) -> Array | None:
     """The node's result as dimensions, if its inputs are sizes and its operator is simple."""
+    dims = _compute(node, evaluate)
+    return dims if dims is not None and _presume_in_range(dims, node.output.dtype) else None
+
+
+def _presume_in_range(dims: Array, dtype: DType) -> bool:
+    """Tensors wrap around, and dimensions do not. Sizes that data decides are taken on trust."""
+    if dtype.kind == "b":
+        return True
+    limits = np.iinfo(dtype)
+    least, most = limits.min, limits.max
+    risky = [dim for dim in dims.flat if bounds(dim)[0] < least or bounds(dim)[1] > most]
+    margins = [m for dim in risky if not depends_on_data(dim) for m in (dim - least, most - dim)]
+    if any(bounds(margin)[1] < 0 for margin in margins):
+        return False
+    for margin in margins:
+        require_at_least(margin, 0, f"the room that {dtype} leaves a computed size")
+    return True
+
+
+def _compute(node: Node, evaluate: Evaluator) -> Array | None:
     if not any(isinstance(value.op, ops.DimValues) for value in node.inputs) or node.symbols:
         return None
     operands = [dims for value in node.inputs if (dims := known_dims(value)) is not None]
@@ -99,7 +120,7 @@ def fold_dims(
     if any(math.inf in map(abs, bounds(dim)) for dims in operands for dim in dims.flat):
         return None  # as tensors, sizes that are squared again and again at least wrap around
     op, result = node.op, node.output.type
-    if np.prod(result.static_shape, dtype=float) > MAX_ELEMENTS:
+    if math.prod(filter(None, result.static_shape)) > MAX_ELEMENTS or result.rank > MAX_RANK:
         return None
     if isinstance(op, ops.Cast):
         return operands[0] if op.dtype.kind == "i" and op.dtype.itemsize >= 4 else None
@@ -116,9 +137,7 @@ def fold_dims(
     return None
 
 
-def _move(
-    node: Node, operands: list[Array], evaluate: Callable[[Node, Sequence[Array]], Sequence[Array]]
-) -> Array | None:
+def _move(node: Node, operands: list[Array], evaluate: Evaluator) -> Array | None:
     """Run the operator on the elements' positions, and pick the elements by the result."""
     moved = operands[:1] if isinstance(node.op, ops.Gather) else operands
     indices = [value.data for value in node.inputs[len(moved) :] if value.data is not None]
@@ -130,5 +149,10 @@ def _move(
     ]
     arrays += indices
     inputs = [Value(TensorType(array.dtype, array.shape)) for array in arrays]
-    (positions,) = evaluate(Node(node.op, inputs, [TensorType(int64, node.output.shape)]), arrays)
+    try:
+        (positions,) = evaluate(
+            Node(node.op, inputs, [TensorType(int64, node.output.shape)]), arrays
+        )
+    except ExecutionError as error:
+        raise ModelError(str(error)) from error
     return np.array(np.concatenate([array.ravel() for array in moved])[positions], object)

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
-from nnweave.ir.dims import Shape, symbols_of
+from nnweave.concurrency import cached_property
+from nnweave.ir.dims import Expr, Shape, symbols_of
 from nnweave.ir.guards import Guard
 from nnweave.ir.operator import Operator
 from nnweave.ir.types import Array, DType, Quantization, TensorType
@@ -44,7 +45,8 @@ class Value:
     type: TensorType
     data: Array | None = None
     producer: Node | None = None
-    users: dict[Node, None] = field(default_factory=dict)
+    users: dict[Node, list[int]] = field(default_factory=dict)
+    """The nodes that read it, each with its places among their inputs."""
     labels: list[Label] = field(default_factory=list)
     is_output: bool = False
 
@@ -98,11 +100,16 @@ class Node:
         origins: tuple[Origin, ...] = (),
     ) -> None:
         self.op = op
-        self.inputs = tuple(inputs)
+        self._inputs = list(inputs)
         self.outputs = tuple(Value(type_, producer=self) for type_ in output_types)
         self.origins = origins
-        for value in inputs:
-            value.users[self] = None
+        for place, value in enumerate(inputs):
+            value.users.setdefault(self, []).append(place)
+
+    @cached_property
+    def inputs(self) -> tuple[Value, ...]:
+        """Made when asked for, so that replacing each of many inputs takes linear time."""
+        return tuple(self._inputs)
 
     @property
     def output(self) -> Value:
@@ -110,8 +117,13 @@ class Node:
         return output
 
     @property
-    def subgraphs(self) -> tuple[Graph, ...]:
-        return tuple(graph for graph in vars(self.op).values() if isinstance(graph, Graph))
+    def subgraphs(self) -> list[Graph]:
+        return [graph for graph in vars(self.op).values() if isinstance(graph, Graph)]
+
+    @property
+    def flops(self) -> Shape | None:
+        """See `Operator.flops`."""
+        return self.op.flops(*([v.shape for v in side] for side in (self.inputs, self.outputs)))
 
     @property
     def symbols(self) -> frozenset[str]:
@@ -121,7 +133,10 @@ class Node:
 
     @property
     def is_used(self) -> bool:
-        return any(value.users or value.is_output for value in self.outputs)
+        for value in self.outputs:  # noqa: SIM110, as `any` is three times slower, in the hot loop
+            if value.users or value.is_output:
+                return True
+        return False
 
     def detach(self) -> None:
         """Stop being a user of the inputs."""
@@ -186,12 +201,11 @@ class Graph:
 
     def replace_uses(self, old: Value, new: Value) -> None:
         """Make whatever reads `old` read `new`, which must hold the same numbers."""
-        for user in old.users:
-            inputs, place = list(user.inputs), 0
-            for _ in range(inputs.count(old)):
-                inputs[place := inputs.index(old, place)] = new
-            user.inputs = tuple(inputs)
-            new.users[user] = None
+        for user, places in old.users.items():
+            for place in places:
+                user._inputs[place] = new
+            vars(user).pop("inputs", None)
+            new.users.setdefault(user, []).extend(places)
         new.labels += old.labels
         old.users, old.labels = {}, []
         if old.is_output:
@@ -210,14 +224,15 @@ class Graph:
     def prune(self) -> None:
         """Drop the nodes that no output depends on."""
         self._places = {}
-        symbols = set(symbols_of(dim for value in self.outputs for dim in value.shape))
         has_binders = any(node.op.binds for node in self.nodes)
+        needed = _NeededSymbols(self.guards if has_binders else ())
+        needed.add(symbols_of(dim for value in self.outputs for dim in value.shape))
         kept = []
         for node in reversed(self.nodes):
-            if node.is_used or symbols_of(node.op.binds) & symbols:
+            if node.is_used or not needed.names.isdisjoint(symbols_of(node.op.binds)):
                 kept.append(node)
                 if has_binders:
-                    symbols |= node.symbols
+                    needed.add(node.symbols)
             else:
                 node.detach()
         self.nodes = kept[::-1]
@@ -272,3 +287,23 @@ class Graph:
             lines.append(f"  {define(node.outputs)} = {node.op} {', '.join(map(use, node.inputs))}")
             lines += [f"    {line}" for graph in node.subgraphs for line in str(graph).splitlines()]
         return "\n".join([*lines, f"  return {', '.join(map(use, self.outputs))}"])
+
+
+class _NeededSymbols:
+    """Where one size stands for another that is only assumed equal, both must be bound to check."""
+
+    def __init__(self, guards: Iterable[Guard]) -> None:
+        self.names: set[str] = set()
+        self._ties: dict[str, list[set[str]]] = {}
+        for guard in guards:
+            if guard.exact and isinstance(guard.left, Expr) and isinstance(guard.right, Expr):
+                for name in (tied := set(guard.symbols)):
+                    self._ties.setdefault(name, []).append(tied)
+
+    def add(self, names: Iterable[str]) -> None:
+        pending = list(names)
+        for name in pending:
+            self.names.add(name)
+            for tied in self._ties.pop(name, ()):
+                pending += tied
+                tied.clear()

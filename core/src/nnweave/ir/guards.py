@@ -2,6 +2,9 @@
 
 A demand that fails for certain raises at once. One that depends on symbols is assumed and
 recorded as a guard on the graph, to be checked for each new set of sizes.
+
+A subject may have a `{}` for each of the shapes that follow it. They are written out only on a
+failure, with the sizes of that run in place of their formulas.
 """
 
 from collections.abc import Iterator
@@ -10,7 +13,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 
 from nnweave.errors import ModelError
-from nnweave.ir.dims import Bindings, Dim, Expr, bounds, depends_on_data, symbols_of
+from nnweave.ir.dims import Bindings, Dim, Expr, Shape, bounds, depends_on_data, symbols_of
 
 MAX_PRESUMED = 8
 
@@ -23,6 +26,7 @@ class Guard:
     right: Dim
     exact: bool
     subject: str = field(compare=False)
+    shapes: tuple[Shape, ...] = field(default=(), compare=False)
 
     @property
     def symbols(self) -> frozenset[str]:
@@ -33,8 +37,13 @@ class Guard:
         return left == right if self.exact else left >= right
 
     def complaint(self, sizes: Bindings | None = None) -> str:
-        left, right = sizes.shape((self.left, self.right)) if sizes else (self.left, self.right)
-        return f"{self.subject} must be {'' if self.exact else 'at least '}{right}, but is {left}"
+        def shown(dim: Dim) -> Dim:
+            return sizes(dim) if sizes and symbols_of([dim]) <= sizes.values.keys() else dim
+
+        shapes = [list(map(shown, shape)) for shape in self.shapes]
+        subject = self.subject.format(*shapes) if shapes else self.subject
+        relation = "be" if self.exact else "be at least"
+        return f"{subject} must {relation} {shown(self.right)}, but is {shown(self.left)}"
 
 
 _recorded: ContextVar[list[Guard]] = ContextVar("guards")
@@ -56,21 +65,21 @@ def require(condition: object, complaint: str) -> None:
         raise ModelError(complaint)
 
 
-def require_equal(found: Dim, expected: Dim, subject: str) -> Dim:
+def require_equal(found: Dim, expected: Dim, subject: str, *shapes: Shape) -> Dim:
     """Demand that two sizes agree, and return the simpler one."""
     if found == expected:
         return found
     low, high = bounds(found - expected)
-    _assume(Guard(found, expected, True, subject), possible=low <= 0 <= high)
+    _assume(Guard(found, expected, True, subject, shapes), possible=low <= 0 <= high)
     return min(expected, found, key=lambda dim: (isinstance(dim, Expr), len(str(dim))))
 
 
-def require_at_least(found: Dim, least: Dim, subject: str) -> None:
+def require_at_least(found: Dim, least: Dim, subject: str, *shapes: Shape) -> None:
     if bounds(found)[0] >= bounds(least)[1]:
         return
     low, high = bounds(found - least)
     if low < 0:
-        _assume(Guard(found, least, False, subject), possible=high >= 0)
+        _assume(Guard(found, least, False, subject, shapes), possible=high >= 0)
 
 
 def presume_at_least(found: Dim, least: int, subject: str) -> bool:

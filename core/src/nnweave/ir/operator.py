@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, ClassVar, Self, TypeVar, dataclass_transform
 
-from nnweave.ir.dims import Bindings, Expr
+from nnweave.ir.dims import Bindings, Expr, Shape
 from nnweave.ir.types import TensorType
 
 _T = TypeVar("_T")
@@ -47,6 +47,10 @@ class Operator:
     def binds(self) -> tuple[Expr, ...]:
         """The symbols whose values are known only once this operator has run."""
         return ()
+
+    def flops(self, inputs: Sequence[Shape], outputs: Sequence[Shape]) -> Shape | None:
+        """Factors of the number of operations, unless that is about one for each result."""
+        return None
 
     @property
     def attributes(self) -> dict[str, Any]:

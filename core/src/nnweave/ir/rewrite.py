@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from nnweave.errors import ModelError
-from nnweave.ir.builder import Builder, Evaluator
-from nnweave.ir.graph import Graph, Node, Value
+from nnweave.ir.builder import Builder
+from nnweave.ir.folding import Evaluator, Folder
+from nnweave.ir.graph import Graph, Node, Origin, Value
 from nnweave.ir.operator import Operator
 from nnweave.ir.verify import verify
 
@@ -39,12 +40,14 @@ def apply_rules(
 
     With `checked`, verify after every match and name the rule that broke the graph.
     """
-    rules_for = _RulesByKind(rules)
+    rules_for, folder = _RulesByKind(rules), Folder(evaluate)
     for part in graph.walk():
         part.prune()
+        b = Builder(evaluate, part)
+        b.folder = folder
         # Every rewrite leaves a valid graph, so stopping at a limit only costs speed.
         for _ in range(MAX_SWEEPS):
-            if not _sweep(Builder(evaluate, part), rules_for, checked):
+            if not _sweep(b, rules_for, checked):
                 break
             part.prune()
         else:
@@ -82,6 +85,8 @@ def _apply(b: Builder, rule: Rule, node: Node) -> list[Node] | None:
     nodes, start = b.graph.nodes, len(b.graph.nodes)
     b.origins = node.origins
     replacement = rule.function(b, node)
+    if replacement is None and len(nodes) == start:
+        return None
     built = nodes[start:]
     del nodes[start:]
     if replacement is None:
@@ -94,17 +99,17 @@ def _apply(b: Builder, rule: Rule, node: Node) -> list[Node] | None:
         b.graph.replace_uses(old, new)
     dead = _release([node, *(unused for unused in built if not unused.is_used)])
     alive = [new for new in built if new.is_used or new.op.binds]
+    origins = {kind: _legacy(kind, dead) for kind in {type(heir.op) for heir in alive}}
     for heir in alive:
-        _inherit(heir, dead)
+        heir.origins = origins[type(heir.op)]
     return alive
 
 
-def _inherit(heir: Node, dead: list[Node]) -> None:
+def _legacy(heir: type[Operator], dead: list[Node]) -> tuple[Origin, ...]:
     """Rearrangements travel far, so they neither gather origins nor leave theirs behind."""
-    kin = [node for node in dead if node.op.rearranges == heir.op.rearranges]
-    ranked = sorted(kin or dead, key=lambda node: type(node.op) is not type(heir.op))
-    origins = dict.fromkeys(origin for node in ranked for origin in node.origins)
-    heir.origins = tuple(origins)[:MAX_ORIGINS]
+    kin = [node for node in dead if node.op.rearranges == heir.rearranges]
+    ranked = sorted(kin or dead, key=lambda node: type(node.op) is not heir)
+    return tuple(dict.fromkeys(origin for node in ranked for origin in node.origins))[:MAX_ORIGINS]
 
 
 def _release(dead: list[Node]) -> list[Node]:

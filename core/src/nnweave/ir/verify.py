@@ -21,13 +21,15 @@ def check_type(type_: TensorType) -> None:
             require_at_least(dim, 0, f"the size of axis {axis}")
     if (quant := type_.quant) is None:
         return
-    require(type_.dtype.kind in "iu", f"a {type_.dtype} tensor cannot be quantized")
-    limits = np.iinfo(type_.dtype)
-    for zero_point in (min(quant.zero_points), max(quant.zero_points)):
-        require(
-            limits.min <= zero_point <= limits.max,
-            f"the zero point {zero_point} is outside the range of {type_.dtype}",
-        )
+    if type_.dtype.kind not in "iu":
+        raise ModelError(f"a {type_.dtype} tensor cannot be quantized")
+    # The arithmetic holds zero points in int32.
+    for limits in (np.iinfo(type_.dtype), np.iinfo(np.int32)):
+        for zero_point in (min(quant.zero_points), max(quant.zero_points)):
+            if not limits.min <= zero_point <= limits.max:
+                raise ModelError(
+                    f"the zero point {zero_point} is outside the range of {limits.dtype}"
+                )
     if quant.axis is not None:
         require(0 <= quant.axis < type_.rank, f"{type_} has no axis {quant.axis} to quantize")
         require_equal(len(quant.scales), type_.shape[quant.axis], "the number of scales")
@@ -35,7 +37,8 @@ def check_type(type_: TensorType) -> None:
 
 def infer(op: Operator, inputs: Sequence[TensorType]) -> tuple[TensorType, ...]:
     """The checked output types of `op`. Call it while `recording` guards."""
-    require(_accepts(type(op).infer, len(inputs)), f"{op.kind} cannot take {len(inputs)} inputs")
+    if not _accepts(type(op).infer, len(inputs)):
+        raise ModelError(f"{op.kind} cannot take {len(inputs)} inputs")
     result = op.infer(*inputs)
     outputs = result if isinstance(result, tuple) else (result,)
     for output in outputs:

@@ -1,6 +1,7 @@
 """Pieces that the type rules share."""
 
 from collections.abc import Sequence
+from typing import get_args
 
 import numpy as np
 
@@ -25,7 +26,14 @@ def require_rank(x: TensorType, rank: int, subject: str) -> None:
 
 
 def require_axis(x: TensorType, axis: int) -> None:
-    require(0 <= axis < x.rank, f"{x} has no axis {axis}")
+    if not 0 <= axis < x.rank:
+        raise ModelError(f"{x} has no axis {axis}")
+
+
+def require_choice(choice: str, choices: object, subject: str) -> None:
+    """`choices` is a `Literal`."""
+    if choice not in (names := get_args(choices)):
+        raise ModelError(f'{subject} must be one of {", ".join(names)}, but is "{choice}"')
 
 
 def require_plain(x: TensorType, kinds: str, subject: str = "the input") -> None:
@@ -39,28 +47,26 @@ def require_one_scale(x: TensorType) -> None:
 
 
 def require_storable(number: float, x: TensorType) -> None:
-    if x.dtype.kind in INTEGER:
-        limits = np.iinfo(x.dtype)
-        require(
-            limits.min <= number <= limits.max and number == int(number),
-            f"{number} is not a value of {x.dtype}",
-        )
+    if x.dtype.kind in BITS:
+        low, high = (0, 1) if x.dtype == bool else (np.iinfo(x.dtype).min, np.iinfo(x.dtype).max)
+        if not (low <= number <= high and number == int(number)):
+            raise ModelError(f"{number} is not a value of {x.dtype}")
 
 
 def require_alike(first: TensorType, *others: TensorType) -> None:
     require_one_scale(first)
     for other in others:
-        require(
-            (other.dtype, other.quant) == (first.dtype, first.quant),
-            f"the inputs must share a type and quantization, but are {first} and {other}",
-        )
+        if (other.dtype, other.quant) != (first.dtype, first.quant):
+            raise ModelError(
+                f"the inputs must share a type and quantization, but are {first} and {other}"
+            )
 
 
 def require_shape(found: Shape, expected: Shape, subject: str) -> Shape:
-    require(
-        len(found) == len(expected),
-        f"{subject} must have the shape {list(expected)}, but has {list(found)}",
-    )
+    if found == expected:
+        return found
+    if len(found) != len(expected):
+        raise ModelError(f"{subject} must have the shape {list(expected)}, but has {list(found)}")
     return tuple(
         require_equal(a, b, f"axis {axis} of {subject}")
         for axis, (a, b) in enumerate(zip(found, expected, strict=True))
@@ -98,8 +104,6 @@ def broadcast(*shapes: Shape) -> Shape:
             if result[axis] == 1:
                 result[axis] = dim
             elif dim not in (1, result[axis]):
-                shown = " with ".join(str(list(shape)) for shape in shapes)
-                result[axis] = require_equal(
-                    dim, result[axis], f"to broadcast {shown}, axis {axis}"
-                )
+                subject = f"to broadcast {' with '.join(['{}'] * len(shapes))}, axis {axis}"
+                result[axis] = require_equal(dim, result[axis], subject, *shapes)
     return tuple(result)

@@ -1,11 +1,11 @@
 """Operators that hold graphs or Python functions."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import field
 
-from nnweave.ir.dims import Dim, Expr
+from nnweave.ir.dims import Dim, Expr, symbols_of
 from nnweave.ir.graph import Graph, Value
-from nnweave.ir.guards import require
+from nnweave.ir.guards import require, require_at_least
 from nnweave.ir.operator import Operator, operator
 from nnweave.ir.types import Array, TensorType, bool_
 from nnweave.ops.checks import require_shape
@@ -20,10 +20,14 @@ def _types(values: Sequence[Value]) -> list[TensorType]:
 
 
 def _require_fit(
-    found: Sequence[TensorType], expected: Sequence[TensorType], free: Sequence[Expr], subject: str
+    found: Sequence[TensorType],
+    expected: Sequence[TensorType],
+    free: Collection[Expr],
+    subject: str,
 ) -> None:
     """Demand the expected types, except on axes whose size is one of the `free` symbols."""
     require(len(found) == len(expected), f"{subject} must be {len(expected)}, but are {len(found)}")
+    free = set(free)
     for x, want in zip(found, expected, strict=True):
         require(
             (x.dtype, x.quant, x.rank) == (want.dtype, want.quant, want.rank),
@@ -31,6 +35,12 @@ def _require_fit(
         )
         shape = (a if b in free else b for a, b in zip(x.shape, want.shape, strict=True))
         require_shape(x.shape, tuple(shape), f"one of {subject}")
+
+
+def keeps_sizes(body: Graph) -> bool:
+    """Whether the sizes of its outputs are all known before it runs."""
+    bound = symbols_of(dim for node in body.nodes for dim in node.op.binds)
+    return bound.isdisjoint(symbols_of(dim for value in body.outputs for dim in value.shape))
 
 
 @operator
@@ -78,7 +88,7 @@ class While(Opaque):
     def infer(self, condition: TensorType, *operands: TensorType) -> tuple[TensorType, ...]:
         count = len(self.results) - self.stacked
         inputs, outputs = _types(self.body.inputs), _types(self.body.outputs)
-        require(len(outputs) == 1 + len(self.results), "the loop's body has the wrong outputs")
+        require(0 <= count <= len(self.results) == len(outputs) - 1, "the loop has wrong outputs")
         _require_flag(condition, "the condition")
         _require_flag(outputs[0], "the body's condition")
         _require_fit(operands, inputs, self.free, "the loop's inputs")
@@ -110,6 +120,8 @@ class Scan(Operator):
         inputs, outputs = _types(self.body.inputs), _types(self.body.outputs)
         scanned = range(self.carried, self.carried + self.scanned)
         require(0 <= self.carried <= scanned.stop <= len(inputs), "the scan has too few inputs")
+        require_at_least(self.steps, 0, "the number of steps")
+        require(keeps_sizes(self.body), "the data of one step must not decide a scan's sizes")
 
         def stack(row: TensorType) -> TensorType:
             return row.with_shape((self.steps, *row.shape))

@@ -6,6 +6,7 @@ the run fail with `ExecutionError`.
 
 from typing import Literal, TypeAlias
 
+from nnweave.errors import ModelError
 from nnweave.ir.dims import Expr, Shape
 from nnweave.ir.guards import require, require_at_least
 from nnweave.ir.operator import Operator, operator
@@ -14,6 +15,7 @@ from nnweave.ops.checks import (
     NUMBER,
     require_alike,
     require_axis,
+    require_choice,
     require_one_scale,
     require_plain,
     require_rank,
@@ -44,15 +46,15 @@ def _check_elements(x: TensorType, indices: TensorType, along: int) -> None:
 def _slices_shape(x: TensorType, indices: TensorType, batch_axes: int = 0) -> Shape:
     _check_indexing(x, indices, batch_axes)
     depth = indices.shape[-1] if indices.rank > batch_axes else None
-    require(
-        isinstance(depth, int) and batch_axes + depth <= x.rank,
-        f"the last axis of {indices} must have a fixed size that fits the rank of {x}",
-    )
-    assert isinstance(depth, int)
+    if not isinstance(depth, int) or batch_axes + depth > x.rank:
+        raise ModelError(
+            f"the last axis of {indices} must have a fixed size that fits the rank of {x}"
+        )
     return indices.shape[:-1] + x.shape[batch_axes + depth :]
 
 
 def _check_updates(x: TensorType, updates: TensorType, shape: Shape, combine: Combine) -> None:
+    require_choice(combine, Combine, "the way to combine")
     require_alike(x, updates)
     require_shape(updates.shape, shape, "the updates")
     if combine != "replace":

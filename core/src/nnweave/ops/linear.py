@@ -11,9 +11,11 @@ Each has these forms:
   form on dequantized weights, but a backend may round `x` to 8 bits or more as it runs.
 """
 
+from collections.abc import Sequence
 from dataclasses import field
 
-from nnweave.ir.dims import Dim, Shape
+from nnweave.errors import ModelError
+from nnweave.ir.dims import Dim, Shape, maximum
 from nnweave.ir.guards import require, require_at_least, require_equal
 from nnweave.ir.operator import Operator, operator
 from nnweave.ir.types import DType, Quantization, TensorType, float32, int32, int64
@@ -42,16 +44,16 @@ class Linear(Operator):
     dtype: DType | None = field(default=None, kw_only=True)
 
     def result(self, x: TensorType, w: TensorType, shape: Shape) -> TensorType:
+        if x.quant:
+            fits = bool(w.quant) and max(x.dtype.itemsize, w.dtype.itemsize) <= 2
+        else:
+            fits = x.dtype == (float32 if w.quant else w.dtype)
+        if not fits:
+            raise ModelError(f"{x} cannot be multiplied by {w}")
         if not x.quant:
-            require(not self.quant, f"a quantized result needs a quantized input, but it is {x}")
-            require(
-                x.dtype == (float32 if w.quant else w.dtype), f"{x} cannot be multiplied by {w}"
-            )
+            if self.quant:
+                raise ModelError(f"a quantized result needs a quantized input, but it is {x}")
             return TensorType(x.dtype, shape)
-        require(
-            w.quant and max(x.dtype.itemsize, w.dtype.itemsize) <= 2,
-            f"{x} cannot be multiplied by {w}",
-        )
         dtype = x.dtype if self.dtype is None else self.dtype
         result = TensorType(dtype if self.quant else accumulator_dtype(x), shape, self.quant)
         require(not self.quant or dtype.itemsize <= 4, f"cannot quantize to {dtype}")
@@ -67,16 +69,15 @@ class Weighted(Linear):
     def check_weights(self, x: TensorType, w: TensorType, bias: TensorType, depth: Dim) -> None:
         if not x.quant:
             require_plain(x, FLOAT)
-        require_equal(x.shape[-1], depth, f"the number of channels of the input {list(x.shape)}")
+        require_equal(x.shape[-1], depth, "the number of channels of the input {}", x.shape)
         require_shape(bias.shape, w.shape[:1], "the bias")
-        require(
-            bias.dtype == accumulator_dtype(x) and not bias.quant,
-            f"the bias must be unquantized {accumulator_dtype(x)}, but is {bias}",
-        )
-        require(
-            not w.quant or w.quant.axis in (None, 0),
-            f"the weights {w} must have one scale, or one for each output channel",
-        )
+        if bias.dtype != accumulator_dtype(x) or bias.quant:
+            raise ModelError(f"the bias must be unquantized {accumulator_dtype(x)}, but is {bias}")
+        if w.quant and w.quant.axis not in (None, 0):
+            raise ModelError(f"the weights {w} must have one scale, or one for each output channel")
+
+    def flops(self, inputs: Sequence[Shape], outputs: Sequence[Shape]) -> Shape:
+        return (2, *outputs[0], *inputs[1][1:])
 
 
 @operator
@@ -100,6 +101,7 @@ class Convolution(Weighted, Windowed):
         require_rank(x, 4, "the image")
         require_rank(w, 4, "the filter")
         require_at_least(self.groups, 1, "the number of groups")
+        require_at_least(maximum(w.shape[0], 1), self.groups, "the number of output channels")
         require_equal(w.shape[0] % self.groups, 0, "the remainder of output channels by groups")
         self.check_weights(x, w, bias, w.shape[3] * self.groups)
 
@@ -126,6 +128,9 @@ class ConvTranspose2D(Convolution):
         size = self.spread_size(x.shape[1:3], w.shape[1:3])
         return self.result(x, w, (x.shape[0], *size, w.shape[0]))
 
+    def flops(self, inputs: Sequence[Shape], outputs: Sequence[Shape]) -> Shape:
+        return (2, *inputs[0][:-1], *inputs[1])
+
     def spread_size(self, image: Shape, window: Shape) -> Shape:
         """The height and width of the result."""
         return tuple(
@@ -149,5 +154,8 @@ class MatMul(Linear):
         if not a.quant:
             require_plain(a, NUMBER)
             require_plain(b, NUMBER)
-        require_equal(a.shape[-1], b.shape[-2], f"the last axis of {list(a.shape)}")
+        require_equal(a.shape[-1], b.shape[-2], "the last axis of {}", a.shape)
         return self.result(a, b, (*broadcast(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1]))
+
+    def flops(self, inputs: Sequence[Shape], outputs: Sequence[Shape]) -> Shape:
+        return (2, *outputs[0], inputs[0][-1])

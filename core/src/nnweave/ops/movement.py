@@ -1,15 +1,17 @@
 """Operators that move elements without changing them. They take every element type."""
 
 from dataclasses import replace
-from typing import Literal, TypeAlias, get_args
+from typing import Literal, TypeAlias
 
-from nnweave.ir.dims import Dim, Shape, minimum, product
+from nnweave.errors import ModelError
+from nnweave.ir.dims import MAX_EXTENT, Shape, minimum, product, total
 from nnweave.ir.guards import require, require_at_least, require_equal
 from nnweave.ir.operator import Operator, operator
 from nnweave.ir.types import TensorType
 from nnweave.ops.checks import (
     require_alike,
     require_axis,
+    require_choice,
     require_one_scale,
     require_shape,
     require_storable,
@@ -27,8 +29,8 @@ class Reshape(Operator):
     shape: Shape
 
     def infer(self, x: TensorType) -> TensorType:
-        subject = f"to become {list(self.shape)}, the number of elements of {list(x.shape)}"
-        require_equal(x.size, product(self.shape), subject)
+        subject = "to become {}, the number of elements of {}"
+        require_equal(x.size, product(self.shape), subject, self.shape, x.shape)
         if not x.quant or (old := x.quant.axis) is None:
             return x.with_shape(self.shape)
         kept = [
@@ -48,7 +50,8 @@ class Transpose(Operator):
     perm: tuple[int, ...]
 
     def infer(self, x: TensorType) -> TensorType:
-        require(sorted(self.perm) == list(range(x.rank)), f"{self.perm} does not permute {x}")
+        if sorted(self.perm) != list(range(x.rank)):
+            raise ModelError(f"{self.perm} does not permute {x}")
         quant = x.quant
         if quant and quant.axis is not None:
             quant = replace(quant, axis=self.perm.index(quant.axis))
@@ -66,12 +69,13 @@ class Slice(Operator):
     def infer(self, x: TensorType) -> TensorType:
         require_one_scale(x)
         require(
-            len(self.starts) == len(self.sizes) == len(self.steps) == x.rank and all(self.steps),
-            f"a slice of {x} needs a start, a size and a nonzero step for each axis",
+            len(self.starts) == len(self.sizes) == len(self.steps) == x.rank,
+            f"a slice of {x} needs a start, a size and a step for each axis",
         )
         for axis, (start, size, step) in enumerate(
             zip(self.starts, self.sizes, self.steps, strict=True)
         ):
+            require(0 < abs(step) <= MAX_EXTENT, f"a slice cannot have the step {step}")
             reads = minimum(size, 1)  # an empty slice may start anywhere
             low, high = (start, start + (size - 1) * step)[:: 1 if step > 0 else -1]
             require_at_least(low * reads, 0, f"the slice's lowest index on axis {axis}")
@@ -89,13 +93,11 @@ class Concat(Operator):
         require_axis(first, self.axis)
         require_alike(first, *others)
         shape = list(first.shape)
-        total: Dim = shape[self.axis]
         for position, x in enumerate(others, 1):
             require_axis(x, self.axis)
             shape[self.axis] = x.shape[self.axis]
             shape = list(require_shape(x.shape, tuple(shape), f"input {position}"))
-            total += x.shape[self.axis]
-        shape[self.axis] = total
+        shape[self.axis] = total(x.shape[self.axis] for x in (first, *others))
         return first.with_shape(shape)
 
 
@@ -113,7 +115,7 @@ class Pad(Operator):
     def infer(self, x: TensorType) -> TensorType:
         require_one_scale(x)
         require_storable(self.value, x)
-        require(self.mode in get_args(PadMode), f'"{self.mode}" is not a mode of padding')
+        require_choice(self.mode, PadMode, "the mode of padding")
         require(len(self.pads) == x.rank, f"{x} needs {x.rank} pairs of pads, not {len(self.pads)}")
         for dim, (before, after) in zip(x.shape, self.pads, strict=True):
             require_at_least(before, 0, "padding")
@@ -134,5 +136,5 @@ class Broadcast(Operator):
         require(x.rank <= len(self.shape), f"{x} cannot be broadcast to {list(self.shape)}")
         for dim, target in zip(x.shape[::-1], self.shape[::-1], strict=False):
             if dim != 1:
-                require_equal(dim, target, f"to broadcast {x} to {list(self.shape)}, an axis")
+                require_equal(dim, target, "to broadcast {} to {}, an axis", x.shape, self.shape)
         return x.with_shape(self.shape)

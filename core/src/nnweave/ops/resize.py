@@ -2,15 +2,15 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, Literal, TypeAlias, get_args
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
-from nnweave.ir.dims import Dim, minimum
+from nnweave.ir.dims import MAX_EXTENT, Dim, minimum
 from nnweave.ir.guards import require, require_at_least
 from nnweave.ir.operator import Operator, operator
 from nnweave.ir.types import Array, TensorType, float32, float64, int32
-from nnweave.ops.checks import require_one_scale, require_rank, require_storable
+from nnweave.ops.checks import require_choice, require_one_scale, require_rank, require_storable
 
 Mode: TypeAlias = Literal["nearest", "linear", "cubic"]
 Coordinates: TypeAlias = Literal[
@@ -97,19 +97,21 @@ class Resize2D(Operator):
         return ((positions < 0) | (positions > old - 1)) & bool(self.crop)
 
     def _check_options(self) -> None:
-        chosen = (self.mode, Mode), (self.coordinates, Coordinates), (self.rounding, Rounding)
-        for choice, choices in chosen:
-            names = get_args(choices)
-            require(choice in names, f'"{choice}" is not one of {", ".join(names)}')
+        require_choice(self.mode, Mode, "the mode")
+        require_choice(self.coordinates, Coordinates, "the coordinates")
+        require_choice(self.rounding, Rounding, "the rounding")
+        require(len(self.size) == 2, f"the size must be a height and a width, but is {self.size}")
         require(
-            not self.scales or all(0 < scale < math.inf for scale in self.scales),
-            f"the scales must be positive and finite, but are {self.scales}",
+            not self.scales
+            or (len(self.scales) == 2 and all(0 < s <= MAX_EXTENT for s in self.scales)),
+            f"the scales must be two positive numbers below 2**31, but are {self.scales}",
         )
         require(
             len(self.crop) == (2 if self.coordinates == "tf_crop_and_resize" else 0),
             "tf_crop_and_resize, and no other mode, takes a crop of height and width",
         )
-        require(math.isfinite(self.cubic_a), f"the cubic coefficient is {self.cubic_a}")
+        for number in (self.cubic_a, *(end for ends in self.crop for end in ends)):
+            require(abs(number) <= MAX_EXTENT, f"a crop or cubic coefficient cannot be {number}")
 
     def _scale(self, axis: int, old: int, new: int) -> np.float32:
         return np.float32(self.scales[axis] if self.scales else new / max(old, 1))

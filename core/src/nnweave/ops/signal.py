@@ -1,12 +1,14 @@
 """Fourier transforms and noise."""
 
-from typing import Literal
+from typing import Literal, TypeAlias
 
 from nnweave.ir.dims import Shape
 from nnweave.ir.guards import require, require_at_least, require_equal
 from nnweave.ir.operator import Operator, operator
 from nnweave.ir.types import TensorType, float32
-from nnweave.ops.checks import FLOAT, require_plain
+from nnweave.ops.checks import FLOAT, require_choice, require_plain
+
+Distribution: TypeAlias = Literal["uniform", "normal"]
 
 
 @operator
@@ -33,8 +35,9 @@ class Random(Operator):
 
     pure = False
     shape: Shape
-    distribution: Literal["uniform", "normal"]
+    distribution: Distribution
     seed: int | None = None
 
     def infer(self) -> TensorType:
+        require_choice(self.distribution, Distribution, "the distribution")
         return TensorType(float32, self.shape)

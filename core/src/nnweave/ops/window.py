@@ -1,8 +1,10 @@
 """The geometry that convolutions and pools share. Images are `[batch, height, width, channels]`."""
 
+from collections.abc import Iterable
 from dataclasses import field
 from typing import TypeAlias
 
+from nnweave.errors import ModelError
 from nnweave.ir.dims import MAX_EXTENT, Dim, ceil_div, maximum
 from nnweave.ir.guards import require, require_at_least
 from nnweave.ir.operator import Operator, operator
@@ -17,6 +19,13 @@ NO_PADS: Pads = ((0, 0), (0, 0))
 def span(taps: Dim, dilation: int) -> Dim:
     """How many pixels a dilated window reaches over."""
     return (taps - 1) * dilation + 1
+
+
+def require_extents(dims: Iterable[Dim], subject: str) -> None:
+    """Huge numbers can cancel in the result's size, and still overflow in a kernel."""
+    for dim in dims:
+        if isinstance(dim, int) and abs(dim) > MAX_EXTENT:
+            raise ModelError(f"{subject} may reach over {MAX_EXTENT:,} pixels, but not {dim:,}")
 
 
 def same_pads(size: Dim, taps: Dim, stride: int, dilation: int = 1) -> tuple[Dim, Dim]:
@@ -45,8 +54,9 @@ class Windowed(Operator):
                 len(steps) == 2 and all(0 < step <= MAX_EXTENT for step in steps),
                 f"the {subject} must be two positive numbers, but are {steps}",
             )
-        for taps in window:
+        for taps, dilation, pads in zip(window, self.dilations, self.pads, strict=True):
             require_at_least(taps, 1, "the window's size")
+            require_extents((span(taps, dilation), *pads), "a window and its padding")
 
     def output_size(self, x: TensorType, window: tuple[Dim, ...]) -> tuple[Dim, ...]:
         """The height and width of the result."""
@@ -56,10 +66,8 @@ class Windowed(Operator):
             before, after = self.pads[axis]
             for pad in (before, after):
                 require_at_least(pad, 0, "padding")
-            padded, reach = (
-                x.shape[1 + axis] + before + after,
-                span(window[axis], self.dilations[axis]),
-            )
-            require_at_least(padded, reach, f"the padded {name} of {list(x.shape)}")
+            padded = x.shape[1 + axis] + before + after
+            reach = span(window[axis], self.dilations[axis])
+            require_at_least(padded, reach, f"the padded {name} of {{}}", x.shape)
             sizes.append((padded - reach) // self.strides[axis] + 1)
         return tuple(sizes)

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -60,13 +61,20 @@ def matmul(op: ops.MatMul, call: Call, a: Array, b: Array) -> Any:
     return _result(call, np.matmul(*_factors(call, a, b)))
 
 
+def _taps(op: ops.Convolution, image: Array, w: Array, places: Array) -> Iterable[Any]:
+    """The `overlaps` of each tap on both axes. An empty filter may have any number of taps."""
+    if not (image.size and places.size):
+        return ()
+    sizes = zip((0, 1), image.shape[1:3], w.shape[1:3], places.shape[1:3], strict=True)
+    return itertools.product(*(overlaps(op, *along) for along in sizes))
+
+
 @kernels.of(ops.Conv2D)
 def conv(op: ops.Conv2D, call: Call, x: Array, w: Array, bias: Array) -> Any:
     x, w = _factors(call, x, w)
     size = [positions(op, axis, x.shape[1 + axis], w.shape[1 + axis]) for axis in (0, 1)]
     sums = np.zeros((len(x), *size, len(w)), x.dtype)
-    taps = (overlaps(op, axis, x.shape[1 + axis], w.shape[1 + axis], size[axis]) for axis in (0, 1))
-    for (i, to_rows, rows), (j, to_columns, columns) in itertools.product(*taps):
+    for (i, to_rows, rows), (j, to_columns, columns) in _taps(op, x, w, sums):
         sums[:, to_rows, to_columns] += _mix_channels(x[:, rows, columns], w[:, i, j], op.groups)
     return _result(call, sums, bias)
 
@@ -76,7 +84,6 @@ def conv_transpose(op: ops.ConvTranspose2D, call: Call, x: Array, w: Array, bias
     x, w = _factors(call, x, w)
     size = static(op.spread_size(x.shape[1:3], w.shape[1:3]))
     sums = np.zeros((len(x), *size, len(w)), x.dtype)
-    taps = (overlaps(op, axis, size[axis], w.shape[1 + axis], x.shape[1 + axis]) for axis in (0, 1))
-    for (i, rows, to_rows), (j, columns, to_columns) in itertools.product(*taps):
+    for (i, rows, to_rows), (j, columns, to_columns) in _taps(op, sums, w, x):
         sums[:, to_rows, to_columns] += _mix_channels(x[:, rows, columns], w[:, i, j], op.groups)
     return _result(call, sums, bias)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from nnweave import ops
-from nnweave.ir.dims import static
+from nnweave.ir.dims import ceil_div, static
 from nnweave.ops.window import span
 
 
@@ -18,11 +18,14 @@ def overlaps(
 ) -> Iterator[tuple[int, slice, slice]]:
     """Each tap, the places of the window at which it meets the image, and the pixels it meets."""
     stride, dilation, (before, _) = op.strides[axis], op.dilations[axis], static(op.pads[axis])
-    first_tap = max(0, (before - (places - 1) * stride) // dilation)
-    for tap in range(first_tap, min(taps, (pixels - 1 + before) // dilation + 1)):
-        offset = tap * dilation - before
-        first = max(0, -(offset // stride))
+    if not (pixels and places):
+        return
+    tap = max(0, ceil_div(before - (places - 1) * stride, dilation))
+    while tap < taps and (offset := tap * dilation - before) < pixels:
+        first = max(0, ceil_div(-offset, stride))
         last = min(places - 1, (pixels - 1 - offset) // stride)
         if first <= last:
             met = slice(first * stride + offset, last * stride + offset + 1, stride)
             yield tap, slice(first, last + 1), met
+        # Under a stride longer than the image, most taps meet nothing.
+        tap = max(tap + 1, ceil_div(before - last * stride, dilation))
