@@ -53,10 +53,11 @@ def hard_swish(s, *gate):
     return s(MUL, x, chain(s, x, *gate))
 
 
-def softmax(s, sum_axis):
+def softmax(s, sum_axis, one=None):
     x = s.floats(3, 3)
     powers = s(ops.Exp(), s(SUB, x, s(ops.ReduceMax((1,)), x)))
-    return s(DIV, powers, s(ops.ReduceSum((sum_axis,)), powers))
+    total = s(ops.ReduceSum((sum_axis,)), powers)
+    return s(MUL, powers, s(DIV, s.constant(one, "f"), total)) if one else s(DIV, powers, total)
 
 
 def norm(s, spelling, axis=1, keepdims=True):
@@ -119,6 +120,22 @@ CASES = {
     "huge shift before": (lambda s: conv(s, s(SUB, s.floats(1, 4, 4, 4), 1e6)), "Sub Conv2D"),
     "affines": (lambda s: chain(s, s.floats(9), (MUL, 3), (SUB, 1), (DIV, 7), (ADD, 2)), "Mul Add"),
     "rounding trick": (lambda s: chain(s, s.floats(9), (ADD, 3 << 22), (SUB, 3 << 22)), "Add Sub"),
+    "rounding trick after a layer": (
+        lambda s: chain(s, conv(s), (ADD, 3 << 22), (SUB, 3 << 22)),
+        "Conv2D Add Sub",
+    ),
+    "offset that cancels against the data": (
+        lambda s: chain(s, s.given(np.float32([1e6 + 1])), (SUB, 1e6), (MUL, 1.7), (MUL, 1.3)),
+        "Sub Mul",
+    ),
+    "narrow feature before a layer": (
+        lambda s: dense(s, chain(s, s.given(np.float32([[12.5003]])), (SUB, 12.5), (MUL, 3e3)), 0),
+        "Sub FullyConnected",
+    ),
+    "scales by row and by column": (
+        lambda s: chain(s, s.floats(3, 4), (MUL, s.weights(3, 1)), (MUL, s.weights(4))),
+        "Mul Mul",
+    ),
     "scales that overflow": (
         lambda s: chain(s, s.given(np.float32([1e-30])), (MUL, 1e30), (MUL, 1e30)),
         "Mul Mul",
@@ -149,6 +166,11 @@ CASES = {
         "Mul Add Clip Mul",
     ),
     "softmax": (lambda s: softmax(s, 1), "Softmax"),
+    "softmax by a reciprocal": (lambda s: softmax(s, 1, 1), "Softmax"),
+    "reciprocal that raises the rank": (
+        lambda s: softmax(s, 1, [[[1]]]),
+        "ReduceMax Sub Exp ReduceSum Div Mul",
+    ),
     "sum on another axis": (lambda s: softmax(s, 0), "ReduceMax Sub Exp ReduceSum Div"),
     "torch's norm": (lambda s: norm(s, "torch"), "Normalize Mul"),
     "rms norm": (lambda s: norm(s, "rms"), "Normalize Mul"),

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from nnweave import compose, ops
-from nnweave.ir import Quantization
+from nnweave.ir import Bindings, Quantization, symbol
 from nnweave.ir.types import int8, uint8
 from nnweave.passes import simplify
 from nnweave_builtin.kernels import evaluate
@@ -50,7 +50,25 @@ def shared(s):
     return s(ops.Concat(0), s(ops.Dequantize(), stored(s, y)), y)
 
 
+def deep_product(s, depth, shape=None):
+    """Each term is as large as it can be."""
+    full = np.full((1, depth), 127, int8)
+    x = s(ops.Dequantize(), s.given(full, Quantization.of(0.01, -128), shape))
+    return stored(s, s(ops.MatMul(), x, s(ops.Transpose((1, 0)), x)), Quantization.of(4000))
+
+
 CASES = {
+    "product that fills the accumulator": (lambda s: deep_product(s, 33_025), "Reshape MatMul"),
+    "product past the accumulator": (
+        lambda s: deep_product(s, 33_026),
+        "Dequantize Reshape Dequantize MatMul Quantize",
+    ),
+    "floor of whole numbers": (
+        lambda s: stored(
+            s, s(ops.Floor(), real(s, 999, quant=Quantization.of(0.7))), Quantization.of(1)
+        ),
+        "Floor",
+    ),
     "convolution": (
         lambda s: stored(s, s(ops.Clip(0, 6), conv(s))),
         "Transpose Conv2D Clip Transpose",
@@ -121,6 +139,13 @@ def test_rule(case):
     difference = np.abs(found.astype(float) - expected)
     assert difference.max() <= 1
     assert np.mean(difference > 1e-5) < 0.02
+
+
+def test_a_free_depth_is_guarded():
+    s = Sketch()
+    simplify(s.finish([deep_product(s, 1, (1, symbol("n")))]), evaluate)
+    (guard,) = s.graph.guards
+    assert [guard.holds(Bindings({"n": n})) for n in (33_025, 33_026)] == [True, False]
 
 
 def test_float_inputs_get_float_weights():

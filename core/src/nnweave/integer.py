@@ -70,10 +70,13 @@ def stored_values(x: TensorType) -> Array:
 
 
 def lookup_table(function: Callable[[Array], Array], x: TensorType, y: TensorType) -> Array:
-    """The result for every stored value of `x`, from the least. `function` works in float64."""
-    steps = stored_values(x).astype(float64) - quantization(x).zero_point
+    """The result for every stored value of `x`, from the least.
+
+    `function` works in float64 on the float32 numbers of `Dequantize`: ten steps of 0.7 are 7.
+    """
     with np.errstate(all="ignore"):
-        return store(function(steps * quantization(x).scale) / quantization(y).scale, y)
+        reals = dequantize(stored_values(x), x).astype(float64)
+        return store(function(reals) / quantization(y).scale, y)
 
 
 def softmax_table(x: TensorType, beta: float) -> Array:

@@ -1,10 +1,10 @@
-"""Fits a real bias into an integer layer's accumulator."""
+"""Keeps an integer layer's sums, and its bias, within the accumulator."""
 
 import numpy as np
 
 from nnweave import integer
-from nnweave.ir import Array, Builder, Quantization, TensorType, Value
-from nnweave.ir.dims import bounds, product
+from nnweave.ir import Array, Builder, Quantization, TensorType, Value, require_at_least
+from nnweave.ir.dims import bounds, depends_on_data, product
 from nnweave.ops.linear import accumulator_dtype
 
 MAX_ERROR = 1 / 16
@@ -29,6 +29,24 @@ def integer_operands(
     if (error + np.abs(steps * _step(x, w) - bias) > MAX_ERROR * result_scale).any():
         return None
     return w, b.constant(steps, accumulator_dtype(x))
+
+
+def presume_sums_fit(b: Builder, left: TensorType, right: TensorType) -> bool:
+    """Whether no product of such matrices can overflow. A free depth gets a guard."""
+    depth = left.shape[-1]
+    most = np.iinfo(accumulator_dtype(left)).max // (_reach(left) * _reach(right))
+    least_depth, greatest_depth = bounds(depth)
+    if (greatest_depth if depends_on_data(depth) else least_depth) > most:
+        return False
+    with b.guarding():
+        require_at_least(most, depth, "the depth that an accumulator holds")
+    return True
+
+
+def _reach(x: TensorType) -> int:
+    """The most steps that a stored value can be from the zero point."""
+    limits, zero_point = np.iinfo(x.dtype), integer.quantization(x).zero_point
+    return max(limits.max - zero_point, zero_point - limits.min)
 
 
 def _span(x: TensorType) -> float:

@@ -83,6 +83,8 @@ def gated_activation(b: Builder, node: Node) -> Value | None:
 def softmax(b: Builder, node: Node) -> Value | None:
     """`e / sum(e)`, where `e` is `exp(x - max(x))`."""
     for powers, total in _quotients(node.output):
+        if powers.shape != node.output.shape:
+            continue
         match powers.op, total.op:
             case ops.Exp(quant=None), ops.ReduceSum(axes=(axis,)) if total.operands == (powers,):
                 (shifted,) = powers.operands

@@ -15,6 +15,8 @@ from nnweave.passes.transposes import in_layout, takes_any_layout
 
 NEIGHBOUR_COST = 0.4
 """Of a transposition with only a `Reshape` between it and another: they usually merge."""
+MAX_ORDERS = 24
+"""Trying one takes a pass over the region. A rank of 4 has no more than these."""
 
 
 def _transposed_next(node: Node) -> ops.Transpose | None:
@@ -52,7 +54,8 @@ class _Region:
 
     def best_order(self) -> Perm | None:
         """The order that leaves the fewest transpositions, if it beats the present one."""
-        best = min([self.present, *self.orders], key=lambda order: sum(self._transpositions(order)))
+        orders = [self.present, *self.orders][: 1 + MAX_ORDERS]
+        best = min(orders, key=lambda order: sum(self._transpositions(order)))
         return None if best == self.present else best
 
     def _escapes(self, value: Value) -> bool:
@@ -68,7 +71,8 @@ class _Region:
                 needed = moves_data(value.operands[0].shape, permuted(perm, order))
                 yield needed and not (self._escapes(value) and not moves_data(value.shape, order))
             else:
-                exists = any(_order_wanted(user) == order for user in value.users)
+                users = value.users if value.rank == self.rank else ()
+                exists = any(_order_wanted(user) == order for user in users)
                 cost = NEIGHBOUR_COST if isinstance(unshaped(value).op, ops.Transpose) else 1
                 yield cost * (moves_data(value.shape, order) and not exists)
         for value in self.outputs:

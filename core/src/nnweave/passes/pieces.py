@@ -8,7 +8,7 @@ from nnweave import compose, ops
 from nnweave.ir import Builder, Node, Value, rewrite
 from nnweave.ir.dims import bounds
 from nnweave.passes.axes import kept_axes
-from nnweave.passes.matching import op_of, unshaped
+from nnweave.passes.matching import MAX_RUN, op_of, unshaped
 
 MAX_PARTS = 256
 """Each slice searches the parts, which must not take quadratic time."""
@@ -30,17 +30,23 @@ def merge_slices(b: Builder, node: Node) -> Value | None:
 
 @rewrite(ops.Slice)
 def slice_one_part(b: Builder, node: Node) -> Value | None:
-    """A slice that lies within one input of a `Concat` reads that input."""
+    """A slice that lies within one input of a `Concat`, or of a few nested, reads that input."""
     op, (x,) = op_of(node, ops.Slice), node.inputs
+    for _ in range(MAX_RUN + 1):
+        if not (inner := _within_part(op, x)):
+            return None if x is node.inputs[0] else b.add(op, x)
+        op, x = inner
+    return None  # if each slice went down a long chain, that would take quadratic time
+
+
+def _within_part(op: ops.Slice, x: Value) -> tuple[ops.Slice, Value] | None:
     if not isinstance(x.op, ops.Concat) or op.steps[axis := x.op.axis] != 1:
         return None
     start = op.starts[axis]
     for part in x.operands[:MAX_PARTS]:
         room = part.shape[axis] - start - op.sizes[axis]
         if isinstance(start, int) and isinstance(room, int) and start >= 0 and room >= 0:
-            return b.add(
-                replace(op, starts=(*op.starts[:axis], start, *op.starts[axis + 1 :])), part
-            )
+            return replace(op, starts=(*op.starts[:axis], start, *op.starts[axis + 1 :])), part
         start -= part.shape[axis]
     return None
 

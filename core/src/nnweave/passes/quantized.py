@@ -6,7 +6,7 @@ import numpy as np
 
 from nnweave import integer, ops
 from nnweave.ir import Builder, Node, Operator, TensorType, Value, rewrite
-from nnweave.passes.accumulators import integer_operands
+from nnweave.passes.accumulators import integer_operands, presume_sums_fit
 from nnweave.passes.axes import axis_groups
 from nnweave.passes.matching import op_of, real_constant
 
@@ -66,6 +66,8 @@ def _quantized(b: Builder, real: Value, quantize: ops.Quantize) -> Value | None:
     floats = [value for value in real.operands if value.dtype == real.dtype]
     operands = [stored for value in floats if (stored := _activation(value))]
     if not operands or len(operands) < len(floats):
+        return None
+    if isinstance(op, ops.MatMul) and not presume_sums_fit(b, operands[0].type, operands[1].type):
         return None
     if isinstance(op, ops.MatMul | ops.Softmax):
         return b.add(replace(op, quant=quantize.quant, dtype=quantize.dtype), *operands)

@@ -1,5 +1,7 @@
 """Cheaper forms of float arithmetic with constants."""
 
+import itertools
+
 import numpy as np
 
 from nnweave import compose, ops
@@ -7,9 +9,9 @@ from nnweave.ir import Array, Builder, DType, Node, Value, rewrite
 from nnweave.passes.matching import as_affine, is_float, number, op_of
 
 MAX_CANCELLED = 16
-"""A larger offset that is added and then removed may be there to round, or may swamp the data."""
+"""A larger offset may cancel against the data or another offset, so it is added where it stands."""
 
-_LOOKAHEAD, _LOOKBACK = 32, 4
+_LOOKAHEAD, _LOOKBACK = 64, 4
 _STEPS = (
     ops.Floor | ops.Ceil | ops.Round | ops.Sign | ops.Cast | ops.Reinterpret | ops.Comparison
 ) | (ops.FloorDiv | ops.FloorMod | ops.Rem)
@@ -18,10 +20,10 @@ _BLURS = ops.Linear | ops.Normalize | ops.Softmax | ops.Sigmoid | ops.Tanh | ops
 
 def last_bit_matters(value: Value) -> bool:
     """Whether a step function may see the value, as in `floor(x / 49)`, which must stay exact."""
-    reached = [value]
+    reached, looks = [value], itertools.count()
     for current in reached:
         for user in current.users:
-            if isinstance(user.op, _STEPS) or user.subgraphs or len(reached) > _LOOKAHEAD:
+            if isinstance(user.op, _STEPS) or user.subgraphs or next(looks) > _LOOKAHEAD:
                 return True
             if not isinstance(user.op, _BLURS):
                 reached += [output for output in user.outputs if output not in reached]
@@ -47,6 +49,7 @@ def _scaled(b: Builder, x: Value, scale: Array, shift: Array) -> Value | None:
 
 
 @rewrite(ops.Add, ops.Sub, ops.Mul, ops.Div)
+@np.errstate(all="ignore")
 def merge_affines(b: Builder, node: Node) -> Value | None:
     """Bring a chain of operations with constants down to one `Mul` and one `Add`."""
     if not (last := as_affine(node.output)):
@@ -56,11 +59,12 @@ def merge_affines(b: Builder, node: Node) -> Value | None:
         return x
     merged = 1
     while merged < _LOOKBACK and x.only_user and (earlier := as_affine(x)):
-        total = earlier.shift * scale + shift
-        cancels = np.abs(earlier.shift * scale) > MAX_CANCELLED * np.maximum(np.abs(total), 1)
-        if total.size > max(shift.size, scale.size, earlier.shift.size) or cancels.any():
+        constants = earlier.scale, earlier.shift, scale, shift
+        if np.broadcast(*constants).size > max(constant.size for constant in constants):
             break
-        x, scale, shift, merged = earlier.x, earlier.scale * scale, total, merged + 1
+        if (np.abs(moved := earlier.shift * scale) > MAX_CANCELLED).any():
+            break
+        x, scale, shift, merged = earlier.x, earlier.scale * scale, moved + shift, merged + 1
     if merged > int((scale != 1).any()) + int(shift.any()):
         return None if last_bit_matters(node.output) else _scaled(b, x, scale, shift)
     if isinstance(node.op, ops.Div):

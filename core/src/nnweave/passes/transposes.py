@@ -22,8 +22,9 @@ def takes_any_layout(node: Node) -> bool:
     op = node.op
     if isinstance(op, ops.AlongAxis):
         return op.axis != node.inputs[0].rank - 1
-    kinds = (ops.Elementwise, ops.Pad, ops.Slice, ops.Concat, ops.Reduce, ops.Broadcast)
-    return isinstance(op, kinds) and not has_channel_scales(node)
+    if isinstance(op, ops.Elementwise):
+        return not has_channel_scales(node)
+    return isinstance(op, (ops.Pad, ops.Slice, ops.Concat, ops.Reduce, ops.Broadcast))
 
 
 def _permuted_op(op: Operator, perm: Perm) -> Operator:

@@ -15,6 +15,9 @@ from nnweave.passes.matching import (
 )
 from nnweave.passes.scalars import MAX_CANCELLED, last_bit_matters, narrowed
 
+MAX_SHIFT_STEP = 2**-10
+"""An offset so large that floats lie further apart there may be meant to round the sum."""
+
 
 @rewrite(ops.MatMul)
 def matmul_as_fully_connected(b: Builder, node: Node) -> Value | None:
@@ -31,9 +34,8 @@ def _by_channel(affine: Affine | None) -> tuple[Array, Array] | None:
         return None
     if any(part.size != part.shape[-1] for part in affine[1:] if part.ndim):
         return None
-    return np.broadcast_to(affine.scale.ravel(), channels), np.broadcast_to(
-        affine.shift.ravel(), channels
-    )
+    scale, shift = (np.broadcast_to(part.ravel(), channels) for part in affine[1:])
+    return scale, shift
 
 
 def _own_floats(w: Value) -> Array | None:
@@ -63,6 +65,8 @@ def fold_into_previous(b: Builder, node: Node) -> Value | None:
     if (offsets := real_constant(bias)) is None or not (channels := _by_channel(affine)):
         return None
     scale, shift = channels
+    if (np.abs(shift) * np.finfo(x.dtype).eps > MAX_SHIFT_STEP).any():
+        return None
     if (scale == 1).all():
         return _reweighted(b, op, x, w, offsets + shift)
     if (weights := _own_floats(w)) is None or last_bit_matters(node.output):
@@ -85,11 +89,13 @@ def fold_into_next(b: Builder, node: Node) -> Value | None:
     is_unpadded = isinstance(op, ops.FullyConnected) or (
         isinstance(op, ops.Conv2D) and op.pads == NO_PADS
     )
-    if np.abs(affine.shift).max() > (MAX_CANCELLED if is_unpadded else 0):
+    if affine.shift.any() and not is_unpadded:
         return None
     groups = op.groups if isinstance(op, ops.Convolution) else 1
     grouped = weights.reshape(groups, -1, weights.shape[-1])
     scale, shift = (part.astype(w.dtype).reshape(groups, 1, -1) for part in channels)
+    if shift.any() and np.abs(grouped * shift).max() > MAX_CANCELLED:
+        return None
     offsets = bias.data + (grouped @ shift.mT).reshape(len(weights), -1).sum(1)
     return _reweighted(b, op, affine.x, (grouped * scale).reshape(weights.shape), offsets)
 
