@@ -71,10 +71,6 @@ SHAPES = {
         lambda s, x: compose.normalize(s, x, [0, 2], 0),
         lambda x: (x - x.mean((0, 2), keepdims=True)) / x.std((0, 2), keepdims=True),
     ),
-    "log softmax": (
-        lambda s, x: compose.log_softmax(s, x, 1),
-        lambda x: x - np.log(np.exp(x).sum(1, keepdims=True)),
-    ),
     "vector product": (
         lambda s, x: compose.matmul(s, s.constant([1, 2, 3], "f"), x),
         np.float32([1, 2, 3]).__matmul__,
@@ -101,12 +97,10 @@ def test_reshapes_by_data_can_follow_one_another():
 def test_block_moves():
     s = Sketch()
     x = s.floats("n2", 4, 6, 3)
-    deep, batched = compose.space_to_depth(s, x, 2), compose.space_to_batch(s, x, [2], [(1, 1)])
-    back = compose.depth_to_space(s, deep, 2), compose.batch_to_space(s, batched, [2], [(1, 1)])
-    deep, batched, *returned = s.run(deep, batched, *back)
+    deep = compose.space_to_depth(s, x, 2)
+    deep, returned = s.run(deep, compose.depth_to_space(s, deep, 2))
     assert_close(deep[..., 3:6], s.feed[0][:, ::2, 1::2])
-    assert_close(batched[2:, :2], s.feed[0][:, ::2])
-    assert_close(np.stack(returned), s.feed * 2)
+    assert_close(returned, s.feed[0])
 
 
 def random_window(seed, count):

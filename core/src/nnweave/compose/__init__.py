@@ -5,14 +5,13 @@ from nnweave.compose.arithmetic import (
     cast,
     full,
     fully_connected,
-    log_softmax,
     matmul,
     normalize,
     one_hot,
     reduce,
     scalar,
 )
-from nnweave.compose.blocks import batch_to_space, depth_to_space, space_to_batch, space_to_depth
+from nnweave.compose.blocks import depth_to_space, space_to_depth
 from nnweave.compose.control import if_, scan, while_
 from nnweave.compose.recurrent import Activation, Gates, activation, gru, lstm, rnn
 from nnweave.compose.shapes import (
@@ -53,7 +52,6 @@ __all__ = [
     "average_pool",
     "axis_index",
     "axis_indices",
-    "batch_to_space",
     "cast",
     "channels_first",
     "channels_last",
@@ -68,7 +66,6 @@ __all__ = [
     "fully_connected",
     "gru",
     "if_",
-    "log_softmax",
     "lstm",
     "matmul",
     "max_pool",
@@ -83,7 +80,6 @@ __all__ = [
     "rnn",
     "scalar",
     "scan",
-    "space_to_batch",
     "space_to_depth",
     "split",
     "squeeze",

@@ -85,12 +85,6 @@ def fully_connected(
     return b.add(ops.FullyConnected(**attributes), x, w, bias_or_zeros(b, x, w, bias))
 
 
-def log_softmax(b: Builder, x: Value, axis: int) -> Value:
-    shifted = b.add(ops.Sub(), x, reduce(b, ops.ReduceMax, x, [axis]))
-    total = reduce(b, ops.ReduceSum, b.add(ops.Exp(), shifted), [axis])
-    return b.add(ops.Sub(), shifted, b.add(ops.Log(), total))
-
-
 def normalize(
     b: Builder, x: Value, axes: Iterable[int], epsilon: float, centre: bool = True
 ) -> Value:
