@@ -42,6 +42,11 @@ def test_a_model_past_a_limit_is_refused_at_load(model, limits, limit):
         load(model, limits=limits)
 
 
+def test_a_huge_input_is_refused_before_it_is_copied():
+    with pytest.raises(LimitError, match='"image" needs tensor_bytes'):
+        nnweave.load(DIGITS).run(np.broadcast_to(IMAGES[:1], (10**12, 16, 16, 1)))
+
+
 def endless(b, x, stacks=False):
     def body(s, carried):
         turned = s.add(ops.Sin(), carried[0])

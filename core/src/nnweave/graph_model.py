@@ -86,9 +86,8 @@ class _Replay:
         for guard, origin in graph.guards.items():
             with b.source(*[origin] if origin else []):
                 demand = require_equal if guard.exact else require_at_least
-                demand(
-                    self._attribute(b, guard.left), self._attribute(b, guard.right), guard.subject
-                )
+                left, right, shapes = self._attribute(b, (guard.left, guard.right, guard.shapes))
+                demand(left, right, guard.subject, *shapes)
         return [find(value) for value in graph.outputs]
 
     def _attribute(self, b: Builder, attribute: Any) -> Any:

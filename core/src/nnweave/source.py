@@ -79,9 +79,9 @@ def open_source(location: Location) -> ModelSource:
         return _not_empty(ModelSource("<bytes>", _fetched(bytes(location), "<bytes>")))
     if not isinstance(location, str | os.PathLike):
         raise ModelError(f"a model must be a path or bytes, but is {type(location).__name__}")
-    name = os.fspath(location)
-    path = _download(name) if name.startswith(HUB_PREFIX) else Path(name).absolute()
+    name = os.fsdecode(location)
     try:
+        path = _download(name) if name.startswith(HUB_PREFIX) else Path(name).absolute()
         if path.is_dir():
             return ModelSource(name, b"", path, is_folder=True)
         data, stamp = _read(path, name)

@@ -1,6 +1,7 @@
 """Turns what a caller passes into the dense arrays that a plan expects."""
 
 from collections.abc import Mapping, Sequence
+from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -10,10 +11,11 @@ from nnweave.errors import InputError
 from nnweave.execution.jobs import Slot
 from nnweave.hints import unknown
 from nnweave.ir import Array
+from nnweave.limits import Limits
 from nnweave.model import TensorSpec
 
 
-def to_arrays(specs: Sequence[TensorSpec], arguments: Sequence[Any]) -> list[Array]:
+def to_arrays(specs: Sequence[TensorSpec], arguments: Sequence[Any], limits: Limits) -> list[Array]:
     """`arguments` are the inputs in order, or one mapping from their names."""
     if len(arguments) == 1 and _by_name(specs, arguments[0]):
         arguments = _from_mapping(specs, arguments[0])
@@ -23,7 +25,7 @@ def to_arrays(specs: Sequence[TensorSpec], arguments: Sequence[Any]) -> list[Arr
             f"expected {len(specs)} inputs ({', '.join(map(str, specs))}), "
             f"but got {len(arguments)}" + ("; pass a list as run(*inputs)" if listed else "")
         )
-    return [*map(_convert, specs, arguments)]
+    return [*map(_convert, specs, arguments, repeat(limits))]
 
 
 def output_buffers(
@@ -68,16 +70,18 @@ def _from_mapping(specs: Sequence[TensorSpec], given: Mapping[str, Any]) -> list
     return [given[name] for name in names]
 
 
-def _convert(spec: TensorSpec, value: Any) -> Array:
+def _convert(spec: TensorSpec, value: Any, limits: Limits) -> Array:
     is_exact = type(value) is np.ndarray and value.dtype == spec.dtype
-    if is_exact and not (holds_object(spec) and value.ndim):
-        return dense(value)
-    if holds_object(spec):
+    if holds_object(spec) and (not is_exact or value.ndim):
         box = np.empty((), object)
         is_text = isinstance(value, np.ndarray) and value.dtype.kind in "SU" and not value.shape
         box[()] = value.item() if is_text else value
         return box
-    array = _as_array(spec, value)
+    array = value if is_exact else _as_array(spec, value)
+    if (size := array.size * spec.dtype.itemsize) > limits.tensor_bytes:
+        limits.check("tensor_bytes", size, f'the input "{spec.name}"')
+    if is_exact:
+        return dense(array)
     _check_conversion(spec, array)
     with np.errstate(over="ignore"):
         return dense(np.asarray(array, spec.dtype))
@@ -101,7 +105,9 @@ def _check_conversion(spec: TensorSpec, array: Array) -> None:
     """Allow what keeps the meaning: floats to floats, and integers that fit."""
     want, found = spec.dtype, array.dtype
     complaint = f'the input "{spec.name}" must be {want}, but is {found}'
-    if found.newbyteorder("=") == want or want.hasobject or not array.size:
+    if found.newbyteorder("=") == want or want.hasobject:
+        return
+    if not array.size and found.kind in "fiub":  # an empty list has no type of its own
         return
     if want.kind in "fc" and found.kind in ("f", want.kind):
         return

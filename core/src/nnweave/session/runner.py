@@ -89,7 +89,7 @@ class Runner:
     ) -> dict[str, Any]:
         """Holding `variants` keeps the model loaded until this run ends."""
         try:
-            arrays = to_arrays(variants.model.inputs, arguments)
+            arrays = to_arrays(variants.model.inputs, arguments, variants.model.config.limits)
             entry = variants.select(arrays)
             plain = timeout is None and observers is None and into is None
             if plain and variants is self._variants and (direct := self._count(variants, entry)):
