@@ -23,6 +23,7 @@ from nnweave_cpu.lowering.pipelines import chains, lower_chain
 from nnweave_cpu.lowering.private_ops import PaddedSelection, SumPool2D, Table, WinogradConv
 from nnweave_cpu.lowering.reductions import lower_reduction, lower_rows
 from nnweave_cpu.lowering.serial import lower_lines, lower_scatter, lower_selection
+from nnweave_cpu.lowering.widening import widening_rule
 from nnweave_cpu.lowering.windows import lower_depthwise, lower_pool
 from nnweave_cpu.lowering.winograd import lower_winograd, winograd_rule
 from nnweave_cpu.program import Program
@@ -74,6 +75,7 @@ def _rules(isa: Isa, estimate: Estimate) -> list[Rule]:
         *indexing_rules.RULES,
         *integer_rules.RULES,
         winograd_rule(isa, estimate),
+        widening_rule(isa, estimate),
         linear_rules.pad_first,
     ]
 

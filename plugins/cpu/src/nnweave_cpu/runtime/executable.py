@@ -62,9 +62,9 @@ class Executable(IExecutable):
 
 def _steps(table: Table, times: Array) -> list[StepProfile]:
     """`times` has each call's first start and total duration, or zeros if it never ran."""
-    size = table.schedule.sizes
+    size, timed = table.schedule.sizes, zip(table.calls, table.repeats, times.tolist(), strict=True)
     return [
-        StepProfile(call.name, call.origins, *timing, n * size(call.flops), n * size(call.bytes))
-        for call, n, timing in zip(table.calls, table.repeats, times.tolist(), strict=True)
-        if timing[0]
+        StepProfile(call.name, call.origins, start, ns, n * size(call.flops), n * size(call.bytes))
+        for call, n, (start, ns) in timed
+        if start
     ]

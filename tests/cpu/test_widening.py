@@ -1,0 +1,34 @@
+import numpy as np
+import pytest
+
+from nnweave.testing import Rig
+from nnweave_builtin.kernels import evaluate
+from nnweave_cpu.isa import host_target
+from nnweave_cpu.lowering.compiler import compile_graph
+from tests.support.kernel_cases import FLOAT, Case, M, N, chain, conv, repeated
+
+
+def columns_of_the_products(sample):
+    _, kernels = compile_graph(sample.graph.copy(), host_target(), evaluate)
+    return [s.kernel.space[-1] for symbol, s in kernels.items() if symbol.startswith("gemm")]
+
+
+@pytest.mark.parametrize(
+    ("shape", "build"),
+    [
+        ((1, 1, 203, 1), conv(1, (1, 32))),
+        ((2, 3, 192, 1), conv(1, (2, 17), stride=2)),
+        ((1, 4, 101, 3), conv(2, (3, 24), stride=3)),
+        ((1, N, M, 2), conv(1, (2, 19))),
+        ((1, N, M, 1), chain(repeated(1, 1, 7, 1), conv(2, (1, 40), stride=2))),
+    ],
+)
+def test_a_long_filter_with_few_channels_fills_its_vectors(shape, build):
+    sample = Case("narrow", "", FLOAT, shape, build).sample(evaluate)
+    assert np.min(columns_of_the_products(sample)) >= host_target().isa.lanes
+    assert Rig("cpu").check(sample) is None
+
+
+def test_a_filter_of_one_tap_has_nothing_to_share():
+    sample = Case("pointwise", "", FLOAT, (1, 1, 200, 9), conv(1)).sample(evaluate)
+    assert columns_of_the_products(sample) == [1]
