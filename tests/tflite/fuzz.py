@@ -77,16 +77,16 @@ def attempt(seed, backend, options=OPTIONS):
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="error"):
         if isinstance(model, dict):
             model = samples.unzipped(model, Path(folder))
-        load = partial(harness.RUNTIME.load, model, **options)
         try:
-            session = load(backends=[backend])
+            session = harness.RUNTIME.load(model, backends=[backend], **options)
             if (arrays := _inputs(session.inputs, np.random.default_rng(seed))) is None:
                 return False
             found = list(session.run(*arrays).values())
         except nnweave.Error:
             return False
-        if backend != "builtin":
-            _compare(model, arrays, found, load(backends=["builtin"]))
+        # A backend need not check the indices of an empty result, as `builtin` does.
+        if backend != "builtin" and all(y.size for y in found):
+            _compare(model, arrays, found, harness.RUNTIME.load(model, backends=["builtin"]))
         return True
 
 

@@ -87,18 +87,20 @@ class Tensor:
     @cached_property
     def stated_quant(self) -> Quantization | None:
         table = self.record["quantization"]
-        if not table or self.dtype.kind not in "iu" or not table["scale"].any():
+        if not table or self.dtype.kind not in "iu":
             return None
         scales, zeros = table["scale"], table["zero_point"]
         axis = table["quantized_dimension"] if len(self.record["shape"]) > 1 else 0
-        with self._named():
+        with self._decoding():
+            if not scales.any():
+                return None
             scales = np.where(scales == 0, _NEGLIGIBLE_SCALE, scales)
             return Quantization.of(scales, zeros if zeros.size else 0, axis)
 
     def constant(self, b: Builder) -> Value:
         """The tensor's contents. They are a view of the file, unless the IR lacks their type."""
         quant = self.quant
-        with self._named():
+        with self._decoding():
             if self.record.get("external_buffer") or self.record.get("compression_type"):
                 raise UnsupportedError("compressed weights and separate weight files are not read")
             require(self.raw.size or 0 in self.shape, "it is read before any operator writes it")
@@ -167,8 +169,10 @@ class Tensor:
         return np.asarray((blocks - zeros) * per_block(details["scales"])).reshape(data.shape)
 
     @contextmanager
-    def _named(self) -> Iterator[None]:
+    def _decoding(self) -> Iterator[None]:
+        """Name the tensor in errors. A damaged number may be any NaN, of which NumPy would warn."""
         try:
-            yield
+            with np.errstate(all="ignore"):
+                yield
         except ModelError as error:
             raise type(error)(f'tensor "{self.name}": {error}') from error
