@@ -141,6 +141,17 @@ def test_rule(case):
     assert np.mean(difference > 1e-5) < 0.02
 
 
+def test_a_size_is_computed_as_the_file_says():
+    """The integer form gives 127.5 steps and rounds up; the file's division gives just under."""
+    s = Sketch()
+    width = s(ops.Dequantize(), s.given(np.uint8([255]), Quantization.of(0.13)))
+    halved = s(ops.Dequantize(), stored(s, width, Quantization.of(0.26), uint8))
+    (size,) = s.dims(compose.cast(s, s(ops.Mul(), halved, 1000), "int64"))
+    (expected,) = s.run(s.add(ops.Iota(size)))
+    simplify(s.graph, evaluate, checked=True)
+    assert interpret(s.graph, s.feed)[0].shape == expected.shape
+
+
 def test_a_free_depth_is_guarded():
     s = Sketch()
     simplify(s.finish([deep_product(s, 1, (1, symbol("n")))]), evaluate)

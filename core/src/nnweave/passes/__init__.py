@@ -17,6 +17,7 @@ from nnweave.passes import (
 from nnweave.passes.duplicates import merge_duplicates
 from nnweave.passes.layout import layout_rule
 from nnweave.passes.matching import is_constant
+from nnweave.passes.sizes import rounds_sizes, sparing
 
 __all__ = ["simplify"]
 
@@ -35,12 +36,15 @@ _IN_PLACE = (
 )
 # These would pull apart the patterns that the rules above look for, so they join later.
 _SINKING = (transposes.sink_transpose, *reshapes.RULES)
+_EVALUATING = (cleanup.fold_constants, quantized.dequantize_constant)
 
 
 def simplify(graph: Graph, evaluate: Evaluator, *, checked: bool = False) -> None:
     """Simplify a graph and its subgraphs in place. `checked` verifies it after every rewrite."""
 
     def settle(*rules: Rule) -> None:
+        if spared := rounds_sizes(graph):
+            rules = tuple(rule if rule in _EVALUATING else sparing(spared, rule) for rule in rules)
         apply_rules(graph, rules, evaluate, checked=checked)
         merge_duplicates(graph)
 
