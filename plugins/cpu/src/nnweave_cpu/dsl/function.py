@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, overload
 
@@ -141,6 +141,11 @@ class Function:
         signature = ir.FunctionType(x.llvm.type, [x.llvm.type])
         passed = self.builder.asm(signature, "", f"={register_class},0", [x.llvm], side_effect=True)
         return Value(self, passed, x.dtype, x.lanes)
+
+    def clobber(self, registers: Iterable[str]) -> None:
+        """Make LLVM keep nothing in these registers across this point."""
+        constraints = ",".join(f"~{{{name}}}" for name in registers)
+        self.builder.asm(ir.FunctionType(ir.VoidType(), []), "", constraints, [], side_effect=True)
 
     @contextmanager
     def loop(self, stop: Index, start: Index = 0, step: int = 1) -> Iterator[Index]:

@@ -9,6 +9,7 @@ import numpy as np
 
 from nnweave.ir import DType
 from nnweave.ir.types import int8, int16, int32, int64, uint8
+from nnweave_cpu.dsl.function import Function
 from nnweave_cpu.dsl.values import Operand, Value
 
 _ROUNDING_FEATURES = {"sse4.1", "neon", "simd128"}
@@ -84,6 +85,15 @@ def in_order(x: Value) -> Value:
     if k.target.architecture != "x86_64" or needed is None or not needed <= k.target.features:
         return x
     return k.opaque(x, "v")
+
+
+def vacate_registers(k: Function) -> None:
+    """Before a tile that needs nearly all of AVX2's 16.
+
+    LLVM may otherwise keep an epilogue's constant in one, and spill the tile's operands instead.
+    """
+    if "avx2" in k.target.features and "avx512f" not in k.target.features:
+        k.clobber(f"xmm{number}" for number in range(16))
 
 
 def sqrt(x: Value) -> Value:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from nnweave.ir import Dim, Shape
 from nnweave.ir.dims import ceil_div, product
 from nnweave.ir.types import uint8
-from nnweave_cpu.dsl import Index, Pointer, Value
+from nnweave_cpu.dsl import Index, Pointer, Value, primitives
 from nnweave_cpu.kernels.epilogue import finish_tile, is_long
 from nnweave_cpu.kernels.formula import Formula, Scope
 from nnweave_cpu.kernels.kernel import Kernel, Writer
@@ -132,6 +132,8 @@ class Gemm(Kernel):
             with k.loop(stop, start, height) as row:
                 top = k.start(self.activations, [*position, row])
                 rows = [k.advance(top, r, self.activations.strides[-2]) for r in range(height)]
+                if not k.isa.fits(self.reduction.dot, height + 1, len(counts)):
+                    primitives.vacate_registers(k)
                 main = height == tiling.heights[0]
                 sums = multiply(
                     k,
