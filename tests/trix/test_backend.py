@@ -1,6 +1,7 @@
 """trix in a session: regions, batches, lifetimes, drivers and profiles."""
 
 import gc
+import threading
 
 import numpy as np
 import pytest
@@ -191,3 +192,32 @@ def test_counters_add_up_over_devices():
         "est. MAC use": pytest.approx(100 * 64 * 32 / (256 * cycles)),
         "est. memory-bound": 1,
     }
+
+
+def test_a_timeout_ends_the_wait_and_drops_the_rest_of_the_batch(vendor):
+    session, wake, served = (
+        load(Pair().graph, nnweave.Runtime(), driver="vendor"),
+        threading.Event(),
+        [],
+    )
+    driver = support.from_options.latest
+
+    def submit(device, request, proceed):
+        served.append(device.requests[request].inputs[0])
+        wake.wait(60)
+        return proceed(request)
+
+    driver.submit, inputs = submit, buffers(1000)[0]
+    with pytest.raises(ExecutionError, match="timeout"):
+        session.run(*inputs, timeout=0.3)
+    session.close()
+    del session
+    gc.collect()  # which must not wait for the devices
+    assert not any(device.is_closed for device in driver.opened)
+    wake.set()
+    for thread in threading.enumerate():
+        if thread.name == "trix release":
+            thread.join()
+    assert [(device.is_closed, device.left_at_close) for device in driver.opened] == [(True, 0)] * 2
+    assert len(served) == 2
+    assert not np.shares_memory(served[0], inputs[0])

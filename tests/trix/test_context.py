@@ -1,6 +1,8 @@
 """DevContext: registration, batches, errors, deadlines and closing."""
 
+import itertools
 import os
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -205,3 +207,30 @@ def test_a_forked_child_has_workers_of_its_own():
 def test_threads_under_faults():
     outcomes = stress.one_round(seed=0, requests=400, hang_rate=0.01)
     assert {"right", "failed by its own injected error", "passed the deadline"} <= set(outcomes)
+
+
+def test_ctrl_c_at_any_moment_loses_no_device():
+    def interrupt_after(calls):
+        """Python raises KeyboardInterrupt as a function starts, or once a C function returns."""
+
+        def count(frame, event, _):
+            if event in ("call", "c_return") and next(events) == calls:
+                raise KeyboardInterrupt
+
+        events = itertools.count()
+        sys.setprofile(count)
+
+    with DevContext(Steered(devices=2), deadline=5) as context:
+        model, (inputs, outputs) = context.register_model(PAIR.program, host()), buffers(2)
+        run(context, model, 2)
+        for calls in itertools.count():
+            try:
+                interrupt_after(calls)
+                context.request_run(model, inputs, outputs)
+                sys.setprofile(None)
+                break
+            except KeyboardInterrupt:
+                run(context, model, 2)
+        context.unregister_model(model)
+        assert calls > 50
+        assert context.in_service == [0, 1]

@@ -2,12 +2,12 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from nnweave import TensorSpec, ops
+from nnweave.concurrency import cached_property
 from nnweave.ir import Array, Builder, Dim, Origin, TensorType, Value, operator, require
 from nnweave.limits import Limits
 from nnweave.model import IModel

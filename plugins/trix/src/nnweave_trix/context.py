@@ -12,6 +12,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
+from nnweave.backend import checkpoint
 from nnweave.concurrency import fork_safe_lock
 from nnweave.errors import BackendUnavailable, Error, ExecutionError, InputError
 from nnweave.ir import Array
@@ -92,7 +93,7 @@ class DevContext:
                 return
             model = self._find(model_id)
             model.is_leaving = True
-        self._pool.drain(model)
+        self._pool.wait(self._pool.unfinished(model))
         with self._pool.lock:
             if self._models.pop(model_id, None):
                 self._release(model)
@@ -105,24 +106,32 @@ class DevContext:
         samples = _count_samples(model.header, inputs, outputs)
         if not samples:
             return []
-        rows = [array.reshape(samples, -1) for array in inputs]
-        # A device that is given up on may still write, so it never sees the caller's outputs.
-        results = [np.empty(array.shape, array.dtype) for array in outputs]
-        result_rows = [array.reshape(samples, -1) for array in results]
+        # A request that is given up on may go on, so a device never sees the caller's memory.
+        rows = [array.reshape(samples, -1).copy() for array in inputs]
+        results = [np.empty((samples, y.size // samples), y.dtype) for y in outputs]
         cuts = max(min(samples, len(self._pool.in_service)), -(-samples // MAX_REQUEST_SAMPLES))
         tasks = [
-            Task(partial(self._run, model, rows, result_rows, slice(*ends)), model)
+            Task(partial(self._run, model, rows, results, slice(*ends)), model)
             for ends in pairwise(samples * cut // cuts for cut in range(cuts + 1))
         ]
-        with self._pool.lock:
-            self._find(model_id)
-            self._pool.submit(tasks)
-        for task in tasks:
-            self._pool.wait(task)
+        try:
+            with self._pool.lock:
+                self._find(model_id)
+                self._pool.submit(tasks)
+            self._pool.wait(tasks, checkpoint)
+        except BaseException:
+            self._pool.withdraw(tasks)
+            raise
         _raise_all([task.outcome for task in tasks if isinstance(task.outcome, BaseException)])
         for output, result in zip(outputs, results, strict=True):
-            output[...] = result
+            output[...] = result.reshape(output.shape)
         return [task.outcome for task in tasks]
+
+    def is_busy(self, model_id: int | None = None) -> bool:
+        """Whether a model, or any, has a request that unregistering or closing would wait for."""
+        if model_id is None:
+            return bool(self._pool.unfinished())
+        return bool((model := self._models.get(model_id)) and self._pool.unfinished(model))
 
     def close(self) -> None:
         """Stop the workers, then unload the models, then close the devices, whatever fails."""
@@ -168,7 +177,7 @@ class DevContext:
     ) -> Completion:
         device, start = self.devices[index], time.perf_counter_ns()
         try:
-            buffers = [np.ascontiguousarray(x[share]) for x in inputs], [y[share] for y in outputs]
+            buffers = [x[share] for x in inputs], [y[share] for y in outputs]
             request = device.create_request(model.ids[index], *buffers)
             try:
                 layers = device.submit_request(request)

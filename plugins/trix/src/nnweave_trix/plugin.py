@@ -2,7 +2,6 @@
 
 import weakref
 from collections.abc import Sequence
-from functools import cached_property
 from importlib import import_module
 from pathlib import PurePath
 from typing import Any
@@ -19,6 +18,7 @@ from nnweave.backend import (
     ModelContext,
     OptimizationViews,
 )
+from nnweave.concurrency import cached_property
 from nnweave.errors import UnsupportedError
 from nnweave.formats import ILoader, LoadOptions, ModelSource
 from nnweave.ir import Graph

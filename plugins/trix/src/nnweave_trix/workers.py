@@ -16,20 +16,24 @@ from nnweave.errors import ExecutionError
 
 STUCK_WORKER_GRACE = 1.0
 """Seconds to wait for a worker whose device has been closed under it."""
+WATCH_INTERVAL = 0.02
+"""Seconds between a waiting thread's looks at the deadlines."""
 
 
-@dataclass(eq=False)
 class Task:
-    work: Callable[[int], Any]
-    """Takes the number of the device that it was given."""
-    owner: object
-    outcome: Any = None
-    """What `work` gave or raised, or why it has no result."""
-    done: threading.Event = field(default_factory=threading.Event)
+    """`work` takes the number of the device that it was given."""
+
+    def __init__(self, work: Callable[[int], Any], owner: object) -> None:
+        self.work, self.owner, self.is_done = work, owner, False
+        self.outcome: Any = None
+        """What `work` gave or raised, or why it has no result."""
+        # A bare lock is much faster than an Event, and Ctrl-C cannot leave it in a bad state.
+        self.signal = threading.Lock()
+        self.signal.acquire()
 
     def settle(self, outcome: object) -> None:
-        self.outcome = outcome
-        self.done.set()
+        self.outcome, self.is_done = outcome, True
+        self.signal.release()
 
 
 @dataclass(eq=False)
@@ -54,7 +58,6 @@ class WorkerPool:
         """Threads start on first use, so this also serves a forked child, which has none."""
         self.lock = threading.RLock()  # the garbage collector may unregister a model at any point
         self._workers = [_Worker(device) for device in sorted(self.in_service)]
-        self._idle = self._workers[::-1]
         self._queue: deque[Task] = deque()
 
     def submit(self, tasks: Iterable[Task]) -> None:
@@ -62,24 +65,31 @@ class WorkerPool:
             self._queue.extend(tasks)
             self._dispatch()
 
-    def wait(self, task: Task) -> None:
-        while not task.done.is_set():
-            task.done.wait(self._retire_late_devices())
+    def withdraw(self, tasks: Iterable[Task]) -> None:
+        """Drop those that no device has taken yet."""
+        with self.lock:
+            for task in set(tasks).intersection(self._queue):
+                self._queue.remove(task)
+                task.settle(ExecutionError("the request was withdrawn"))
 
-    def drain(self, owner: object = None) -> None:
-        """Wait for the tasks of one owner, or for all."""
+    def wait(self, tasks: Iterable[Task], meanwhile: Callable[[], None] = lambda: None) -> None:
+        for task in tasks:
+            while not (task.is_done or task.signal.acquire(timeout=WATCH_INTERVAL)):
+                self._retire_late_devices()
+                meanwhile()
+
+    def unfinished(self, owner: object = None) -> list[Task]:
+        """The tasks of one owner, or all."""
         with self.lock:
             tasks = [*filter(None, (worker.task for worker in self._workers)), *self._queue]
-        for task in tasks:
-            if owner is None or task.owner is owner:
-                self.wait(task)
+        return [task for task in tasks if owner is None or task.owner is owner]
 
     def close(self) -> None:
         """Fail what is queued, let what is running end, and stop the workers that are not stuck."""
         with self.lock:
             self._is_closed = True
             self._dispatch()
-        self.drain()
+        self.wait(self.unfinished())
         for worker in self._workers:
             worker.inbox.put(None)
         self._join((w for w in self._workers if w.device in self.in_service), None)
@@ -96,16 +106,20 @@ class WorkerPool:
         while self._queue and (self._is_closed or not self.in_service):
             cause = "the devices are closed" if self._is_closed else "no device is left in service"
             self._queue.popleft().settle(ExecutionError(cause))
-        while self._queue and self._idle:
-            worker = self._idle[-1]  # the one used last, whose caches are warm
-            if worker.thread is None:
-                name = f"trix worker {worker.device}"
-                thread = threading.Thread(target=self._serve, args=[worker], name=name, daemon=True)
-                thread.start()
-                worker.thread = thread
-            self._idle.pop()
-            worker.task, worker.due = self._queue.popleft(), time.monotonic() + self._deadline
-            worker.inbox.put(worker.task)
+        for worker in self._workers:
+            if self._queue and not worker.task and worker.device in self.in_service:
+                if worker.thread is None:
+                    self._start(worker)
+                worker.due = time.monotonic() + self._deadline
+                # Ctrl-C comes only after a call, so a worker that has a task always hears of it.
+                worker.task = self._queue.popleft()
+                worker.inbox.put(worker.task)
+
+    def _start(self, worker: _Worker) -> None:
+        name = f"trix worker {worker.device}"
+        thread = threading.Thread(target=self._serve, args=[worker], name=name, daemon=True)
+        thread.start()
+        worker.thread = thread
 
     def _serve(self, worker: _Worker) -> None:
         while task := worker.inbox.get():
@@ -117,25 +131,20 @@ class WorkerPool:
                 self._retire_late_devices()
                 if worker.task is task:
                     worker.task = None
-                    self._idle.append(worker)
                     self._dispatch()
                     task.settle(outcome)
             del task, outcome
+        worker.inbox.put(None)  # an interrupted start may have left the device a second thread
 
-    def _retire_late_devices(self) -> float:
-        """Gives the seconds until the next task is due."""
+    def _retire_late_devices(self) -> None:
         with self.lock:
-            now, next_due = time.monotonic(), self._deadline
             for worker in self._workers:
-                if worker.task and worker.due <= now:
+                if worker.task and worker.due <= time.monotonic():
                     task, worker.task = worker.task, None
                     self.in_service.remove(worker.device)
                     self._dispatch()
                     late = f"passed the deadline of {self._deadline:g} s, and is out of service"
                     task.settle(ExecutionError(f"device {worker.device} {late}"))
-                elif worker.task:
-                    next_due = min(next_due, worker.due - now)
-            return next_due
 
 
 _pools: weakref.WeakSet[WorkerPool] = weakref.WeakSet()
@@ -146,5 +155,4 @@ def _restart_pools() -> None:
         pool.restart()
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_restart_pools)
+os.register_at_fork(after_in_child=_restart_pools)

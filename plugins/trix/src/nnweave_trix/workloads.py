@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -40,7 +41,21 @@ class SharedDevices(IRuntimeContext):
             workload.unregister()
 
     def close(self) -> None:
-        self.context.close()
+        _without_waiting(self.context.close, self.context.is_busy())
+
+
+def _unregister(devices: DevContext, model_id: int) -> None:
+    _without_waiting(partial(devices.unregister_model, model_id), devices.is_busy(model_id))
+
+
+def _without_waiting(release: Callable[[], None], is_busy: bool) -> None:
+    """A timeout or Ctrl-C can leave a request running. The garbage collector must not wait for
+    that, since it may be collecting in the very worker that has the request.
+    """
+    if is_busy:
+        threading.Thread(target=release, name="trix release", daemon=True).start()
+    else:
+        release()
 
 
 class BulkWorkload(IWorkload, IExecutable):
@@ -57,7 +72,7 @@ class BulkWorkload(IWorkload, IExecutable):
         self._id = self._devices.register_model(
             program, HostAllowance(model.threads, cache_dir, model.limits)
         )
-        self.unregister = weakref.finalize(self, self._devices.unregister_model, self._id)
+        self.unregister = weakref.finalize(self, _unregister, self._devices, self._id)
         self.unregister.atexit = False
         model.state.add(self)
 

@@ -13,7 +13,6 @@ import hashlib
 import math
 import struct
 import zlib
-from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Literal, Self, TypeVar
 
@@ -56,7 +55,7 @@ class Port(Record):
         quant = {"scale": value.quant.scale, "zero_point": value.quant.zero_point}
         return cls.model_validate(fields | quant)
 
-    @cached_property
+    @property
     def size(self) -> int:
         return math.prod(self.shape)
 

@@ -94,7 +94,7 @@ class SimulatedDevice(IDevice):
         del self.models[model]
 
     def create_request(self, model: int, inputs: Sequence[Array], outputs: Sequence[Array]) -> int:
-        request = _Request(self.models[model], [x.copy() for x in inputs], outputs)
+        request = _Request(self.models[model], inputs, outputs)
         self.requests[request_id := next(self._ids)] = request
         return request_id
 
