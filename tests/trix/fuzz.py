@@ -1,46 +1,45 @@
-"""Damaged and ill-made programs must end in a result or an `nnweave.Error`.
-
-python -m tests.trix.fuzz FIRST LAST    (under `ulimit -v 4000000`)
-"""
+"""Damaged and ill-made programs must end in the reference's result or an `nnweave.Error`."""
 
 import hashlib
 import json
 import random
-import sys
 import zlib
-from collections import Counter
 from contextlib import suppress
 from functools import cache
 
 import numpy as np
+from pydantic import ValidationError
 
 import nnweave
-from nnweave import ops
-from nnweave.errors import UnsupportedError
+from nnweave.errors import ModelError, UnsupportedError
 from nnweave.limits import Limits
-from nnweave.testing import Element, operator_sample, random_graph
+from nnweave.testing import RECIPES, interpret, operator_samples, random_graph
 from nnweave_trix import MAGIC
-from nnweave_trix.program.code import read_graph
+from nnweave_trix.program.code import decode, read_graph
 from nnweave_trix.program.container import PREAMBLE, VERSION, unseal
 from nnweave_trix.support import INSTRUCTIONS
 from nnweave_trix.tiling import dram_bytes
 from tests.trix.support import program_of, runtime
 
 LIMITS = Limits(tensor_bytes=1 << 22, memory_bytes=1 << 26)
+SECONDS = 10
+WORDS = ("int8", "uint8", "int16", "int32", "int64", "wrap", "edge", "reflect", "linear", "nearest")
 ODD = [
     *(0, 1, 2, 3, -1, 127, 256, 70_000, 2**31 - 1, 2**31, -(2**31), 2**63, 10**40),
     *(0.0, 0.5, 1e-45, 1e39, 1e308, float("inf"), float("-inf"), float("nan")),
-    *(None, True, "", "int8", "int16", "int64", "float32", "Conv2D", "Custom", "Reshape"),
-    *("wrap", "linear", [], [1], [1, 1], [[0, 0]], {}),
+    *(None, True, "", "int8", "float32", "Custom"),
+    *([], [1], [1, 1], [[0, 0]], {}),
 ]
 
 
 @cache
 def originals():
-    evaluate, element = runtime().evaluate, Element(np.dtype("int8"), True)
-    samples = [random_graph(seed, "int8", evaluate, layers=4) for seed in range(8)]
-    kinds = [kind for kind in INSTRUCTIONS.values() if kind is not ops.Quantize]
-    samples += [operator_sample(kind, element, evaluate, "plain") for kind in kinds]
+    evaluate, dtypes = runtime().evaluate, ("int8", "uint8", "int16")
+    samples = [random_graph(seed, dtypes[seed % 3], evaluate, layers=4) for seed in range(24)]
+    for kind in INSTRUCTIONS.values():
+        for element in RECIPES[kind].elements:
+            if element.quantized and element.dtype in dtypes:
+                samples += operator_samples(kind, element, evaluate)
     programs = []
     for sample in samples:
         with suppress(UnsupportedError):
@@ -76,15 +75,31 @@ def mutant(seed):
         at = rng.randrange(rng.choice([PREAMBLE.size, len(program)]))
         return program[:at] + rng.choice([b"", rng.randbytes(1) + program[at + 1 :]])
     parts, weights = opened(program)
+    if rng.random() < 0.1:
+        weights = rng.choice([rng.randbytes(len(weights)), b"\x80" * len(weights)])
     for _ in range(rng.choice([1, 1, 1, 2, 3])):
-        parent, key = rng.choice([*_places(parts["header"]), *_places(parts["code"])])
-        if rng.random() < 0.1:
-            del parent[key]
-        elif type(parent[key]) is int and rng.random() < 0.6:
-            parent[key] += rng.choice([-2, -1, 1, 2, 1000, 2**30])
-        else:
-            parent[key] = json.loads(json.dumps(rng.choice(ODD)))
+        places = [*_places(parts["header"]), *_places(parts["code"])]
+        attributes = [p for at, key in places if key == "attributes" for p in _places([at[key]])]
+        _change(*rng.choice(rng.choice([places, attributes or places])), rng)
     return _made_consistent(parts, weights)
+
+
+def _change(parent, key, rng):
+    old, chance = parent[key], rng.random()
+    if chance < 0.05:
+        del parent[key]
+    elif chance > 0.7 or not isinstance(old, int | float | list | str):
+        parent[key] = json.loads(json.dumps(rng.choice(ODD)))
+    elif isinstance(old, bool):
+        parent[key] = not old
+    elif isinstance(old, int):
+        parent[key] += rng.choice([-2, -1, 1, 1, 2, 7, 1000, 2**30])
+    elif isinstance(old, float):
+        parent[key] *= rng.choice([-1, 1e-30, 1e-6, 1e-3, 1e3, 1e6, 1e30])
+    elif isinstance(old, list):
+        parent[key] = json.loads(json.dumps(rng.choice([old[::-1], old + old[-1:], old[1:]])))
+    else:
+        parent[key] = rng.choice([*INSTRUCTIONS] if key == "kind" else WORDS)
 
 
 def _made_consistent(parts, weights):
@@ -97,22 +112,27 @@ def _made_consistent(parts, weights):
     return resealed(parts, weights)
 
 
-def outcome(seed):
+def attempt(seed, backend):
+    """A program runs on the fastest host backend, so `backend` only stands in for trix at times."""
+    program, numbers = mutant(seed), np.random.default_rng(seed)
+    backends = ["trix" if seed % 8 else backend]
     try:
-        with runtime().load(mutant(seed), backends=["trix"], threads=1, limits=LIMITS) as session:
-            shapes = [[1 if d == "batch" else d for d in spec.shape] for spec in session.inputs]
-            session.run(*(np.ones(s, x.dtype) for s, x in zip(shapes, session.inputs, strict=True)))
+        with runtime().load(program, backends=backends, threads=1, limits=LIMITS) as session:
+            header, graph = decode(program, LIMITS)
+            inputs = [
+                numbers.integers(-(2**15), 2**15, port.shape).astype(port.dtype)
+                for port in header.inputs
+            ]
+            found = session.run(*inputs, timeout=SECONDS)
     except nnweave.Error as error:
         # The device's context passes on whatever a driver raises, so look behind it too.
         cause = error
-        while cause := cause.__cause__:
-            assert isinstance(cause, nnweave.Error | ValueError | TypeError), (seed, cause)
-        return "refused"
-    except Exception as error:
-        error.add_note(f"seed {seed}")
-        raise
-    return "ran"
-
-
-if __name__ == "__main__":
-    print(dict(Counter(map(outcome, range(int(sys.argv[1]), int(sys.argv[2]))))))
+        while cause.__cause__:
+            error, cause = cause, cause.__cause__
+        is_judged = isinstance(error, ModelError) and isinstance(cause, ValidationError | TypeError)
+        assert isinstance(cause, nnweave.Error) or is_judged, repr(cause)
+        return False
+    expected = interpret(graph, inputs, runtime().evaluate)
+    for pair in zip(found.values(), expected, strict=True):
+        np.testing.assert_array_equal(*pair, strict=True)
+    return True

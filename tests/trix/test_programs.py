@@ -80,8 +80,7 @@ def test_a_program_with_right_checksums_is_still_verified(path, value, message):
 
 
 def test_fuzzed_programs():
-    outcomes = [fuzz.outcome(seed) for seed in range(100)]
-    assert set(outcomes) == {"ran", "refused"}
+    assert {fuzz.attempt(seed, "cpu") for seed in range(100)} == {True, False}
 
 
 @pytest.mark.parametrize(("backends", "home"), [(["trix"], "trix"), (None, "builtin")])
