@@ -78,6 +78,20 @@ def test_nested_concatenations_are_views(device, executor):
     assert [row.counters["footprint"] > 0 for row in rows] == [False] * 4 + [True]
 
 
+@pytest.mark.parametrize("nesting", ["in place", "concatenated"])
+def test_views_nest_deeper_than_python_recurses(nesting):
+    def function(b, x):
+        y = b.add(ops.Tanh(), x)
+        for _ in range(1100):
+            y = b.add(ops.Tanh(), y) if nesting == "in place" else b.add(ops.Concat(0), y, x)
+        return y
+
+    x = X[0, 0, 0]
+    found = load(function, {"checking": False}, shape=x.shape).run(x)
+    expected = RUNTIME.load(Model(function, x=x.shape), backends=["builtin"]).run(x)
+    np.testing.assert_equal(found, expected)
+
+
 def test_a_tensor_joined_to_itself_is_copied():
     rows = profiled(lambda b, x: b.add(ops.Concat(3), *[conv(b, x)] * 2))
     assert all(row.counters["footprint"] for row in rows if not row.is_transfer)

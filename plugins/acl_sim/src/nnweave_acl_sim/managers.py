@@ -2,10 +2,10 @@
 
 from collections import Counter
 from collections.abc import Hashable
-from functools import cached_property
 from itertools import count
 
 from nnweave.backend import IAllocator
+from nnweave.concurrency import cached_property
 from nnweave.ir import Array
 from nnweave.memory import ALIGNMENT, Block, MemoryPlan, Planner, plan_memory
 from nnweave_acl_sim.checking import LifetimeChecker

@@ -63,7 +63,9 @@ class AclTensorManager:
         inner: AclTensor = view
         while isinstance(inner, SubTensor):
             needed = tuple(map(max, inner.end, inner.parent.shape))
-            if needed != inner.parent.shape and (not extend_parent or view.root.memory is not None):
+            if needed == inner.parent.shape:
+                break
+            if not extend_parent or view.root.memory is not None:
                 raise Error(f"a view of {list(shape)} at {list(start)} reaches outside {outer}")
             inner.parent.shape, inner = needed, inner.parent
         self.subtensors[index] = view

@@ -119,16 +119,25 @@ class SubTensor(AclTensor):
     def __init__(self, parent: AclTensor, shape: Shape, start: Shape) -> None:
         super().__init__(parent.dtype, shape, parent.options)
         self.parent, self.start = parent, start
+        # Views nest as deep as a model is long, so no use may walk through the parents.
+        self._root = parent.root
+        self._origin: Shape = (
+            _sum(parent._origin, start) if isinstance(parent, SubTensor) else start
+        )
 
     @property
     def root(self) -> Tensor:
-        return self.parent.root
+        return self._root
 
     @property
     def end(self) -> Shape:
-        return tuple(map(sum, zip(self.start, self.shape, strict=True)))
+        return _sum(self.start, self.shape)
 
     def elements(self) -> Array:
-        box: Any = (*map(slice, self.start, self.end), ...)  # the ellipsis keeps a scalar a view
-        view: Array = self.parent.elements()[box]
+        box: Any = map(slice, self._origin, _sum(self._origin, self.shape))
+        view: Array = self._root.elements()[*box, ...]  # the ellipsis keeps a scalar a view
         return view
+
+
+def _sum(first: Shape, second: Shape) -> Shape:
+    return tuple(a + b for a, b in zip(first, second, strict=True))
