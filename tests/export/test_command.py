@@ -70,6 +70,18 @@ def test_a_users_main_is_kept(tmp_path):
     assert example.read_text() == edited
 
 
+@pytest.mark.parametrize(
+    ("model", "other", "message"),
+    [("net.o", "notes", "also an input"), ("net.tflite", "net.h", "did not write this file")],
+)
+def test_the_model_and_a_users_header_are_never_replaced(model, other, message, tmp_path):
+    before = {model: DIGITS.read_bytes(), other: b"extern const unsigned char net[];"}
+    for name, contents in before.items():
+        (tmp_path / name).write_bytes(contents)
+    assert message in run(tmp_path / model, "--until", "conv1", "-o", tmp_path, status=1)
+    assert {path.name: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+
 def test_the_same_model_gives_the_same_bytes(library, tmp_path):
     run(DIGITS, "-o", tmp_path)
     assert (tmp_path / "digits.o").read_bytes() == (library / "digits.o").read_bytes()

@@ -10,6 +10,7 @@ from nnweave.ir.types import bool_, float32, int8, int64
 from nnweave_builtin.kernels import evaluate
 from nnweave_cpu.export import export
 from nnweave_cpu.export.c_text import library_name
+from tests.export.test_command import DIGITS
 from tests.support.toolchains import HOST, STRICT, Job, call
 
 HOSTILE = [
@@ -57,6 +58,13 @@ def test_tensor_names_stay_text(tmp_path):
 )
 def test_the_name_comes_from_the_file(stem, name):
     assert library_name(None, stem) == name
+
+
+@pytest.mark.parametrize("stem", ['x *\\ #error "code', "a\n#error code", "{name} %s", "int"])
+def test_the_name_of_the_file_stays_text(stem, tmp_path):
+    (path := tmp_path / f"{stem}.tflite").write_bytes(DIGITS.read_bytes())
+    code, *_ = export(path, outputs=["conv1"]).save(tmp_path)
+    call("gcc", *STRICT, "main.c", code, cwd=tmp_path)
 
 
 def test_the_header_has_exact_quantization(tmp_path):

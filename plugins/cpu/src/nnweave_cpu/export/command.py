@@ -7,6 +7,7 @@ from typing import Any
 import click
 
 from nnweave_cli.console import note, printable, size
+from nnweave_cli.files import check_target
 from nnweave_cli.options import ModelChoice, graph_options
 from nnweave_cpu.export.exporter import export
 
@@ -73,7 +74,10 @@ def command(
         outputs=outputs or None,
         **model.options,
     )
-    written, interface = exported.save(folder), exported.interface
+    interface = exported.interface
+    if folder.is_dir():
+        check_target(folder / f"{interface.name}.o", model.files())
+    written = exported.save(folder)
     click.echo(f"Compiled for {interface.target.triple} ({interface.target.isa.name})")
     for port in interface.ports:
         click.echo(printable(f"  {port.variable}: {port.spec}"))

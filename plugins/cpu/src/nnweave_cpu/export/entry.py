@@ -99,7 +99,6 @@ class ObjectWriter:
                 with k.loop(step.count) as turn:
                     bases[step.counter] = turn
                     self._write_steps(k, step.body, parameters, bases, local)
-                bases[step.counter] = 0
             else:
                 kernel = self._kernels[step.kernel]
                 status = call_function(k, kernel, next(parameters), bases, 0, step.items, local)

@@ -19,7 +19,7 @@ from nnweave_cpu.export.c_text import library_name
 from nnweave_cpu.export.checks import check_operators
 from nnweave_cpu.export.entry import ObjectWriter
 from nnweave_cpu.export.example import example, is_unedited
-from nnweave_cpu.export.header import Interface, header
+from nnweave_cpu.export.header import Interface, header, is_generated
 from nnweave_cpu.export.targets import find_target
 from nnweave_cpu.export.tracing import WithConstants, trace_fixed
 from nnweave_cpu.isa import Target
@@ -38,15 +38,20 @@ class Export:
 
     def save(self, folder: str | os.PathLike[str]) -> list[Path]:
         """Write NAME.o, NAME.h and main.c, unless a main.c is the user's. Gives those written."""
-        name, main = self.interface.name, Path(folder, "main.c")
-        files = {
-            Path(folder, f"{name}.o"): self.code,
-            Path(folder, f"{name}.h"): header(self.interface).encode(),
-        }
+        name = self.interface.name
+        code, declarations, main = (Path(folder, f) for f in (f"{name}.o", f"{name}.h", "main.c"))
+        files = {code: self.code, declarations: header(self.interface).encode()}
         try:
             Path(folder).mkdir(parents=True, exist_ok=True)
+            if declarations.exists() and not is_generated(declarations.read_bytes()):
+                raise Error(
+                    f"{declarations}: nnweave did not write this file, and will not replace it; "
+                    "choose another folder, or another name with --name"
+                )
             if not main.exists() or is_unedited(main.read_bytes()):
                 files[main] = example(self.interface)
+            # If a write fails, no header may be left that states the arena of other code.
+            declarations.unlink(missing_ok=True)
             for path, contents in files.items():
                 write_atomically(path, contents)
         except OSError as error:

@@ -52,8 +52,9 @@ class Interface:
         ]
 
 
+_MARK = "a model that nnweave compiled into"
 _HEADER = """\
-/* {name}: a model that nnweave compiled into {name}.o
+/* {name}: {mark} {name}.o
  * Target: {triple}
  * Processor features: {features}
  */
@@ -101,6 +102,7 @@ def header(interface: Interface) -> str:
     name, ports = interface.name, interface.ports
     return _HEADER.format(
         name=name,
+        mark=_MARK,
         macro=name.upper(),
         triple=comment(interface.target.triple),
         features=", ".join(sorted(interface.target.features)) or "none beyond the architecture's",
@@ -113,6 +115,10 @@ def header(interface: Interface) -> str:
         reset=_RESET.format(name=name) if interface.has_state else "",
         parameters=",\n    ".join(["void *arena", *(port.parameter for port in ports)]),
     )
+
+
+def is_generated(header: bytes) -> bool:
+    return _MARK.encode() in header.partition(b"\n")[0]
 
 
 def _tensor(port: Port) -> str:
