@@ -10,7 +10,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from nnweave import ops
+from nnweave import Runtime, ops
 from nnweave.ir import Builder, TensorType
 from nnweave.testing import RECIPES, assert_same, interpret, operator_samples, tolerance_of
 from nnweave.testing.draft import Sample
@@ -23,6 +23,8 @@ from nnweave_cpu.lowering.compiler import compile_graph
 from nnweave_cpu.program import launches
 from nnweave_cpu.runtime.codegen import assembly
 from nnweave_cpu.support import LayerSupport
+from tests.support.corpus import corpus_file, sample_inputs
+from tests.support.exports import fixed_shapes
 from tests.support.fences import run_fenced
 from tests.support.kernel_cases import CASES, FLOAT, INT8, Case, dense
 from tests.support.kernel_sweeps import around_vectors, at_every_size, with_wild_indices
@@ -32,6 +34,13 @@ MACHINES = [*X86, *ARM64, *PORTABLE[:2]]
 BASE_SETS = [HOST, X86_BY_NAME["x86-64"], X86_BY_NAME["x86-64-v4"], ARM64[0]]
 INTEGER_EXTENSIONS = [X86_BY_NAME["avxvnni"], X86_BY_NAME["avx512vnni"], *ARM64[1:]]
 SAMPLES_PER_PROCESS = 200
+PUBLISHED = (
+    "kws_dscnn_int8",
+    "ic_resnet8_int8",
+    "ic_resnet8_f32",
+    "vww_mobilenetv1_f32",
+    "mobilenetv2_uint8",
+)
 
 
 def is_selection(sample):
@@ -62,9 +71,9 @@ def faults(sample, results):
 
 
 def check(samples, machine, folder):
-    assert samples
     if machine in INTEGER_EXTENSIONS:  # their other kernels are those of a base set
         samples = [s for s in samples if any(value.quant for value in s.graph.values())]
+    assert samples
     wrong = []
     for start in range(0, len(samples), SAMPLES_PER_PROCESS):
         batch = samples[start : start + SAMPLES_PER_PROCESS]
@@ -101,6 +110,17 @@ def test_sizes_around_the_tiles(machine, tmp_path):
 @pytest.mark.parametrize("machine", MACHINES, ids=str)
 def test_every_operator_in_every_type(machine, tmp_path):
     check(samples_of(*RECIPES), machine, tmp_path)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("machine", X86[3:], ids=str)
+def test_published_models_with_avx512_and_vnni(machine, tmp_path):
+    """Other machines run these as exported code."""
+    samples, runtime = [], Runtime()
+    for name in (f"{stem}.tflite" for stem in PUBLISHED):
+        graph = runtime.import_graph(corpus_file(name), shapes=fixed_shapes(name)).graph
+        samples.append(Sample(name, graph, [sample_inputs(name)]))
+    check(samples, machine, tmp_path)
 
 
 @pytest.mark.parametrize(

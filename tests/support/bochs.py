@@ -7,6 +7,7 @@ from nnweave_cpu.runtime.codegen import assembly
 from tests.support.toolchains import DRIVERS, call
 
 PROCESSORS = {
+    "avx2": "corei7_skylake_x",
     "avx512": "corei7_skylake_x",
     "avx512vnni": "corei7_icelake_u",
     "avxvnni": "corei7_icelake_u",

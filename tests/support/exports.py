@@ -13,17 +13,17 @@ def exportable_models():
     return [name for name in model_names() if name not in NOT_ALL_GENERATED]
 
 
-def _shapes(name, without=()):
+def fixed_shapes(name, without=()):
     inputs = manifest()[name]["inputs"]
     return {spec["name"]: spec["shape"] for spec in inputs if spec["name"] not in without}
 
 
 def fixed_session(name):
-    return nnweave.load(corpus_file(name), shapes=_shapes(name), threads=1)
+    return nnweave.load(corpus_file(name), shapes=fixed_shapes(name), threads=1)
 
 
 def export_model(name, /, **options):
     constants = CONSTANTS.get(name, {})
     return export(
-        corpus_file(name), shapes=_shapes(name, constants), constants=constants, **options
+        corpus_file(name), shapes=fixed_shapes(name, constants), constants=constants, **options
     )

@@ -145,7 +145,7 @@ PORTABLE = [
 X86 = [
     Machine("x86_64-linux-gnu", "x86-64", "qemu64,-sse3"),
     Machine("x86_64-linux-gnu", "x86-64-v2", "Nehalem"),
-    Machine("x86_64-linux-gnu", "x86-64-v3", "max"),
-    *(Machine("x86_64-linux-gnu", cpu) for cpu in ("avxvnni", "x86-64-v4", "avx512vnni")),
+    # qemu has no AVX-512 or VNNI, and its masked loads fault on lanes that are masked off.
+    *(Machine("x86_64-linux-gnu", c) for c in ("x86-64-v3", "avxvnni", "x86-64-v4", "avx512vnni")),
 ]
 X86_BY_NAME = {machine.cpu: machine for machine in X86}
