@@ -85,6 +85,39 @@ def test_formulas_that_nest_too_deeply_give_way_to_numbers():
     assert run(function, np.ones(9), x=("n",))[0].shape == (4,)
 
 
+def squared(b, x):
+    for _ in range(40):
+        x = compose.reshape_to(
+            b, b.add(ops.Mul(), compose.unsqueeze(b, x, [1]), x), [x.type.size * x.type.size]
+        )
+    return x
+
+
+def tiled(b, x):
+    for _ in range(300):
+        x = compose.tile(b, x, [2**62])
+    return x
+
+
+@pytest.mark.parametrize("grow", [squared, tiled])
+@pytest.mark.parametrize("size", [2, "n", "from data"])
+def test_sizes_cannot_grow_without_end(grow, size):
+    def function(b, x):
+        if size == "from data":
+            x = compose.squeeze(
+                b, b.add(ops.NonZero(fresh_symbol()), compose.cast(b, x, bool)), [1]
+            )
+        return b.add(ops.Add(), grow(b, x), x)
+
+    with pytest.raises(nnweave.Error):
+        run(function, np.ones(2), x=(2 if size == "from data" else size,))
+
+
+def test_a_reshape_to_an_absurd_size_is_told():
+    with pytest.raises(nnweave.Error, match="must be over 2"):
+        run(lambda b, x: compose.reshape(b, x, [2**62] * 300), np.ones(2), x=(2,))
+
+
 BOMBS = {
     "rows": lambda b, x: compose.unstack(b, compose.expand(b, x, (2**30,)), 0),
     "parts": lambda b, x: compose.split(b, compose.expand(b, x, (2**30,)), 0, 2**30),

@@ -11,7 +11,8 @@ from collections.abc import Callable, Iterable, Mapping
 from functools import cache
 from typing import Any, NamedTuple, TypeAlias, TypeVar, cast
 
-from nnweave.ir.expressions import Atom, Symbol, call, floordiv
+from nnweave.errors import LimitError
+from nnweave.ir.expressions import HUGE, Atom, Symbol, call, floordiv
 from nnweave.ir.expressions import Dim as Dim
 from nnweave.ir.expressions import Expr as Expr
 from nnweave.ir.expressions import bounds as bounds
@@ -151,6 +152,8 @@ class Bindings:
                     else:
                         term *= _FUNCTIONS[atom.function].on_numbers(*map(self, atom.arguments))
                 value += term
+            if abs(value) > HUGE:  # squaring again and again would never finish
+                raise LimitError(f"with these inputs, the size {dim} is over 2**256")
             self._known[dim] = value
         return value
 

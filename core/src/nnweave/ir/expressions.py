@@ -16,15 +16,16 @@ from weakref import WeakValueDictionary
 from zlib import crc32
 
 from nnweave.concurrency import cached_property
-from nnweave.errors import UnsupportedError
+from nnweave.errors import LimitError, UnsupportedError
 
 MAX_TEXT = 200
 MAX_EXPANSION = 64
 """A larger product is not multiplied out, which could take exponential time."""
 MAX_NESTING = 96
 """Of calls within calls. Evaluating and pickling recurse, and must stay within Python's stack."""
-_HUGE = 2**256
+HUGE = 2**256
 """Past this, bounds count as infinite; exact ones would grow ever longer as sizes nest."""
+MAX_FACTOR = HUGE**4
 
 
 class Symbol(NamedTuple):
@@ -65,6 +66,8 @@ class Expr:
         """Equal expressions are one object, or comparing nested ones takes exponential time."""
         key = frozenset(terms.items())
         if (self := _living.get(key)) is None:
+            if max(map(abs, terms.values())) > MAX_FACTOR:
+                raise LimitError("the formula for a size has a factor past any tensor's size")
             self = super().__new__(cls)
             self.terms, self._hash = terms, hash(key)
             _living[key] = self
@@ -212,7 +215,7 @@ def floordiv(dim: Dim, divisor: Dim) -> Dim:
         return whole + reduced // (divisor // common)
     offset = rest.terms.get((), 0)
     match _lone_atom(rest - offset):
-        case Call("floordiv", (dividend, int(first))) if first * divisor < _HUGE:
+        case Call("floordiv", (dividend, int(first))) if first * divisor < HUGE:
             return whole + (dividend + offset * first) // (first * divisor)
     low, high = (end // divisor if abs(end) < math.inf else end for end in bounds(rest))
     if low == high:
@@ -266,8 +269,8 @@ def _product_bounds(left: Bounds, right: Bounds) -> Bounds:
 
 def _coarse(low: float, high: float) -> Bounds:
     return (
-        min(low, _HUGE) if low > -_HUGE else -math.inf,
-        max(high, -_HUGE) if high < _HUGE else math.inf,
+        min(low, HUGE) if low > -HUGE else -math.inf,
+        max(high, -HUGE) if high < HUGE else math.inf,
     )
 
 

@@ -14,6 +14,7 @@ from dataclasses import dataclass, field
 
 from nnweave.errors import ModelError
 from nnweave.ir.dims import Bindings, Dim, Expr, Shape, bounds, depends_on_data, symbols_of
+from nnweave.ir.expressions import HUGE
 
 MAX_PRESUMED = 8
 
@@ -43,7 +44,13 @@ class Guard:
         shapes = [list(map(shown, shape)) for shape in self.shapes]
         subject = self.subject.format(*shapes) if shapes else self.subject
         relation = "be" if self.exact else "be at least"
-        return f"{subject} must {relation} {shown(self.right)}, but is {shown(self.left)}"
+        left, right = (_brief(shown(dim)) for dim in (self.left, self.right))
+        return f"{subject} must {relation} {right}, but is {left}"
+
+
+def _brief(dim: Dim) -> str:
+    """Python refuses to write an integer of thousands of digits."""
+    return "over 2**256" if isinstance(dim, int) and abs(dim) > HUGE else str(dim)
 
 
 _recorded: ContextVar[list[Guard]] = ContextVar("guards")

@@ -115,16 +115,13 @@ class TensorType:
 
     def may_equal(self, other: TensorType) -> bool:
         """Whether the two are the same, taking symbolic sizes to agree."""
-        return (self.dtype, self.quant, self.rank) == (
-            other.dtype,
-            other.quant,
-            other.rank,
-        ) and all(
+        if (self.dtype, self.quant, self.rank) != (other.dtype, other.quant, other.rank):
+            return False
+        return all(
             a == b or isinstance(a, Expr) or isinstance(b, Expr)
             for a, b in zip(self.shape, other.shape, strict=True)
         )
 
     def __repr__(self) -> str:
-        return f"{_dtype_name(self.dtype)}{list(self.shape)}" + (
-            f" {self.quant}" if self.quant else ""
-        )
+        text = f"{_dtype_name(self.dtype)}{list(self.shape)}"
+        return f"{text} {self.quant}" if self.quant else text

@@ -1,24 +1,33 @@
 """The checks that stand between a model file and code that trusts its shapes."""
 
 import inspect
+import sys
 from collections.abc import Callable, Sequence
 from functools import cache
 
 import numpy as np
 
-from nnweave.errors import ModelError
+from nnweave.errors import LimitError, ModelError
 from nnweave.ir.dims import Expr, bounds
 from nnweave.ir.graph import Graph
 from nnweave.ir.guards import recording, require, require_at_least, require_equal
 from nnweave.ir.operator import Operator
 from nnweave.ir.types import TensorType
 
+NUMPY_MAX_RANK = 64
+
 
 def check_type(type_: TensorType) -> None:
+    if type_.rank > NUMPY_MAX_RANK:
+        raise LimitError(
+            f"no tensor can have a rank over {NUMPY_MAX_RANK}, but one has {type_.rank}"
+        )
     for axis, dim in enumerate(type_.shape):
         assert type(dim) in (int, Expr), f"{dim!r} is not a dimension"
-        if bounds(dim)[0] < 0:
+        if (least := bounds(dim)[0]) < 0:
             require_at_least(dim, 0, f"the size of axis {axis}")
+        elif least > sys.maxsize:
+            raise LimitError(f"no size can be over {sys.maxsize:,}, but that of axis {axis} is")
     if (quant := type_.quant) is None:
         return
     if type_.dtype.kind not in "iu":
