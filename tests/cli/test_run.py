@@ -38,12 +38,13 @@ def test_saved_outputs_are_litert_s(cli):
 
 
 def test_labels_and_inner_tensors(cli):
-    Path("names.txt").write_text("\r\n".join(f"n°{i}" for i in range(10)) + "\r\n", "utf-8-sig")
+    Path("names.txt").write_text("\r\n".join(f"n°\xa0{i}" for i in range(10)) + "\r\n", "utf-8-sig")
     options = "--labels", "names.txt", "--top", "10", "--tensor", "conv1", "--tensor", "logits"
     conv1, logits = cli.json("run", *SEVEN, *options)["outputs"]
     assert (conv1["shape"], conv1["min"]) == ([1, 8, 8, 16], 0)
-    assert logits["top"][0]["label"] == "n°7"
-    assert all(entry["label"] == f"n°{entry['index']}" for entry in logits["top"])
+    assert logits["top"][0]["label"] == "n°\xa07"
+    assert "n°\xa07" in cli("run", *SEVEN, *options).stdout
+    assert all(entry["label"] == f"n°\xa0{entry['index']}" for entry in logits["top"])
 
 
 def test_labels_and_scaling_come_from_metadata(cli):

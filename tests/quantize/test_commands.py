@@ -2,6 +2,7 @@ import shutil
 from pathlib import Path
 
 import numpy as np
+import onnx.parser
 import pytest
 from onnx import helper
 
@@ -53,6 +54,14 @@ def test_convert_keeps_the_results(cli, images):
     cli("convert", MODEL, "-o", "same.circle")
     before, after = (nnweave.load(name).run(images[:3]) for name in (MODEL, "same.circle"))
     np.testing.assert_equal(after, before)
+
+
+def test_free_sizes_that_cannot_be_written_ask_for_shapes(cli):
+    text = "g (float[1, h, w] x) => (float[h, w] y) {s = Shape<start=1>(x) y = Reshape(x, s)}"
+    onnx.save(onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": 21]> {text}'), "m.onnx")
+    for command in (["convert", "m.onnx"], ["quantize", "m.onnx", DATA]):
+        assert "with --shape" in cli(*command, "-o", "m.tflite", status=1).stderr
+    cli("convert", "m.onnx", "-o", "m.tflite", "--shape=1,2,3")
 
 
 def test_each_operator_that_the_format_lacks_is_named(cli):

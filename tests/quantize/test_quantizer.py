@@ -228,6 +228,22 @@ def test_an_epsilon_is_not_rounded_away():
     assert found == pytest.approx(np.log(samples**2 + 1e-6), abs=0.03)
 
 
+@pytest.mark.parametrize(("size", "factor"), [(65535, 1 / 65535), (1e-6, 1e6), (1, 1e-6)])
+def test_tiny_numbers_are_not_rounded_away(tmp_path, size, factor):
+    def body(b, x, other):
+        scaled = b.label(compose.apply(b, ops.Mul(), x, factor), "scaled")
+        return [b.add(ops.Abs(), scaled), dense(b, other, "z", noise(4, 8), [1e-7] * 4)]
+
+    model, samples = built(body, (1, 8), (1, 8)), {"x0": noise(9, 8) * size, "x1": noise(9, 8)}
+    result = nq.quantize(model, samples)
+    result.save(path := tmp_path / "q.tflite")
+    arrays = [rows[:1] for rows in samples.values()]
+    expected, _ = nnweave.load(model).run(*arrays).values()
+    assert sqnr(expected, start_litert(path)(arrays)[0]) > 30
+    assert "too small" in result.float_layers["scaled"]
+    assert "z" not in result.float_layers
+
+
 @pytest.mark.parametrize("selector", ["conv2", 1, "*v2"])
 def test_a_chosen_layer_stays_in_float(tmp_path, digits, images, selector):
     path = saved(tmp_path, digits, images[:5], keep_float=[selector])

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import shutil
 import sys
 import threading
@@ -15,11 +16,13 @@ import numpy as np
 
 UNLIMITED_WIDTH = 10_000
 PATIENCE_SECONDS = 0.3
+CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+"""Control codes, line breaks, overrides of the writing direction, and undecoded bytes."""
 
 
 def printable(text: str) -> str:
     """Names come from files, so they must not be able to steer the terminal."""
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+    return CONTROLS.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
 
 
 def note(text: str) -> None:

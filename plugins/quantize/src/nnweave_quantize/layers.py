@@ -27,6 +27,8 @@ KEEPING_SCALE = (
 )
 MAX_MAGNITUDE = 1e9
 """A tensor that reaches past it holds a mask's stand-in for infinity, which no scale can serve."""
+MIN_STEPS = 64
+"""Scales have a floor. A tensor that would span fewer steps of it stays in float, unless all 0."""
 MAX_RESCALE = 64
 """A result's steps are at most this much finer than its operands'. Finer ones would add nothing,
 and LiteRT aborts on the ratio that a tensor would get if it was zero throughout calibration."""
@@ -128,6 +130,11 @@ class Plan:
             return covering(*span, self.dtype)
         return self._results.get(value)
 
+    def is_tiny(self, value: Value) -> bool:
+        """Whether the least scale would round most of it away."""
+        largest = max(map(abs, self._range(value) or [0]))
+        return 0 < largest < MIN_STEPS * LEAST_SCALES[self.dtype.itemsize]
+
     def is_clamped_early(self, value: Value) -> bool:
         """Whether its quantization already does the work of a `Clip` further on."""
         while value is not self._ends[value] and value.only_user:
@@ -185,9 +192,12 @@ class Plan:
             return "rounding its result to zero would give an infinity"
         needed = (*node.inputs, *node.outputs) if isinstance(op, COMPUTING) else node.inputs
         for value in filter(is_real, needed):
+            name = f'"{value.name}"' if value.name else "a constant"
             if self._range(value) is None:
-                name = f'"{value.name}"' if value.name else "a constant"
                 return f"{name} has no finite, measured range"
+            has_own_floor = isinstance(op, ops.Weighted) and value.data is not None
+            if self.is_tiny(value) and not has_own_floor:
+                return f"{name} is too small for the least scale"
         return None
 
 

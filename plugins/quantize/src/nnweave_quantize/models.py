@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import os
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
@@ -13,6 +14,7 @@ from typing import Any, TypeAlias
 import nnweave
 from nnweave import ImportedGraph, integer, ops
 from nnweave.concurrency import cached_property
+from nnweave.errors import UnsupportedError
 from nnweave.formats import ModelSource
 from nnweave.importing import declared_shapes, naming, trace
 from nnweave.ir import (
@@ -104,12 +106,32 @@ class Model:
     def check_writable(self, path: str | os.PathLike[str]) -> None:
         """Find out, before any long work, what the path's format cannot express."""
         writer, imported = self.runtime.writer_for(path), self.in_float
-        with naming(os.fspath(path)):
+        with self._advising_shapes(), naming(os.fspath(path)):
             writer.write(imported.graph, imported.input_names, imported.output_names)
+
+    def save(
+        self, imported: ImportedGraph, path: str | os.PathLike[str], inputs: Iterable[Path] = ()
+    ) -> None:
+        self.check_target(path, inputs)
+        with self._advising_shapes():
+            self.runtime.save(imported, path)
 
     def check_target(self, path: str | os.PathLike[str], others: Iterable[Path] = ()) -> None:
         """Refuse to write over any file of the model, or over one of the other inputs."""
         check_target(Path(path), chain(others, model_files(self.source, self.runtime)))
+
+    @contextmanager
+    def _advising_shapes(self) -> Iterator[None]:
+        try:
+            yield
+        except UnsupportedError as error:
+            free = [str(s) for s in self.inputs if any(isinstance(size, str) for size in s.shape)]
+            if not free:
+                raise
+            raise UnsupportedError(
+                f"{error}\nThe sizes of {', '.join(free)} are not all set; "
+                "give them with --shape, or in Python with Model(..., shapes=...)"
+            ) from error
 
 
 AnyModel: TypeAlias = Model | Location
@@ -118,8 +140,7 @@ AnyModel: TypeAlias = Model | Location
 def convert(model: AnyModel, path: str | os.PathLike[str]) -> None:
     """Write a model with the types that it has, in the format that the suffix names."""
     model = Model.of(model)
-    model.check_target(path)
-    model.runtime.save(model.imported(), path)
+    model.save(model.imported(), path)
 
 
 def with_outputs(imported: ImportedGraph, graph: Graph, outputs: Sequence[Value]) -> ImportedGraph:

@@ -54,8 +54,7 @@ class Quantized:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """As .tflite or .circle."""
-        self.model.check_target(path, self.data_files)
-        self.model.runtime.save(self.imported, path)
+        self.model.save(self.imported, path, self.data_files)
 
     def load(self, **options: Any) -> Session:
         return self.model.start(self.imported, **options)

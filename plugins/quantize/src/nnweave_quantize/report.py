@@ -7,7 +7,7 @@ from xml.etree.ElementTree import Element
 from nnweave_cli.inputs import made_up_inputs
 from nnweave_cli.page import Figure, Page, profile_page, table, tag
 from nnweave_cli.profiling import measure, number
-from nnweave_quantize.comparison import EXACT_DB, Comparison, LayerError
+from nnweave_quantize.comparison import EXACT_DB, ROUNDED_DB, Comparison, LayerError
 from nnweave_quantize.data import Dataset
 from nnweave_quantize.models import Model
 
@@ -33,7 +33,8 @@ def verdict(result: Comparison) -> str:
     ending = "are identical" if worst == math.inf else f"have an SQNR of {_decibels(worst)}"
     summary = f"Over {result.samples:,} sample(s) the outputs {ending}."
     if (first := result.first_divergence) is None:
-        return f"{summary} None of the {len(result.layers)} tensors diverges."
+        cause = ": the error builds up from layer to layer" if worst < ROUNDED_DB else ""
+        return f"{summary} None of the {len(result.layers)} tensors diverges{cause}."
     index, kind, *_ = row(first)
     place = f"operator {index}, {kind}" if first.operator else kind
     return (

@@ -122,13 +122,16 @@ class FullQuantizer(_Rebuilder):
     def input(self, value: Value, is_named: bool) -> Value:
         if not (is_named and self.integer_io and is_real(value)):
             return super().input(value, is_named)
+        self._check_edge(value)
         quantize = self._quantizer(value)
         type_ = replace(value.type, dtype=quantize.dtype, quant=quantize.quant)
         return self.b.add(ops.Dequantize(), self.b.input(type_, value.name))
 
     def output(self, value: Value, is_named: bool) -> Value:
-        is_integer = is_named and self.integer_io and is_real(value)
-        return self._stored(value) if is_integer else self.find(value)
+        if not (is_named and self.integer_io and is_real(value)):
+            return self.find(value)
+        self._check_edge(value)
+        return self._stored(value)
 
     def node(self, node: Node) -> list[Value]:
         b = self.b
@@ -142,6 +145,10 @@ class FullQuantizer(_Rebuilder):
         if not self.plan.is_clamped_early(node.output):  # else it is no longer that tensor
             _named_as(result, node.output)
         return [b.add(ops.Dequantize(), result)]
+
+    def _check_edge(self, value: Value) -> None:
+        if self.plan.is_tiny(value):
+            raise UnsupportedError(f"{value} is too small to be an integer input or output")
 
     def _quantizer(self, value: Value) -> ops.Quantize:
         if (quant := self.plan.quantization(value)) is None:

@@ -109,11 +109,14 @@ def _is_wav(head: bytes) -> bool:
 
 
 def read_lines(path: Path) -> list[str]:
-    """Of a text file, without blanks at their ends or empty lines at its end."""
+    """Of a text file, without the empty lines at its end."""
     try:
-        return [line.strip() for line in path.read_text("utf-8-sig").rstrip().splitlines()]
+        text = path.read_text("utf-8-sig").rstrip()
     except UnicodeDecodeError as error:
         raise InputError(f"{path}: save it as UTF-8 text: {error}") from error
+    if not text:
+        raise InputError(f"{path}: it is empty")
+    return [line.strip() for line in text.split("\n")]
 
 
 def _whole(stored: StoredArray, spec: TensorSpec) -> Array:
