@@ -305,6 +305,10 @@ class TestMatchingFilesWithInputs:
         got = read_inputs(arguments.split(), self.SPECS, ImageOptions())
         assert [(name, array.item()) for name, array in got.items()] == [("a=b", 1), ("c:0", 2)]
 
+    def test_one_input_takes_the_array_that_is_no_label(self):
+        np.savez("set.npz", y=[9], x=[1], scale=0.5)
+        assert read_inputs(["set.npz"], self.SPECS[:1], ImageOptions()) == {"a=b": 1}
+
     @pytest.mark.parametrize(
         ("arguments", "message"),
         [

@@ -143,6 +143,13 @@ def test_compare_takes_two_backends_or_two_models_with_or_without_data(cli):
     assert own == sorted(own) and len(own) >= 5
 
 
+def test_a_page_can_be_made_from_integer_samples(cli, images):
+    nq.quantize(MODEL, images[:2], integer_io=True).save("q.tflite")
+    np.save("stored.npy", np.zeros((2, 16, 16, 1), np.int8))
+    cli("compare", "q.tflite", "stored.npy", "--html", "p.html")
+    assert "outputs are identical" in Path("p.html").read_text("utf-8")
+
+
 def test_the_page_puts_the_faulty_layer_first(cli, browser):  # noqa: F811
     graph, name = RUNTIME.import_graph(MODEL).graph, "<img src=x onerror=alert(1)>"
     (logits,) = [value for value in graph.values() if value.name == "logits"]

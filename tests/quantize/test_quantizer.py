@@ -302,6 +302,7 @@ def test_max_drop_keeps_nothing_where_nothing_must_stay(digits, held_out):
         ({"max_drop": 1, "labels": [1, 2]}, "only 2 labels"),
         ({"max_drop": 1, "labels": [1] * 5}, "5 labels for 3 samples"),
         ({"max_drop": 1, "labels": [1, 10, 3]}, "label 1 is 10"),
+        ({"max_drop": 0, "metric": "error", "integer_io": True}, "drop is still"),
         ({"labels": [1, 2, 3]}, "give max_drop"),
     ],
 )

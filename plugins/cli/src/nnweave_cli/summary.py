@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from nnweave.integer import dequantize
-from nnweave.ir import Array, TensorType
+from nnweave.ir import Array
 from nnweave.model import TensorSpec
+from nnweave_cli.files.fitting import to_real
 
 MAX_VALUES_IN_JSON, MAX_VALUES_IN_TEXT = 4096, 12
 
@@ -24,9 +24,7 @@ def summarize(
         summary = {"name": spec.name, "dtype": str(value.dtype), "shape": list(value.shape)}
         figures: dict[str, Any] = {"values": value} if value.size <= MAX_VALUES_IN_JSON else {}
         if value.size and value.dtype.kind in "biuf":
-            real = value
-            if spec.quantization:
-                real = dequantize(value, TensorType(value.dtype, value.shape, spec.quantization))
+            real = to_real(value, spec)
             names = labels or spec.labels or ()
             with np.errstate(invalid="ignore"):
                 figures |= {"min": real.min(), "mean": real.mean(dtype=float), "max": real.max()}

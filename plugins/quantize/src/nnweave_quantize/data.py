@@ -14,19 +14,19 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from nnweave import Error, Session, TensorSpec, integer
+from nnweave import Error, Session, TensorSpec
 from nnweave.errors import InputError
-from nnweave.ir import Array, TensorType
+from nnweave.ir import Array
 from nnweave.model import ANY_RANK
 from nnweave_builtin.observers.minmax_file import MinMaxFile
 from nnweave_cli.files import ImageOptions, StoredArray, UnknownFileError, open_arrays, read_input
 from nnweave_cli.files.faults import blaming
-from nnweave_cli.files.reading import listed, no_match
+from nnweave_cli.files.fitting import from_real
+from nnweave_cli.files.reading import LABEL_KEYS, choose_arrays, listed
 from nnweave_quantize.progress import track
 
 Shape: TypeAlias = tuple[int, ...]
 
-LABEL_KEYS = "labels", "label", "y"
 MAX_NAMED = 3
 
 
@@ -100,8 +100,6 @@ class Dataset:
 
     def samples(self, specs: Sequence[TensorSpec], description: str = "") -> Iterator[Sample]:
         """With a `description`, a terminal shows a progress bar."""
-        if not specs:
-            raise InputError(f"{self.name}: the model takes no input")
         self.skipped, self.first_skipped, given = 0, [], 0
         items, total = self._items(specs)
         for name, item in track(items, description, total):
@@ -142,7 +140,9 @@ class Dataset:
         """Each sample as it was given, with its name, and their number if that is known."""
         names = (f"{self.name}, sample {number}" for number in count())
         if (columns := self._columns()) is not None:
-            chosen = [_with_shape(each, self.name) for each in _choose(columns, specs, self.name)]
+            chosen = [
+                _with_shape(each, self.name) for each in choose_arrays(columns, specs, self.name)
+            ]
             lengths = {column.shape[0] if column.shape else 0 for column in chosen}
             if len(lengths) != 1:
                 shapes = ", ".join(str(list(column.shape)) for column in chosen)
@@ -165,9 +165,10 @@ class Dataset:
         if isinstance(item, str | os.PathLike):
             if is_minmax(item):
                 raise UnknownFileError(f"{item}: it is a minmax.bin, which holds no samples")
-            item = open_arrays(Path(item)) or read_input(Path(item), specs[0], self._images)
+            path = Path(item)
+            item = open_arrays(path) or [read_input(path, s, self._images) for s in specs[:1]]
         if isinstance(item, Mapping):
-            item = tuple(_choose(item, specs, name))
+            item = tuple(choose_arrays(item, specs, name))
         is_several = isinstance(item, tuple) or (
             isinstance(item, list) and all(hasattr(part, "ndim") for part in item)
         )
@@ -229,17 +230,6 @@ def _with_shape(value: Any, name: str) -> Array | StoredArray:
         raise InputError(f"{name}: it is no array: {error}") from error
 
 
-def _choose(held: Mapping[str, Any], specs: Sequence[TensorSpec], name: str) -> list[Any]:
-    """Each input's array: by name, in `np.savez`'s order, or as the only one that could be it."""
-    for keys in ([spec.name for spec in specs], [f"arr_{n}" for n in range(len(specs))]):
-        if all(key in held for key in keys):
-            return [held[key] for key in keys]
-    others = [key for key in held if key not in LABEL_KEYS and np.shape(held[key])]
-    if len(specs) == 1 and len(candidates := others or list(held)) == 1:
-        return [held[candidates[0]]]
-    raise no_match(name, held, specs)
-
-
 def _is_batch(shapes: Sequence[Shape], specs: Sequence[TensorSpec]) -> bool:
     """Whether each row is a sample, as the model takes one at a time."""
     return len({shape[:1] for shape in shapes}) == 1 and all(
@@ -267,6 +257,4 @@ def _fitted(array: Array, spec: TensorSpec) -> Array:
     if array.ndim == len(spec.shape) - 1 and spec.shape != ANY_RANK:
         batch = spec.shape[0]
         array = np.broadcast_to(array, (batch if isinstance(batch, int) else 1, *array.shape))
-    if spec.quantization and array.dtype.kind == "f":
-        return integer.quantize(array, TensorType(spec.dtype, array.shape, spec.quantization))
-    return array
+    return from_real(array, spec) if spec.quantization and array.dtype.kind == "f" else array

@@ -101,7 +101,11 @@ class Model:
     def start(self, imported: ImportedGraph, **options: Any) -> nnweave.Session:
         """A session of a graph made from this model, under the model's options."""
         model = nnweave.GraphModel(imported.graph, imported.input_names, imported.output_names)
-        return self.runtime.load(model, **self.options | options)
+        try:
+            return self.runtime.load(model, **self.options | options)
+        except nnweave.Error as error:
+            cause = str(error).removeprefix(f"{type(model).__name__}: ")
+            raise type(error)(f"{self.name}: {cause}") from error
 
     def check_writable(self, path: str | os.PathLike[str]) -> None:
         """Find out, before any long work, what the path's format cannot express."""

@@ -117,6 +117,11 @@ def quantize(
             more, drop = fewest_float_layers(
                 layers, lambda others: recipe.build({*kept, *others}), judge, max_drop
             )
+        if drop > max_drop:
+            raise ConfigError(
+                f"with every layer in float the drop is still {drop:.3g} points, not at most "
+                f"{max_drop:g}; allow more" + ", or keep the inputs and outputs float" * integer_io
+            )
         kept, accuracy = kept | more, judge.accuracy
     layers, reasons = recipe.layers(kept)
     named = {layer_output(node).name: reason for node, reason in reasons.items()}

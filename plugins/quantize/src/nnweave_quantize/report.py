@@ -2,9 +2,10 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from xml.etree.ElementTree import Element
 
-from nnweave_cli.inputs import made_up_inputs
+from nnweave_cli.files.fitting import to_real
 from nnweave_cli.page import Figure, Page, profile_page, table, tag
 from nnweave_cli.profiling import measure, number
 from nnweave_quantize.comparison import EXACT_DB, ROUNDED_DB, Comparison, LayerError
@@ -43,11 +44,13 @@ def verdict(result: Comparison) -> str:
     )
 
 
-def page(result: Comparison, reference: Model, tested: Model, data: Dataset | None) -> Page:
+def page(result: Comparison, reference: Model, tested: Model, data: Dataset) -> Page:
     """The tested model's profile, with the errors at its head."""
-    with tested.load(float_io=True) as session:
-        samples = (data or Dataset([tuple(made_up_inputs(session.inputs))])).samples(session.inputs)
-        arrays = next(samples).fitted(session.inputs)
+    specs = reference.inputs
+    sample = next(data.samples(specs))
+    real = list(map(to_real, sample.fitted(specs), specs))
+    with tested.load() as session:
+        arrays = replace(sample, arrays=real).fitted(session.inputs)
         document = profile_page(session, measure(session, arrays, PROFILE_SECONDS))
     document.add(
         "Error by layer",

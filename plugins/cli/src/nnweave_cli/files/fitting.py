@@ -1,9 +1,9 @@
-"""What the readers of all kinds of file need to know about a model's input."""
+"""Fits numbers to the type and shape of a model's input."""
 
 import math
 
 from nnweave.errors import InputError
-from nnweave.integer import quantize
+from nnweave.integer import dequantize, quantize
 from nnweave.ir import Array, TensorType
 from nnweave.model import TensorSpec
 
@@ -15,6 +15,13 @@ def from_real(values: Array, spec: TensorSpec) -> Array:
     if spec.dtype.kind != "f":
         raise InputError(f"it gives real numbers, but {spec} takes plain integers")
     return values.astype(spec.dtype)
+
+
+def to_real(values: Array, spec: TensorSpec) -> Array:
+    """The numbers that a quantized input or output stands for. Others stay as they are."""
+    if not spec.quantization:
+        return values
+    return dequantize(values, TensorType(spec.dtype, values.shape, spec.quantization))
 
 
 def shape_of_sequence(count: int, spec: TensorSpec) -> tuple[int, ...] | None:

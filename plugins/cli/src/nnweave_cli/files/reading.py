@@ -1,9 +1,10 @@
 """Tells files apart by their contents, and matches them with a model's inputs."""
 
 import textwrap
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from os.path import expanduser
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -17,6 +18,7 @@ from nnweave_cli.files.fitting import shape_of_sequence
 from nnweave_cli.files.images import ImageOptions, fit_image, image_suffixes, open_image
 
 RAW_SUFFIXES = (".bin", ".raw")
+LABEL_KEYS = "labels", "label", "y"
 MAX_LISTED_CHARACTERS = 500
 
 
@@ -35,10 +37,10 @@ def read_inputs(
             unnamed.append(path)
         elif matched := names & held.keys():
             named += [(key, held[key]) for key in matched]
-        elif len(held) == 1 or list(held) == [f"arr_{index}" for index in range(len(held))]:
-            unnamed += held.values()  # as np.savez names arrays that were given in order
+        elif len(held) == 1 or list(held) == _savez_names(min(len(held), len(specs))):
+            unnamed += held.values()
         else:
-            raise no_match(path, held, specs)
+            unnamed += choose_arrays(held, specs, path)
 
     given: dict[str, Path | StoredArray] = {}
     for name, item in named:
@@ -54,6 +56,21 @@ def read_inputs(
         spec.name: read_input(item, spec, options) if isinstance(item, Path) else _whole(item, spec)
         for spec, item in zip(specs, items, strict=True)
     }
+
+
+def choose_arrays(held: Mapping[str, Any], specs: Sequence[TensorSpec], name: object) -> list[Any]:
+    """Each input's array: by name, in `np.savez`'s order, or as the only one that could be it."""
+    for keys in ([spec.name for spec in specs], _savez_names(len(specs))):
+        if all(key in held for key in keys):
+            return [held[key] for key in keys]
+    others = [key for key in held if key not in LABEL_KEYS and np.shape(held[key])]
+    if len(specs) == 1 and len(candidates := others or list(held)) == 1:
+        return [held[candidates[0]]]
+    raise _no_match(name, held, specs)
+
+
+def _savez_names(count: int) -> list[str]:
+    return [f"arr_{index}" for index in range(count)]
 
 
 def split_argument(argument: str, specs: Sequence[TensorSpec]) -> tuple[str | None, Path]:
@@ -72,7 +89,7 @@ def read_input(path: Path, spec: TensorSpec, options: ImageOptions) -> Array:
     """A file's contents for one input. An array may have other sizes than the model declares."""
     if (held := open_arrays(path)) is not None:
         if spec.name not in held and len(held) != 1:
-            raise no_match(path, held, [spec])
+            raise _no_match(path, held, [spec])
         return _whole(held.get(spec.name, next(iter(held.values()))), spec)
     head, suffix = head_of(path), path.suffix.lower()
     with blaming(path), path.open("rb") as file:
@@ -139,7 +156,7 @@ def _read_raw(path: Path, spec: TensorSpec) -> Array:
     return np.fromfile(path, spec.dtype.newbyteorder("<")).reshape(shape)
 
 
-def no_match(name: object, held: Collection[str], specs: Sequence[TensorSpec]) -> InputError:
+def _no_match(name: object, held: Collection[str], specs: Sequence[TensorSpec]) -> InputError:
     keys = textwrap.shorten(str(list(held)), MAX_LISTED_CHARACTERS)
     found = "is one array" if list(held) == [""] else f"holds {keys}"
     return InputError(f"{name}: it {found}, but the model takes {listed(specs)}")

@@ -9,6 +9,7 @@ import nnweave
 from nnweave.errors import ModelError
 from nnweave_cli.console import note, print_json, print_table, printable
 from nnweave_cli.files import ImageOptions, holds_input
+from nnweave_cli.inputs import inputs_for
 from nnweave_cli.options import (
     OUTPUT_FILE,
     ModelChoice,
@@ -77,11 +78,13 @@ def command(
     if html:
         reference.check_target(html, dataset.files() if dataset else ())
         tested.check_target(html)
-    if not dataset:
-        note("No data was given, so the input is made up")
-    result = compare(reference, tested, dataset, threshold=threshold)
     if dataset:
+        result = compare(reference, tested, dataset, threshold=threshold)
         note_skipped(dataset)
+    else:
+        with inputs_for(reference.inputs, (), images) as arrays:
+            dataset = Dataset([tuple(arrays)])
+            result = compare(reference, tested, dataset, threshold=threshold)
     if html:  # first, as the reader of the table may close the pipe
         report.page(result, reference, tested, dataset).save(html)
         note(f"Saved {html}")

@@ -97,6 +97,8 @@ def command(
     DATA is an .npy or .npz whose first axis counts samples, a folder of arrays, images or WAVs, or
     a minmax.bin. Inputs and outputs stay float unless --integer-io is given.
     """
+    if options["percentile"] != DEFAULT_PERCENTILE and options["method"] != "percentile":
+        raise click.UsageError("--percentile needs --method percentile")
     samples, held_out = (
         Dataset(path, images=images, continuous=continuous) if path else None
         for path in (data, validation)
