@@ -1,6 +1,7 @@
 import os
 import subprocess
 import sys
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -115,6 +116,16 @@ def test_a_closed_pipe_costs_no_file_and_prints_no_traceback(cli, command):
         ).stderr
     assert b"Error" not in errors
     assert Path("page.html").read_text("utf-8").endswith("</html>")
+
+
+def test_a_warning_is_one_line_of_text(cli):
+    model = onnx.load(save_onnx("g (float[1, 3] x) => (float[1, 3] y) {y = Log(x)}"))
+    model.graph.output[0].name = model.graph.node[0].output[0] = "y\x1b[0m"
+    onnx.save(model, "m.onnx")
+    np.save("x.npy", -np.ones((1, 3), "f4"))
+    with warnings.catch_warnings(action="always"):
+        said = cli("calibrate", "m.onnx", "x.npy", "--backends=builtin").stderr
+    assert 'Warning: m.onnx: no finite value to record in "y\\x1b[0m"' in said.splitlines()
 
 
 @pytest.mark.parametrize(

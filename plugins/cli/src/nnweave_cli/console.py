@@ -9,10 +9,12 @@ import threading
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import is_dataclass
-from typing import Any
+from typing import Any, TextIO, TypeVar
 
 import click
 import numpy as np
+
+_T = TypeVar("_T")
 
 UNLIMITED_WIDTH = 10_000
 PATIENCE_SECONDS = 0.3
@@ -23,6 +25,11 @@ CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udf
 def printable(text: str) -> str:
     """Names come from files, so they must not be able to steer the terminal."""
     return CONTROLS.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
+
+
+def is_terminal(stream: TextIO | None) -> bool:
+    """A standard stream is `None` if it was closed from the start."""
+    return stream is not None and stream.isatty()
 
 
 def note(text: str) -> None:
@@ -58,6 +65,17 @@ def progress(description: str) -> Iterator[None]:
         watcher.join()
 
 
+def track(items: Iterable[_T], description: str, total: int | None = None) -> Iterable[_T]:
+    """The items, with a bar on stderr if that is a terminal and there is a description."""
+    if not (description and is_terminal(sys.stderr)):
+        return items
+    import rich.console
+    import rich.progress
+
+    terminal = rich.console.Console(stderr=True)
+    return rich.progress.track(items, description, total, console=terminal, transient=True)
+
+
 def print_json(data: Any) -> None:
     click.echo(json.dumps(plain(data), indent=2))
 
@@ -81,7 +99,7 @@ def plain(data: Any) -> Any:
 
 
 def line_width() -> int:
-    return shutil.get_terminal_size().columns if sys.stdout.isatty() else UNLIMITED_WIDTH
+    return shutil.get_terminal_size().columns if is_terminal(sys.stdout) else UNLIMITED_WIDTH
 
 
 def print_table(
@@ -100,7 +118,7 @@ def print_table(
     for index, title in enumerate(header):
         if title in numeric:
             words = [*title.split(), *(row[index].plain for row in cells)]
-            width = max(map(len, words)) if sys.stdout.isatty() else None
+            width = max(map(len, words)) if is_terminal(sys.stdout) else None
             table.add_column(Text(title), justify="right", width=width)
         else:
             table.add_column(Text(title), overflow="ellipsis" if numeric else "fold")

@@ -37,6 +37,12 @@ def all_commands() -> dict[str, nnweave.Command]:
     return {**nnweave.Runtime().commands, **OWN}
 
 
+def _describe(error: Exception) -> str:
+    if isinstance(error, OSError) and error.filename:
+        return f"{error.filename}: {error.strerror}"
+    return str(error) or "there is not enough memory"
+
+
 class _Commands(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
         return sorted(all_commands())
@@ -63,7 +69,7 @@ class _Commands(click.Group):
                 warnings.showwarning = lambda message, *_, **__: note(f"Warning: {message}")
                 return super().main(*args, **kwargs)
         except (nnweave.Error, OSError, MemoryError) as error:
-            lines = (str(error) or "there is not enough memory").splitlines()
+            lines = _describe(error).splitlines()
             click.echo("Error: " + "\n".join(map(printable, lines)), err=True)
             raise SystemExit(1) from error
 

@@ -15,7 +15,7 @@ import nnweave
 from nnweave.config.options import CONFIG_FILE
 from nnweave.errors import InputError
 from nnweave.source import open_source
-from nnweave_cli.console import progress
+from nnweave_cli.console import is_terminal, progress
 from nnweave_cli.files import ImageOptions, model_files
 
 Function: TypeAlias = Callable[..., Any]
@@ -33,7 +33,7 @@ class ModelChoice:
     given_shapes: Sequence[NamedShape] = ()
 
     def load_options(self) -> dict[str, Any]:
-        shown = progress if sys.stderr.isatty() else None
+        shown = progress if is_terminal(sys.stderr) else None
         return {"shapes": self.shapes() or None, "progress": shown, **self.options}
 
     def load(self, **overrides: Any) -> nnweave.Session:

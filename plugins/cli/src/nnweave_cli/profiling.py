@@ -88,15 +88,16 @@ def in_file_order(origins: Sequence[Origin]) -> list[Origin]:
 def identify(row: ProfileRow) -> tuple[str, str, str]:
     """The numbers and kinds of the row's operators in the file, and the first one's name."""
     origins = in_file_order(row.origins)
-    if row.is_transfer or not origins:
-        return "-", "transfer" if row.is_transfer else row.name, row.name * row.is_transfer
+    if row.is_transfer:
+        return "-", "transfer", row.name
+    if not origins:
+        return "-", row.name, ""
     numbers = [number(origin) for origin in origins]
     kinds = list(dict.fromkeys(origin.kind for origin in origins))
-    if len(numbers) > MAX_LISTED:
-        numbers = [numbers[0], "..", numbers[-1]]
+    span = f"{numbers[0]}..{numbers[-1]}" if len(numbers) > MAX_LISTED else ",".join(numbers)
     if len(kinds) > MAX_LISTED:
         kinds[MAX_LISTED:] = [f"{len(kinds) - MAX_LISTED} more"]
-    return ",".join(numbers).replace(",..,", ".."), "+".join(kinds), origins[0].name
+    return span, "+".join(kinds), origins[0].name
 
 
 def counter_columns(session: nnweave.Session, rows: Sequence[ProfileRow]) -> dict[str, str]:

@@ -29,11 +29,19 @@ __all__ = [
     "record_minmax",
 ]
 
-_MODULES = "data", "models", "statistics", "calibration", "recording", "quantizer", "comparison"
+_MODULES = {
+    "calibration": ["calibrate"],
+    "comparison": ["Comparison", "compare"],
+    "data": ["Dataset"],
+    "models": ["Model", "convert"],
+    "quantizer": ["Quantized", "quantize"],
+    "recording": ["read_minmax", "record_minmax"],
+    "statistics": ["Statistics"],
+}
 
 
 def __getattr__(name: str) -> Any:
-    for module in _MODULES if name in __all__ else ():
-        if found := vars(import_module(f"{__name__}.{module}")).get(name):
-            return found
+    for module, names in _MODULES.items():
+        if name in names:
+            return getattr(import_module(f"{__name__}.{module}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

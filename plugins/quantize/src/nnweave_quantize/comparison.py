@@ -5,16 +5,17 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from nnweave import ImportedGraph, integer, ops
+from nnweave import ImportedGraph, integer
 from nnweave.errors import ConfigError, InputError, UnsupportedError
 from nnweave.ir import Array, NeedsSpecialization, Origin, TensorType, Value
 from nnweave_cli.inputs import made_up_inputs
 from nnweave_quantize.data import Dataset
-from nnweave_quantize.models import AnyModel, Model, activations, name_tensors, with_outputs
+from nnweave_quantize.models import AnyModel, Model, name_tensors, with_outputs
+from nnweave_quantize.pairing import Pair, find_pairs
 
 ROUNDED_DB, EXACT_DB = 15.0, 60.0
 """The least own SQNR of a sound layer: if quantization sets the two apart, and if nothing should.
@@ -55,12 +56,6 @@ class Comparison:
         return sorted(self.layers, key=lambda e: e.accumulated_sqnr if accumulated else e.own_sqnr)
 
 
-class _Pair(NamedTuple):
-    reference: Value
-    other: Value
-    is_output: bool = False
-
-
 def compare(
     reference: AnyModel, other: AnyModel, data: Any = None, *, threshold: float | None = None
 ) -> Comparison:
@@ -74,19 +69,10 @@ def compare(
     models = Model.of(reference), Model.of(other)
     specs = models[0].inputs
     data = Dataset.of([tuple(made_up_inputs(specs))] if data is None else data)
-    pinned: dict[int, Array] = {}
-    try:
-        first, second = (model.imported() for model in models)
-    except UnsupportedError as error:
-        if not isinstance(error.__cause__, NeedsSpecialization):
-            raise
-        data.keep()
-        arrays = next(data.samples(specs)).fitted(specs)
-        (first, pinned), (second, also) = (model.specialized(arrays) for model in models)
-        pinned |= also
+    first, second, pinned = _graphs(*models, data)
     for imported in (first, second):
         name_tensors(imported.graph)
-    pairs = _pairs(first, second, models)
+    pairs = find_pairs(first, second, models)
     is_rounded = any(v.quant for side in (first, second) for v in side.graph.values())
     exposed = with_outputs(first, first.graph, [pair.reference for pair in pairs])
     sums, samples = np.zeros((len(pairs), 6)), 0
@@ -117,60 +103,22 @@ def compare(
     return Comparison(samples, layers)
 
 
-def _pairs(first: ImportedGraph, second: ImportedGraph, models: Sequence[Model]) -> list[_Pair]:
-    """The inputs first, and then in the reference's order."""
-    counts = [(len(side.input_names), len(side.output_names)) for side in (first, second)]
-    if counts[0] != counts[1]:
-        (a, b), (c, d) = counts
-        raise InputError(
-            f"{models[0].name} has {a} input(s) and {b} output(s), "
-            f"but {models[1].name} has {c} and {d}"
-        )
-    inputs, outputs = counts[0]
-    named = {label.name: value for value in activations(second.graph) for label in value.labels}
-    twins = {
-        value: twin
-        for value in activations(first.graph)
-        for label in reversed(value.labels)
-        if value.producer and (twin := named.get(label.name)) and _are_alike(value, twin)
-    }
-    # Where a clamp was merged into its layer, both names are on the clamped tensor.
-    twins = {value: twin for twin, value in {twin: v for v, twin in twins.items()}.items()}
-    ends = dict(zip(first.graph.outputs[:outputs], second.graph.outputs, strict=False))
-    twins = {value: _as_read(value, twin) for value, twin in twins.items()} | ends
-    starts = zip(first.graph.inputs[:inputs], second.graph.inputs, strict=False)
-    return [
-        *(_Pair(value, _as_read(value, twin)) for value, twin in starts),
-        *(
-            _Pair(value, twins[value], value in ends)
-            for value in activations(first.graph)
-            if value in twins and value.producer and value.dtype.kind in "biuf"
-        ),
-    ]
+def _graphs(
+    reference: Model, other: Model, data: Dataset
+) -> tuple[ImportedGraph, ImportedGraph, dict[int, Array]]:
+    """If an input's value decides a graph's form, the first sample's is built in, and returned."""
+    try:
+        return reference.imported(), other.imported(), {}
+    except UnsupportedError as error:
+        if not isinstance(error.__cause__, NeedsSpecialization):
+            raise
+    data.keep()
+    arrays = next(data.samples(reference.inputs)).fitted(reference.inputs)
+    (first, pinned), (second, also) = reference.specialized(arrays), other.specialized(arrays)
+    return first, second, pinned | also
 
 
-def _as_read(value: Value, twin: Value) -> Value:
-    """A float tensor that only the other model goes on to quantize is judged once it has."""
-    return twin if value.quant or _rounded(value) else _rounded(twin) or twin
-
-
-def _rounded(value: Value) -> Value | None:
-    user = None if value.quant else value.only_user
-    return user.output if user and isinstance(user.op, ops.Quantize) else None
-
-
-def _are_alike(a: Value, b: Value) -> bool:
-    """Whether they have one shape, but for axes of size 1 and a free batch."""
-    one, other = (
-        [dim if isinstance(dim, int) else None for dim in value.shape[1:] if dim != 1]
-        for value in (a, b)
-    )
-    return len(one) == len(other) and all(
-        x == y or None in (x, y) for x, y in zip(one, other, strict=True)
-    )
-
-
-def _fed_with_others(exposed: ImportedGraph, pairs: Sequence[_Pair]) -> ImportedGraph:
+def _fed_with_others(exposed: ImportedGraph, pairs: Sequence[Pair]) -> ImportedGraph:
     """The reference, with each layer reading new inputs in place of the compared tensors."""
     graph, count = exposed.graph.copy(), len(exposed.input_names)
     given = [Value(value.type) for value in graph.outputs[: len(pairs)]]
@@ -191,7 +139,7 @@ def _as_type(real: Array, type_: TensorType) -> Array:
     return integer.quantize(real, type_) if type_.quant else real.astype(type_.dtype, copy=False)
 
 
-def _aligned(found: Array, expected: Array, pair: _Pair, sample: str) -> Array:
+def _aligned(found: Array, expected: Array, pair: Pair, sample: str) -> Array:
     if found.size != expected.size:
         raise InputError(
             f'{sample}: "{pair.reference.name}" is {list(expected.shape)} in one model '
@@ -200,7 +148,7 @@ def _aligned(found: Array, expected: Array, pair: _Pair, sample: str) -> Array:
     return _real(found, pair.other.type).reshape(expected.shape)
 
 
-def _measure(pair: _Pair, expected: Array, local: Array, found: Array) -> tuple[float, ...]:
+def _measure(pair: Pair, expected: Array, local: Array, found: Array) -> tuple[float, ...]:
     """The signal and noise of its own, the same accumulated, and the clipped and all elements."""
     local, clipped = _real(local, pair.reference.type), 0
     if (quant := pair.other.quant) and quant.axis is None:
@@ -228,15 +176,16 @@ def _decibels(signal: float, noise: float) -> float:
     return 10 * math.log10(signal / noise) if signal / noise else -math.inf
 
 
-def _layer(pair: _Pair, sums: Array, threshold: float | None, is_rounded: bool) -> LayerError:
+def _layer(pair: Pair, sums: Array, threshold: float | None, is_rounded: bool) -> LayerError:
     value, other, is_output = pair
-    own, accumulated = _decibels(*sums[:2]), _decibels(*sums[2:4])
+    own_signal, own_noise, signal, noise, clipped, elements = sums.tolist()
+    own, accumulated = _decibels(own_signal, own_noise), _decibels(signal, noise)
     if threshold is None:
         same_steps = value.quant and value.quant == other.quant
         threshold = ROUNDED_DB if is_rounded and not same_steps else EXACT_DB
-    clipped = float(sums[4] / max(sums[5], 1))
+    share = clipped / max(elements, 1)
     return LayerError(
-        value.name, _operator(value), own, accumulated, clipped, own < threshold, is_output
+        value.name, _operator(value), own, accumulated, share, own < threshold, is_output
     )
 
 

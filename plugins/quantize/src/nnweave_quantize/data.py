@@ -19,11 +19,11 @@ from nnweave.errors import InputError
 from nnweave.ir import Array
 from nnweave.model import ANY_RANK
 from nnweave_builtin.observers.minmax_file import MinMaxFile
+from nnweave_cli.console import track
 from nnweave_cli.files import ImageOptions, StoredArray, UnknownFileError, open_arrays, read_input
 from nnweave_cli.files.faults import blaming
 from nnweave_cli.files.fitting import from_real
 from nnweave_cli.files.reading import LABEL_KEYS, choose_arrays, listed
-from nnweave_quantize.progress import track
 
 Shape: TypeAlias = tuple[int, ...]
 

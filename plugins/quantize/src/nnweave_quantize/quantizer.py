@@ -105,7 +105,7 @@ def quantize(
     if statistics:
         recipe.use(statistics, method, percentile, bias_correction)
     if not (layers := recipe.layers(kept)[0]):
-        cause = "; it is already quantized" * any(value.quant for value in graph.values())
+        cause = "; it is already quantized" if any(v.quant for v in graph.values()) else ""
         raise UnsupportedError(
             f"{model.name}: it has no float layer to quantize as {scheme}{cause}"
         )
@@ -120,7 +120,7 @@ def quantize(
         if drop > max_drop:
             raise ConfigError(
                 f"with every layer in float the drop is still {drop:.3g} points, not at most "
-                f"{max_drop:g}; allow more" + ", or keep the inputs and outputs float" * integer_io
+                f"{max_drop:g}; allow more, or leave the inputs and outputs in float too"
             )
         kept, accuracy = kept | more, judge.accuracy
     layers, reasons = recipe.layers(kept)
@@ -193,5 +193,5 @@ class _Recipe:
     def _plan(self, kept: Collection[Node]) -> Plan:
         assert self.scheme.activations
         imported = self.model.in_float
-        inputs = imported.graph.inputs[: len(imported.input_names) * self.integer_io]
+        inputs = imported.graph.inputs[: len(imported.input_names)] if self.integer_io else ()
         return Plan(imported.graph, self.scheme.activations, self.ranges, kept, inputs)

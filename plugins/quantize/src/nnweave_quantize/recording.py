@@ -4,18 +4,22 @@ import os
 import tempfile
 from collections import defaultdict
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from nnweave.errors import InputError, UnsupportedError
+from nnweave.ir import Array
 from nnweave.ir.types import float32
-from nnweave_builtin.observers.minmax import MinMaxRecorder, Site, recorded_tensors
-from nnweave_builtin.observers.minmax_file import MinMaxFile
+from nnweave_builtin.observers.minmax import MinMaxRecorder, recorded_tensors
+from nnweave_builtin.observers.minmax_file import MinMaxFile, MinMaxRun
 from nnweave_quantize.calibration import checked_samples
 from nnweave_quantize.data import Dataset, is_minmax
 from nnweave_quantize.models import AnyModel, Model, activations
 from nnweave_quantize.statistics import RunExtremes, Statistics
+
+_Place: TypeAlias = tuple[bool, int]
+"""Whether a record is of an input, and the index of that input or of its operator."""
 
 
 def record_minmax(model: AnyModel, data: Any, path: str | os.PathLike[str]) -> MinMaxRecorder:
@@ -41,53 +45,59 @@ def record_minmax(model: AnyModel, data: Any, path: str | os.PathLike[str]) -> M
 def read_minmax(model: AnyModel, path: str | os.PathLike[str]) -> Statistics:
     """The statistics in a minmax.bin that nnweave or onert recorded from this model."""
     model = Model.of(model)
-    sites = [site for site, _ in recorded_tensors(model.imported(simplified=False).graph)]
-    rows: defaultdict[str, list[int]] = defaultdict(list)
-    # An operator's outputs share one index, and so one range.
-    places = list(dict.fromkeys(site[:3] for site in sites if not site.subgraph))
-    row_of = {place: row for row, place in enumerate(places)}
-    for site in sites:
-        if not site.subgraph:
-            rows[site.name].append(row_of[site[:3]])
+    row_of: dict[_Place, int] = {}  # an operator's outputs share one place, and so one range
+    rows_by_name: defaultdict[str, set[int]] = defaultdict(set)
+    for site, _ in recorded_tensors(model.imported(simplified=False).graph):
+        if site.subgraph == 0:
+            row = row_of.setdefault((site.is_input, site.number), len(row_of))
+            rows_by_name[site.name].add(row)
     sources = {
-        value.name: found[0]
+        value.name: min(rows)
         for value in activations(model.in_float.graph)
         for label in value.labels
-        if len(set(found := rows[label.name])) == 1
+        if len(rows := rows_by_name[label.name]) == 1
     }
     statistics = Statistics(list(sources), RunExtremes(len(sources)))
-    chosen, seen = np.array(list(sources.values()), int), np.zeros(len(places), bool)
+    chosen, unseen = np.array(list(sources.values()), int), set(row_of)
     for run in MinMaxFile(path):
-        bounds = np.tile(np.array([np.inf, -np.inf], float32), (len(places), 1))
-        for is_input, records in enumerate(run):
-            records = records[records["subgraph"] == 0]
-            found = [row_of.get((0, bool(is_input), n), -1) for n in records["index"].tolist()]
-            if -1 in found:
-                stray = Site(0, bool(is_input), records["index"][found.index(-1)], "")
-                raise _other_model(path, model, stray, "a record, but no float tensor,")
+        places, records = _of_main_graph(run)
+        if strays := {*places} - row_of.keys():
+            raise _other_model(path, model, min(strays), "a record, but no float tensor,")
+        if places:
+            found = [row_of[place] for place in places]
+            bounds = np.tile(np.array([np.inf, -np.inf], float32), (len(row_of), 1))
             np.minimum.at(bounds[:, 0], found, records["min"])
             np.maximum.at(bounds[:, 1], found, records["max"])
-        if (present := bounds[:, 0] <= bounds[:, 1]).any():
             statistics.extremes.add(bounds[chosen])
-            seen |= present
-    if not seen.all():
-        missing = Site(*places[int(np.argmin(seen))], "")
-        raise _other_model(path, model, missing, "a float tensor, but no record,")
+            unseen.difference_update(places)
+    if unseen:
+        raise _other_model(path, model, min(unseen), "a float tensor, but no record,")
     return statistics
+
+
+def _of_main_graph(run: MinMaxRun) -> tuple[list[_Place], Array]:
+    """The records that are not of a subgraph, and the place of each."""
+    operators, inputs = (records[records["subgraph"] == 0] for records in run)
+    places = [(False, index) for index in operators["index"].tolist()]
+    places += [(True, index) for index in inputs["index"].tolist()]
+    return places, np.concatenate([operators, inputs])
 
 
 def _check_same_model(target: MinMaxFile, draft: MinMaxFile, model: Model) -> None:
     theirs, ours = (
-        {n for run in file for n in run.operators["index"][run.operators["subgraph"] == 0].tolist()}
+        {number for run in file for is_input, number in _of_main_graph(run)[0] if not is_input}
         for file in (target, draft)
     )
     if theirs and theirs != ours:
-        site = Site(0, False, min(theirs ^ ours), "")
-        raise _other_model(target.path, model, site, "a record on only one side")
+        place = False, min(theirs ^ ours)
+        raise _other_model(target.path, model, place, "a record on only one side")
 
 
-def _other_model(path: str | os.PathLike[str], model: Model, site: Site, fault: str) -> InputError:
-    place = f"{'input' if site.is_input else 'operator'} {site.number}"
+def _other_model(
+    path: str | os.PathLike[str], model: Model, place: _Place, fault: str
+) -> InputError:
+    is_input, number = place
     return InputError(
-        f"{path}: it was not recorded from {model.name}: there is {fault} for {place}"
+        f"{path}: it was not recorded from {model.name}: "
+        f"there is {fault} for {'input' if is_input else 'operator'} {number}"
     )

@@ -12,9 +12,9 @@ import numpy as np
 from nnweave import ImportedGraph, Session
 from nnweave.errors import InputError
 from nnweave.ir import Array
+from nnweave_cli.console import track
 from nnweave_quantize.data import Dataset
 from nnweave_quantize.models import Model
-from nnweave_quantize.progress import track
 
 Metric: TypeAlias = Literal["top1", "error"]
 _Layer = TypeVar("_Layer")

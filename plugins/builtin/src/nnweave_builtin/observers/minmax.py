@@ -37,7 +37,9 @@ def recorded_tensors(graph: Graph) -> Iterator[tuple[Site, Value]]:
             varying.update(dict.fromkeys(node.outputs))
     positions = {value: position for position, value in enumerate(graph.inputs)}
     for value in varying:
-        for label in value.labels if value.dtype.kind == "f" and 0 not in value.shape else ():
+        if value.dtype.kind != "f" or 0 in value.shape:
+            continue
+        for label in value.labels:
             if origin := label.origin:
                 if origin.kind not in _CONTROL_FLOW:
                     is_input = origin.kind == "INPUT"

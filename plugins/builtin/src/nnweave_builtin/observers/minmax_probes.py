@@ -17,13 +17,20 @@ def summaries(
     Each runs as soon as its tensor is written, while the cache still holds it. They leave as one
     tensor, as each that leaves a compiled part costs microseconds.
     """
-    nodes, b.graph.nodes = b.graph.nodes, []
     wanted = set(values)
     done: dict[Value, Value] = {}
-    for node in (None, *nodes):
-        b.graph.nodes += [node] if node else []
-        for value in filter(wanted.__contains__, node.outputs if node else b.graph.inputs):
-            done[value] = summarize(value, done)
+
+    def follow(written: Sequence[Value]) -> None:
+        for value in written:
+            if value in wanted:
+                done[value] = summarize(value, done)
+
+    # The builder appends, so the nodes are put back one at a time, each before its summaries.
+    nodes, b.graph.nodes = b.graph.nodes, []
+    follow(b.graph.inputs)
+    for node in nodes:
+        b.graph.nodes.append(node)
+        follow(node.outputs)
     return compose.concat(b, [done[value] for value in values] or [b.constant([], float32)], 0)
 
 
@@ -51,7 +58,8 @@ def _keeps_order(value: Value) -> bool:
     if value.dtype != float32:
         return False
     if isinstance(value.op, ops.Add | ops.Sub | ops.Mul | ops.Div):
-        candidates = value.operands[isinstance(value.op, ops.Sub | ops.Div) :]
+        commutes = isinstance(value.op, ops.Add | ops.Mul)
+        candidates = value.operands if commutes else value.operands[1:]
         least = 0 if isinstance(value.op, ops.Mul | ops.Div) else -np.inf
         numbers = (v.data.item() for v in candidates if v.data is not None and v.data.size == 1)
         return any(least < number < np.inf for number in numbers)

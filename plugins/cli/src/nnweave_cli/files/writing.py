@@ -23,18 +23,17 @@ def check_target(target: Path | None, sources: Iterable[str | os.PathLike[str] |
     """
     if target is None:
         return
-    if not os.path.isdir(target.parent):  # noqa: PTH112 (Path's raises on too long a name)
+    real = Path(os.path.realpath(target))  # writing follows links
+    if not os.path.isdir(real.parent):  # noqa: PTH112 (Path's raises on too long a name)
         raise InputError(f"{target}: there is no folder {target.parent}")
-    if not os.access(target.parent, os.W_OK | os.X_OK):
+    if not os.access(real.parent, os.W_OK | os.X_OK):
         raise InputError(f"{target}: its folder cannot be written to")
-    if not os.path.exists(target):  # noqa: PTH110
+    if not os.path.exists(real):  # noqa: PTH110
         return
-    if not target.is_file():
+    if not real.is_file():
         raise InputError(f"{target}: it is not an ordinary file, so it cannot be replaced")
-    # The target may be a link, and replacing either it or what it leads to could harm a source.
-    places = target.resolve(), target.parent.resolve() / target.name
     for source in map(Path, filter(os.path.exists, filter(None, sources))):
-        if target.samefile(source) or any(p.is_relative_to(source.resolve()) for p in places):
+        if real.samefile(source) or real.is_relative_to(source.resolve()):
             raise InputError(f"{target}: it is also an input; choose another name for the output")
 
 
