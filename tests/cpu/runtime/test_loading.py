@@ -43,10 +43,10 @@ def test_other_objects_are_left_to_llvm(triple):
         elf.load([compile_object(target, write_ramp("ramp", 2, target))])
 
 
+@pytest.mark.skipif(host_target().architecture != "x86_64", reason="LLVM misses Arm's features")
 def test_the_processor_is_what_llvm_finds():
-    used = frozenset().union(*(isa.features for isa in ISAS.values()))
     found = {name for name, present in llvm.get_host_cpu_features().items() if present}
-    assert host_processor()[1] & used == found & used
+    assert host_processor()[1] & X86_FEATURES == found & X86_FEATURES
 
 
 def test_every_x86_feature_in_use_can_be_detected():

@@ -4,13 +4,18 @@ import math
 
 from nnweave import ops
 from nnweave.backend import ILayerSupport, Refusal
-from nnweave.ir import Node, Value
+from nnweave.ir import Bindings, Node, Value
+from nnweave.ir.dims import symbols_of
 from nnweave.ir.types import float16, float32
 from nnweave_cpu.calls import MAX_LOOP_DEPTH
 from nnweave_cpu.kernels import elementwise
+from nnweave_cpu.lowering.estimates import TYPICAL_EXTENT
 from nnweave_cpu.lowering.fusion import VIEWS
+from nnweave_cpu.lowering.linear_rules import is_depthwise
 
 MAX_SPREAD = 32
+"""How many times larger zeros may make a filter or an image."""
+SMALL_BORDER = 1 << 24
 
 _MOVES = (
     *VIEWS,
@@ -24,16 +29,22 @@ _MOVES = (
 )
 _ALWAYS = (
     *_MOVES,
-    ops.Reduce,
+    ops.ReduceSum,
+    ops.ReduceMean,
+    ops.ReduceProd,
+    ops.ReduceMax,
+    ops.ReduceMin,
     ops.MaxPool2D,
     ops.AveragePool2D,
     ops.DimValues,
     ops.Iota,
-    ops.ArgExtreme,
+    ops.ArgMax,
+    ops.ArgMin,
     ops.TopK,
     ops.CumSum,
     ops.MatMul,
-    ops.Selection,
+    ops.NonZero,
+    ops.NonMaxSuppression,
 )
 
 
@@ -63,7 +74,7 @@ def _objection(node: Node, depth: int) -> str | None:
             return _body_objection(node, depth)
         case ops.Elementwise():
             return _elementwise_objection(node)
-        case ops.Weighted():
+        case ops.Conv2D() | ops.ConvTranspose2D() | ops.FullyConnected():
             return _weights_objection(node)
         case ops.Softmax() | ops.Normalize():
             x = node.inputs[0]
@@ -115,7 +126,19 @@ def _weights_objection(node: Node) -> str | None:
         return "needs the filter and bias of a transposed convolution to be constant"
     if isinstance(node.op, ops.ConvTranspose2D) and _spread(node.op, w) > MAX_SPREAD:
         return "would fill a transposed convolution's filter with too many zeros"
+    if isinstance(node.op, ops.Conv2D) and not is_depthwise(node) and _has_vast_border(node):
+        return "would write out a padding that dwarfs the image and the result"
     return None
+
+
+def _has_vast_border(node: Node) -> bool:
+    assert isinstance(node.op, ops.Conv2D)
+    x, y, ((top, bottom), (left, right)) = node.inputs[0], node.output, node.op.pads
+    batch, height, width, depth = x.shape
+    padded = batch * (top + height + bottom) * (left + width + right) * depth
+    useful = x.type.size + y.type.size
+    typical = Bindings(dict.fromkeys(symbols_of((padded, useful)), TYPICAL_EXTENT))
+    return typical(padded) > max(MAX_SPREAD * typical(useful), SMALL_BORDER)
 
 
 def _spread(op: ops.ConvTranspose2D, w: Value) -> float:

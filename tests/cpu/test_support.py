@@ -1,0 +1,33 @@
+"""What the cpu backend must leave to others."""
+
+import pytest
+
+from nnweave import ops
+from nnweave.ir import Builder, TensorType, operator
+from nnweave.ir.types import float32
+from nnweave.testing import Rig
+from nnweave_builtin.kernels import evaluate
+from nnweave_cpu.support import LayerSupport
+from tests.support.kernel_cases import FLOAT, Case, weighted
+
+
+@operator
+class ReduceMedian(ops.Reduce):
+    def infer(self, x):
+        return x.with_shape(self.shape(x))
+
+
+def test_a_new_member_of_a_known_family_is_declined():
+    b = Builder(evaluate)
+    y = b.add(ReduceMedian((0,)), b.input(TensorType(float32, (3,))))
+    assert "no kernel for ReduceMedian" in LayerSupport().check(y.producer).reason
+
+
+@pytest.mark.parametrize(("step", "is_declined"), [(36, False), (2**16, True), (2**30, True)])
+def test_a_vast_padding_is_not_written_out(step, is_declined):
+    def build(d, x):
+        geometry = {"strides": (step,) * 2, "dilations": (step,) * 2, "pads": ((step, step),) * 2}
+        return weighted(d, ops.Conv2D, x, (4, 2, 2, 4), **geometry)
+
+    refusal = Rig("cpu").check(Case("far", "", FLOAT, (1, 3, 3, 4), build).sample(evaluate))
+    assert ("padding" in (refusal or "")) == is_declined
