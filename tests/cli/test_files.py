@@ -166,6 +166,17 @@ def test_every_form_of_a_wav_gives_the_same_samples(tmp_path, subtype, container
     np.testing.assert_array_equal(read(path, spec((400,), np.int16)), WAVE, strict=True)
 
 
+def test_a_wav_may_leave_its_length_open_but_not_fall_short_of_it(tmp_path):
+    soundfile.write(path := tmp_path / "yes.wav", WAVE, 16000)
+    whole = bytearray(path.read_bytes())
+    path.write_bytes(whole[:-100])
+    with pytest.raises(InputError, match="cut short"):
+        read(path, spec(("n",), np.int16))
+    whole[4:8] = whole[40:44] = b"\xff" * 4  # as from a pipe
+    path.write_bytes(whole)
+    np.testing.assert_array_equal(read(path, spec(("n",), np.int16)), WAVE)
+
+
 def test_a_wav_is_not_cut_in_two_for_a_stereo_input(tmp_path):
     soundfile.write(tmp_path / "yes.wav", np.stack([WAVE, WAVE], 1), 16000)
     with pytest.raises(InputError, match="two channels"):

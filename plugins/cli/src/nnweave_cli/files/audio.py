@@ -1,5 +1,6 @@
 """Fits a recording to an input that takes a waveform."""
 
+import os
 from typing import IO
 
 import numpy as np
@@ -9,6 +10,9 @@ from nnweave.ir import Array
 from nnweave.model import TensorSpec
 from nnweave_cli.files.fitting import from_real, shape_of_sequence
 
+UNKNOWN_LENGTH = 0x7FFF0000
+"""A program that writes to a pipe cannot know the length, and declares this or more."""
+
 
 def read_wav(file: IO[bytes], spec: TensorSpec) -> Array:
     """Mono samples from -1 to 1, or 16-bit PCM for a plain int16 input. Nothing is resampled."""
@@ -16,6 +20,7 @@ def read_wav(file: IO[bytes], spec: TensorSpec) -> Array:
 
     if 2 in spec.shape and len(spec.shape) > 1:
         raise InputError(f"a WAV is read as mono, but {spec} may take two channels; give an .npy")
+    _check_length(file)
     try:
         channels, rate = soundfile.read(file, dtype="float32", always_2d=True)
     except soundfile.LibsndfileError as error:
@@ -30,3 +35,12 @@ def read_wav(file: IO[bytes], spec: TensorSpec) -> Array:
         pcm: Array = np.rint(samples * 32768).clip(-32768, 32767).astype(np.int16)
         return pcm.reshape(shape)
     return from_real(samples.reshape(shape), spec)
+
+
+def _check_length(file: IO[bytes]) -> None:
+    """libsndfile reads what is left of a file that was cut short, and does not say so."""
+    head, size = file.read(8), file.seek(0, os.SEEK_END)
+    file.seek(0)
+    declared = int.from_bytes(head[4:], "little")
+    if head.startswith(b"RIFF") and size < declared < UNKNOWN_LENGTH:
+        raise InputError(f"it is cut short: it declares {declared:,} bytes, but has {size:,}")
