@@ -38,6 +38,11 @@ TEXTS = [
             >
         }>
     }""",
+    """g (float[2, 3] x) => (float[2, 3] y) <int64 n = {4}> {
+        y = Loop(n, "", x) <body = b (int64 i, bool on, float[2, 3] v) => (bool on, float[] w) {
+            w = Tanh(v)
+        }>
+    }""",
     """g (float[2, t] x) => (float[2] last, float[2, t] y)
     <float[2] start = {1, 2}, float[2, 2] w = {0.5, -1, 0, 0.25}> {
         last, y = Scan(start, x) <

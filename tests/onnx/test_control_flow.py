@@ -168,3 +168,8 @@ def test_an_empty_batch_passes_through():
         sum = ReduceSum<keepdims = 0>(y, axes)
     }""")
     agree(model, {"x": x(0, 3)})
+
+
+def test_a_free_size_of_one_expands_to_a_shape_that_is_fed():
+    model = parse("g (float[a, b] x, int64[2] shape) => (float[c, d] y) { y = Expand(x, shape) }")
+    check(model, {"x": x(3, 1), "shape": [3, 4]}, {"x": x(3, 4), "shape": [1, 4]})

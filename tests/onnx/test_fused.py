@@ -102,6 +102,12 @@ def test_group_query_attention(length, past, options):
     )
 
 
+def test_group_query_attention_over_a_padded_prompt():
+    parts = [noise(RNG, 2, 4, 16 * heads) for heads in (4, 2, 2)]
+    operands = *parts, None, None, np.array([3, 1], np.int32), np.array(4, np.int32)
+    agree(*fused("GroupQueryAttention", *operands, num_heads=4, kv_num_heads=2, outputs=3))
+
+
 def packed_weights(bits, depth, block, zeros):
     rng, count = np.random.default_rng(4), -(-depth // block)
     packed = rng.integers(0, 256, (6, count, block * bits // 8), np.uint8)

@@ -33,6 +33,7 @@ EARLY_FORMS = [
     ("Split", 11, (X,), {"split": [1, 3], "axis": 1, "outputs": 2}),
     ("Squeeze", 11, (X[:1, :, :1],), {}),
     ("Squeeze", 11, (X[:1, :, :1],), {"axes": [-2]}),
+    ("STFT", 17, (X.reshape(2, -1, 1), Const(np.array(4)), Const(X[0, 0, 0])), {}),
     ("TopK", 9, (X.round(),), {"k": 2, "outputs": 2}),
     ("Unsqueeze", 11, (X,), {"axes": [-1, 0]}),
 ]

@@ -8,7 +8,8 @@ import math
 import numpy as np
 
 from nnweave import compose, ops
-from nnweave.ir import Dim, Value, require, require_equal
+from nnweave.errors import ModelError
+from nnweave.ir import Dim, Value, require_equal
 from nnweave.ir.dims import maximum
 from nnweave_onnx.call import Call, Converter, Declined, Results, require_rank
 from nnweave_onnx.operators.integer_products import matmul_integer_to_float
@@ -58,10 +59,8 @@ def _attend(
     c: Call, heads: list[Value], past: Dim, mask: Value | None, bias: Value | None
 ) -> Value:
     query, key, value = heads
-    scores, penalty = (
-        c.add_optional(_scores(c, query, key), bias),
-        c.real("mask_filter_value", -1e4),
-    )
+    scores = c.add_optional(_scores(c, query, key), bias)
+    penalty = c.real("mask_filter_value", -1e4)
     if mask is not None:
         scores = c.add(scores, c.mul(c.cast(_padding(c, mask, scores), scores.dtype), penalty))
     if c.flag("unidirectional") and query.shape[2] != 1:
@@ -188,13 +187,15 @@ def group_query_attention(
         packed = _heads(c, query, count + 2 * shared)
         query, key, value = compose.split(c.b, packed, 1, [count, shared, shared])
     query, key, value = _heads(c, query, count), _heads(c, key, shared), _heads(c, value, shared)
-    (batch, _, length, width), ends = query.shape, c.reshape(c.cast(last, np.int64), -1, 1)
+    batch, _, length, width = query.shape
+    ends = c.reshape(c.cast(last, np.int64), -1, 1)
     # A padded prompt is shorter than `length`, and starts at 0 like any other.
     starts = c.apply(ops.Maximum(), c.sub(ends, c.b.from_dims(length - 1)), 0)
-    rows, interleaved = c.add(starts, c.positions((length,), 0)), c.flag("rotary_interleaved")
+    rows = c.add(starts, c.positions((length,), 0))
+    interleaved = c.flag("rotary_interleaved")
     if c.flag("do_rotary"):
-        require(cos is not None and sin is not None, "do_rotary needs cos_cache and sin_cache")
-        assert cos is not None and sin is not None
+        if cos is None or sin is None:
+            raise ModelError("do_rotary needs cos_cache and sin_cache")
         query, key = (
             _rotated(c, x, positions or rows, cos, sin, interleaved) for x in (query, key)
         )
@@ -204,7 +205,8 @@ def group_query_attention(
     scores = c.reshape(_scores(c, grouped, key), batch, count, length, key.shape[2])
     if cap := c.real("softcap", 0.0):
         scores = c.mul(c.apply(ops.Tanh(), c.div(scores, cap)), cap)
-    ages = c.sub(rows, c.positions(scores.shape, 3))
+    newest = c.apply(ops.Minimum(), rows, c.reshape(ends, -1, 1, 1, 1))  # padding is never seen
+    ages = c.sub(newest, c.positions(scores.shape, 3))
     scores = c.where(c.less(ages, 0), _LOWEST, c.add_optional(scores, score_bias))
     if (window := c.integer("local_window_size", -1)) >= 0:
         scores = c.where(c.less(ages, window), scores, _LOWEST)

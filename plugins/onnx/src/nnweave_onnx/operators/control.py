@@ -6,7 +6,7 @@ import numpy as np
 
 from nnweave import compose, ops
 from nnweave.compose.control import Values
-from nnweave.errors import UnsupportedError
+from nnweave.errors import ModelError, UnsupportedError
 from nnweave.ir import Builder, Value, require
 from nnweave_onnx.call import Call, Converter, Results
 from nnweave_onnx.elements import Tensor
@@ -30,8 +30,8 @@ def _typed(values: Sequence[Value], like: Sequence[Tensor | None]) -> list[Tenso
     require(len(values) == len(like), f"{len(like)} tensors are needed, not {len(values)}")
     tensors = []
     for value, other in zip(values, like, strict=True):
-        require(other is not None, "a carried or scanned input is missing")
-        assert other is not None
+        if other is None:
+            raise ModelError("a carried or scanned input is missing")
         boxed = other.boxed
         if boxed is not None:
             from nnweave_onnx.onnx_types import without_sizes

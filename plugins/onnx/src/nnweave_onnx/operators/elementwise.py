@@ -51,9 +51,9 @@ def power(c: Call, x: Value, y: Value) -> Value:
 def clip(c: Call, x: Value, low: Value | None = None, high: Value | None = None) -> Value:
     if c.opset < 11:
         return c.apply(ops.Clip(c.real("min", -math.inf), c.real("max", math.inf)), x)
-    bounds = [_plain_bound(low, -math.inf), _plain_bound(high, math.inf)]
-    if bounds[0] is not None and bounds[1] is not None:
-        return c.apply(ops.Clip(bounds[0], bounds[1]), x)
+    least, most = _plain_bound(low, -math.inf), _plain_bound(high, math.inf)
+    if least is not None and most is not None:
+        return c.apply(ops.Clip(least, most), x)
     for op, bound in ((ops.Maximum(), low), (ops.Minimum(), high)):
         if bound is not None:
             x = c.apply(op, x, c.reshape(bound))

@@ -12,7 +12,8 @@ def _resized(c: Call, x: Value, axis: int, size: Dim) -> Value:
 
 
 def _transform(c: Call, x: Value, axis: int, inverse: bool, onesided: bool) -> Value:
-    require(x.shape[-1] in (1, 2), f"the last axis of the signal {x} must have size 1 or 2")
+    parts = c.fixed(x.shape[-1], "the size of the signal's last axis")
+    require(parts in (1, 2), f"the last axis of the signal {x} must have size 1 or 2")
     y = c.apply(ops.Fft(axis, inverse), _resized(c, x, x.rank - 1, 2))
     return compose.narrow(c.b, y, axis, 0, y.shape[axis] // 2 + 1) if onesided else y
 
@@ -21,11 +22,8 @@ def dft(c: Call, x: Value, length: Value | None = None, axis: Value | None = Non
     given = c.integer("axis", 1 if c.opset < 20 else -2)
     if axis is not None:
         (given,) = c.known_integers(c.reshape(axis), "the axis")
-    along, inverse, onesided = (
-        compose.axis_index(given, x.rank),
-        c.flag("inverse"),
-        c.flag("onesided"),
-    )
+    along = compose.axis_index(given, x.rank)
+    inverse, onesided = c.flag("inverse"), c.flag("onesided")
     if not (inverse and onesided):
         size = x.shape[along] if length is None else c.dim(length, "dft_length")
         return _transform(c, _resized(c, x, along, size), along, inverse, onesided)

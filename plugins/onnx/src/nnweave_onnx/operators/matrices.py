@@ -54,15 +54,12 @@ def fused_gemm(c: Call, a: Value, b: Value, bias: Value | None = None) -> Value:
 
 
 def fused_matmul(c: Call, a: Value, b: Value) -> Value:
-    a, b = (
-        _transposed_if(
-            c,
-            f"trans{side}",
-            compose.move_axis(c.b, x, 0, -2) if c.flag(f"transBatch{side}") else x,
-        )
-        for side, x in (("A", a), ("B", b))
-    )
-    return _scaled(c, matmul(c, a, b), c.real("alpha", 1.0))
+    def arranged(x: Value, side: str) -> Value:
+        if c.flag(f"transBatch{side}"):
+            x = compose.move_axis(c.b, x, 0, -2)
+        return _transposed_if(c, f"trans{side}", x)
+
+    return _scaled(c, matmul(c, arranged(a, "A"), arranged(b, "B")), c.real("alpha", 1.0))
 
 
 def _parse_equation(equation: str, inputs: tuple[Value, ...]) -> tuple[list[str], str]:
@@ -115,18 +112,13 @@ def _contract(c: Call, a: Value, left: str, b: Value, right: str, needed: str) -
     batch = "".join(letter for letter in shared if letter in needed)
     inner = "".join(letter for letter in shared if letter not in needed)
     rows, columns = ("".join(x for x in side if x not in shared) for side in (left, right))
-    a, b = (
-        _arranged(c, a, left, batch + rows + inner),
-        _arranged(c, b, right, batch + inner + columns),
-    )
+    a = _arranged(c, a, left, batch + rows + inner)
+    b = _arranged(c, b, right, batch + inner + columns)
     n, row_end, inner_end = len(batch), len(batch + rows), len(batch + inner)
     a = compose.expand(c.b, a, b.shape[n:inner_end])  # a summed axis of size 1 broadcasts too
     b = compose.expand(c.b, b, (*a.shape[row_end:], *b.shape[inner_end:]))
-    depth, row_shape, column_shape = (
-        product(a.shape[row_end:]),
-        a.shape[n:row_end],
-        b.shape[inner_end:],
-    )
+    depth = product(a.shape[row_end:])
+    row_shape, column_shape = a.shape[n:row_end], b.shape[inner_end:]
     result = matmul(
         c,
         c.reshape(a, *a.shape[:n], product(row_shape), depth),

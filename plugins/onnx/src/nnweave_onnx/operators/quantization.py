@@ -92,10 +92,8 @@ def dequantize_linear(c: Call, x: Value, scale: Value, zero: Value | None = None
 
 def dynamic_quantize(c: Call, x: Value) -> tuple[Value, Value, Value]:
     """uint8 numbers, with the scale and zero point that just cover `x` and zero."""
-    low, high = (
-        c.apply(clip, compose.reduce(c.b, kind, x, None, keepdims=False))
-        for kind, clip in ((ops.ReduceMin, ops.Clip(high=0)), (ops.ReduceMax, ops.Clip(low=0)))
-    )
+    low = c.apply(ops.Clip(high=0), compose.reduce(c.b, ops.ReduceMin, x, None, keepdims=False))
+    high = c.apply(ops.Clip(low=0), compose.reduce(c.b, ops.ReduceMax, x, None, keepdims=False))
     width = c.sub(high, low)
     scale = c.where(c.apply(ops.Equal(), width, 0), 1, c.div(width, 255))
     zero = c.apply(ops.Round(), c.apply(ops.Clip(0, 255), c.div(c.apply(ops.Neg(), low), scale)))

@@ -1,6 +1,5 @@
 """RNN, GRU and LSTM."""
 
-import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -40,8 +39,9 @@ def _activations(c: Call, defaults: list[str]) -> list[Activation]:
     require(len(names) >= len(defaults), f"{len(defaults)} activations are needed, not {names}")
     functions = []
     for name in names:
-        own = zip(supplies, find_activation(name)[1].values(), strict=False)
-        functions.append(named_activation(name, list(itertools.starmap(next, own))))
+        _, parameters = find_activation(name)
+        own = zip(supplies, parameters.values(), strict=False)
+        functions.append(named_activation(name, [next(supply, usual) for supply, usual in own]))
     return functions
 
 

@@ -19,6 +19,7 @@ _Taps: TypeAlias = list[tuple[Value, Value]]
 """Along one axis: whole-number positions, held in floats, with their weights."""
 
 _CUBIC_A = -0.75
+_REGION_SHIFTS = {"half_pixel": 0.5, "output_half_pixel": 0}
 
 
 def _number(c: Call, dim: Dim, like: Value) -> Value:
@@ -70,10 +71,8 @@ def _corners(c: Call, x: Value, images: Value, axes: Sequence[_Taps]) -> Iterato
 
 def _grid_taps(c: Call, unit: Value, size: Dim) -> _Taps:
     kernel = c.choice("mode", _KERNELS, "linear")
-    padding, aligned = (
-        c.keyword("padding_mode", "zeros", "border", "reflection"),
-        c.flag("align_corners"),
-    )
+    padding = c.keyword("padding_mode", "zeros", "border", "reflection")
+    aligned = c.flag("align_corners")
     margin = 0 if aligned else 0.5
     extent, last = _number(c, size - aligned, unit), _number(c, size - 1, unit)
 
@@ -112,10 +111,8 @@ def _region_taps(
 
     Also which samples exist, and how many each region's bins have.
     """
-    old = "output_half_pixel" if c.opset < 16 else "half_pixel"
-    shift = c.choice(
-        "coordinate_transformation_mode", {"half_pixel": 0.5, "output_half_pixel": 0}, old
-    )
+    default = "output_half_pixel" if c.opset < 16 else "half_pixel"
+    shift = c.choice("coordinate_transformation_mode", _REGION_SHIFTS, default)
     start, end = (c.sub(c.mul(x, c.real("spatial_scale", 1.0)), shift) for x in (start, end))
     length = c.sub(end, start)
     pitch = c.div(length if shift else c.apply(ops.Maximum(), length, 1), bins)
@@ -142,15 +139,13 @@ def roi_align(c: Call, x: Value, regions: Value, images: Value) -> Value:
     require_rank(x, "the image", 4, 4)
     require_rank(regions, "the regions", 2, 2)
     require(c.integer("sampling_ratio", 0) >= 0, "sampling_ratio must not be negative")
+    height, width = c.integer("output_height", 1), c.integer("output_width", 1)
+    require(min(height, width) > 0, f"the output's size must be positive, but is {height}x{width}")
     left, top, right, bottom = (
         c.reshape(e, e.shape[0], 1, 1, 1, 1) for e in compose.split(c.b, regions, 1, 4)
     )
-    rows, has_row, row_count = _region_taps(
-        c, top, bottom, c.integer("output_height", 1), x.shape[2], 1
-    )
-    columns, has_column, column_count = _region_taps(
-        c, left, right, c.integer("output_width", 1), x.shape[3], 3
-    )
+    rows, has_row, row_count = _region_taps(c, top, bottom, height, x.shape[2], 1)
+    columns, has_column, column_count = _region_taps(c, left, right, width, x.shape[3], 3)
     exists = compose.with_rank(c.b, c.apply(ops.And(), has_row, has_column), 5)
     exists = compose.unsqueeze(c.b, exists, [-1])
     corners = _corners(c, x, c.along(images, 0, 5), [rows, columns])
