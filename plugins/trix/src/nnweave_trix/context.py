@@ -16,6 +16,7 @@ from nnweave.backend import checkpoint
 from nnweave.concurrency import fork_safe_lock
 from nnweave.errors import BackendUnavailable, Error, ExecutionError, InputError
 from nnweave.ir import Array
+from nnweave.ir.dims import ceil_div
 from nnweave_trix.driver import HostAllowance, IDevice, IDriver, LayerReport
 from nnweave_trix.program import Header, Port, read_header
 from nnweave_trix.workers import Task, WorkerPool
@@ -109,7 +110,8 @@ class DevContext:
         # A request that is given up on may go on, so a device never sees the caller's memory.
         rows = [array.reshape(samples, -1).copy() for array in inputs]
         results = [np.empty((samples, y.size // samples), y.dtype) for y in outputs]
-        cuts = max(min(samples, len(self._pool.in_service)), -(-samples // MAX_REQUEST_SAMPLES))
+        fewest = ceil_div(samples, MAX_REQUEST_SAMPLES)
+        cuts = max(min(samples, len(self._pool.in_service)), fewest)
         tasks = [
             Task(partial(self._run, model, rows, results, slice(*ends)), model)
             for ends in pairwise(samples * cut // cuts for cut in range(cuts + 1))

@@ -7,7 +7,7 @@ from functools import partial
 
 from nnweave import ops
 from nnweave.ir import Bindings, Graph, Node, Value
-from nnweave.ir.dims import static
+from nnweave.ir.dims import ceil_div, static
 from nnweave.memory import Block, lower_bound
 from nnweave.ops.window import span
 from nnweave.work import bytes_of
@@ -16,10 +16,6 @@ from nnweave_trix.options import DeviceDescription
 
 def nbytes(value: Value) -> int:
     return bytes_of(value.type, Bindings())
-
-
-def ceil_div(count: int, divisor: int) -> int:
-    return -(-count // divisor)
 
 
 @dataclass(frozen=True)

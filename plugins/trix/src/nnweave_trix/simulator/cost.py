@@ -9,10 +9,11 @@ from collections.abc import Iterator
 from nnweave import ops
 from nnweave.errors import UnsupportedError
 from nnweave.ir import Bindings, Graph, Node, Value
+from nnweave.ir.dims import ceil_div
 from nnweave.work import Work
 from nnweave_trix.driver import LayerReport
 from nnweave_trix.options import DeviceDescription
-from nnweave_trix.tiling import Tiling, ceil_div, nbytes, sram_objection, tile
+from nnweave_trix.tiling import Tiling, nbytes, sram_objection, tile
 
 CYCLES_PER_TILE = 100
 """To set up a tile's transfers and fill the pipeline."""
