@@ -14,6 +14,7 @@ import numpy as np
 import onnx
 
 import nnweave
+from nnweave_onnx.schema import parse_model
 from tests.onnx import damage
 from tests.onnx.models import RUNTIME
 from tests.onnx.node_suite import cases, plain
@@ -21,7 +22,7 @@ from tests.onnx.programs import programs
 from tests.onnx.random_graphs import RandomGraph
 
 LIMITS = {"tensor_bytes": 1 << 23, "memory_bytes": 1 << 26, "nodes": 5000}
-BY_CHANCE = (b"Random", b"Bernoulli", b"Multinomial", b"Dropout")
+BY_CHANCE = ("Random", "Bernoulli", "Multinomial", "Dropout")
 TOLERANCE = 2e-3
 """Of an output's largest value. It admits a step of float16; a miscompile is off by far more."""
 
@@ -85,6 +86,14 @@ def _outputs(path, feeds, backend):
         return None
 
 
+def _has_one_answer(path):
+    """Without its epsilon, a norm of a constant line divides rounding noise by rounding noise."""
+    nodes = damage.nodes_of(parse_model(path.read_bytes()))
+    epsilons = [a.f for node in nodes for a in node.attribute if a.name == "epsilon"]
+    by_chance = any(node.op_type.startswith(BY_CHANCE) for node in nodes)
+    return not by_chance and all(epsilon >= 1e-6 for epsilon in epsilons)
+
+
 def _assert_close(got, want):
     assert (got.dtype, got.shape) == (want.dtype, want.shape)
     if want.dtype.kind in "biu":
@@ -100,7 +109,7 @@ def attempt(seed, backend):
         feeds = write_damaged(seed, path := Path(folder, "model.onnx"))
         if (got := _outputs(path, feeds, backend)) is None:
             return False
-        comparable = backend != "builtin" and not any(map(path.read_bytes().count, BY_CHANCE))
+        comparable = backend != "builtin" and _has_one_answer(path)
         if comparable and (want := _outputs(path, feeds, "builtin")):
             for name, expected in want.items():
                 if isinstance(expected, np.ndarray):
