@@ -35,6 +35,7 @@ def layer(r):
             *[k.conv(channels, spread=r.choice([8, 40]))] * 3,
             *[k.depthwise(taps, r.choice([1, 1, 2]), r.choice([1, 1, 1, 2]))] * 3,
             k.conv(channels, (taps, r.choice([1, 3, taps])), r.choice([1, 1, 2])),
+            k.conv(72, (3, 3), dilation=r.choice([2, 3])),
             same_width(k.conv(channels), k.RELU, k.depthwise(taps)),
             lambda d, x: d.b.add(ops.HardSwish(quant=d.result_quant(x)), x),
             k.RELU,

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import reduce
 
 import numpy as np
@@ -190,6 +190,18 @@ def across(x: Value, combine: Callable[[Value, Value], Value]) -> Value:
         half = x.lanes // 2
         x = combine(x.shuffle(range(half)), x.shuffle(range(half, x.lanes)))
     return x
+
+
+def transposed(rows: Sequence[Value]) -> list[Value]:
+    """The columns of a square, by swapping ever smaller blocks across its diagonal."""
+    lines, lanes = list(rows), len(rows)
+    for block in (lanes >> level for level in range(1, lanes.bit_length())):
+        picks = [lane + lanes - block if lane & block else lane for lane in range(lanes)]
+        for upper in (n for n in range(lanes) if not n & block):
+            a, b = lines[upper], lines[upper + block]
+            lines[upper] = a.shuffle(picks, b)
+            lines[upper + block] = a.shuffle([pick + block for pick in picks], b)
+    return lines
 
 
 def any_lane(mask: Value) -> Value:

@@ -1,18 +1,20 @@
-"""Kernels that go through a line one element at a time, because each step needs the last."""
+"""Kernels in which the order along a line matters: running sums, searches and scatters."""
 
 from abc import abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import reduce
+from functools import partial, reduce
 from operator import mul
 
 from nnweave.ir import Dim, Shape
 from nnweave.ir.dims import product
-from nnweave.ir.types import int64
+from nnweave.ir.types import int32, int64
 from nnweave_cpu.dsl import Index, Pointer, Value, primitives
+from nnweave_cpu.kernels.fold import Fold
 from nnweave_cpu.kernels.formula import checked_index
 from nnweave_cpu.kernels.heap import Heap
 from nnweave_cpu.kernels.kernel import Kernel, Writer
+from nnweave_cpu.kernels.reduce import LineFold
 from nnweave_cpu.views import Access
 
 _COMBINE: dict[str, Callable[[Value, Value], Value]] = {
@@ -27,6 +29,10 @@ _COMBINE: dict[str, Callable[[Value, Value], Value]] = {
 class Line:
     def __init__(self, k: Writer, access: Access, position: list[Index]) -> None:
         self._start, self._stride = k.start(access, position), k.size(access.strides[-1])
+        self.dtype = access.dtype
+
+    def vector(self, lanes: int, index: Index, count: Index) -> Value:
+        return (self._start + index * self._stride).load(lanes, count, self._stride)
 
     def __getitem__(self, index: Index) -> Value:
         return self._start[index * self._stride]
@@ -65,7 +71,7 @@ class CumSum(LineKernel):
 
     def emit_line(self, k: Writer, extent: Index, lines: list[Line]) -> None:
         source, target = lines
-        total = k.variable(k.constant(0, self.tensors[0].dtype))
+        total = k.variable(k.constant(0, source.dtype))
         with k.loop(extent) as index:
             before = total.value
             total.value = before + source[index]
@@ -74,21 +80,28 @@ class CumSum(LineKernel):
 
 @dataclass(frozen=True)
 class ArgExtreme(LineKernel):
+    """One pass finds the extreme, and a second its place."""
+
     largest: bool
     last: bool
 
     def emit_line(self, k: Writer, extent: Index, lines: list[Line]) -> None:
-        source, target = lines
-        best, place = k.variable(source[0]), k.variable(0)
-        with k.loop(extent) as index:
-            new, old = source[index], best.value
-            a, b = (old, new) if self.last else (new, old)
-            ahead = a > b if self.largest else a < b
-            if a.dtype.kind == "f":
-                ahead |= a.is_nan() & ~b.is_nan()
-            wins = ~ahead if self.last else ahead
-            best.value, place.value = k.select(wins, new, old), k.select(wins, index, place.value)
-        target[0] = place.value
+        (source, target), lanes = lines, k.isa.lanes
+        extremes = LineFold(k, Fold("max" if self.largest else "min", source.dtype), lanes)
+        extremes.take(extent, partial(source.vector, lanes))
+        extreme, among = extremes.total(), Fold("max" if self.last else "min", int32)
+
+        def places_of_extreme(index: Index, count: Index) -> Value:
+            values = source.vector(lanes, index, count)
+            is_extreme = values.equals(extreme)
+            if values.dtype.kind == "f":
+                is_extreme |= values.is_nan()
+            places = k.lane_numbers(lanes) + k.unify(index)[0].astype(int32)
+            return k.select(is_extreme, places, among.identity(k, lanes))
+
+        found = LineFold(k, among, lanes, partials=1)
+        found.take(extent, places_of_extreme)
+        target[0] = found.total().astype(int64)
 
 
 @dataclass(frozen=True)

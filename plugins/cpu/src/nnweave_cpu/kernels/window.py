@@ -17,7 +17,9 @@ from nnweave_cpu.kernels.kernel import Kernel, Writer
 from nnweave_cpu.kernels.tile import Sums
 from nnweave_cpu.views import Access
 
-MAX_UNROLLED_TAPS = 11
+MAX_UNROLLED_TAPS = 32
+MAX_HELD_TAPS = 11
+"""A row of so many weights stays in registers."""
 
 
 @dataclass(frozen=True)
@@ -183,7 +185,7 @@ class Window(Kernel):
                 with k.loop(stop, start) as tap:
                     self._add(sums[0], read(tap * across.dilation), weight(tap))
             else:
-                held = [weight(kx) for kx in range(across.taps)]
+                held = {kx: weight(kx) for kx in range(across.taps) if across.taps <= MAX_HELD_TAPS}
                 for column, uses in self._uses(pixels).items():
                     present = inside or (first + column >= 0) & (
                         first + column < k.size(across.size)
@@ -192,7 +194,7 @@ class Window(Kernel):
                         with k.when(present):
                             value = read(column)
                             for pixel, kx in uses:
-                                self._add(sums[pixel], value, held[kx])
+                                self._add(sums[pixel], value, held[kx] if held else weight(kx))
         return [[total.value] for total in sums]
 
     def _uses(self, pixels: int) -> dict[int, list[tuple[int, int]]]:

@@ -9,7 +9,6 @@ from nnweave.ir import Evaluator, Graph, Operator, Rule, apply_rules
 from nnweave_cpu.calls import FIRST_TENSOR
 from nnweave_cpu.isa import Isa, Target
 from nnweave_cpu.kernels.kernel import Kernel, Signature
-from nnweave_cpu.kernels.map import Map
 from nnweave_cpu.lowering import indexing_rules, integer_rules, linear_rules, reduction_rules
 from nnweave_cpu.lowering.assembly import assemble
 from nnweave_cpu.lowering.assets import Assets
@@ -19,13 +18,15 @@ from nnweave_cpu.lowering.dynamic_range import dynamic_range_rule
 from nnweave_cpu.lowering.estimates import Estimate, typical_sizes
 from nnweave_cpu.lowering.fusion import Group, fuse
 from nnweave_cpu.lowering.linear import lower_convolution, lower_fully_connected, lower_matmul
+from nnweave_cpu.lowering.maps import lower_formula
 from nnweave_cpu.lowering.pipelines import chains, lower_chain
 from nnweave_cpu.lowering.private_ops import PaddedSelection, SumPool2D, Table, WinogradConv
 from nnweave_cpu.lowering.reductions import lower_reduction, lower_rows
 from nnweave_cpu.lowering.serial import lower_lines, lower_scatter, lower_selection
 from nnweave_cpu.lowering.widening import widening_rule
 from nnweave_cpu.lowering.windows import lower_depthwise, lower_pool
-from nnweave_cpu.lowering.winograd import lower_winograd, winograd_rule
+from nnweave_cpu.lowering.winograd import lower_winograd
+from nnweave_cpu.lowering.winograd_rules import winograd_rule
 from nnweave_cpu.program import Program
 from nnweave_cpu.views import Buffer, Encoding, View
 
@@ -122,7 +123,7 @@ def _lower_group(c: Context, group: Group) -> None:
 def _kernel(c: Context, group: Group) -> Kernel:
     node = group.head
     if isinstance(node.op, ops.Elementwise):
-        return Map.over(node.output.shape, c.formula(group), c.target.isa, c.estimate)
+        return lower_formula(node.output.shape, c.formula(group), c.target.isa, c.estimate)
     if linear_rules.is_depthwise(node):
         return lower_depthwise(c, group)
     return next(_LOWERINGS[kind] for kind in type(node.op).__mro__ if kind in _LOWERINGS)(c, group)

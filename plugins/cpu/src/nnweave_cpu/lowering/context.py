@@ -12,11 +12,11 @@ from nnweave_cpu.isa import Target
 from nnweave_cpu.kernels.formula import Formula
 from nnweave_cpu.kernels.guarded import Guarded
 from nnweave_cpu.kernels.kernel import Kernel, Signature
-from nnweave_cpu.kernels.map import Map
 from nnweave_cpu.lowering.assets import Assets
 from nnweave_cpu.lowering.estimates import Estimate
 from nnweave_cpu.lowering.formulas import FormulaWriter
 from nnweave_cpu.lowering.fusion import VIEWS, Group
+from nnweave_cpu.lowering.maps import lower_formula
 from nnweave_cpu.lowering.placement import Placement
 from nnweave_cpu.program import Launch, Repeat
 from nnweave_cpu.views import Access, Encoding, View, dense_strides, fresh_view
@@ -139,4 +139,6 @@ class Context:
     def _write(self, writer: FormulaWriter, value: Value, target: View) -> None:
         if 0 not in target.shape:
             writer.save(value, target)
-            self.launch(Map.over(target.shape, writer.finish(), self.target.isa, self.estimate))
+            self.launch(
+                lower_formula(target.shape, writer.finish(), self.target.isa, self.estimate)
+            )

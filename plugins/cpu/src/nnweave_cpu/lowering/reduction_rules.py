@@ -1,15 +1,20 @@
-"""Reduces means to sums, and softmax to the last axis."""
+"""Brings means, pools and softmax into the forms that their kernels are good at."""
 
+import math
 from dataclasses import replace
-from functools import partial
+from functools import partial, reduce
 
 import numpy as np
 
 from nnweave import compose, integer, ops
 from nnweave.ir import Array, Builder, Node, Value, rewrite
 from nnweave.ir.dims import product
+from nnweave.ir.types import float32
 from nnweave_cpu.lowering.integer_rules import scaled, store
 from nnweave_cpu.lowering.private_ops import IntegerSum, SumPool2D, table
+
+FEW_CHANNELS = (1, 2, 3)
+MAX_SHIFTS = 16
 
 
 def _averaged(b: Builder, node: Node, sums: Value, counts: Value) -> Value:
@@ -57,6 +62,23 @@ def average_by_sum(b: Builder, node: Node) -> Value:
     return _averaged(b, node, sums, counts)
 
 
+@rewrite(ops.MaxPool2D, SumPool2D)
+def pool_by_shifting(b: Builder, node: Node) -> Value | None:
+    """A pool's lanes are channels. With very few, shifted copies of the image fill lanes better."""
+    (x,), op = node.inputs, node.op
+    assert isinstance(op, ops.MaxPool2D | SumPool2D)
+    if x.dtype != float32 or x.shape[3] not in FEW_CHANNELS or max(op.window) > MAX_SHIFTS:
+        return None
+    if op.strides != (1, 1) or op.dilations != (1, 1):
+        return None
+    combine, neutral = (ops.Add(), 0) if isinstance(op, SumPool2D) else (ops.Maximum(), -math.inf)
+    x = compose.pad(b, x, ((0, 0), *op.pads, (0, 0)), value=neutral)
+    for axis, taps in enumerate(op.window, 1):
+        shifts = [compose.narrow(b, x, axis, tap, node.output.shape[axis]) for tap in range(taps)]
+        x = reduce(partial(b.add, combine), shifts)
+    return x
+
+
 @rewrite(ops.Softmax)
 def softmax_on_last_axis(b: Builder, node: Node) -> Value | None:
     (x,), op = node.inputs, node.op
@@ -67,4 +89,4 @@ def softmax_on_last_axis(b: Builder, node: Node) -> Value | None:
     return compose.move_axis(b, b.add(replace(op, axis=x.rank - 1), moved), -1, op.axis)
 
 
-RULES = (mean_by_sum, average_by_sum, softmax_on_last_axis)
+RULES = (mean_by_sum, average_by_sum, pool_by_shifting, softmax_on_last_axis)

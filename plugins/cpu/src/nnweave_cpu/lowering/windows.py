@@ -8,7 +8,8 @@ from nnweave.ir.dims import ceil_div
 from nnweave.ir.types import int64
 from nnweave_cpu.kernels.fold import Fold
 from nnweave_cpu.kernels.formula import Formula
-from nnweave_cpu.kernels.window import Slide, Window
+from nnweave_cpu.kernels.tile import CHAINS
+from nnweave_cpu.kernels.window import MAX_HELD_TAPS, Slide, Window
 from nnweave_cpu.lowering.arithmetic import magnitude, real_weights, sum_dtype
 from nnweave_cpu.lowering.context import Context
 from nnweave_cpu.lowering.fusion import Group
@@ -70,7 +71,7 @@ def _window(
         for a in (0, 1)
     )
     spare = isa.registers - 2 - (across.taps if weights else 0)
-    pixels = _tile_width(space, max(min(spare, MAX_PIXELS), 2))
+    pixels = _tile_width(space, min(spare, MAX_PIXELS) if across.taps <= MAX_HELD_TAPS else CHAINS)
     lanes = isa.lanes_of(fold.dtype)
     return Window(space, image.access, weights, fold, down, across, lanes, pixels, formula)
 

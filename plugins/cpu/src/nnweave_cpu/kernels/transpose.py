@@ -1,0 +1,56 @@
+"""A formula that reads one tensor across its lines, a square at a time through registers."""
+
+from dataclasses import dataclass
+
+from nnweave.ir import Dim, Shape
+from nnweave.ir.dims import ceil_div, product
+from nnweave_cpu.dsl import Index, Pointer, Value, primitives
+from nnweave_cpu.kernels.epilogue import finish_rows, finish_tile
+from nnweave_cpu.kernels.formula import Formula, Scope
+from nnweave_cpu.kernels.kernel import Kernel, Writer
+from nnweave_cpu.views import Access
+
+BLOCK = 64
+"""An item has so many rows and columns, whose cache lines stay near until they are used up."""
+
+
+@dataclass(frozen=True)
+class Transpose(Kernel):
+    """The space is `[..., rows, columns]`. In `source`, neighbouring rows lie side by side."""
+
+    space: Shape
+    source: Access
+    lanes: int
+    formula: Formula
+
+    @property
+    def items(self) -> Dim:
+        *leading, rows, columns = self.space
+        return product(leading) * ceil_div(rows, BLOCK) * ceil_div(columns, BLOCK)
+
+    @property
+    def cycles(self) -> Dim:
+        return product(self.space) * (self.formula.cost + 8) // (2 * self.lanes)
+
+    def emit(self, k: Writer) -> None:
+        *outer, rows, columns = k.sizes(self.space)
+        root, lanes = Scope(k, self.formula, len(self.space), self.lanes), self.lanes
+        with k.each_item([*outer, ceil_div(rows, BLOCK), ceil_div(columns, BLOCK)]) as item:
+            position, top, left = item[:-2], item[-2] * BLOCK, item[-1] * BLOCK
+            bottom, right = k.minimum(top + BLOCK, rows), k.minimum(left + BLOCK, columns)
+            scope = root.at_leading(position)
+            for row, height in k.strips(bottom, lanes, top, extent=rows):
+                for column, width in k.strips(right, lanes, left, extent=columns):
+                    first = k.start(self.source, [*position, row, column])
+                    tile = [[line] for line in self._square(k, first, height, width)]
+                    corner = scope.shift(len(outer), row).shift(len(outer) + 1, column)
+                    if isinstance(height, int):
+                        finish_tile(k, corner, tile[:height], [width])
+                    else:
+                        finish_rows(k, corner, tile, [width], height)
+
+    def _square(self, k: Writer, first: Pointer, height: Index, width: Index) -> list[Value]:
+        """Its rows. Columns past the end repeat the last one."""
+        stride = self.source.strides[-1]
+        starts = (k.advance(first, k.minimum(n, width - 1), stride) for n in range(self.lanes))
+        return primitives.transposed([start.load(self.lanes, height) for start in starts])
