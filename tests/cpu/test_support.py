@@ -1,12 +1,16 @@
-"""What the cpu backend must leave to others."""
+"""The borders of what the cpu backend accepts."""
 
+import numpy as np
 import pytest
 
-from nnweave import ops
-from nnweave.ir import Builder, TensorType, operator
-from nnweave.ir.types import float32
+import nnweave
+from nnweave import compose, ops
+from nnweave.graph_model import GraphModel
+from nnweave.ir import Builder, TensorType, operator, symbol
+from nnweave.ir.types import float16, float32
 from nnweave.testing import Rig
 from nnweave_builtin.kernels import evaluate
+from nnweave_cpu.isa import host_target
 from nnweave_cpu.support import LayerSupport
 from tests.support.kernel_cases import FLOAT, Case, weighted
 
@@ -31,3 +35,15 @@ def test_a_vast_padding_is_not_written_out(step, is_declined):
 
     refusal = Rig("cpu").check(Case("far", "", FLOAT, (1, 3, 3, 4), build).sample(evaluate))
     assert ("padding" in (refusal or "")) == is_declined
+
+
+@pytest.mark.skipif(not host_target().converts_halves, reason="needs F16C or Arm")
+def test_every_float16_is_widened_and_rounded_as_numpy_does():
+    b = Builder(evaluate)
+    wide = b.add(ops.Cast(float32), b.input(TensorType(float16, (symbol("n"),))))
+    rounded = b.add(ops.Cast(float16), compose.apply(b, ops.Mul(), wide, 1.5))
+    session = nnweave.load(GraphModel(b.finish([wide, rounded])), backends=["cpu"], strict=True)
+    halves = np.arange(2**16 - 1, dtype=np.uint16).view(float16)
+    with np.errstate(all="ignore"):
+        expected = [halves.astype(float32), (halves.astype(float32) * 1.5).astype(float16)]
+    np.testing.assert_equal(list(session.run(halves).values()), expected)

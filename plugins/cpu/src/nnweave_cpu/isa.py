@@ -136,6 +136,11 @@ class Target:
     def architecture(self) -> str:
         return self.triple.partition("-")[0].replace("arm64", "aarch64")
 
+    @property
+    def converts_halves(self) -> bool:
+        """Whether it has instructions between float16 and float32."""
+        return "f16c" in self.features or self.architecture == "aarch64"
+
     def supports(self, isa: Isa) -> bool:
         return isa.architecture in (None, self.architecture) and isa.features <= self.features
 

@@ -53,7 +53,7 @@ class CpuBackend(IBackend):
     def layer_support(self, context: ModelContext) -> ILayerSupport:
         from nnweave_cpu.support import LayerSupport
 
-        return LayerSupport()
+        return LayerSupport(context.runtime.target.converts_halves)
 
     def optimize_subgraph(self, part: Graph, context: ModelContext) -> OptimizationViews:
         from nnweave_cpu.compilation import compile_part

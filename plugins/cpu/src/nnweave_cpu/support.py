@@ -1,6 +1,7 @@
 """What the cpu backend compiles, and why it declines the rest."""
 
 import math
+from dataclasses import dataclass
 
 from nnweave import ops
 from nnweave.backend import ILayerSupport, Refusal
@@ -48,10 +49,22 @@ _ALWAYS = (
 )
 
 
+@dataclass(frozen=True)
 class LayerSupport(ILayerSupport):
+    converts_halves: bool = False
+
     def check(self, node: Node) -> Refusal | None:
+        if self.converts_halves and _is_edge_of_halves(node):
+            return None
         reason = _objection(node, depth=0)
         return Refusal(reason) if reason else None
+
+
+def _is_edge_of_halves(node: Node) -> bool:
+    """A float16 model computes in float32, so this is all that it needs of float16."""
+    if not isinstance(node.op, ops.Cast):
+        return False
+    return {node.inputs[0].dtype, node.output.dtype} == {float16, float32}
 
 
 def _objection(node: Node, depth: int) -> str | None:

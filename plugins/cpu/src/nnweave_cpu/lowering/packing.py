@@ -28,9 +28,9 @@ def storage_dtype(values: Array, dot: Dot, rows: int, target: Target) -> DType:
     """The narrowest type that holds the weights exactly, if fetching them is the limit."""
     if rows > FEW_ROWS or dot.weight.itemsize == 1:
         return dot.weight
-    widens_halves = "f16c" in target.features or target.architecture == "aarch64"
+    takes_halves = target.converts_halves and dot.weight == float32
     with np.errstate(all="ignore"):
-        for dtype in (int8, float16) if widens_halves and dot.weight == float32 else (int8,):
+        for dtype in (int8, float16) if takes_halves else (int8,):
             if all((part.astype(dtype) == part).all() for part in (values.flat[:64], values)):
                 return dtype
     return dot.weight
