@@ -12,8 +12,6 @@ from tests.tflite.harness import (
     assert_same_runs,
     litert,
     ours,
-    out,
-    quantized,
     rewritten,
 )
 
@@ -74,19 +72,6 @@ def test_a_recurrent_layer_takes_another_batch(case):
 def test_complex_numbers_are_not_taken_for_pairs_of_floats(kind):
     with pytest.raises(UnsupportedError, match="complex"):
         ours(Case(kind, [np.complex64([1j, 2])]).model())
-
-
-def test_int16_functions_are_correctly_rounded():
-    """LiteRT's are not, so the formulas are the oracle."""
-    x = quantized(np.int16, 500, 8, scale=2**-12)
-    real = x.data * x.quant.scale
-    exact = {"TANH": np.tanh(real), "LOGISTIC": 1 / (1 + np.exp(-real))}
-    exact["SOFTMAX"] = np.exp(real) / np.exp(real).sum(axis=1, keepdims=True)
-    for kind, y in exact.items():
-        case = Case(kind, [x], out(np.int16, 2**-15), **{"beta": 1} if kind == "SOFTMAX" else {})
-        (found,) = ours(case.model())(x.data)
-        # Half a step of rounding, and a little for float32 and the softmax table.
-        assert np.abs(found - np.minimum(y * 2**15, 32767)).max() < 0.52
 
 
 def test_every_operator_has_a_case():

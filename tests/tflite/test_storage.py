@@ -63,6 +63,13 @@ def test_int4_weights():
     assert_as_litert(lookup.model(), ids)
 
 
+def test_rows_of_a_table_with_a_scale_for_each_column():
+    net, table, ids = Net(), harness.quantized(np.int8, 4, 6, axis=1), np.int32([2, 0])
+    rows = Operand(table.data[:2], table.quant, "output")
+    picked = net.apply("GATHER", const(table), net.input(ids), to=rows)
+    assert_as_litert(net.returns(net.apply("DEQUANTIZE", picked)).model(), ids)
+
+
 def test_blockwise_weights():
     net = Net()
     scales = const(floats(4, 2, low=0.05, high=0.2).astype(np.float16)).declare(net.graph)

@@ -1,9 +1,10 @@
 """The builtin operators that are one IR operator each. The reader and the writer share them."""
 
+from collections.abc import Mapping
 from typing import Literal
 
 from nnweave import ops
-from nnweave.ir import Dim
+from nnweave.ir import Dim, Operator
 
 ACTIVATIONS = {
     "RELU": ops.Clip(0.0),
@@ -79,6 +80,10 @@ BOOLEAN_REDUCTIONS: dict[str, type[ops.Reduce]] = {
 }
 
 POSITIONS: dict[str, type[ops.ArgExtreme]] = {"ARG_MAX": ops.ArgMax, "ARG_MIN": ops.ArgMin}
+
+
+def name_in(table: Mapping[str, type[Operator]], op: Operator) -> str:
+    return next(name for name, kind in table.items() if kind is type(op))
 
 
 def resize_operator(

@@ -36,6 +36,11 @@ class Field(NamedTuple):
     default: Any
 
     @property
+    def value_slot(self) -> int:
+        """A union's tag is in `slot`, and its table in the next."""
+        return self.slot + 1 if self.form == "union" else self.slot
+
+    @property
     def scalar(self) -> struct.Struct:
         return SCALARS[_ENUM_STORAGE if self.form == "enum" else self.target]
 
@@ -64,7 +69,7 @@ class Schema:
             for text in self.tables.get(table, "").split():
                 if text != "_":
                     fields.append(self._parse(text, slot))
-                    slot += fields[-1].form == "union"  # its tag has a slot of its own
+                    slot = fields[-1].value_slot
                 slot += 1
             self._fields[table] = fields
         return self._fields[table]
@@ -146,10 +151,7 @@ class _Reader:
         def offset(slot: int) -> int:
             return self.number("u16", vtable + 4 + 2 * slot) if slot < slots else 0
 
-        found = (
-            (field, offset(field.slot + (field.form == "union")), offset(field.slot))
-            for field in self.schema.fields(name)
-        )
+        found = ((f, offset(f.value_slot), offset(f.slot)) for f in self.schema.fields(name))
         return [entry for entry in found if entry[1] and entry[2]]
 
     def value(self, field: Field, position: int) -> Any:

@@ -40,14 +40,13 @@ def _table(builder: flatbuffers.Builder, schema: Schema, name: str, record: Reco
         for field in fields
         if field.form not in ("scalar", "enum") and record[field.name] is not field.default
     }
-    builder.StartObject(max((field.slot + 2 for field in fields), default=0))
+    builder.StartObject(max((field.value_slot + 1 for field in fields), default=0))
     for field in fields:
         value = record[field.name]
         if field.form == "union":
             builder.PrependUint8Slot(field.slot, _number(schema.unions, field, value["kind"]), 0)
-            builder.PrependUOffsetTRelativeSlot(field.slot + 1, children[field.name], 0)
-        elif field.name in children:
-            builder.PrependUOffsetTRelativeSlot(field.slot, children[field.name], 0)
+        if field.name in children:
+            builder.PrependUOffsetTRelativeSlot(field.value_slot, children[field.name], 0)
         elif field.form in ("scalar", "enum") and value != field.default:
             number = _number(schema.enums, field, value) if field.form == "enum" else value
             builder.PrependSlot(_FLAGS[field.scalar.format[1]], field.slot, number, None)

@@ -83,6 +83,10 @@ class Call:
         """Apply an operator; Python numbers take the tensors' type."""
         return compose.apply(self.b, op, *operands)
 
+    def rank(self, x: Value) -> int:
+        """The rank of the first input `x`, without the axis of a complex number's parts."""
+        return x.rank - 1 if self.declared(0).is_complex else x.rank
+
     def ints(self, x: Value, subject: str) -> tuple[int, ...]:
         """Integers that decide the graph's form, such as axes."""
         require(x.dtype.kind in "iu", f"{subject} must be integers, but are {x}")

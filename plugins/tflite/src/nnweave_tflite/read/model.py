@@ -1,6 +1,6 @@
 """A TFLite or Circle file as a model."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -77,22 +77,18 @@ class FlatModel(IModel):
         return self._table(operation)[operation.origin.kind]
 
     def _require_support(self) -> None:
-        missing = [
-            operation
-            for subgraph in self._file.reachable(self._entry)
-            for operation in subgraph.operations
-            if operation.origin.kind not in self._table(operation)
-        ]
+        missing = defaultdict[str, list[Operation]](list)
+        for subgraph in self._file.reachable(self._entry):
+            for operation in subgraph.operations:
+                if operation.origin.kind not in self._table(operation):
+                    missing[operation.origin.kind].append(operation)
         if not missing:
             return
-        first = {operation.origin.kind: operation for operation in reversed(missing)}
-        counts = Counter(operation.origin.kind for operation in missing)
-        lines = [
-            f"  {'custom operator ' * first[kind].is_custom}{first[kind].origin}"
-            + f" and {count - 1} more" * (count > 1)
-            for kind, count in counts.items()
-        ]
-        if any(operation.is_custom for operation in missing):
+        lines = []
+        for first, *others in missing.values():
+            line = f"  custom operator {first.origin}" if first.is_custom else f"  {first.origin}"
+            lines.append(f"{line} and {len(others)} more" if others else line)
+        if any(first.is_custom for first, *_ in missing.values()):
             lines.append("A custom operator can be supplied with `nnweave.custom_operator`.")
         raise UnsupportedError("\n".join(["these operators are not supported:", *lines]))
 

@@ -11,11 +11,6 @@ from nnweave_tflite.format.types import TYPE_NAMES
 from nnweave_tflite.write.kernels import kernel_version
 from nnweave_tflite.write.lowering import Lowering, Rule, demand
 
-_NAMES: dict[type[Operator], str] = {
-    kind: name
-    for table in (rows.UNARY, rows.BINARY, rows.COMPARISONS)
-    for name, kind in table.items()
-}
 _BROADCAST_FURTHER = {"ADD", "SUB", "MUL", "DIV", "MAXIMUM", "MINIMUM", "SELECT_V2"}
 _PROBABILITIES = {
     uint8: Quantization.of(2.0**-8),
@@ -40,7 +35,7 @@ def demand_fixed_output(op: Operator, y: TensorType) -> None:
 
 
 def unary(w: Lowering, op: ops.Unary, y: TensorType, x: Value) -> Value:
-    name = _NAMES[type(op)]
+    name = rows.name_in(rows.UNARY, op)
     demand_fixed_output(op, y)
     options = {theirs: getattr(op, ours) for theirs, ours in rows.ATTRIBUTES.get(name, {}).items()}
     return w.native(name, y, x, **options)
@@ -65,7 +60,7 @@ def _broadcasting(w: Lowering, name: str, y: TensorType, *inputs: Value, **optio
 
 
 def binary(w: Lowering, op: Operator, y: TensorType, a: Value, b: Value) -> Value:
-    name, options = _NAMES[type(op)], {}
+    name, options = rows.name_in({**rows.BINARY, **rows.COMPARISONS}, op), {}
     if isinstance(op, ops.Xor) and a.dtype == bool_:
         name = "NOT_EQUAL"
     if isinstance(op, ops.Maximum | ops.Minimum):

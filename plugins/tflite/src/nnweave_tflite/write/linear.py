@@ -49,14 +49,16 @@ def fully_connected(
 ) -> Value:
     _demand_integer_kernel(x, weights, y)
     is_dynamic = bool(weights.quant and not x.quant)
-    by_channel = weights.quant and weights.quant.axis is not None
+    version = 1 if x.rank == 2 else 5
+    if weights.quant and is_dynamic:
+        version = 9 if weights.quant.axis is None else 12
     return w.native(
         "FULLY_CONNECTED",
         y,
         x,
         weights,
         _quantized_bias(w, x, weights, bias),
-        version=(12 if by_channel else 9) if is_dynamic else 1 if x.rank == 2 else 5,
+        version=version,
         keep_num_dims=x.rank != 2,
         asymmetric_quantize_inputs=is_dynamic,
     )
@@ -115,7 +117,7 @@ def _as_convolution(
     for axis, stride, dilation, (before, after) in zip(
         (1, 2), op.strides, op.dilations, op.pads, strict=True
     ):
-        gaps = [(0, (stride - 1) * (other == axis + 1)) for other in range(5)]
+        gaps = [(0, stride - 1 if other == axis + 1 else 0) for other in range(5)]
         shape = [dim * stride if other == axis else dim for other, dim in enumerate(x.shape)]
         x = compose.reshape(w, compose.pad(w, compose.unsqueeze(w, x, [axis + 1]), gaps), shape)
         reach = span(weights.shape[axis], dilation)

@@ -167,7 +167,7 @@ class Lowering(Builder):
                 self.add(ops.Quantize(type_.dtype, type_.quant), y) if type_.quant else y
                 for y, type_ in zip(results, types, strict=True)
             ]
-        kept = isinstance(op, ops.Where)  # its condition
+        kept = 1 if isinstance(op, ops.Where) else 0  # its condition stays a boolean
         narrow = [x.dtype.kind in "biu" and x.dtype.itemsize < 4 for x in inputs[kept:]]
         if not any(narrow) or isinstance(op, ops.Cast | ops.NonZero | ops.Pow):
             return []

@@ -28,7 +28,7 @@ def transpose(w: Lowering, op: ops.Transpose, y: TensorType, x: Value) -> Value:
     if x.data is not None:
         return Value(y, x.data.transpose(op.perm))
     _demand_rank("TRANSPOSE", x, _TRANSPOSE_RANK)
-    return w.native("TRANSPOSE", y, x, w.ints(op.perm), version=max(1, 2 * x.rank - 6))
+    return w.native("TRANSPOSE", y, x, w.ints(op.perm), version={5: 4, 6: 6}.get(x.rank, 1))
 
 
 def slice_(w: Lowering, op: ops.Slice, y: TensorType, x: Value) -> Value:

@@ -10,12 +10,8 @@ from nnweave_tflite.write.elementwise import demand_fixed_output
 from nnweave_tflite.write.lowering import Lowering, Rule, demand, numbers
 
 
-def _name(table: dict[str, type[ops.Reduce]] | dict[str, type[ops.ArgExtreme]], op: object) -> str:
-    return next(name for name, kind in table.items() if kind is type(op))
-
-
 def reduce(w: Lowering, op: ops.Reduce, y: TensorType, x: Value) -> Value:
-    name = _name(rows.BOOLEAN_REDUCTIONS if x.dtype == bool_ else rows.REDUCTIONS, op)
+    name = rows.name_in(rows.BOOLEAN_REDUCTIONS if x.dtype == bool_ else rows.REDUCTIONS, op)
     return w.native(name, y, x, w.ints(op.axes), keep_dims=True)
 
 
@@ -25,7 +21,7 @@ def position(w: Lowering, op: ops.ArgExtreme, y: TensorType, x: Value) -> Value:
         from_end = w.add(replace(op, last=False), compose.flip(w, x, [op.axis]))
         return compose.apply(w, ops.Sub(), size - 1, from_end)
     dropped = y.with_shape(y.shape[: op.axis] + y.shape[op.axis + 1 :])
-    name = _name(rows.POSITIONS, op)
+    name = rows.name_in(rows.POSITIONS, op)
     return w.reshaped(w.native(name, dropped, x, w.ints([op.axis]), output_type="INT64"), y)
 
 

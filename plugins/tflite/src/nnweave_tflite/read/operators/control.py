@@ -79,7 +79,8 @@ def resource_name(file: File, handle: Operation) -> str:
     """A file's subgraphs share their variables, but the models of a package do not."""
     parts = handle.options["container"], handle.options["shared_name"]
     owner = file.subgraph(0).number
-    return f"variable {'/'.join(filter(None, parts))!r}" + f" of subgraph {owner}" * (owner > 0)
+    name = f"variable {'/'.join(filter(None, parts))!r}"
+    return f"{name} of subgraph {owner}" if owner else name
 
 
 def var_handle(call: Call) -> Value:

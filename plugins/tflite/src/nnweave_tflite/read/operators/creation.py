@@ -7,10 +7,6 @@ from nnweave.ir.types import int32, int64
 from nnweave_tflite.read.call import Call, Reader, fixed, require_rank
 
 
-def _shape_of(call: Call, x: Value) -> Shape:
-    return x.shape[:-1] if call.declared(0).is_complex else x.shape
-
-
 def _sizes(call: Call, dims: Shape | int) -> Value:
     dtype = call.output.dtype
     require(dtype in (int32, int64), f"the output must be int32 or int64, but is {dtype}")
@@ -53,7 +49,8 @@ def one_hot(call: Call, indices: Value, depth: Value, on: Value, off: Value) -> 
 
 def _seed(call: Call) -> int | None:
     """Two zeros ask for a different series on each load."""
-    return (call["seed"] % 2**64) << 64 | call["seed2"] % 2**64 or None
+    high, low = call["seed"] % 2**64, call["seed2"] % 2**64
+    return (high << 64 | low) or None
 
 
 def random_uniform(call: Call, shape: Value) -> Value:
@@ -85,7 +82,7 @@ READERS: dict[str, Reader] = {
     "RANDOM_STANDARD_NORMAL": random_normal,
     "RANDOM_UNIFORM": random_uniform,
     "RANGE": range_,
-    "RANK": lambda call, x: _sizes(call, len(_shape_of(call, x))),
-    "SHAPE": lambda call, x: _sizes(call, _shape_of(call, x)),
+    "RANK": lambda call, x: _sizes(call, call.rank(x)),
+    "SHAPE": lambda call, x: _sizes(call, x.shape[: call.rank(x)]),
     "ZEROS_LIKE": zeros_like,
 }

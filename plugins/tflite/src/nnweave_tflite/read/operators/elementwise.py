@@ -6,7 +6,7 @@ import math
 import numpy as np
 
 from nnweave import compose, ops
-from nnweave.errors import UnsupportedError
+from nnweave.errors import ModelError, UnsupportedError
 from nnweave.ir import Value, require
 from nnweave.ir.types import float16, float32, float64, int32
 from nnweave_tflite import rows
@@ -50,7 +50,7 @@ def comparison(kind: type[ops.Comparison], swapped: bool = False) -> Reader:
 def right_shift(call: Call, x: Value, by: Value) -> Value:
     """The shift is clamped to the type's width."""
     by = call.add(ops.Clip(0, 8 * x.dtype.itemsize - 1), by)
-    return call.add(rows.BINARY["RIGHT_SHIFT"](), x, by)
+    return call.add(ops.ShiftRight(), x, by)
 
 
 def square(call: Call, x: Value) -> Value:
@@ -111,19 +111,13 @@ def bitcast(call: Call, x: Value) -> Value:
 
 def quantize(call: Call, x: Value) -> Value:
     target = call.output
-    quant = target.stated_quant
-    require(quant, f'the output "{target.name}" has no scale')
-    assert quant
+    if not (quant := target.stated_quant):
+        raise ModelError(f'the output "{target.name}" has no scale')
     if target.type_name not in ("INT8", "UINT8", "INT16", "INT32"):
         raise UnsupportedError(f"quantizing to {target.type_name} is not supported")
     if x.dtype == int32 or quant.axis is not None:
         x = call.real_input(0, x)
     return call.add(ops.Quantize(target.dtype, quant), x)
-
-
-def dequantize(call: Call, x: Value) -> Value:
-    """Float16 weights are float32 already."""
-    return call.real_input(0, x)
 
 
 def fake_quant(call: Call, x: Value) -> Value:
@@ -161,7 +155,7 @@ READERS: dict[str, Reader] = {
     "BITCAST": bitcast,
     "BUCKETIZE": bucketize,
     "CAST": cast,
-    "DEQUANTIZE": dequantize,
+    "DEQUANTIZE": lambda call, x: call.real_input(0, x),  # float16 weights are float32 already
     "FAKE_QUANT": fake_quant,
     "GREATER": comparison(ops.Less, swapped=True),
     "GREATER_EQUAL": comparison(ops.LessEqual, swapped=True),

@@ -20,8 +20,10 @@ def _ramp(call: Call, count: Dim, axis: int, rank: int) -> Value:
 
 
 def gather(call: Call, x: Value, indices: Value) -> Value:
-    batch_axes = call["batch_dims"] + indices.rank * (call["batch_dims"] < 0)
-    axis = compose.axis_index(call["axis"], x.rank - call.output.is_complex)
+    batch_axes = call["batch_dims"] + (indices.rank if call["batch_dims"] < 0 else 0)
+    axis = compose.axis_index(call["axis"], call.rank(x))
+    if x.quant and x.quant.axis is not None:  # the output declares the scales that remain
+        x = call.stored(x)
     return call.add(ops.Gather(axis, batch_axes), x, call.indices(indices))
 
 

@@ -79,7 +79,8 @@ def _intermediates(call: Call, weights: LstmWeights) -> list[Quantization]:
     if len(stated) == 12:
         raise UnsupportedError("the variant with 8-bit gates is not supported")
     require(len(stated) == 5, f"it needs 5 intermediate tensors, but has {len(stated)}")
-    gates = [stated[weights.coupled], *stated[1:4]] if weights.gains else [_GATE] * 4
+    first = stated[1] if weights.coupled else stated[0]
+    gates = [first, *stated[1:4]] if weights.gains else [_GATE] * 4
     quants = [quant for quant in (*gates, stated[4]) if quant and quant.axis is None]
     require(len(quants) == 5, "an intermediate tensor has no scale")
     return quants

@@ -120,7 +120,9 @@ def bidirectional_lstm(call: Call, x: Value, *others: Value | None) -> list[Valu
     outputs = []
     for side in (0, 1):
         weights = LstmWeights.of(operands[side * WEIGHT_COUNT :][:WEIGHT_COUNT])
-        more = [extra[4 * side + max(gate, weights.coupled)] for gate in range(4)]
+        more = extra[4 * side :][:4]
+        if weights.coupled:
+            more[0] = more[1]
         wide = [recurrent.widened(call, x, *pair) for pair in zip(weights.input, more, strict=True)]
         at = states_at + 2 * side
         states = operands[at : at + 2]

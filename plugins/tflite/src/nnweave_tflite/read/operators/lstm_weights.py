@@ -36,7 +36,8 @@ class LstmWeights:
         coupled = operands[0] is None
 
         def gates(values: Sequence[Value | None], subject: str) -> list[Value]:
-            found = present([values[coupled], *values[1:]], f"one of the gates' {subject}")
+            first = values[1] if coupled else values[0]
+            found = present([first, *values[1:]], f"one of the gates' {subject}")
             require(
                 len({(value.dtype, value.shape) for value in found}) == 1,
                 f"the gates' {subject} must be alike, but are {found}",

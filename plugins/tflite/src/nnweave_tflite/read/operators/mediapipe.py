@@ -28,11 +28,10 @@ def transpose_conv_bias(call: Call, x: Value, w: Value, bias: Value) -> Value:
     require_rank(x, 4, "the image")
     require_rank(w, 4, "the filter")
     options = _options(call, *_STRIDES)
-    strides, is_same = (options["stride_h"], options["stride_w"]), options["padding"] == "SAME"
-    sizes = [
-        (old - 1) * stride + taps - is_same * maximum(taps - (old - 1) % stride - 1, 0)
-        for old, taps, stride in zip(x.shape[1:3], w.shape[1:3], strides, strict=True)
-    ]
+    strides, sizes = (options["stride_h"], options["stride_w"]), []
+    for old, taps, stride in zip(x.shape[1:3], w.shape[1:3], strides, strict=True):
+        cropped = maximum(taps - (old - 1) % stride - 1, 0) if options["padding"] == "SAME" else 0
+        sizes.append((old - 1) * stride + taps - cropped)
     return spread(call, options, sizes, x, w, bias)
 
 
@@ -48,12 +47,8 @@ def _tile(call: Call, x: Value) -> tuple[int, int]:
 def max_pool_with_positions(call: Call, x: Value) -> list[Value]:
     """Positions count within each window, row by row, and are held as floats."""
     b, (height, width) = call.b, _tile(call, x)
-    batch, rows, columns, channels = (
-        x.shape[0],
-        x.shape[1] // height,
-        x.shape[2] // width,
-        x.shape[3],
-    )
+    batch, channels = x.shape[0], x.shape[3]
+    rows, columns = x.shape[1] // height, x.shape[2] // width
     tiles = b.add(ops.Reshape((batch, rows, height, columns, width, channels)), x)
     windows = b.add(ops.Transpose((0, 1, 3, 2, 4, 5)), tiles)
     windows = b.add(ops.Reshape((batch, rows, columns, height * width, channels)), windows)

@@ -49,14 +49,14 @@ def _joinable(call: Call, inputs: Sequence[Value | None]) -> list[Value]:
 
 
 def concatenation(call: Call, first: Value, *others: Value | None) -> Value:
-    axis = compose.axis_index(call["axis"], first.rank - call.output.is_complex)
+    axis = compose.axis_index(call["axis"], call.rank(first))
     return call.activated(compose.concat(call.b, _joinable(call, [first, *others]), axis))
 
 
 def pack(call: Call, first: Value, *others: Value | None) -> Value:
     count = call["values_count"]
     require(count == 1 + len(others), f"it declares {count} inputs, but has {1 + len(others)}")
-    axis = compose.axis_index(call["axis"], first.rank + 1 - call.output.is_complex)
+    axis = compose.axis_index(call["axis"], call.rank(first) + 1)
     return compose.stack(call.b, _joinable(call, [first, *others]), axis)
 
 
@@ -116,14 +116,13 @@ def strided_slice(call: Call, x: Value, begin: Value, end: Value, strides: Value
             new_axes.append(axis - len(dropped) + len(new_axes))
             continue
         first = None if position in marked("begin") else start
+        index = 0 if first is None else if_negative(first, first + x.shape[axis], first)
         if position in marked("shrink_axis"):
-            index = 0 if first is None else if_negative(first, first + x.shape[axis], first)
             x = compose.narrow(call.b, x, axis, index, 1)
             dropped.append(axis)
         else:
-            if call["offset"]:
-                stop += 0 if first is None else if_negative(first, first + x.shape[axis], first)
-            ranges[axis] = first, None if position in marked("end") else stop, step
+            last = stop + index if call["offset"] else stop
+            ranges[axis] = first, None if position in marked("end") else last, step
         axis += 1
     x = compose.squeeze(call.b, compose.strided_slice(call.b, x, ranges), dropped)
     return compose.unsqueeze(call.b, x, new_axes)
@@ -158,7 +157,7 @@ def dilate(call: Call, x: Value, dilations: Value, fill: Value) -> Value:
     require(len(steps) == x.rank and min(steps, default=1) > 0, f"cannot dilate {x} by {steps}")
     for axis, step in enumerate(steps):
         shape = list(x.shape)
-        pads = [(0, (step - 1) * (other == axis + 1)) for other in range(x.rank + 1)]
+        pads = [(0, step - 1 if other == axis + 1 else 0) for other in range(x.rank + 1)]
         x = _pad_with(call, compose.unsqueeze(call.b, x, [axis + 1]), pads, fill)
         shape[axis] *= step
         x = call.add(ops.Reshape(tuple(shape)), x)
