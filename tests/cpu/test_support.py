@@ -9,10 +9,11 @@ from nnweave.graph_model import GraphModel
 from nnweave.ir import Builder, TensorType, operator, symbol
 from nnweave.ir.types import float16, float32
 from nnweave.testing import Rig
+from nnweave.testing.draft import Draft
 from nnweave_builtin.kernels import evaluate
 from nnweave_cpu.isa import host_target
 from nnweave_cpu.support import LayerSupport
-from tests.support.kernel_cases import FLOAT, Case, weighted
+from tests.support.kernel_cases import FLOAT, Case, M, N, weighted
 
 
 @operator
@@ -47,3 +48,16 @@ def test_every_float16_is_widened_and_rounded_as_numpy_does():
     with np.errstate(all="ignore"):
         expected = [halves.astype(float32), (halves.astype(float32) * 1.5).astype(float16)]
     np.testing.assert_equal(list(session.run(halves).values()), expected)
+
+
+@pytest.mark.skipif(not host_target().converts_halves, reason="needs F16C or Arm")
+@pytest.mark.parametrize("dtype", ["bool", "uint8", "int32", "int64", "float32"])
+@pytest.mark.parametrize("shape", [(3, 5), (67, 45), (N, M)], ids=str)
+def test_halves_are_cast_and_moved(dtype, shape):
+    def build(d, x):
+        moved = compose.transpose(d.b, d.b.add(ops.Cast(float16), x), (1, 0))
+        return [moved, compose.flip(d.b, moved, [1]), d.b.add(ops.Cast(x.dtype), moved)]
+
+    d = Draft(evaluate, "halves", "symbolic" if N in shape else "extreme")
+    x = d.input(TensorType(np.dtype(dtype), shape), special=True)
+    assert Rig("cpu").check(d.finish(build(d, x))) is None

@@ -7,7 +7,7 @@ from nnweave import ops
 from nnweave.backend import ILayerSupport, Refusal
 from nnweave.ir import Bindings, Node, Value
 from nnweave.ir.dims import symbols_of
-from nnweave.ir.types import float16, float32
+from nnweave.ir.types import float16, float32, float64
 from nnweave_cpu.calls import MAX_LOOP_DEPTH
 from nnweave_cpu.kernels import elementwise
 from nnweave_cpu.lowering.estimates import TYPICAL_EXTENT
@@ -62,9 +62,11 @@ class LayerSupport(ILayerSupport):
 
 def _is_edge_of_halves(node: Node) -> bool:
     """A float16 model computes in float32, so this is all that it needs of float16."""
-    if not isinstance(node.op, ops.Cast):
-        return False
-    return {node.inputs[0].dtype, node.output.dtype} == {float16, float32}
+    others = [value for value in (*node.inputs, *node.outputs) if value.dtype != float16]
+    if isinstance(node.op, ops.Cast) and len(others) == 1:
+        # It goes through float32, which would round a float64 twice.
+        return others[0].dtype != float64 and not type_objection(others[0])
+    return isinstance(node.op, VIEWS) and not others
 
 
 def _objection(node: Node, depth: int) -> str | None:

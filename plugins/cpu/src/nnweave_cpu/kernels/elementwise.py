@@ -8,7 +8,7 @@ import numpy as np
 
 from nnweave import ops
 from nnweave.ir import DType, Operator, operator
-from nnweave.ir.types import bool_, float32, int32
+from nnweave.ir.types import bool_, float16, float32, int32
 from nnweave_cpu.dsl import Value, mathlib
 from nnweave_cpu.dsl import primitives as p
 
@@ -39,6 +39,8 @@ class Convert(Operator):
 
 
 def _cast(x: Value, dtype: DType) -> Value:
+    if float16 in (x.dtype, dtype):
+        x = x.astype(float32)
     if x.dtype.kind == "f" and dtype.kind in "iu":
         x = p.saturate(x, dtype if dtype.itemsize >= 4 else int32)
     return x.astype(dtype)
