@@ -120,6 +120,8 @@ def _compare(model, arrays, found, reference):
         return
     floats = [value for graph in graphs for value in graph.values() if value.dtype.kind == "f"]
     assert floats, f"an integer model gave {found}, but {expected} on builtin"
+    if any(value.data is not None and _may_overflow(value.data) for value in floats):
+        return
     tolerance = max(map(tolerance_of, graphs))
     nearby = _nudged_runs(reference, arrays)
     for position, (x, y) in enumerate(zip(found, expected, strict=True)):
@@ -131,6 +133,12 @@ def _compare(model, arrays, found, reference):
             )
             is_wrong = is_finite & np.isfinite(allowed) & ~(np.abs(x - y) <= allowed)
         assert not is_wrong.any(), f"output {position} has {x[is_wrong]}, not {y[is_wrong]}"
+
+
+def _may_overflow(weights):
+    """Whether a sum overflows with such weights depends on the order of its terms."""
+    with np.errstate(invalid="ignore"):
+        return (np.abs(weights[np.isfinite(weights)].astype(float)) > 1e30).any()
 
 
 def _nudged_runs(session, arrays):
