@@ -13,6 +13,8 @@ PROCESSORS = {
     "avxvnni": "corei7_icelake_u",
 }
 CODE, SCRIPT = 0x400000, 0x1000000
+BITS = {"b": 8, "w": 16, "d": 32, "q": 64}
+_WIDENING_LOAD = re.compile(r"(vpmov[sz]x)(\w)(\w)\t(.*\)), %([xyz])mm(\d+) (\{%k\d\} \{z\})")
 SETTINGS = """\
 cpu: model={}
 megs: 1024
@@ -28,12 +30,26 @@ log: bochs.log
 
 
 def _adapted(source):
-    """The same instructions, in encodings that Bochs 2.7 executes rightly.
+    """The same code, in forms that Bochs 2.7 executes rightly."""
+    # It has only AVX-512's encoding of the VNNI instructions.
+    source = source.replace("{vex}", "")
+    # It scales the short displacements of single bytes and words by the wrong size.
+    source = re.sub(r"\t(?=vp(insr|extr)[bw]\t)", "\t{disp32} ", source)
+    # It gives 0 for any 16-bit mask that is shifted by 15.
+    source = re.sub(
+        r"(kshift[lr]w)\t\$15, (%k\d), (%k\d)", r"\1 $14, \2, \3; \1 $1, \3, \3", source
+    )
+    return _WIDENING_LOAD.sub(_load_then_widen, source)
 
-    It has only AVX-512's encoding of the VNNI instructions, and scales the short displacements of
-    single bytes and words by the wrong size.
-    """
-    return re.sub(r"\t(?=vp(insr|extr)[bw]\t)", "\t{disp32} ", source.replace("{vex}", ""))
+
+def _load_then_widen(load):
+    """Bochs lets a widening load fault on lanes that are masked off, which processors do not."""
+    name, narrow, wide, address, width, number, mask = load.groups()
+    register = f"%{'y' if width == 'z' and BITS[wide] == 2 * BITS[narrow] else 'x'}mm{number}"
+    return (
+        f"vmovdqu{BITS[narrow]} {address}, {register} {mask}\n"
+        f"\t{name}{narrow}{wide} {register}, %{width}mm{number} {mask}"
+    )
 
 
 def follow(machine, functions, folder):
