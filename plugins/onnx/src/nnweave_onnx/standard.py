@@ -9,7 +9,7 @@ from onnx import defs
 from nnweave.errors import ModelError
 from nnweave.limits import Limits
 from nnweave_onnx.call import Call, Declined
-from nnweave_onnx.fallback.worker import borrowed
+from nnweave_onnx.fallback import worker
 from nnweave_onnx.onnx_types import to_onnx, type_proto
 from nnweave_onnx.operators import OPERATORS
 from nnweave_onnx.schema import Proto, standard_domain
@@ -17,8 +17,9 @@ from nnweave_onnx.schema import Proto, standard_domain
 
 def find_schema(node: Proto, opsets: Mapping[str, int]) -> defs.OpSchema | None:
     domain = standard_domain(node.domain)
+    version = min(max(opsets.get(domain, 1), 0), 2**31 - 1)  # `onnx` takes a C int
     try:
-        return defs.get_schema(node.op_type, min(max(opsets.get(domain, 1), 0), 1 << 30), domain)
+        return defs.get_schema(node.op_type, version, domain)
     except defs.SchemaError:
         return None
 
@@ -38,8 +39,7 @@ def route(schema: defs.OpSchema, use_reference: bool = True) -> str | None:
 
 @cache
 def _has_kernel(domain: str, name: str, version: int) -> bool:
-    with borrowed() as worker:
-        return bool(worker.ask(Limits(), "has_kernel", domain, name, version))
+    return bool(worker.ask("has_kernel", domain, name, version, limits=Limits()))
 
 
 def resolved_node(c: Call) -> onnx.NodeProto:

@@ -42,10 +42,12 @@ class SVMClassifier(op_svm_classifier.SVMClassifier):
     def _probabilities(self, scores: Array, count: int) -> Array:
         """From the odds of each pair of classes, by the second method of Wu, Lin and Weng."""
         atts: Any = self._svm.atts
-        odds, pairs = np.zeros((count, count)), np.triu_indices(count, 1)
+        odds = np.zeros((count, count))
+        pairs = np.triu_indices(count, 1)
         odds[pairs] = np.clip(1 / (1 + np.exp(scores * atts.prob_a + atts.prob_b)), 1e-7, 1 - 1e-7)
         odds.T[pairs] = 1 - odds[pairs]
-        q, p = np.diag((odds**2).sum(0)) - odds.T * odds, np.full(count, 1 / count)
+        q = np.diag((odds**2).sum(0)) - odds.T * odds
+        p = np.full(count, 1 / count)
         for _ in range(max(100, count)):  # it stops where LIBSVM does
             if abs(q @ p - p @ q @ p).max() < 0.005 / count:
                 break

@@ -17,20 +17,29 @@ def _index(items: list[Array], position: Array, spare: int = 0) -> int:
     return index
 
 
-def _insert(items: list[Array], item: Array, position: Array | None = None) -> list[Array]:
+def _at(items: list[Array], position: Array) -> list[Array]:
+    return [items[_index(items, position)]]
+
+
+def _insert(items: list[Array], item: Array, position: Array | None = None) -> list[list[Array]]:
     index = len(items) if position is None else _index(items, position, spare=1)
-    return [*items[:index], item.copy(), *items[index:]]  # the run reuses the item's memory
+    return [[*items[:index], item.copy(), *items[index:]]]  # the run reuses the item's memory
 
 
-def _erase(items: list[Array], position: Array | None = None) -> list[Array]:
+def _erase(items: list[Array], position: Array | None = None) -> list[list[Array]]:
     rest = list(items)
     del rest[-1 if position is None else _index(items, position)]
-    return rest
+    return [rest]
 
 
-OPERATORS: dict[str, Callable[..., Any]] = {
-    "SequenceAt": lambda items, position: items[_index(items, position)],
+def _length(items: list[Array]) -> list[int]:
+    return [len(items)]
+
+
+OPERATORS: dict[str, Callable[..., list[Any]]] = {
+    "SequenceAt": _at,
     "SequenceErase": _erase,
     "SequenceInsert": _insert,
-    "SequenceLength": len,
+    "SequenceLength": _length,
 }
+"""Each gives a list of its one output."""

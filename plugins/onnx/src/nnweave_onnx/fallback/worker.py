@@ -1,6 +1,7 @@
 """Starts, calls and ends the processes in which `server` runs."""
 
-import multiprocessing
+import atexit
+import multiprocessing.spawn
 import os
 import pickle
 import signal
@@ -9,10 +10,13 @@ import sys
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from importlib import import_module
+from pathlib import Path
 from typing import Any
 
 from nnweave.backend import checkpoint
-from nnweave.errors import Error, ExecutionError, LimitError, ModelError
+from nnweave.errors import Error, ExecutionError, LimitError, ModelError, UnsupportedError
 from nnweave.limits import Limits
 
 _POLL_SECONDS = 0.05
@@ -24,76 +28,79 @@ _RUN_SECONDS_PER_BYTE_PAIR = 1e-6
 """At worst, each byte of the input meets each byte of the node's attributes."""
 
 
+def ask(task: str, *arguments: object, limits: Limits) -> Any:
+    """Call a function of `tasks` while loading a model."""
+    with _borrowed() as worker:
+        return worker.call(task, arguments, limits)
+
+
+@dataclass(frozen=True, eq=False)
 class Program:
     """A serialised model of one node, which each worker prepares once."""
 
-    def __init__(self, model: bytes, limits: Limits) -> None:
-        self.model, self.limits = model, limits
+    model: bytes
+    limits: Limits
+
+    def prepare(self) -> None:
+        with _borrowed() as worker:
+            worker.prepare(self)
+
+    def run(self, *feeds: Any) -> Any:
+        with _borrowed() as worker:
+            worker.prepare(self)
+            checkpoint()
+            seconds_per_byte = _RUN_SECONDS_PER_BYTE_PAIR * len(self.model)
+            return worker.call("run", (id(self), feeds), self.limits, seconds_per_byte)
 
 
-class Worker:
+class _Worker:
     """A process that serves one thread at a time."""
 
     def __init__(self) -> None:
         self._connection, theirs = multiprocessing.Pipe()
-        command = [sys.executable, "-P", "-W", "ignore", "-m", f"{__package__}.server"]
-        # Each thread of BLAS would take its buffers out of the memory limit.
-        settings = {"PYTHONPATH": os.pathsep.join(map(str, sys.path)), "OPENBLAS_NUM_THREADS": "1"}
-        try:
-            with theirs:  # in its own session, Ctrl-C at the terminal reaches only us
-                self._process = subprocess.Popen(
-                    command,
-                    stdin=theirs.fileno(),
-                    env=os.environ | settings,
-                    start_new_session=True,
-                )
-        except OSError as error:
-            raise ExecutionError(f"cannot start a process for onnx.reference: {error}") from error
-        self._end = weakref.finalize(self, _end, self._process)
+        with theirs:
+            self._process = _start_server(theirs.fileno())
         self._prepared: weakref.WeakSet[Program] = weakref.WeakSet()
-        self._collected: list[int] = []
-        """The ids of prepared programs that the process may now forget."""
+        self._freed: list[int] = []
+        """The ids of prepared programs that no longer exist, for the process to forget."""
 
     @property
     def is_alive(self) -> bool:
         """False also in a forked child, to which the process does not belong."""
         return self._process.poll() is None
 
-    def ask(self, limits: Limits, task: str, *arguments: object) -> Any:
-        """Call a function of `kernels` whose work is in proportion to its arguments."""
-        return self._call(limits, task, arguments, _LOAD_SECONDS_PER_BYTE)
+    def end(self) -> None:
+        self._process.kill()
+        self._process.wait()
 
     def prepare(self, program: Program) -> None:
         if program not in self._prepared:
-            collected = [self._collected.pop() for _ in range(len(self._collected))]
-            self.ask(program.limits, "prepare", id(program), program.model, collected)
+            freed = [self._freed.pop() for _ in range(len(self._freed))]  # any thread may append
+            self.call("prepare", (id(program), program.model, freed), program.limits)
             self._prepared.add(program)
-            weakref.finalize(program, self._collected.append, id(program))
+            weakref.finalize(program, self._freed.append, id(program))
 
-    def run(self, program: Program, feeds: list[Any]) -> Any:
-        self.prepare(program)
-        checkpoint()
-        rate = _RUN_SECONDS_PER_BYTE_PAIR * len(program.model)
-        return self._call(program.limits, "run", (id(program), feeds), rate, running=True)
-
-    def _call(
-        self, limits: Limits, task: str, arguments: object, rate: float, running: bool = False
+    def call(
+        self,
+        task: str,
+        arguments: tuple[object, ...],
+        limits: Limits,
+        seconds_per_byte: float = _LOAD_SECONDS_PER_BYTE,
     ) -> Any:
-        """`rate` is the seconds of CPU time that each byte of the arguments adds."""
-        failure = ExecutionError if running else ModelError
+        failure = ExecutionError if task == "run" else ModelError
         request = pickle.dumps((task, arguments), pickle.HIGHEST_PROTOCOL)
-        seconds = LEAST_SECONDS + rate * len(request)
+        seconds = LEAST_SECONDS + seconds_per_byte * len(request)
         try:
             self._connection.send((seconds, limits.memory_bytes))
             self._connection.send_bytes(request)
             # Starting and preparing outlast a timeout, or a short one would never get past them.
-            while running and not self._connection.poll(_POLL_SECONDS):
+            while task == "run" and not self._connection.poll(_POLL_SECONDS):
                 checkpoint()
             outcome, value = self._connection.recv()
         except (EOFError, ConnectionError):
             raise _cause_of_death(self._process.wait(), seconds, failure) from None
         except BaseException:  # a timeout or Ctrl-C
-            self._end()
+            self.end()
             raise
         if outcome == "out of memory":
             raise LimitError(
@@ -103,6 +110,39 @@ class Worker:
         if outcome == "failed":
             raise failure(f"onnx.reference failed: {value}")
         return value
+
+
+def _start_server(socket: int) -> subprocess.Popen[bytes]:
+    """`multiprocessing.Process` would import the user's main script again."""
+    if getattr(sys, "frozen", False):  # the executable would start the application again
+        raise UnsupportedError(
+            "the model needs onnx.reference, which runs in a Python process of its own, "
+            "and a frozen application cannot start one"
+        )
+    python = multiprocessing.spawn.get_executable()
+    try:
+        settings = {
+            "PYTHONPATH": os.pathsep.join(map(str, _library_folders())),
+            "OPENBLAS_NUM_THREADS": "1",  # each thread's buffers count toward the memory limit
+        }
+        return subprocess.Popen(
+            [python, "-P", "-W", "ignore", "-m", f"{__package__}.server"],
+            stdin=socket,
+            env=os.environ | settings,
+            start_new_session=True,  # Ctrl-C at the terminal reaches only this process
+        )
+    except OSError as error:
+        raise ExecutionError(f"cannot start a process for onnx.reference: {error}") from error
+
+
+def _library_folders() -> list[Path]:
+    """`sys.path` without the user's own folders, where any file could shadow a library."""
+    script = getattr(sys.modules.get("__main__"), "__file__", "")
+    own = {Path.cwd(), Path(script).resolve().parent} if script else {Path.cwd()}
+    for library in ("nnweave", "nnweave_onnx", "numpy", "onnx"):  # `pip install --target .`
+        own.discard(Path(import_module(library).__path__[0]).parent.resolve())
+    folders = [Path(entry).resolve() for entry in sys.path]
+    return [folder for folder in folders if folder not in own]
 
 
 def _cause_of_death(status: int, seconds: float, failure: type[Error]) -> Error:
@@ -115,27 +155,30 @@ def _cause_of_death(status: int, seconds: float, failure: type[Error]) -> Error:
     return failure(f"the process that runs onnx.reference ended ({cause})")
 
 
-def _end(process: subprocess.Popen[bytes]) -> None:
-    process.kill()
-    process.wait()
-
-
-_idle: list[Worker] = []
+_idle: list[_Worker] = []
+"""Threads share it without a lock, by `pop` and `append` alone."""
 
 
 @contextmanager
-def borrowed() -> Iterator[Worker]:
+def _borrowed() -> Iterator[_Worker]:
     """A worker that no other thread is using."""
-    worker = _take()
+    worker = _take_idle() or _Worker()
     try:
         yield worker
     finally:
         _idle.append(worker)
 
 
-def _take() -> Worker:
-    with suppress(IndexError):  # popping needs no lock, unlike a test for emptiness before it
-        while not (worker := _idle.pop()).is_alive:
-            pass
-        return worker
-    return Worker()
+def _take_idle() -> _Worker | None:
+    with suppress(IndexError):
+        while True:
+            if (worker := _idle.pop()).is_alive:
+                return worker
+    return None
+
+
+@atexit.register
+def _end_idle_workers() -> None:
+    """A busy one ends by itself, once it finds that its parent is gone."""
+    while worker := _take_idle():
+        worker.end()

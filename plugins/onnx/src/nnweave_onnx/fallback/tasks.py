@@ -1,4 +1,4 @@
-"""What a worker does with `onnx`."""
+"""The functions that a worker can be asked to call."""
 
 from graphlib import CycleError, TopologicalSorter
 from typing import Any
@@ -17,7 +17,6 @@ _LOADERS: dict[str, Any] = {
     "ai.onnx.ml": aionnxml.load_op,
     "ai.onnx.preview.training": aionnx_preview_training.load_op,
 }
-
 
 _prepared: dict[int, ReferenceEvaluator] = {}
 
@@ -38,15 +37,15 @@ def infer(model: bytes) -> list[bytes]:
     return [info.type.SerializeToString() for info in inferred.graph.output]
 
 
-def prepare(key: int, model: bytes, unused_keys: list[int]) -> None:
-    for unused in unused_keys:
-        del _prepared[unused]
+def prepare(key: int, model: bytes, freed_keys: list[int]) -> None:
+    for freed in freed_keys:
+        del _prepared[freed]
     parsed = onnx.ModelProto.FromString(model)
     _refuse_endless_trees(parsed.graph.node[0])
     _prepared[key] = ReferenceEvaluator(parsed, new_ops=corrections.KERNELS)
 
 
-def run(key: int, feeds: list[Any]) -> Any:
+def run(key: int, feeds: tuple[Any, ...]) -> Any:
     evaluator = _prepared[key]
     results = evaluator.run(None, dict(zip(evaluator.input_names, feeds, strict=True)))
     return [_strings_as_objects(result) for result in results]
