@@ -102,7 +102,7 @@ def _changed(r, schema, field, value):
         return None
     type_ = field.target
     if field.name == "data" and len(value) % 4 == 0:  # most constants that matter are sizes
-        value, type_ = value.view(np.int32), "i32"
+        value, type_ = np.uint8(value).view(np.int32), "i32"
     items = list(value)
     at = r.randrange(len(items) + 1)
     if field.form == "tables":

@@ -120,7 +120,7 @@ def _compare(model, arrays, found, reference):
         return
     floats = [value for graph in graphs for value in graph.values() if value.dtype.kind == "f"]
     assert floats, f"an integer model gave {found}, but {expected} on builtin"
-    if any(value.data is not None and _may_overflow(value.data) for value in floats):
+    if any(value.data is not None and _is_extreme(value.data) for value in floats):
         return
     tolerance = max(map(tolerance_of, graphs))
     nearby = _nudged_runs(reference, arrays)
@@ -135,10 +135,10 @@ def _compare(model, arrays, found, reference):
         assert not is_wrong.any(), f"output {position} has {x[is_wrong]}, not {y[is_wrong]}"
 
 
-def _may_overflow(weights):
-    """Whether a sum overflows with such weights depends on the order of its terms."""
+def _is_extreme(weights):
+    """With these, the order of a sum and whether padding is multiplied decide what becomes NaN."""
     with np.errstate(invalid="ignore"):
-        return (np.abs(weights[np.isfinite(weights)].astype(float)) > 1e30).any()
+        return not (np.abs(weights.astype(float)) < 1e30).all()
 
 
 def _nudged_runs(session, arrays):
