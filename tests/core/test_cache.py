@@ -73,6 +73,16 @@ def test_a_model_prepared_for_another_processor_is_not_used(tmp_path, monkeypatc
     assert len(builds) == 2
 
 
+@pytest.mark.parametrize("name", ["0", "a + -b", "n" * 300], ids=["number", "formula", "long"])
+def test_a_free_size_may_have_any_name(tmp_path, name):
+    """The name "0" must not share a key with the size 0, which is built apart."""
+    for _ in ("cold", "warm"):
+        options = {"backends": ["builtin"], "cache_dir": tmp_path}
+        session = nnweave.load(DIGITS, shapes={"image": (name, 16, 16, 1)}, **options)
+        for count in (3, 0):
+            assert session.run(np.ones((count, 16, 16, 1)))["digit"].shape == (count, 10)
+
+
 @pytest.mark.parametrize("backend", ["cpu", "builtin"])
 def test_damaged_entries_cost_only_a_rebuild(backend):
     assert all(attempt(seed, backend) for seed in range(12))

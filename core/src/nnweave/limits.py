@@ -1,10 +1,10 @@
 """How large a model may be."""
 
-import math
 from dataclasses import dataclass
 
 from nnweave.errors import LimitError
 from nnweave.ir import Graph
+from nnweave.ir.dims import nominal_size
 
 
 @dataclass(frozen=True)
@@ -33,9 +33,7 @@ class Limits:
         """Check all that is known before a run, and return the number of nodes."""
         self.check("depth", depth, "a subgraph")
         for value in graph.values():
-            # A free size is at least 1, and NumPy refuses a huge shape even if it has a zero.
-            size = math.prod(dim for dim in value.shape if dim and isinstance(dim, int))
-            size *= value.dtype.itemsize
+            size = nominal_size(value.shape) * value.dtype.itemsize
             if value.rank > self.rank or size > self.tensor_bytes:
                 subject = f"{value.producer}: {value}" if value.producer else value
                 self.check("rank", value.rank, subject)

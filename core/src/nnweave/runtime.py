@@ -21,7 +21,7 @@ from nnweave.observer import has_probes
 from nnweave.placement.backends import Devices
 from nnweave.registry import BackendStatus, PluginStatus, Registry
 from nnweave.session import Session
-from nnweave.session.loaded import LoadedModel
+from nnweave.session.loaded import LoadedModel, name_of
 from nnweave.session.recipe import Recipe, ShapeTable
 from nnweave.session.variants import Variants
 from nnweave.source import Location, open_source
@@ -66,7 +66,7 @@ class Runtime:
             for observer in config.observers
         ]
         recipe = Recipe.of(self._plugins, outputs, signature, shapes)
-        parse = partial(self._parse, config, signature, 0)
+        parse = partial(self._parse, config=config, signature=signature)
         loaded = LoadedModel(_origin(model), parse, self._devices, config, recipe)
         try:
             loaded.open()
@@ -83,7 +83,7 @@ class Runtime:
         if isinstance(origin, IModel):
             return origin
         with naming(origin.name):
-            return self._parse(self.config, signature, 0, origin)
+            return self._parse(origin, self.config, signature)
 
     def import_graph(
         self,
@@ -96,8 +96,9 @@ class Runtime:
         simplified: bool = True,
     ) -> ImportedGraph:
         """The model in the IR, for writers and tools. The graph is the caller's to change."""
-        origin, recipe = _origin(model), Recipe.of(self._plugins, outputs, signature, shapes)
-        with naming(origin.name if isinstance(origin, ModelSource) else type(origin).__name__):
+        origin = _origin(model)
+        recipe = Recipe.of(self._plugins, outputs, signature, shapes)
+        with naming(name_of(origin)):
             parsed = self.open(origin, signature=signature)
             pattern = [symbolic(shape) for shape in declared_shapes(parsed.inputs, recipe.shapes)]
             try:
@@ -165,13 +166,13 @@ class Runtime:
         backend = self.backends[name]
         status = BackendStatus(name, backend.priority, backend.capabilities)
         try:
-            context, _ = self._devices.open(backend, backend_options(self.config, backend))
+            device = self._devices.open(backend, backend_options(self.config, backend))
         except Error as error:
             return replace(status, unavailable=str(error.__cause__ or error))
-        return replace(status, devices=tuple(context.devices))
+        return replace(status, devices=tuple(device.context.devices))
 
     def _parse(
-        self, config: RuntimeConfig, signature: str | None, depth: int, source: ModelSource
+        self, source: ModelSource, config: RuntimeConfig, signature: str | None, depth: int = 0
     ) -> IModel:
         offers = self._registry.offers
         config.limits.check("depth", depth, "a package within packages")
@@ -181,13 +182,13 @@ class Runtime:
             loader = choose_loader(list(offers["loaders"].values()), source)
         except ModelError as error:
             raise ModelError(f"{error}{self._registry.troubles()}") from None
+        given = {operator.name: operator for operator in config.custom_operators}
         options = LoadOptions(
             signature=signature,
-            custom_operators=offers["custom_operators"]
-            | {c.name: c for c in config.custom_operators},
+            custom_operators=offers["custom_operators"] | given,
             limits=config.limits,
             options=config.format_options.get(loader.name, {}),
-            load=partial(self._parse, config, None, depth + 1),
+            load=partial(self._parse, config=config, signature=None, depth=depth + 1),
         )
         return loader.load(source, options)
 

@@ -166,11 +166,9 @@ def _without_invariants(
 
 
 def _can_unroll(body: Graph, trips: int) -> bool:
-    parts = list(body.walk())
-    constants = (v.data for part in parts for v in part.values() if v.data is not None)
+    nodes = sum(1 for _ in body.all_nodes())
     return trips == 1 or (
-        trips * sum(len(part.nodes) for part in parts) <= MAX_UNROLLED_NODES
-        and trips * sum(data.nbytes for data in constants) <= MAX_UNROLLED_BYTES
+        trips * nodes <= MAX_UNROLLED_NODES and trips * body.constant_bytes <= MAX_UNROLLED_BYTES
     )
 
 

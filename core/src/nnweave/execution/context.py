@@ -25,7 +25,7 @@ current_run: ContextVar[RunContext | None] = ContextVar("current_run", default=N
 
 
 def watched_context(observers: Sequence[IExecutionObserver], timeout: float | None) -> Context:
-    """For one run. Resetting variables after it would not do, as Ctrl-C can skip that."""
+    """A context for one run. It is a copy, as Ctrl-C could skip a reset of the caller's own."""
     context = copy_context()
     context.run(current_run.set, RunContext(observers))
     if timeout:
@@ -41,6 +41,7 @@ class Cancellation:
 
     def __init__(self) -> None:
         self._requests: list[None] = []
+        """A list, which the context can share without a reference cycle through this object."""
         self._context = copy_context()
         self._context.run(_add_check, partial(_check_requests, self._requests))
 

@@ -38,11 +38,14 @@ class Job:
     produces: bool = False
     """Its executable returns the outputs, rather than filling them."""
     binds: tuple[Expr, ...] = ()
+    """The symbols whose values it finds, which ends its stage."""
     scratch: Slot = field(init=False)
 
     def __post_init__(self) -> None:
-        own = self.backend and not self.info.is_transfer and not self.produces
-        memory = self.backend.factories[0] if self.backend and own else HOST
+        if self.backend is None or self.info.is_transfer or self.produces:
+            memory = HOST
+        else:
+            memory = self.backend.factories[0]
         self.scratch = Slot(f"scratch of {self.info.name}", TensorType(np.dtype("u1"), ()), memory)
 
 
@@ -65,7 +68,7 @@ class Transfer(IWorkload, IExecutable):
         return (self._target.memory.import_array(array, self._target.type.with_shape(array.shape)),)
 
 
-class ReadDims(IWorkload, IExecutable):
+class ReadDimsWorkload(IWorkload, IExecutable):
     """Has nothing to do: the step reads the symbols from the job's input."""
 
     def bind(self, sizes: Bindings) -> IExecutable:

@@ -21,6 +21,7 @@ from nnweave.execution.jobs import Slot
 from nnweave.execution.stage import Stage
 from nnweave.execution.step import GuardFailure, Step
 from nnweave.ir import Bindings, DType, Guard, Origin, TensorType
+from nnweave.ir.dims import nominal_size
 from nnweave.limits import Limits
 
 _BYTE = np.dtype(np.uint8)
@@ -37,7 +38,7 @@ def check_guards(guards: Mapping[Guard, Origin | None], sizes: Bindings) -> None
         if not holds:
             failure = GuardFailure((f"{origin}: " if origin else "") + guard.complaint(sizes))
             failure.symbols = guard.symbols
-            failure.found_one = guard.exact and 1 in sizes.shape((guard.left, guard.right))
+            failure.may_broadcast = guard.exact and 1 in sizes.shape((guard.left, guard.right))
             raise failure
 
 
@@ -73,8 +74,7 @@ class Plan:
 
     def _resolve(self, slot: Slot, writer: int, limits: Limits) -> TensorType:
         shape = self.sizes.shape(slot.type.shape)
-        # NumPy refuses a huge shape even if one of its sizes is zero.
-        size = math.prod(dim or 1 for dim in shape) * slot.type.dtype.itemsize
+        size = nominal_size(shape) * slot.type.dtype.itemsize
         if size > limits.tensor_bytes:
             limits.check("tensor_bytes", size, f"{self.stage.jobs[writer].info}: {list(shape)}")
         return TensorType(slot.type.dtype, shape, slot.type.quant)
@@ -95,7 +95,8 @@ class Plan:
             self._nest(job.inputs, job.outputs[0], executable.subtensors)
         if executable.scratch_bytes:
             type_ = TensorType(_BYTE, (executable.scratch_bytes,))
-            self._request(job.scratch, TensorRequest(type_, number, stage.horizons[number], True))
+            request = TensorRequest(type_, number, stage.horizons[number], scratch=True)
+            self._request(job.scratch, request)
 
     def _request(self, slot: Slot, request: TensorRequest) -> None:
         requests = self.requests[slot.memory.id]
@@ -103,6 +104,7 @@ class Plan:
         requests[slot] = request
 
     def _donor(self, number: int, output: Slot, type_: TensorType) -> int | None:
+        """The position of an input's request, if the job's output may take that input's place."""
         job, requests = self.stage.jobs[number], self.requests.get(output.memory.id, {})
         if len(job.outputs) > 1 or any(slot.alias_of for slot in job.inputs):
             return None
@@ -115,10 +117,14 @@ class Plan:
     def _in_family(self, slot: Slot) -> bool:
         """Writing over a view, or over the parent of views, would change the others."""
         is_view = self.requests[slot.memory.id][slot].parent is not None
-        return is_view or bool(self.steps[self.stage.lifetimes[slot][0]].executable.subtensors)
+        writer, _ = self.stage.lifetimes[slot]
+        return is_view or bool(self.steps[writer].executable.subtensors)
 
     def _nest(self, parts: Sequence[Slot], whole: Slot, offsets: Sequence[tuple[int, ...]]) -> None:
-        """All or nothing: each input must be its own tensor, like the output in all but shape."""
+        """Ask for a concatenation's inputs to be views of its output: all of them, or none.
+
+        Each must be a tensor of its own, and like the output in all but shape.
+        """
         requests = self.requests.get(whole.memory.id, {})
         if whole not in requests or len(set(parts)) < len(parts):
             return
@@ -140,11 +146,11 @@ class Frame:
         self._held: list[tuple[IMemoryManager, Sequence[Any]]] = []
         self.tensors: dict[Slot, Any] = {}
         for step in plan.steps:
-            self.tensors[step.job.scratch] = (
-                _NO_SCRATCH if step.job.scratch.memory is HOST else None
-            )
+            scratch = step.job.scratch
+            self.tensors[scratch] = _NO_SCRATCH if scratch.memory is HOST else None
         for name, layout in plan.layouts.items():
-            self._held.append((layout, tensors := layout.acquire()))
+            tensors = layout.acquire()
+            self._held.append((layout, tensors))
             self.tensors.update(zip(plan.requests[name], tensors, strict=True))
 
     def release(self) -> None:

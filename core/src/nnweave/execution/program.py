@@ -39,8 +39,12 @@ class Program(IProgram):
         stages: Sequence[Stage],
         resources: Resources,
     ) -> None:
-        self.name, self.inputs, self.outputs, self._constants = name, inputs, outputs, constants
-        self.stages, self._resources, self._executor = stages, resources, resources.executor
+        self.name = name
+        self.inputs, self.outputs = inputs, outputs
+        self.stages = stages
+        self._constants = constants
+        self._resources = resources
+        self._executor = resources.executor
         resources.programs.add(self)
         self._input_symbols = [
             (dim.name, position, axis)
@@ -49,10 +53,10 @@ class Program(IProgram):
             if isinstance(dim, Expr) and dim.name
         ]
         self._plans: dict[Stage, BoundedCache[tuple[int | None, ...], Plan]] = {
-            stage: BoundedCache(min(MAX_PLANS, 2 + MAX_PLANNED_JOBS // (1 + len(stage.jobs))))
-            for stage in stages
+            stage: BoundedCache(_plans_kept(stage)) for stage in stages
         }
         self._workspaces: list[dict[Stage, Frame]] = []
+        """The frames that no run is using."""
         self.latest: dict[Stage, Plan] = {}
 
     def plan(self, stage: Stage, values: Mapping[str, int]) -> Plan:
@@ -113,7 +117,8 @@ class Program(IProgram):
     def _observe(self, outer: RunContext, execute: Callable[[], list[Array]]) -> list[Array]:
         subgraph = SubgraphRun(self._resources.model, self.name, outer.subgraph)
         current_run.set(RunContext(outer.observers, subgraph))
-        begun, failed = [], True
+        begun = []
+        failed = True
         try:
             for observer in outer.observers:
                 observer.subgraph_begin(subgraph)
@@ -138,10 +143,7 @@ class Program(IProgram):
         try:
             for stage in self.stages:
                 if stage is not plan.stage:
-                    values = values.copy()
-                    for step in plan.steps:
-                        if step.job.binds:
-                            step.bind_symbols(tensors, values)
+                    values = _with_bound_symbols(values, plan, tensors)
                     plan = self.plan(stage, values)
                 frame = frames.get(stage)
                 if frame is None or frame.plan is not plan:
@@ -180,6 +182,20 @@ class Program(IProgram):
                 steps[job].run(tensors)
 
         self._executor.execute(plan.stage.schedule, run_job)
+
+
+def _plans_kept(stage: Stage) -> int:
+    return min(MAX_PLANS, 2 + MAX_PLANNED_JOBS // (1 + len(stage.jobs)))
+
+
+def _with_bound_symbols(
+    values: dict[str, int], finished: Plan, tensors: dict[Slot, Any]
+) -> dict[str, int]:
+    values = values.copy()
+    for step in finished.steps:
+        if step.job.binds:
+            step.bind_symbols(tensors, values)
+    return values
 
 
 def _use_buffers(plan: Plan, buffers: Mapping[Slot, Array], tensors: dict[Slot, Any]) -> None:

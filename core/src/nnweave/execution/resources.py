@@ -25,7 +25,9 @@ class Resources:
         limits: Limits,
     ) -> None:
         self.model = model
-        self.executor, self._host_manager, self.limits = executor, host_manager, limits
+        self.executor = executor
+        self.limits = limits
+        self._host_manager = host_manager
         self.programs: weakref.WeakSet[_HoldsMemory] = weakref.WeakSet()
         self._managers: dict[str, ITensorManager] = {}
         self._lock = fork_safe_lock()

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass
 from functools import reduce
 from operator import and_
+from typing import NamedTuple
 
 from nnweave.concurrency import cached_property
 from nnweave.execution.executors import Lane, Schedule
@@ -13,18 +14,26 @@ from nnweave.execution.jobs import Job, Slot
 from nnweave.ir import Guard, Origin
 
 
+class Urgency(NamedTuple):
+    """What decides which of the ready jobs goes first."""
+
+    rank: float
+    """From the option `ranks`."""
+    expected_ns: float
+
+
 @dataclass(eq=False)
 class Stage:
     jobs: Sequence[Job]
     symbols: tuple[str, ...]
-    """Those that its plan depends on."""
+    """The symbols that its plan depends on."""
     guards: Mapping[Guard, Origin | None]
     kept: Set[Slot]
     """What later stages read."""
     workers: int
     """For each backend that can run several jobs at once."""
-    ranks: Sequence[tuple[float, float]] | None
-    """The caller's rank and the expected time of each job; `None` if jobs run by number."""
+    urgencies: Sequence[Urgency] | None
+    """Of each job; `None` if jobs run by number."""
 
     @cached_property
     def schedule(self) -> Schedule:
@@ -33,7 +42,8 @@ class Stage:
         for number, job in enumerate(self.jobs):
             for need in {writers[slot] for slot in job.inputs if slot in writers}:
                 successors[need].append(number)
-        priorities = _priorities(self.ranks, successors) if self.ranks else range(len(self.jobs))
+        by_number = range(len(self.jobs))
+        priorities = _priorities(self.urgencies, successors) if self.urgencies else by_number
         return Schedule(successors, priorities, [self._lane(job) for job in self.jobs])
 
     @cached_property
@@ -41,14 +51,18 @@ class Stage:
         """For each job, the last that may run before it has finished. Memory that the job uses is
         free for all later ones, whatever the order of completion."""
         count = len(self.jobs)
-        if self.ranks is None:
+        if self.urgencies is None:
             return range(count)
-        # Bit n says that the job n places later does not wait for this one. Such sets stay short.
+        # Bit n of a job's set says that the job n places later does not wait for it: that job
+        # comes before each successor, or does not wait for the successor. Such sets stay short.
         free = [0] * count
         for number in reversed(range(count)):
             gaps = [successor - number for successor in self.schedule.successors[number]]
-            options = ((1 << gap) - 2 | free[number + gap] << gap for gap in gaps)
-            free[number] = reduce(and_, options) if gaps else (1 << count - number) - 2
+            if gaps:
+                sets = (_bits_below(gap) | (free[number + gap] << gap) for gap in gaps)
+                free[number] = reduce(and_, sets)
+            else:
+                free[number] = _bits_below(count - number)
         return [number + max(later.bit_length() - 1, 0) for number, later in enumerate(free)]
 
     @cached_property
@@ -65,10 +79,14 @@ class Stage:
         """The first and last job of each slot that this stage fills."""
         lifetimes = {}
         for number, job in enumerate(self.jobs):
-            for slot in () if job.produces else job.outputs:
-                users = self.readers.get(slot, [number])
-                last = max(self.horizons[user] for user in users)
-                lifetimes[slot] = number, len(self.jobs) if slot in self.kept else last
+            if job.produces:
+                continue
+            for slot in job.outputs:
+                if slot in self.kept:
+                    last = len(self.jobs)
+                else:
+                    last = max(self.horizons[user] for user in self.readers.get(slot, [number]))
+                lifetimes[slot] = number, last
         return lifetimes
 
     def dies_in(self, slot: Slot, number: int) -> bool:
@@ -86,13 +104,17 @@ class Stage:
         return Lane(job.backend.id, self.workers if job.backend.capabilities.concurrent_runs else 1)
 
 
-def _priorities(
-    ranks: Sequence[tuple[float, float]], successors: Sequence[Sequence[int]]
-) -> list[int]:
-    """By the caller's rank, and then by the longest path from a job to the end."""
-    jobs = range(len(ranks))
-    paths = [0.0] * len(ranks)
+def _bits_below(end: int) -> int:
+    """The set of bits 1 to `end - 1`."""
+    return (1 << end) - 2
+
+
+def _priorities(urgencies: Sequence[Urgency], successors: Sequence[Sequence[int]]) -> list[int]:
+    """Each job's place in the order by rank, and then by the longest path from it to the end."""
+    jobs = range(len(urgencies))
+    paths = [0.0] * len(jobs)
     for job in reversed(jobs):
-        paths[job] = ranks[job][1] + max((paths[later] for later in successors[job]), default=0)
-    order = sorted(jobs, key=lambda job: (-ranks[job][0], -paths[job]))
+        rest = max((paths[later] for later in successors[job]), default=0)
+        paths[job] = urgencies[job].expected_ns + rest
+    order = sorted(jobs, key=lambda job: (-urgencies[job].rank, -paths[job]))
     return sorted(jobs, key=order.__getitem__)

@@ -10,7 +10,7 @@ from nnweave.backend import StepProfile, checkpoint
 from nnweave.backend.memory import dense
 from nnweave.errors import Error, ExecutionError
 from nnweave.execution.context import RunContext
-from nnweave.execution.jobs import Job, ReadDims, Slot
+from nnweave.execution.jobs import Job, ReadDimsWorkload, Slot
 from nnweave.ir import Array, Bindings, Expr
 from nnweave.ir.dims import bounds
 from nnweave.observer import JobProfile
@@ -20,7 +20,7 @@ class GuardFailure(ExecutionError):
     """The sizes break an assumption of the graph. Built for fixed sizes, it may need none."""
 
     symbols: frozenset[str] = frozenset()
-    found_one: bool = False
+    may_broadcast: bool = False
     """Two sizes had to be equal and one is 1, so they may only have been meant to broadcast."""
 
 
@@ -63,7 +63,7 @@ class Step:
     def bind_symbols(self, tensors: dict[Slot, Any], values: dict[str, int]) -> None:
         """Add what a binder has found to `values`, and check its results against their types."""
         job = self.job
-        if isinstance(job.workload, ReadDims):
+        if isinstance(job.workload, ReadDimsWorkload):
             found = dict(zip(job.binds, tensors[job.inputs[0]].ravel().tolist(), strict=True))
         else:
             found = {
@@ -102,6 +102,7 @@ class Step:
         return ()
 
     def blame(self, error: Exception) -> Error:
+        """The error as one of ours that names the job."""
         if isinstance(error, Error):
             # A plugin's own kind of error is kept, whatever its constructor takes.
             located = type(error).__new__(type(error), f"{self.job.info}: {error}")

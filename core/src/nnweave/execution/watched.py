@@ -29,11 +29,14 @@ class WatchedCall:
         plan: Plan,
         observers: Sequence[IExecutionObserver],
     ) -> None:
-        self._call, self._observers = call, observers
-        self._model, self._graph, self._plan = model, graph, plan
+        self._call = call
+        self._observers = observers
+        self._model, self._graph = model, graph
+        self._plan = plan
         (self._step,) = plan.steps
         types = [slot.type for slot in self._step.job.inputs[: len(call.input_names)]]
         self._inputs = [(plan.sizes.shape(type_.shape), type_.dtype, True) for type_ in types]
+        """What `__call__` must find of each input: its shape, its type, and that it is dense."""
         self._outputs = list(zip(call.output_names, plan.fresh, strict=False))
         self._pinned = [(position, value.tobytes()) for position, value in call.pinned]
         self._next_states = [np.empty_like(state) for state in call.states]
@@ -55,12 +58,15 @@ class WatchedCall:
         return outputs
 
     def _run(self, inputs: Sequence[Array]) -> dict[str, Array]:
-        step, job, run = self._step, self._step.job, SubgraphRun(self._model, self._graph, None)
+        step, job = self._step, self._step.job
+        run = SubgraphRun(self._model, self._graph, None)
         try:
             frame = self._frames.pop()
         except IndexError:
             frame = Frame(self._plan)
-        outputs, scratch, begun, failed = {}, frame.tensors[job.scratch], 0, True
+        outputs = {}
+        begun = 0
+        failed = True
         try:
             for observer in self._observers:
                 observer.subgraph_begin(run)
@@ -70,7 +76,9 @@ class WatchedCall:
             try:
                 for name, (_, shape, dtype) in self._outputs:
                     outputs[name] = np.empty(shape, dtype)
-                results, start = [*outputs.values(), *self._next_states], perf_counter_ns()
+                results = [*outputs.values(), *self._next_states]
+                scratch = frame.tensors[job.scratch]
+                start = perf_counter_ns()
                 steps = step.executable.profile(inputs, results, scratch)
             except Exception as error:
                 raise named(self._model, step.blame(error)) from error

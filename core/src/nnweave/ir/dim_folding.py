@@ -10,7 +10,15 @@ import numpy as np
 
 from nnweave import ops
 from nnweave.errors import ExecutionError, ModelError
-from nnweave.ir.dims import Dim, bounds, depends_on_data, if_negative, maximum, minimum
+from nnweave.ir.dims import (
+    Dim,
+    bounds,
+    depends_on_data,
+    if_negative,
+    maximum,
+    minimum,
+    nominal_size,
+)
 from nnweave.ir.folding import MAX_RANK, Evaluator
 from nnweave.ir.graph import Node, Value
 from nnweave.ir.guards import require_at_least
@@ -120,7 +128,7 @@ def _compute(node: Node, evaluate: Evaluator) -> Array | None:
     if any(math.inf in map(abs, bounds(dim)) for dims in operands for dim in dims.flat):
         return None  # as tensors, sizes that are squared again and again at least wrap around
     op, result = node.op, node.output.type
-    if math.prod(filter(None, result.static_shape)) > MAX_ELEMENTS or result.rank > MAX_RANK:
+    if nominal_size(result.shape) > MAX_ELEMENTS or result.rank > MAX_RANK:
         return None
     if isinstance(op, ops.Cast):
         return operands[0] if op.dtype.kind == "i" and op.dtype.itemsize >= 4 else None

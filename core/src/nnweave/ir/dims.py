@@ -6,6 +6,7 @@ Two expressions that compare unequal may still agree at run time; `nnweave.ir.gu
 from __future__ import annotations
 
 import itertools
+import math
 import operator
 from collections.abc import Callable, Iterable, Mapping
 from functools import cache
@@ -60,6 +61,12 @@ def product(dims: Iterable[Dim]) -> Dim:
     for dim in dims:
         result = result * dim
     return result
+
+
+def nominal_size(shape: Iterable[Dim]) -> int:
+    """The number of elements with free sizes and zeros as 1, which is what limits must bound:
+    NumPy refuses a huge shape even if it has a zero."""
+    return math.prod(dim for dim in shape if dim and isinstance(dim, int))
 
 
 def ceil_div(size: _Number, divisor: _Number | int) -> _Number:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 from nnweave.errors import ExecutionError, ModelError
-from nnweave.ir.dims import static
+from nnweave.ir.dims import nominal_size, static
 from nnweave.ir.graph import Node, Value
 from nnweave.ir.types import Array
 
@@ -19,11 +19,11 @@ BUDGET_PER_BYTE = 128
 """Unpacking 4-bit weights takes about half of this, in some eight steps of float32."""
 MAX_FLOPS = 1 << 33
 MAX_RANK = 32
-"""Of some NumPy functions."""
+"""The most axes that some NumPy functions take."""
 
 
 class Folder:
-    """What it declines stays a node, to which the limits and the timeout of a run apply."""
+    """A node that it declines to fold stays, and falls under the limits and timeout of a run."""
 
     def __init__(self, evaluate: Evaluator) -> None:
         self.evaluate = evaluate
@@ -38,9 +38,9 @@ class Folder:
         types = [value.type for value in node.outputs]
         if any(value.rank > MAX_RANK for value in (*node.inputs, *node.outputs)):
             return None
-        # NumPy refuses a huge shape even if it has a zero.
-        size = sum(math.prod(filter(None, static(x.shape))) * x.dtype.itemsize for x in types)
-        if not node.op.rearranges or not arrays[0].size:
+        size = sum(nominal_size(x.shape) * x.dtype.itemsize for x in types)
+        is_free = node.op.rearranges and arrays[0].size  # its result is no larger than its input
+        if not is_free:
             if size > _allowance(arrays) or size > self._budget or _is_slow(node):
                 return None
             self._budget -= size

@@ -21,6 +21,11 @@ class Origin:
     name: str = ""
     subgraph: int = 0
 
+    @property
+    def address(self) -> str:
+        """Its index, as users write it: "7", or "2:7" in subgraph 2."""
+        return f"{self.subgraph}:{self.index}" if self.subgraph else str(self.index)
+
     def __str__(self) -> str:
         name = f' "{self.name}"' if self.name else ""
         place = f"subgraph {self.subgraph}, " if self.subgraph else ""
@@ -192,6 +197,16 @@ class Graph:
         for node in self.nodes:
             for graph in node.subgraphs:
                 yield from graph.walk()
+
+    def all_nodes(self) -> Iterator[Node]:
+        """Its nodes, and those of all graphs that it holds."""
+        return (node for graph in self.walk() for node in graph.nodes)
+
+    @property
+    def constant_bytes(self) -> int:
+        """The size of its constants, with those of all graphs that it holds."""
+        values = (value for graph in self.walk() for value in graph.values())
+        return sum(value.data.nbytes for value in values if value.data is not None)
 
     @property
     def symbols(self) -> frozenset[str]:

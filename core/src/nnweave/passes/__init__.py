@@ -55,6 +55,6 @@ def simplify(graph: Graph, evaluate: Evaluator, *, checked: bool = False) -> Non
             break
         settle(reorder, *_IN_PLACE)
     settle(*_IN_PLACE, *_SINKING)
-    nodes = (node for part in graph.walk() for node in part.nodes)
+    nodes = graph.all_nodes()
     if any(isinstance(node.op, ops.Dequantize) and is_constant(node.output) for node in nodes):
         settle(quantized.dequantize_constant, *_IN_PLACE, *_SINKING)

@@ -11,7 +11,7 @@ from nnweave.ir.rewrite import Replacement
 
 def rounds_sizes(root: Graph) -> set[Node]:
     """The nodes that compute real numbers in the small tensors from which sizes are read."""
-    found = [n for graph in root.walk() for n in graph.nodes if isinstance(n.op, ops.ReadDims)]
+    found = [node for node in root.all_nodes() if isinstance(node.op, ops.ReadDims)]
     seen = set(found)
     for node in found:
         for value in node.inputs:

@@ -18,8 +18,8 @@ _T = TypeVar("_T")
 
 CORE_OPERATORS = (ops.ReadDims, Probe)
 """The core's own bookkeeping, which no backend is asked about."""
-CONTROL_FLOW = (ops.If, ops.While, ops.Scan)
-"""They compute nothing themselves, so `strict` applies only to their bodies."""
+MAX_INDEX_DIGITS = 9
+"""A name may be all digits too, and too long for `int`."""
 
 
 class Assignment:
@@ -61,7 +61,7 @@ class Assignment:
     def _forbidden(self, backend: ActiveBackend, node: Node, wanted: str | None) -> Refusal | None:
         config = self._config
         if backend.capabilities.reference:
-            if isinstance(node.op, CONTROL_FLOW):
+            if node.subgraphs:  # it computes nothing itself, so only its bodies are restricted
                 return None
             if config.protected:
                 return Refusal("has no protected memory")
@@ -77,17 +77,20 @@ class Assignment:
 
 def selectors(origin: Origin) -> list[str]:
     """What users may call an operator of the file, most specific first."""
-    index = f"{origin.subgraph}:{origin.index}" if origin.subgraph else str(origin.index)
-    return [index, origin.name, origin.kind]
+    return [origin.address, origin.name, origin.kind]
 
 
 def check_selectors(keys: Iterable[int | str], root: Graph) -> None:
     """Warn of near misses. They are no error, as one configuration may serve many models."""
-    nodes = [node for graph in root.walk() for node in graph.nodes]
-    known = {key for node in nodes for origin in node.origins for key in selectors(origin)[1:]}
-    known |= {node.op.kind for node in nodes}
+    known = set()
+    for node in root.all_nodes():
+        known.add(node.op.kind)
+        for origin in node.origins:
+            known.update((origin.name, origin.kind))
     for key in keys:
-        if isinstance(key, str) and key not in known and (meant := nearest(key, known, 0.75)):
+        if isinstance(key, int) or key in known:
+            continue
+        if meant := nearest(key, known, cutoff=0.75):
             warnings.warn(f'no operator is called "{key}"; did you mean "{meant}"?', stacklevel=1)
 
 
@@ -97,7 +100,8 @@ def select(table: Mapping[int | str, _T], origins: Sequence[Origin], kind: str) 
         return None
     keys = [key for level in zip(*map(selectors, origins), strict=True) for key in level]
     for key in (*keys, kind):
-        for spelling in (key, int(key)) if key.isdecimal() and len(key) < 10 else (key,):
-            if spelling in table:
-                return table[spelling]
+        if key in table:
+            return table[key]
+        if key.isdecimal() and len(key) <= MAX_INDEX_DIGITS and int(key) in table:
+            return table[int(key)]
     return None

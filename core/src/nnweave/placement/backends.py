@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from nnweave.backend import (
     NEEDS_FIXED_SHAPES,
@@ -23,8 +23,18 @@ from nnweave.backend import (
 from nnweave.concurrency import cached_property, fork_safe_lock
 from nnweave.config import RuntimeConfig, backend_options
 from nnweave.errors import BackendUnavailable, ConfigError
-from nnweave.ir import Evaluator, Graph, Node
+from nnweave.ir import Graph, Node
 from nnweave.registry import Registry
+
+
+class OpenDevice(NamedTuple):
+    """A backend's runtime context under one set of options."""
+
+    backend_id: str
+    options: Any
+    context: IRuntimeContext
+    lock: Any
+    """What its executables run under; `None` if they may run at once."""
 
 
 class Devices:
@@ -32,9 +42,9 @@ class Devices:
 
     def __init__(self, registry: Registry) -> None:
         self.registry = registry
-        self._contexts: list[tuple[tuple[str, Any], IRuntimeContext, Any]] = []
+        self._opened: list[OpenDevice] = []
         self._lock = fork_safe_lock()
-        weakref.finalize(self, _close_contexts, self._contexts).atexit = False
+        weakref.finalize(self, _close_all, self._opened).atexit = False
 
     @property
     def reference(self) -> IBackend:
@@ -47,33 +57,37 @@ class Devices:
             "nnweave-tflite or nnweave-onnx, or nnweave for everything" + self.registry.troubles()
         )
 
-    def open(self, backend: IBackend, options: Any) -> tuple[IRuntimeContext, Any]:
-        """The backend's context, and the lock that its executables run under, if they need one."""
+    def open(self, backend: IBackend, options: Any) -> OpenDevice:
         with self._lock:
-            for key, context, lock in self._contexts:
-                if key == (backend.id, options):
-                    return context, lock
+            for device in self._opened:
+                if device.backend_id == backend.id and device.options == options:
+                    return device
             try:
                 context = backend.create_runtime_context(options)
             except (BackendUnavailable, ImportError, OSError) as error:
                 message = f'the backend "{backend.id}" is unavailable: {error}'
                 raise BackendUnavailable(message) from error
             lock = None if backend.capabilities.concurrent_runs else fork_safe_lock()
-            self._contexts.append(((backend.id, options), context, lock))
-            return context, lock
+            self._opened.append(OpenDevice(backend.id, options, context, lock))
+            return self._opened[-1]
 
 
-def _close_contexts(contexts: Sequence[tuple[object, IRuntimeContext, object]]) -> None:
-    for _, context, _ in reversed(contexts):
-        context.close()
+def _close_all(devices: Sequence[OpenDevice]) -> None:
+    for device in reversed(devices):
+        device.context.close()
 
 
 class ActiveBackend:
     """A backend as one session uses it."""
 
     def __init__(self, backend: IBackend, context: ModelContext, lock: Any, named: bool) -> None:
-        self.backend, self.context, self.lock, self.named = backend, context, lock, named
-        self.id, self.capabilities = backend.id, backend.capabilities
+        self.backend = backend
+        self.id = backend.id
+        self.capabilities = backend.capabilities
+        self.context = context
+        self.lock = lock
+        self.named = named
+        """Whether the user chose it, by name or by leaving the choice open; see `strict`."""
 
     @cached_property
     def factories(self) -> Sequence[ITensorHandleFactory]:
@@ -117,19 +131,15 @@ def activate(
     for backend_id in (*config.backend_options, *config.allocators.keys() - {"host"}):
         registry.get("backends", backend_id)
     named = [*(config.backends or ()), *config.placement.values()]
-    installed: list[IBackend] = list(registry.offers["backends"].values())
-    real = [
-        b.id for b in sorted(installed, key=lambda b: -b.priority) if not b.capabilities.simulated
-    ]
-    order = [*(real if config.backends is None else config.backends), *config.placement.values()]
-    evaluate: Evaluator = reference.evaluate
+    defaults = _default_order(registry) if config.backends is None else []
+    order = [backend_id for backend_id in (*defaults, *named) if backend_id != reference.id]
     active, left_out = [], {}
-    for backend_id in dict.fromkeys([*(b for b in order if b != reference.id), reference.id]):
+    for backend_id in dict.fromkeys([*order, reference.id]):
         backend: IBackend = registry.get("backends", backend_id)
         options = backend_options(config, backend)
         try:
             allocator = _allocator(backend, config)
-            runtime, lock = devices.open(backend, options)
+            device = devices.open(backend, options)
         except BackendUnavailable as error:
             if backend_id in named or backend_id in config.backend_options or backend is reference:
                 raise
@@ -141,20 +151,28 @@ def activate(
             options=options,
             threads=config.threads,
             limits=config.limits,
-            evaluate=evaluate,
+            evaluate=reference.evaluate,
             compile=compile_body,
             allocator=allocator,
             planner=registry.get("planners", config.planner),
             cache_dir=config.cache_dir / backend_id if caches else None,
-            runtime=runtime,
+            runtime=device.context,
         )
-        by_default = config.backends is None and backend is not reference and backend_id in real
-        active.append(ActiveBackend(backend, context, lock, by_default or backend_id in named))
+        is_default = backend_id in defaults and backend is not reference
+        is_named = is_default or backend_id in named
+        active.append(ActiveBackend(backend, context, device.lock, is_named))
     return active, left_out
 
 
+def _default_order(registry: Registry) -> list[str]:
+    """The backends that are not simulated, by priority."""
+    ranked = sorted(registry.offers["backends"].values(), key=lambda backend: -backend.priority)
+    return [backend.id for backend in ranked if not backend.capabilities.simulated]
+
+
 def _allocator(backend: IBackend, config: RuntimeConfig) -> IAllocator:
-    can, subject = backend.capabilities, f'the backend "{backend.id}"'
+    can = backend.capabilities
+    subject = f'the backend "{backend.id}"'
     allocator = config.allocators.get(backend.id)
     if allocator is not None:
         if not can.externally_managed_memory:

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from functools import partial
 
 from nnweave.backend import HOST
 from nnweave.ir import Bindings, Graph, Node, Value
@@ -15,6 +16,7 @@ UNMEASURED_COPY_NS_PER_BYTE = 0.25
 """Guesses for transfers without a profile: a job's dispatch, and a copy at 4 GB/s."""
 
 _Choice = dict[Node, ActiveBackend]
+_Times = Mapping[Node, Mapping[ActiveBackend, float]]
 
 
 class CostScheduler:
@@ -24,21 +26,19 @@ class CostScheduler:
     def __init__(
         self, graph: Graph, assignment: Assignment, timings: Timings, concurrent: bool
     ) -> None:
-        self._graph, self._assignment = graph, assignment
-        self._timings, self._concurrent = timings, concurrent
+        self._graph = graph
+        self._assignment = assignment
+        self._timings = timings
+        self._concurrent = concurrent
         self._times = {node: self._measured(node) for node in assignment.chosen}
         self._order = self._by_rank()
 
     def reassign(self) -> None:
         preferred = dict(self._assignment.chosen)
         backends = dict.fromkeys(backend for times in self._times.values() for backend in times)
-        choices = [preferred] + [
-            {n: backend if backend in t else preferred[n] for n, t in self._times.items()}
-            for backend in backends
-        ]
-        greedy: _Choice = {}
-        self._simulate(greedy)
-        for node, backend in min([*choices, greedy], key=self._simulate).items():
+        simple = [preferred | self._all_on(backend) for backend in backends]
+        best = min([preferred, *simple, self._greedy()], key=self._total_time)
+        for node, backend in best.items():
             if backend is not preferred[node]:
                 reason = f"would finish later than {backend.id}, by the stored timings"
                 self._assignment.declined[node][preferred[node].id] = reason
@@ -66,35 +66,61 @@ class CostScheduler:
             ranks[node] = sum(times) / len(times) + max(later, default=0)
         return sorted(self._times, key=ranks.__getitem__, reverse=True)
 
-    def _simulate(self, choice: _Choice) -> float:
-        """When the outputs reach the host. Nodes not in `choice` go where they finish first."""
-        free: defaultdict[ActiveBackend | None, float] = defaultdict(float)
-        finished: dict[Node | None, float] = {}
-        present: set[tuple[Value, ActiveBackend | None]] = set()
+    def _all_on(self, backend: ActiveBackend) -> _Choice:
+        return {node: backend for node, times in self._times.items() if backend in times}
 
-        def finish(node: Node, backend: ActiveBackend) -> float:
-            start = max([free[backend if self._concurrent else None], *map(made, node.inputs)])
-            moving = sum(move(value, backend) for value in set(node.inputs))
-            return start + moving + self._times[node][backend]
-
-        def made(value: Value) -> float:
-            return finished.get(value.producer, 0.0)
-
-        def move(value: Value, target: ActiveBackend | None) -> float:
-            source = choice.get(value.producer) if value.producer else None
-            if value.data is not None or source is target or (value, target) in present:
-                return 0.0
-            handover = UNMEASURED_HANDOVER_NS if source and target else 0
-            return handover + self._copy(value, source) + self._copy(value, target)
-
+    def _greedy(self) -> _Choice:
+        """Each node goes where it finishes first."""
+        timeline = _Timeline(self._times, self._timings, self._concurrent)
         for node in self._order:
-            if node not in choice:
-                choice[node] = min(self._times[node], key=lambda backend: finish(node, backend))
-            backend = choice[node]
-            finished[node] = free[backend if self._concurrent else None] = finish(node, backend)
-            present.update((value, backend) for value in node.inputs)
-        leaving = sum(move(value, None) for value in self._graph.outputs)
-        return max(finished.values(), default=0.0) + leaving
+            timeline.add(node, min(self._times[node], key=partial(timeline.finish_time, node)))
+        return timeline.choice
+
+    def _total_time(self, choice: _Choice) -> float:
+        timeline = _Timeline(self._times, self._timings, self._concurrent)
+        for node in self._order:
+            timeline.add(node, choice[node])
+        return timeline.time_to_host(self._graph.outputs)
+
+
+class _Timeline:
+    """A simulated run, to which nodes are added one by one. The backend `None` is the host."""
+
+    def __init__(self, times: _Times, timings: Timings, concurrent: bool) -> None:
+        self._times = times
+        self._timings = timings
+        self._concurrent = concurrent
+        self.choice: _Choice = {}
+        self._free_at: defaultdict[ActiveBackend | None, float] = defaultdict(float)
+        self._finished_at: dict[Node | None, float] = {}
+        self._delivered: set[tuple[Value, ActiveBackend | None]] = set()
+
+    def finish_time(self, node: Node, backend: ActiveBackend) -> float:
+        made = (self._finished_at.get(value.producer, 0.0) for value in node.inputs)
+        start = max([self._free_at[self._lane(backend)], *made])
+        moving = sum(self._move(value, backend) for value in set(node.inputs))
+        return start + moving + self._times[node][backend]
+
+    def add(self, node: Node, backend: ActiveBackend) -> None:
+        finish = self.finish_time(node, backend)
+        self._finished_at[node] = self._free_at[self._lane(backend)] = finish
+        self._delivered.update((value, backend) for value in node.inputs)
+        self.choice[node] = backend
+
+    def time_to_host(self, outputs: Sequence[Value]) -> float:
+        leaving = sum(self._move(value, None) for value in outputs)
+        return max(self._finished_at.values(), default=0.0) + leaving
+
+    def _lane(self, backend: ActiveBackend) -> ActiveBackend | None:
+        """Unless jobs may overlap, all backends share one."""
+        return backend if self._concurrent else None
+
+    def _move(self, value: Value, target: ActiveBackend | None) -> float:
+        source = self.choice.get(value.producer) if value.producer else None
+        if value.data is not None or source is target or (value, target) in self._delivered:
+            return 0.0
+        handover = UNMEASURED_HANDOVER_NS if source and target else 0
+        return handover + self._copy(value, source) + self._copy(value, target)
 
     def _copy(self, value: Value, backend: ActiveBackend | None) -> float:
         """The time between a backend's memory and the host's."""

@@ -34,6 +34,7 @@ class PlacementRecord:
     """Gathers the placements of a graph and its bodies, without holding on to their nodes."""
 
     def __init__(self) -> None:
+        # The dicts of `None` are ordered sets.
         self._inputs: dict[Origin, dict[Origin, None]] = {}
         self._backends: defaultdict[Origin, dict[str, None]] = defaultdict(dict)
         self._declined: defaultdict[Origin, dict[str, str]] = defaultdict(dict)
@@ -48,26 +49,29 @@ class PlacementRecord:
 
     def add_file(self, root: Graph) -> None:
         """Note the operators and their edges, before any rewrite."""
-        for node in (node for graph in root.walk() for node in graph.nodes):
+        for node in root.all_nodes():
             if not node.origins:
                 self._unnamed += 1
                 node.origins = (Origin(-self._unnamed, node.op.kind),)
-            needs = (o for v in node.inputs if v.producer for o in v.producer.origins)
-            self._inputs.setdefault(node.origins[0], {}).update(dict.fromkeys(needs))
+            needs = self._inputs.setdefault(node.origins[0], {})
+            for value in node.inputs:
+                if value.producer:
+                    needs.update(dict.fromkeys(value.producer.origins))
 
     def add(self, assignment: Assignment, fused: Iterable[Node]) -> None:
         """The bodies of `fused` nodes run where those do."""
         for node, backend in assignment.chosen.items():
             self._note(node, backend.id, assignment.declined[node])
         for node in fused:
-            for body in (inner for graph in node.subgraphs for inner in graph.walk()):
-                for inner in body.nodes:
+            for body in node.subgraphs:
+                for inner in body.all_nodes():
                     self._note(inner, assignment.chosen[node].id, {})
 
     def _note(self, node: Node, backend: str, declined: Mapping[str, str]) -> None:
         self.reasons.update(declined.values())
         for origin in node.origins or (Origin(-1 - self._unnamed, "added by a rewrite"),):
-            self._backends[origin][backend] = self._kinds[origin][node.op.kind] = None
+            self._backends[origin][backend] = None
+            self._kinds[origin][node.op.kind] = None
             self._declined[origin].update(declined)
 
     def operators(self) -> list[OperatorPlacement]:
@@ -81,9 +85,7 @@ class PlacementRecord:
                 tuple(self._kinds.get(origin, ())),
                 tuple(need for need in self._inputs.get(origin, ()) if need != origin),
             )
-            for origin in sorted(
-                origins, key=lambda o: (o.index < 0, o.subgraph, abs(o.index), o.name)
-            )
+            for origin in sorted(origins, key=_file_order)
         ]
 
 
@@ -112,13 +114,17 @@ class Explanation:
         return "\n".join([f"{self.model}: {shares or 'nothing to run'}", *self.notes, *table])
 
 
+def _file_order(origin: Origin) -> tuple[bool, int, int, str]:
+    """Operators that were added come last."""
+    return origin.index < 0, origin.subgraph, abs(origin.index), origin.name
+
+
 def _row(operator: OperatorPlacement) -> tuple[str, str, str, str, str]:
     origin = operator.origin
-    index = f"{origin.subgraph}:{origin.index}" if origin.subgraph else str(origin.index)
     name = repr(origin.name)[1:-1]  # a file's text must not reach the terminal as control codes
     custom = [kind for kind in operator.kinds if kind.startswith("Custom:")]
     return (
-        index if origin.index >= 0 else "-",
+        origin.address if origin.index >= 0 else "-",
         repr(origin.kind)[1:-1],
         name if len(name) <= MAX_SHOWN_NAME else "..." + name[3 - MAX_SHOWN_NAME :],
         (", ".join(operator.backends) or "(folded)") + (" (custom operator)" if custom else ""),

@@ -11,6 +11,7 @@ from itertools import groupby
 from nnweave.backend import IWorkload
 from nnweave.errors import Error
 from nnweave.ir import Graph, Node, Value
+from nnweave.ir.dims import symbols_of
 from nnweave.placement.backends import ActiveBackend
 
 MAX_SPLIT_UNITS = 20_000
@@ -40,7 +41,7 @@ class Dependencies:
 
     def __init__(self, graph: Graph) -> None:
         self.position = {node: position for position, node in enumerate(graph.nodes)}
-        binders = {name: n for n in graph.nodes for dim in n.op.binds for name in dim.symbols}
+        binders = {name: node for node in graph.nodes for name in symbols_of(node.op.binds)}
         self.symbols = {node: node.symbols for node in graph.nodes} if binders else {}
         self._needs = {
             node: {value.producer for value in node.inputs if value.producer}
@@ -91,12 +92,14 @@ def order_stages(
     for unit in units:
         if not waiting[unit]:
             offer(unit)
-    while (queue := next(filter(None, ready.values()), None)) or binders:
-        if queue:
+    while binders or any(ready.values()):
+        if queue := next(filter(None, ready.values()), None):
             while queue:
                 take(heapq.heappop(queue)[1])
         else:
-            for _, unit in [heapq.heappop(binders) for _ in range(len(binders))]:
+            ending = sorted(binders)
+            binders.clear()  # those that become ready now belong to the next stage
+            for _, unit in ending:
                 take(unit)
             stages.append([])
     if stuck := [unit for unit in units if waiting[unit]]:
@@ -106,19 +109,18 @@ def order_stages(
     return stages
 
 
-def large_parts(stage: Sequence[Unit]) -> list[list[Unit]]:
+def large_parts(units: Sequence[Unit]) -> list[list[Unit]]:
     """Each run of one backend's units."""
-    computing = (unit for unit in stage if not unit.binds)
-    return [list(run) for _, run in groupby(computing, key=lambda unit: unit.backend)]
+    return [list(run) for _, run in groupby(units, key=lambda unit: unit.backend)]
 
 
-def concurrent_parts(stage: Sequence[Unit], dependencies: Dependencies) -> list[list[Unit]]:
+def concurrent_parts(units: Sequence[Unit], dependencies: Dependencies) -> list[list[Unit]]:
     """Parts that hold up no other backend: a part's units all wait for the same foreign units, and
     the same foreign units wait for them."""
-    units = [unit for unit in stage if not unit.binds]
     if len({unit.backend for unit in units}) < 2 or len(units) > MAX_SPLIT_UNITS:
         return large_parts(units)
     needs = dependencies.between(units)
+    # Sets of units are integers with a bit for each.
     bit = {unit: 1 << position for position, unit in enumerate(units)}
     own: defaultdict[ActiveBackend | None, int] = defaultdict(int)
     before, after = dict.fromkeys(units, 0), dict.fromkeys(units, 0)

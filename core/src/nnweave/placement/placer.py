@@ -8,11 +8,10 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from nnweave import ops
 from nnweave.backend import OptimizationViews
 from nnweave.config import RuntimeConfig
 from nnweave.errors import Error
-from nnweave.execution.jobs import ReadDims
+from nnweave.execution.jobs import ReadDimsWorkload
 from nnweave.ir import Array, Graph, NeedsSpecialization, Node, Value
 from nnweave.placement.assignment import Assignment
 from nnweave.placement.backends import ActiveBackend
@@ -27,7 +26,9 @@ class Placer:
     def __init__(
         self, graph: Graph, backends: Sequence[ActiveBackend], config: RuntimeConfig
     ) -> None:
-        self.graph, self._backends, self._strict = graph, backends, config.strict
+        self.graph = graph
+        self._backends = backends
+        self._strict = config.strict
         self.assignment = Assignment(backends, config)
         self.dependencies = Dependencies(graph)
         self.guards = dict(graph.guards)
@@ -38,20 +39,25 @@ class Placer:
         # The preferred backend goes first, so what it gives back joins the next one's parts.
         while backend := self._next_backend(units):
             stages = order_stages(units, self.dependencies, self._backends)
-            units = [u for u in units if u.workload or u.backend is not backend]
+            units = [unit for unit in units if unit.workload or unit.backend is not backend]
             for stage in stages:
-                split = (
-                    concurrent_parts(stage, self.dependencies) if concurrent else large_parts(stage)
-                )
-                for part in (*split, *([unit] for unit in stage if unit.binds)):
+                for part in self._parts(stage, concurrent):
                     if part[0].backend is backend:
                         units += self._prepare_pending(backend, part)
         return order_stages(units, self.dependencies, self._backends)
 
+    def _parts(self, stage: Sequence[Unit], concurrent: bool) -> list[list[Unit]]:
+        """Each unit that binds symbols is a part by itself."""
+        computing = [unit for unit in stage if not unit.binds]
+        binders = [[unit] for unit in stage if unit.binds]
+        if concurrent:
+            return concurrent_parts(computing, self.dependencies) + binders
+        return large_parts(computing) + binders
+
     def _pending(self, node: Node) -> Unit:
         if backend := self.assignment.chosen.get(node):
             return Unit([node], backend)
-        workload = ProbeWorkload(node.op) if isinstance(node.op, Probe) else ReadDims()
+        workload = ProbeWorkload(node.op) if isinstance(node.op, Probe) else ReadDimsWorkload()
         return Unit([node], None, workload, node.inputs, node.outputs)
 
     def _next_backend(self, units: Sequence[Unit]) -> ActiveBackend | None:
@@ -79,12 +85,13 @@ class Placer:
         if views.substitutions:
             self.guards.update(part.guards)
 
+        position = {node: number for number, node in enumerate(nodes)}
+
         def resolve(copies: Sequence[Node] | None) -> Sequence[Node]:
             if copies is None:
                 return nodes
-            return sorted(map(originals.__getitem__, copies), key=order.__getitem__)
+            return sorted(map(originals.__getitem__, copies), key=position.__getitem__)
 
-        order = {node: position for position, node in enumerate(nodes)}
         units = [self._untouched(backend, originals[copy], copy) for copy in views.untouched]
         for substitution in views.substitutions:
             fused = resolve(substitution.nodes)
@@ -92,7 +99,8 @@ class Placer:
             units.append(Unit(fused, backend, substitution.workload, *edges, is_fused=True))
             self._hoist_guards(fused)
         for failure in views.failed:
-            for node in (failed := resolve(failure.nodes)):
+            failed = resolve(failure.nodes)
+            for node in failed:
                 self.assignment.declined[node][backend.id] = failure.reason
             self.assignment.assign(failed)
             units += map(self._pending, failed)
@@ -140,9 +148,9 @@ class Placer:
     def _hoist_guards(self, nodes: Sequence[Node]) -> None:
         """A body that a backend has compiled is no program of its own that would check them."""
         for node in nodes:
-            if isinstance(node.op, ops.Opaque | ops.Scan):
-                for body in (inner for graph in node.subgraphs for inner in graph.walk()):
-                    self.guards.update(body.guards)
+            for body in node.subgraphs:
+                for graph in body.walk():
+                    self.guards.update(graph.guards)
 
 
 def owned(constant: Value) -> Array:

@@ -6,7 +6,7 @@ from nnweave.config import RuntimeConfig
 from nnweave.execution.jobs import Job, Slot
 from nnweave.execution.program import Program
 from nnweave.execution.resources import Resources
-from nnweave.execution.stage import Stage
+from nnweave.execution.stage import Stage, Urgency
 from nnweave.ir import Bindings, Graph, Guard, Origin
 from nnweave.ir.dims import symbols_of
 from nnweave.placement.assignment import select
@@ -32,7 +32,9 @@ def make_program(
     record: PlacementRecord,
 ) -> Program:
     """`symbols` are all that the graph takes from its inputs or from an enclosing graph."""
-    executor, placer, timings = resources.executor, Placer(graph, backends, config), Timings()
+    executor = resources.executor
+    placer = Placer(graph, backends, config)
+    timings = Timings()
     if config.scheduler == "cost":
         timings = Timings.read(config.timings_path)
         CostScheduler(graph, placer.assignment, timings, executor.concurrent).reassign()
@@ -51,13 +53,14 @@ def make_program(
                 *(placer.dependencies.symbols[node] for unit in units for node in unit.nodes),
                 *(guard.symbols for guard in guards[number]),
             )
+        urgencies = None if executor.in_order else [_urgency(job, config, timings) for job in jobs]
         stage = Stage(
             jobs=jobs,
             symbols=tuple(sorted(symbols)),
             guards=guards[number],
             kept=kept[number],
             workers=max(MIN_WORKERS, config.threads),
-            ranks=None if executor.in_order else [_rank(job, config, timings) for job in jobs],
+            urgencies=urgencies,
         )
         stages.append(stage)
     return Program(graph.name, wiring.inputs, wiring.outputs, wiring.constants, stages, resources)
@@ -65,9 +68,11 @@ def make_program(
 
 def _kept_slots(stages: Sequence[Sequence[Job]]) -> list[set[Slot]]:
     """The results of each stage that are read after it, as the inputs of its binders are."""
-    kept, read_later = [], set[Slot]()
+    kept = []
+    read_later: set[Slot] = set()
     for jobs in reversed(stages):
-        read_later.update(s.alias_of or s for job in jobs if job.binds for s in job.inputs)
+        binders = (job for job in jobs if job.binds)
+        read_later.update(slot.alias_of or slot for job in binders for slot in job.inputs)
         kept.append({slot for job in jobs for slot in job.outputs if slot in read_later})
         read_later.update(slot.alias_of or slot for job in jobs for slot in job.inputs)
     return kept[::-1]
@@ -82,14 +87,18 @@ def _guards_by_stage(placer: Placer, wiring: Wiring) -> list[dict[Guard, Origin 
     }
     guards: list[dict[Guard, Origin | None]] = [{} for _ in wiring.stages]
     for guard, origin in placer.guards.items():
-        guards[max((known_from.get(name, 0) for name in guard.symbols), default=0)][guard] = origin
+        stage = max((known_from.get(name, 0) for name in guard.symbols), default=0)
+        guards[stage][guard] = origin
     return guards
 
 
-def _rank(job: Job, config: RuntimeConfig, timings: Timings) -> tuple[float, float]:
-    ranks = (select(config.ranks, work.origins, work.kind) for work in job.info.work)
-    amounts = ((work.key, work.amount(Bindings())) for work in job.info.work)
-    cost = sum(
-        timings.estimate(job.info.backend, key, n) or n * NS_PER_AMOUNT for key, n in amounts
-    )
-    return max((rank for rank in ranks if rank is not None), default=0.0), cost
+def _urgency(job: Job, config: RuntimeConfig, timings: Timings) -> Urgency:
+    ranks = []
+    expected_ns = 0.0
+    for work in job.info.work:
+        if (rank := select(config.ranks, work.origins, work.kind)) is not None:
+            ranks.append(rank)
+        amount = work.amount(Bindings())
+        measured = timings.estimate(job.info.backend, work.key, amount)
+        expected_ns += measured or amount * NS_PER_AMOUNT
+    return Urgency(max(ranks, default=0.0), expected_ns)

@@ -6,7 +6,6 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from nnweave import ops
 from nnweave.backend import HOST, ITensorHandleFactory, ITensorManager
 from nnweave.execution.jobs import Job, Slot, Transfer
 from nnweave.ir import Graph, Value
@@ -44,7 +43,8 @@ class Wiring:
         self.outputs = [self._output(value) for value in graph.outputs]
 
     def _new_slot(self, value: Value, memory: ITensorHandleFactory, **flags: Any) -> Slot:
-        self._copies[value].append(slot := Slot(value.name, value.type, memory, **flags))
+        slot = Slot(value.name, value.type, memory, **flags)
+        self._copies[value].append(slot)
         return slot
 
     def _add(self, unit: Unit) -> None:
@@ -59,23 +59,34 @@ class Wiring:
             has_subgraphs=_calls_bodies(unit),
         )
         assert unit.workload
-        job = Job(info, unit.workload, inputs, outputs, unit.backend, unit.binds, first.op.binds)
+        binds = first.op.binds
+        job = Job(
+            info, unit.workload, inputs, outputs, unit.backend, produces=bool(binds), binds=binds
+        )
         self.stages[-1].append(job)
 
     def _home(self, unit: Unit, value: Value) -> Slot:
         """Put a result in the producer's memory that the fewest readers cannot use."""
-        choices = _memories(unit)
+        choices, readers = _memories(unit), self._readers[value]
+        memory = choices[0]
         if len(choices) > 1:
-            wanted = [*map(_memories, self._readers[value]), *[[HOST]] * value.is_output]
-            choices = sorted(choices, key=lambda m: sum(not _lists(w, m) for w in wanted))
-        readers = (unit, *self._readers[value])
-        direct = choices[0] is HOST and not unit.binds and all(map(_takes_callers, readers))
-        return self._new_slot(value, choices[0], is_callers=value.is_output and direct)
+            wishes = [_memories(reader) for reader in readers]
+            if value.is_output:
+                wishes.append((HOST,))
+            memory = min(choices, key=lambda choice: sum(not _lists(w, choice) for w in wishes))
+        is_callers = (
+            value.is_output
+            and memory is HOST
+            and not unit.binds
+            and all(map(_takes_callers, (unit, *readers)))
+        )
+        return self._new_slot(value, memory, is_callers=is_callers)
 
     def _input(self, unit: Unit, value: Value) -> Slot:
-        memories, trusted = _memories(unit), _takes_callers(unit)
+        memories = _memories(unit)
+        takes_callers = _takes_callers(unit)
         for slot in self._copies[value]:
-            if _lists(memories, slot.memory) and (trusted or not _reaches_caller(slot)):
+            if _lists(memories, slot.memory) and (takes_callers or not _reaches_caller(slot)):
                 return slot
         if value.data is not None:
             return self._constant(unit.constants.get(value, value), value, memories[0])
@@ -83,7 +94,7 @@ class Wiring:
         exported = (
             source.memory.exports(value.type)
             and memory.imports(value.type)
-            and (trusted or not source.is_callers)
+            and (takes_callers or not source.is_callers)
         )
         target = self._new_slot(value, memory, alias_of=source if exported else None)
         return self._transfer(source, target, unit.backend)
@@ -116,7 +127,8 @@ class Wiring:
             work=(Work(kind, (), (source.type,), (target.type,)),),
             is_transfer=True,
         )
-        job = Job(info, Transfer(source, target), [source], [target], device, kind == "Export")
+        workload = Transfer(source, target)
+        job = Job(info, workload, [source], [target], device, produces=kind == "Export")
         self.stages[-1].append(job)
         return target
 
@@ -139,4 +151,4 @@ def _reaches_caller(slot: Slot) -> bool:
 
 def _calls_bodies(unit: Unit) -> bool:
     """An untouched node with subgraphs runs them through the core; a fused one runs them itself."""
-    return not unit.is_fused and isinstance(unit.nodes[0].op, ops.If | ops.While | ops.Scan)
+    return not unit.is_fused and bool(unit.nodes[0].subgraphs)

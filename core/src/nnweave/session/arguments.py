@@ -53,10 +53,11 @@ def holds_object(spec: TensorSpec) -> bool:
 
 
 def _by_name(specs: Sequence[TensorSpec], argument: object) -> bool:
-    """A mapping may also be the value of a model's one input."""
+    """Whether it maps names to inputs. A mapping may also be the value of a model's one input."""
     if type(argument) is np.ndarray or not isinstance(argument, Mapping):  # the first is quicker
         return False
-    return not (len(specs) == 1 and holds_object(specs[0]) and specs[0].name not in argument)
+    takes_one_object = len(specs) == 1 and holds_object(specs[0])
+    return not takes_one_object or specs[0].name in argument
 
 
 def _from_mapping(specs: Sequence[TensorSpec], given: Mapping[str, Any]) -> list[Any]:

@@ -1,13 +1,13 @@
 """Builds a model for one pattern of shapes: trace, simplify, place."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 from nnweave.execution.plan import check_guards
 from nnweave.execution.step import GuardFailure
 from nnweave.graph_model import spec_of
 from nnweave.importing import trace
-from nnweave.ir import Array, Bindings, Graph, NeedsSpecialization, State
+from nnweave.ir import Bindings, NeedsSpecialization, State
 from nnweave.model import TensorSpec
 from nnweave.observer import IExecutionObserver
 from nnweave.passes import simplify
@@ -15,39 +15,34 @@ from nnweave.placement.assignment import check_selectors
 from nnweave.placement.explanation import PlacementRecord
 from nnweave.probes import add_probes
 from nnweave.session.loaded import LoadedModel
-from nnweave.session.outcomes import Needs, Outcome, Unfit, Variant
-from nnweave.session.patterns import Pattern
+from nnweave.session.outcomes import Needs, Outcome, Request, Unfit, Variant
 
 
 def build(
-    model: LoadedModel,
-    probers: Sequence[IExecutionObserver],
-    pattern: Pattern,
-    pinned: Mapping[int, Array],
-    sizes: Bindings,
-    stretch: bool,
+    model: LoadedModel, probers: Sequence[IExecutionObserver], request: Request, sizes: Bindings
 ) -> tuple[Outcome, int]:
     """The outcome, and the bytes of weights that it leaves for the garbage collector."""
     config, evaluate = model.config, model.compiler.evaluate
     try:
         imported = trace(
             model.parsed(),
-            pattern,
+            request.pattern,
             evaluate,
             config.limits,
-            pinned=pinned,
+            pinned=request.pinned,
             outputs=model.recipe.outputs,
             float_io=config.float_io,
-            stretch=stretch,
+            stretch=request.stretch,
         )
     except NeedsSpecialization as need:
         return Needs(need.inputs), 0
-    graph, record = imported.graph, PlacementRecord()
-    weights = _weights(graph)
+    graph = imported.graph
+    weight_bytes = graph.constant_bytes
     try:
         check_guards(graph.guards, sizes)
     except GuardFailure:
-        return Unfit(graph.guards), weights
+        return Unfit(graph.guards), weight_bytes
+    record = PlacementRecord()
     record.add_file(graph)
     if config.placement or config.ranks:
         check_selectors((*config.placement, *config.ranks), graph)
@@ -60,7 +55,8 @@ def build(
         for name, value in zip(imported.output_names, graph.outputs, strict=False)
     ]
     states = [State(state.name, state.initial.copy()) for state in graph.states]
-    return Variant(model.compiler.compile(graph, record), outputs, states, pinned, record), weights
+    program = model.compiler.compile(graph, record)
+    return Variant(program, outputs, states, request.pinned, record), weight_bytes
 
 
 def _output_spec(inferred: TensorSpec, declared: TensorSpec | None) -> TensorSpec:
@@ -69,11 +65,8 @@ def _output_spec(inferred: TensorSpec, declared: TensorSpec | None) -> TensorSpe
         return inferred
     shape = inferred.shape
     if len(declared.shape) == len(shape):
-        pairs = zip(shape, declared.shape, strict=True)
-        shape = tuple(b if isinstance(a, str) and isinstance(b, str) else a for a, b in pairs)
+        shape = tuple(
+            name if isinstance(size, str) and isinstance(name, str) else size
+            for size, name in zip(shape, declared.shape, strict=True)
+        )
     return replace(inferred, shape=shape, labels=declared.labels)
-
-
-def _weights(root: Graph) -> int:
-    values = (value for graph in root.walk() for value in graph.values())
-    return sum(value.data.nbytes for value in values if value.data is not None)

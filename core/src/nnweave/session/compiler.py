@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from contextlib import ExitStack
-from functools import partial
 
-from nnweave.backend import HOST, HostAllocator, ITensorManager
+from nnweave.backend import HOST, HostAllocator, ITensorManager, ModelContext
 from nnweave.config import RuntimeConfig
 from nnweave.execution.program import Program
 from nnweave.execution.resources import Resources
@@ -21,7 +19,8 @@ class Compiler:
 
     def __init__(self, devices: Devices, config: RuntimeConfig, name: str) -> None:
         registry = self.registry = devices.registry
-        self._devices, self.config = devices, config
+        self.config = config
+        self._devices = devices  # they close when the last reference goes
         self.evaluate = devices.reference.evaluate
         executor = registry.get("executors", config.executor)()
         self._host_manager = registry.get("tensor_managers", config.tensor_manager)
@@ -29,12 +28,12 @@ class Compiler:
         self.resources = Resources(name, executor, self._create_host_manager, config.limits)
         self._record = PlacementRecord()
         self.backends, self.left_out = activate(devices, config, name, self._compile_body)
-        self._loaded = 0
+        self._opened: list[ModelContext] = []
 
     def open(self) -> None:
         for active in self.backends:
             active.context.runtime.before_load(active.context)
-            self._loaded += 1
+            self._opened.append(active.context)
             active.context.state = active.backend.create_model_context(active.context)
 
     def announce_loaded(self) -> None:
@@ -43,17 +42,16 @@ class Compiler:
 
     def close(self) -> None:
         """Every step happens even if one raises."""
-        contexts = [active.context for active in self.backends[: self._loaded]]
-        steps: list[Callable[[], None]] = [
-            *(partial(context.runtime.before_unload, context) for context in contexts),
-            self.resources.close,
-            *(partial(context.runtime.after_unload, context) for context in contexts),
-        ]
+        contexts = self._opened
         # Contexts point back here; without them all is freed at once, and not by the collector.
+        self._opened = []
         self.backends = []
-        with ExitStack() as stack:
-            for step in reversed(steps):
-                stack.callback(step)
+        with ExitStack() as steps:  # they run from the last to the first
+            for context in reversed(contexts):
+                steps.callback(context.runtime.after_unload, context)
+            steps.callback(self.resources.close)
+            for context in reversed(contexts):
+                steps.callback(context.runtime.before_unload, context)
         for context in contexts:
             context.state = None
         del self._devices, self.resources
@@ -61,7 +59,7 @@ class Compiler:
     def compile(self, graph: Graph, record: PlacementRecord) -> Program:
         """One call at a time. Bodies are compiled meanwhile, by the workloads that run them."""
         self._record = record
-        return self._compile(graph, symbols_of(d for value in graph.inputs for d in value.shape))
+        return self._compile(graph, symbols_of(dim for x in graph.inputs for dim in x.shape))
 
     def _create_host_manager(self) -> ITensorManager:
         """Backends that work in host memory share one arena, so one's allocator serves them all."""

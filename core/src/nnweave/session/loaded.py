@@ -5,6 +5,7 @@ from __future__ import annotations
 import weakref
 from collections.abc import Callable
 from dataclasses import replace
+from typing import TypeAlias
 
 from nnweave.concurrency import fork_safe_lock
 from nnweave.config import RuntimeConfig
@@ -18,9 +19,12 @@ from nnweave.session.recipe import Recipe
 from nnweave.session.store import ModelStore, open_store
 from nnweave.source import RetainedSource
 
+_Edges: TypeAlias = tuple[tuple[TensorSpec, ...], tuple[TensorSpec, ...]]
+"""The inputs and outputs, as the file declares them."""
+
 
 class LoadedModel:
-    """It unloads from the backends when its last reference goes, so never during a run."""
+    """Unloads from the backends when its last reference goes, and so never during a run."""
 
     def __init__(
         self,
@@ -31,7 +35,7 @@ class LoadedModel:
         recipe: Recipe,
     ) -> None:
         self.recipe, self.config = recipe, config
-        self.name = origin.name if isinstance(origin, ModelSource) else type(origin).__name__
+        self.name = name_of(origin)
         self.compiler = Compiler(devices, config, self.name)
         self._parse = parse
         self.building = fork_safe_lock()
@@ -53,28 +57,25 @@ class LoadedModel:
             self.compiler.open()
             if self._source and self._files:
                 self.store = open_store(self.compiler, self._source, self._files, self.recipe)
-            if edges := self.store and self.store.get("edges"):
-                self.forget()
-            else:
-                edges = tuple(self.parsed().inputs), tuple(self.parsed().outputs)
-                self.retain_files()
-                if self.store:
-                    self.store.put("edges", edges)
-            inputs, outputs = (map(self._at_edge, side) for side in edges)
-            shapes = declared_shapes(edges[0], self.recipe.shapes)
+            inputs, outputs = self._edges()
+            shapes = declared_shapes(inputs, self.recipe.shapes)
             self.inputs = tuple(
-                replace(s, shape=shape) for s, shape in zip(inputs, shapes, strict=True)
+                replace(self._as_seen(spec), shape=shape)
+                for spec, shape in zip(inputs, shapes, strict=True)
             )
-            self.declared_outputs = tuple(outputs)
+            self.declared_outputs = tuple(map(self._as_seen, outputs))
 
     def count_observed(self, session: object, observed: bool) -> None:
         """Keep the backends' profiling on while this session or a clone has observers."""
         with self._observing:
-            before = bool(self._observed)
-            (self._observed.add if observed else self._observed.discard)(session)
-            if before != bool(self._observed):
+            was_on = bool(self._observed)
+            if observed:
+                self._observed.add(session)
+            else:
+                self._observed.discard(session)
+            if (is_on := bool(self._observed)) != was_on:
                 for backend in self.compiler.backends:
-                    backend.profiling.enable(not before)
+                    backend.profiling.enable(is_on)
 
     def portable(self) -> ModelSource | IModel:
         """The model with all its files, for another process."""
@@ -100,6 +101,22 @@ class LoadedModel:
         if self._files:
             self._source = self._parsed = None
 
-    def _at_edge(self, spec: TensorSpec) -> TensorSpec:
+    def _edges(self) -> _Edges:
+        edges: _Edges | None = self.store.get("edges") if self.store else None
+        if edges:
+            self.forget()
+            return edges
+        edges = tuple(self.parsed().inputs), tuple(self.parsed().outputs)
+        self.retain_files()
+        if self.store:
+            self.store.put("edges", edges)
+        return edges
+
+    def _as_seen(self, spec: TensorSpec) -> TensorSpec:
+        """As the caller passes or gets it."""
         converted = self.config.float_io and spec.quantization
         return replace(spec, dtype=float32, quantization=None) if converted else spec
+
+
+def name_of(origin: ModelSource | IModel) -> str:
+    return origin.name if isinstance(origin, ModelSource) else type(origin).__name__

@@ -23,10 +23,11 @@ class ArenaReport:
 
 def report(stage: int, plan: Plan) -> Iterator[ArenaReport]:
     for name, layout in plan.layouts.items():
-        tensors = [
-            PlacedTensor(s.name or str(r.type), at, bytes_of(r.type, plan.sizes), r.first, r.last)
-            for (s, r), at in zip(plan.requests[name].items(), layout.offsets, strict=False)
-        ]
+        tensors = []
+        requests = plan.requests[name].items()
+        for (slot, request), offset in zip(requests, layout.offsets, strict=False):
+            label, size = slot.name or str(request.type), bytes_of(request.type, plan.sizes)
+            tensors.append(PlacedTensor(label, offset, size, request.first, request.last))
         yield ArenaReport(name, stage, layout.size, layout.lower_bound, tensors)
     for step in plan.steps:
         if inside := step.executable.scratch_layout():

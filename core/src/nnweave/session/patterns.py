@@ -14,16 +14,30 @@ def is_fixed(pattern: Pattern) -> bool:
     return not any(isinstance(dim, Expr) for shape in pattern for dim in shape)
 
 
+def spelled(pattern: Pattern) -> tuple[tuple[int | str, ...], ...]:
+    """With names in place of symbols. Unlike a symbol, the name "1" does not print as 1 does."""
+    return tuple(tuple(map(_spelling, shape)) for shape in pattern)
+
+
+def _spelling(dim: Dim) -> int | str:
+    if isinstance(dim, int):
+        return dim
+    assert dim.name is not None, "a pattern holds no formulas"
+    return dim.name
+
+
 def match(pattern: Pattern, shapes: Shapes) -> dict[str, int] | None:
     """The symbols' values, if the shapes fit. No symbol stands for zero."""
     values: dict[str, int] = {}
-    for dims, shape in zip(pattern, shapes, strict=True):
+    for dims, shape in zip(spelled(pattern), shapes, strict=True):
         if len(dims) != len(shape):
             return None
         for dim, size in zip(dims, shape, strict=True):
-            if isinstance(dim, Expr) and not 0 < size <= MAX_EXTENT:
-                return None
-            if size != (values.setdefault(str(dim), size) if isinstance(dim, Expr) else dim):
+            if isinstance(dim, str):
+                fits = 0 < size <= MAX_EXTENT and values.setdefault(dim, size) == size
+            else:
+                fits = dim == size
+            if not fits:
                 return None
     return values
 
@@ -73,9 +87,11 @@ def samples(pattern: Pattern) -> Sequence[Shapes]:
     batches = {shape[0] for shape in pattern if len(shape) > 1}
 
     def filled(size: int, ones: Container[Dim] = ()) -> Shapes:
-        return tuple(
-            tuple(dim if isinstance(dim, int) else 1 if dim in ones else size for dim in shape)
-            for shape in pattern
-        )
+        def fill(dim: Dim) -> int:
+            if isinstance(dim, int):
+                return dim
+            return 1 if dim in ones else size
+
+        return tuple(tuple(map(fill, shape)) for shape in pattern)
 
     return list(dict.fromkeys([filled(256, ones=batches), filled(1), filled(64)]))

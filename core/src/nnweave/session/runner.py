@@ -1,4 +1,4 @@
-"""The ordinary path of a run, and the state that lasts between runs."""
+"""The ordinary path of a run, and the choice of a shorter one for shapes that repeat."""
 
 from __future__ import annotations
 
@@ -6,22 +6,20 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from numbers import Real
 from typing import Any
 
-import numpy as np
-
 from nnweave.backend import DirectCall
-from nnweave.concurrency import fork_safe_lock, overwrite
+from nnweave.concurrency import overwrite
 from nnweave.errors import ConfigError, Error, ExecutionError
 from nnweave.execution.context import current_run, watched_context
 from nnweave.execution.step import GuardFailure
 from nnweave.execution.watched import WatchedCall
 from nnweave.importing import named
-from nnweave.ir import Array, DType, State
+from nnweave.ir import Array
 from nnweave.observer import IExecutionObserver
 from nnweave.session.arguments import output_buffers, to_arrays
+from nnweave.session.states import States
 from nnweave.session.variants import Entry, Variants
 
 Run = Callable[..., dict[str, Any]]
-StateKey = tuple[str, tuple[int, ...], DType]
 
 REPEATS_BEFORE_DIRECT = 3
 """A direct call brings its own working memory, which a stream of shapes should not pay for."""
@@ -44,7 +42,11 @@ class _Fallback:
 
 
 class Runner:
-    """Apart from the session, so that a direct call can fall back on it without a cycle."""
+    """Makes a session's runs. It is apart from the session, which holds the direct call, so that
+    the direct call can fall back on it without a reference cycle.
+
+    `install` puts a direct call in place of `Session.run`, or with `None` takes it away.
+    """
 
     def __init__(
         self,
@@ -53,13 +55,14 @@ class Runner:
         install: Callable[[Run | None], None],
     ) -> None:
         self._variants: Variants | None = variants
-        self.name, self.observers, self._install = variants.model.name, observers, install
+        self.name = variants.model.name
+        self.observers = observers
+        self.states = States()
+        self._install = install
         self._timeout = variants.model.config.timeout
-        self._lock = fork_safe_lock()
-        self._states: dict[StateKey, tuple[Array, Array]] = {}
-        """The present and the initial value. A batch of another size has states of its own."""
         self._last: Entry | None = None
-        self._repeats, self._patience = 0, REPEATS_BEFORE_DIRECT
+        self._repeats = 0
+        self._repeats_needed = REPEATS_BEFORE_DIRECT
 
     @property
     def is_closed(self) -> bool:
@@ -92,7 +95,8 @@ class Runner:
             arrays = to_arrays(variants.model.inputs, arguments, variants.model.config.limits)
             entry = variants.select(arrays)
             plain = timeout is None and observers is None and into is None
-            if plain and variants is self._variants and (direct := self._count(variants, entry)):
+            may_go_direct = plain and variants is self._variants and self._count_call(entry)
+            if may_go_direct and (direct := self.go_direct(variants, entry)):
                 return direct(*arrays)
             watching = self.observers if observers is None else self._of_types(observers)
             seconds = self._timeout if timeout is None else _checked_timeout(timeout)
@@ -108,45 +112,19 @@ class Runner:
 
     def go_direct(self, variants: Variants, entry: Entry) -> Run | None:
         """Put a shorter path in place of `Session.run`, if one job covers the model."""
-        self._last, self._repeats = entry, MAX_REPEATS_BEFORE_DIRECT
-        program, config, observers = entry.variant.program, variants.model.config, self.observers
-        executable = program.sole_executable(entry.plan)
-        own_memory = config.allocators or config.tensor_manager != "arena"
-        if executable is None or entry.boxed or own_memory or config.timeout:
-            return None
-        states = self._state_arrays(entry.variant.states)
-        pinned = tuple(entry.variant.pinned.items())
-        fallback = _Fallback(self, variants)
-        lock, names = self._lock if states else None, tuple(s.name for s in variants.model.inputs)
-        call = DirectCall(entry.names, states, lock, fallback, pinned, names)
-        direct: Run | None
-        if observers:
-            direct = WatchedCall(call, self.name, program.name, entry.plan, observers)
-        else:
-            direct = executable.direct_call(call)
+        self._last = entry
+        self._repeats = MAX_REPEATS_BEFORE_DIRECT  # so that more calls with it do not ask again
+        observers = self.observers
+        direct = self._direct_call(variants, entry, observers)
 
         def is_current() -> bool:
             return self._variants is variants and self.observers is observers
 
-        if is_current():
+        if direct and is_current():
             self._install(direct)
         if not is_current():  # `configure` came in between
             self._install(None)
         return direct
-
-    def reset(self) -> None:
-        with self._lock:
-            states = list(self._states.values())
-            overwrite([present for present, _ in states], [initial for _, initial in states])
-
-    def snapshot(self) -> dict[StateKey, tuple[Array, Array]]:
-        with self._lock:
-            return {key: (now.copy(), first) for key, (now, first) in list(self._states.items())}
-
-    def restore(self, snapshot: Mapping[StateKey, tuple[Array, Array]]) -> None:
-        with self._lock:
-            for (name, *_), (present, initial) in snapshot.items():
-                np.copyto(self._state_arrays([State(name, initial)])[0], present)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """It comes back as a whole session."""
@@ -154,18 +132,39 @@ class Runner:
 
         model = self.variants.model
         parts = model.portable(), model.recipe, model.config.portable()
-        return unpickle_session, parts, self.snapshot()
+        return unpickle_session, parts, self.states.snapshot()
 
-    def _count(self, variants: Variants, entry: Entry) -> Run | None:
-        """Count a call, and give the direct one if its shape is the first or has come often."""
+    def _count_call(self, entry: Entry) -> bool:
+        """Whether its shape now deserves the direct call: it is the first, or has come often."""
         if self._last is None:
-            return self.go_direct(variants, entry)
+            return True
         self._repeats = self._repeats + 1 if entry is self._last else 1
         self._last = entry
-        if self._repeats != self._patience:
+        if self._repeats != self._repeats_needed:
+            return False
+        self._repeats_needed = min(2 * self._repeats_needed, MAX_REPEATS_BEFORE_DIRECT)
+        return True
+
+    def _direct_call(
+        self, variants: Variants, entry: Entry, observers: Sequence[IExecutionObserver]
+    ) -> Run | None:
+        program, config = entry.variant.program, variants.model.config
+        executable = program.sole_executable(entry.plan)
+        has_own_memory = config.allocators or config.tensor_manager != "arena"
+        if executable is None or entry.boxed or has_own_memory or config.timeout:
             return None
-        self._patience = min(2 * self._patience, MAX_REPEATS_BEFORE_DIRECT)
-        return self.go_direct(variants, entry)
+        states = self.states.arrays(entry.variant.states)
+        call = DirectCall(
+            output_names=entry.names,
+            states=states,
+            lock=self.states.lock if states else None,
+            fallback=_Fallback(self, variants),
+            pinned=tuple(entry.variant.pinned.items()),
+            input_names=tuple(spec.name for spec in variants.model.inputs),
+        )
+        if observers:
+            return WatchedCall(call, self.name, program.name, entry.plan, observers)
+        return executable.direct_call(call)
 
     def _of_types(self, kinds: Sequence[type[IExecutionObserver]]) -> list[IExecutionObserver]:
         if not isinstance(kinds, Collection):
@@ -185,7 +184,8 @@ class Runner:
         try:
             return self._execute(entry, arrays, into)
         except GuardFailure as failure:
-            if failure.symbols.isdisjoint(entry.values) and not failure.found_one:
+            rests_on_inputs = not failure.symbols.isdisjoint(entry.values)
+            if not (rests_on_inputs or failure.may_broadcast):
                 raise
         return self._execute(variants.specialise(arrays), arrays, into)
 
@@ -197,8 +197,8 @@ class Runner:
         if into is not None:
             buffers = output_buffers(entry.names, program.outputs, into, arrays)
         if variant.states:
-            states = self._state_arrays(variant.states)
-            with self._lock:
+            states = self.states.arrays(variant.states)
+            with self.states.lock:
                 results = program.execute([*arrays, *states], entry.values, entry.plan, buffers)
                 overwrite(states, results[len(entry.names) :])
         else:
@@ -207,13 +207,6 @@ class Runner:
         for name in entry.boxed:
             outputs[name] = outputs[name][()]
         return outputs
-
-    def _state_arrays(self, states: Sequence[State]) -> tuple[Array, ...]:
-        keys = [(state.name, state.initial.shape, state.initial.dtype) for state in states]
-        for key, state in zip(keys, states, strict=True):
-            if key not in self._states:
-                self._states.setdefault(key, (state.initial.copy(), state.initial))
-        return tuple(self._states[key][0] for key in keys)
 
 
 def _checked_timeout(timeout: object) -> float:

@@ -19,6 +19,7 @@ from nnweave.model import TensorSpec
 from nnweave.observer import IExecutionObserver, has_probes
 from nnweave.placement.explanation import Explanation
 from nnweave.session.runner import Run, Runner
+from nnweave.session.states import Snapshot
 from nnweave.session.variants import Variants
 
 if TYPE_CHECKING:
@@ -36,7 +37,8 @@ class Session:
 
     def __init__(self, variants: Variants, observers: Sequence[IExecutionObserver]) -> None:
         model = variants.model
-        self.name, self.inputs = model.name, model.inputs
+        self.name = model.name
+        self.inputs = model.inputs
         self.config: RuntimeConfig = model.config
         self.backends = tuple(backend.id for backend in model.compiler.backends)
         """In order of preference."""
@@ -100,11 +102,13 @@ class Session:
         """The arenas of the latest shapes, each beside its lower bound. Bodies have their own."""
         from nnweave.session.memory_report import report
 
-        variant = self._runner.variants.latest
-        plans = [variant.program.latest.get(s) for s in variant.program.stages] if variant else []
-        return [
-            arena for number, plan in enumerate(plans) if plan for arena in report(number, plan)
-        ]
+        if (variant := self._runner.variants.latest) is None:
+            return []
+        arenas: list[ArenaReport] = []
+        for number, stage in enumerate(variant.program.stages):
+            if plan := variant.program.latest.get(stage):
+                arenas += report(number, plan)
+        return arenas
 
     @property
     def counters(self) -> dict[str, Sequence[Counter]]:
@@ -117,8 +121,8 @@ class Session:
         return self._runner.observers
 
     def add_observer(self, observer: IExecutionObserver) -> None:
-        """One that must see tensors has the model built again. A `run` taken from the session
-        earlier, as in `f = session.run`, may not know of it."""
+        """If the observer has probes, the model is built again. A `run` taken from the session
+        earlier, as in `f = session.run`, may not know of the observer."""
         if not isinstance(observer, IExecutionObserver):
             raise ConfigError(f"an observer must be an IExecutionObserver, but is {observer!r}")
         self._observe(lambda present: tuple(dict.fromkeys((*present, observer))))
@@ -128,12 +132,12 @@ class Session:
 
     def reset(self) -> None:
         """Put the state back to what it was after loading."""
-        self._runner.reset()
+        self._runner.states.reset()
 
     def clone(self) -> Session:
         """A session that shares the compiled model and the observers, with a copy of the state."""
         twin = Session(self._runner.variants, self.observers)
-        twin._runner.restore(self._runner.snapshot())
+        twin._runner.states.restore(self._runner.states.snapshot())
         return twin
 
     def close(self) -> None:
@@ -153,8 +157,8 @@ class Session:
         """A pickle holds the model's bytes, the options and the state, but no observers."""
         return self._runner.__reduce__()
 
-    def __setstate__(self, snapshot: Any) -> None:
-        self._runner.restore(snapshot)
+    def __setstate__(self, snapshot: Snapshot) -> None:
+        self._runner.states.restore(snapshot)
 
     def __repr__(self) -> str:
         inputs, outputs = (", ".join(map(str, side)) for side in (self.inputs, self.outputs))
@@ -177,7 +181,8 @@ class Session:
         self, change: Callable[[Sequence[IExecutionObserver]], Sequence[IExecutionObserver]]
     ) -> None:
         with self._lock:
-            variants, observers = self._runner.variants, change(self.observers)
+            variants = self._runner.variants
+            observers = change(self.observers)
             if (probers := tuple(filter(has_probes, observers))) != variants.probers:
                 variants = Variants(variants.model, probers)
                 variants.load()

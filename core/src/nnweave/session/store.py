@@ -2,6 +2,9 @@
 
 Entries are pickles. They lie in the user's own cache, which holds machine code as well, and their
 key covers the model's bytes, the options, and the source of the core and of every plugin.
+
+An entry has the size of its index, the index (the companion files' digests and the parts' sizes),
+and then the parts, each aligned: the pickle, and the arrays that it keeps out of band.
 """
 
 from __future__ import annotations
@@ -21,30 +24,34 @@ from nnweave.cache import DiskCache, source_fingerprint
 from nnweave.ir import Array
 from nnweave.memory import ALIGNMENT
 from nnweave.session.compiler import Compiler
+from nnweave.session.recipe import Recipe
 from nnweave.source import ModelSource, RetainedSource
 
 LIMIT_BYTES = 4 << 30
 _SIZE_BYTES = 8
+_UNCOVERED_OPTIONS = ("custom_operators", "scheduler", "tensor_manager")
 
 
 def open_store(
-    compiler: Compiler, source: ModelSource, retained: RetainedSource, how: object
+    compiler: Compiler, source: ModelSource, retained: RetainedSource, recipe: Recipe
 ) -> ModelStore | None:
     """`None` where the outcome rests on something that no key can cover, such as users' code."""
     config = compiler.config
-    keys = [(b.id, b.backend.cache_key(b.context), b.context.options) for b in compiler.backends]
+    keys = [
+        (active.id, active.backend.cache_key(active.context), active.context.options)
+        for active in compiler.backends
+    ]
     options = config.portable()
-    if (
-        not config.cache
-        or source.path is None
-        or source.is_folder
-        or compiler.registry.packages is None
-        or options.keys() & {"custom_operators", "scheduler", "tensor_manager"}
-        or any(key is None for _, key, _ in keys)
-    ):
+    is_file = source.path is not None and not source.is_folder
+    is_covered = (
+        compiler.registry.packages is not None
+        and options.keys().isdisjoint(_UNCOVERED_OPTIONS)
+        and all(key is not None for _, key, _ in keys)
+    )
+    if not (config.cache and is_file and is_covered):
         return None
     try:
-        settings = repr(keys), config.threads, sorted(options.items()), how
+        settings = repr(keys), config.threads, sorted(options.items()), recipe
         digest = hashlib.sha256(pickle.dumps((sys.version, np.__version__, settings)))
     except (pickle.PicklingError, TypeError, AttributeError):
         return None
@@ -86,7 +93,8 @@ class ModelStore:
             return None
 
     def put(self, name: object, value: object) -> None:
-        stream, buffers = io.BytesIO(), list[pickle.PickleBuffer]()
+        stream = io.BytesIO()
+        buffers: list[pickle.PickleBuffer] = []
         try:
             _Pickler(stream, buffers, self._shared).dump(value)
         except Exception:  # it holds what cannot be stored, such as a closure
@@ -97,8 +105,9 @@ class ModelStore:
         pieces: list[bytes | memoryview] = [len(index).to_bytes(_SIZE_BYTES), index]
         end = _SIZE_BYTES + len(index)
         for part in parts:
-            pieces += [bytes(-end % ALIGNMENT), part]
-            end += -end % ALIGNMENT + len(part)
+            padding = bytes(-end % ALIGNMENT)
+            pieces += [padding, part]
+            end += len(padding) + len(part)
         self._disk.put(self._key_of(name), *pieces)
 
     def _key_of(self, name: object) -> str:
@@ -136,6 +145,7 @@ class _Pickler(pickle.Pickler):
 
 
 def _shared(position: int) -> object:
+    """Stands in a pickle for a look-up, which `_Unpickler` puts in its place."""
     raise pickle.UnpicklingError("only a model store knows the shared objects")
 
 

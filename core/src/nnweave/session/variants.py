@@ -7,10 +7,7 @@ is a build for the very sizes, which either works or names the operator that can
 
 from __future__ import annotations
 
-import gc
-import math
 from collections.abc import Sequence
-from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,21 +15,21 @@ import numpy as np
 from nnweave.backend import NEEDS_FIXED_SHAPES
 from nnweave.concurrency import BoundedCache
 from nnweave.errors import InputError, LimitError, ModelError, UnsupportedError
-from nnweave.execution.plan import Plan, check_guards
+from nnweave.execution.plan import Plan
 from nnweave.execution.step import GuardFailure
 from nnweave.importing import naming, symbolic
 from nnweave.ir import Array, Bindings
 from nnweave.ir.builder import MAX_PINNED_ELEMENTS
+from nnweave.ir.dims import nominal_size
 from nnweave.model import ANY_RANK
 from nnweave.observer import IExecutionObserver
 from nnweave.session.arguments import holds_object
 from nnweave.session.loaded import LoadedModel
-from nnweave.session.outcomes import Needs, Outcome, Unfit, Variant
+from nnweave.session.outcomes import Needs, Outcomes, Request, Variant
 from nnweave.session.patterns import Pattern, Shapes, is_fixed, match, samples, widen, with_ones
 
 MAX_VARIANTS = 16
 MAX_ENTRIES = 256
-COLLECT_ABOVE_BYTES = 8 << 20
 
 
 class Entry(NamedTuple):
@@ -40,13 +37,18 @@ class Entry(NamedTuple):
 
     variant: Variant
     values: dict[str, int]
+    """Of the pattern's symbols."""
     plan: Plan
+    """Of the first stage."""
     names: tuple[str, ...]
+    """Of the outputs."""
     boxed: tuple[str, ...]
     """The outputs that are Python objects."""
 
 
 class Variants:
+    """The builds of a model with the probes of these observers. Clones of a session share it."""
+
     def __init__(self, model: LoadedModel, probers: Sequence[IExecutionObserver]) -> None:
         self.model, self.probers = model, probers
         self._declared: Pattern = tuple(symbolic(spec.shape) for spec in model.inputs)
@@ -54,7 +56,7 @@ class Variants:
         self._pins: tuple[int, ...] = ()
         """The inputs whose values decide the form of the graph."""
         self._entries: BoundedCache[tuple[Any, ...], Entry] = BoundedCache(MAX_ENTRIES)
-        self._built: BoundedCache[object, Outcome] = BoundedCache(MAX_VARIANTS, self._entries.clear)
+        self._outcomes = Outcomes(model, probers, MAX_VARIANTS, on_evict=self._entries.clear)
         self.latest: Variant | None = None
         self.as_declared: Variant | None = None
 
@@ -66,7 +68,7 @@ class Variants:
             if any(spec.shape == ANY_RANK for spec in self.model.inputs):
                 return None
             try:
-                variant = self.as_declared or self._variant(self._declared, None, None)
+                variant = self.as_declared or self._variant(self._declared, None, {})
             except LimitError:
                 raise
             except ModelError:
@@ -77,9 +79,8 @@ class Variants:
             self.as_declared = variant
             if not (variant and is_fixed(self._declared)) or self._pins:
                 return None
-            return self._entries.get(self._declared) or self._entries.put(
-                self._declared, self._entry(variant, {})
-            )
+            entry = self._entries.get(self._declared) or self._entry(variant, {})
+            return self._entries.put(self._declared, entry)
 
     def representative(self) -> Variant | None:
         """The latest variant, or else one for made-up inputs."""
@@ -89,12 +90,12 @@ class Variants:
         return self.latest
 
     def select(self, arrays: Sequence[Array]) -> Entry:
-        key = self._key(arrays)
-        return self._entries.get(key) or self._resolve(arrays, general=True)
+        """The entry for a call. Only shapes or pinned values that are new take a lock."""
+        return self._entries.get(self._key(arrays)) or self._resolve(arrays, specialised=False)
 
     def specialise(self, arrays: Sequence[Array]) -> Entry:
         """For a call that broke a guard part way: a build that assumes as little as can be."""
-        return self._resolve(arrays, general=False)
+        return self._resolve(arrays, specialised=True)
 
     def _key(self, arrays: Sequence[Array]) -> tuple[Any, ...]:
         key: list[Any] = [array.shape for array in arrays]
@@ -102,33 +103,40 @@ class Variants:
             key.append(arrays[position].tobytes() if _can_pin(arrays[position]) else None)
         return tuple(key)
 
-    def _resolve(self, arrays: Sequence[Array], general: bool) -> Entry:
+    def _resolve(self, arrays: Sequence[Array], specialised: bool) -> Entry:
+        shapes = tuple(array.shape for array in arrays)
         with self.model.building, naming(self.model.name):
-            entry = self._find(tuple(array.shape for array in arrays), arrays, general)
+            if specialised:
+                entry = self._fixed_entry(shapes, arrays, stretch=True)
+            else:
+                entry = self._find(shapes, arrays)
             return self._entries.put(self._key(arrays), entry)
 
-    def _find(self, shapes: Shapes, arrays: Sequence[Array], general: bool) -> Entry:
+    def _find(self, shapes: Shapes, arrays: Sequence[Array]) -> Entry:
         self._check_ranks(shapes)
+        entry = None if shapes == self._declared else self._symbolic_entry(shapes, arrays)
+        return entry or self._fixed_entry(shapes, arrays, stretch=False)
+
+    def _symbolic_entry(self, shapes: Shapes, arrays: Sequence[Array]) -> Entry | None:
         wide = widen(self._wide, shapes)
-        as_declared = is_fixed(self._declared) and shapes == self._declared
-        patterns = [self._declared, wide, with_ones(wide, shapes)]
-        for pattern in dict.fromkeys(patterns if general and not as_declared else []):
+        for pattern in dict.fromkeys([self._declared, wide, with_ones(wide, shapes)]):
             if is_fixed(pattern) or (values := match(pattern, shapes)) is None:
                 continue
             try:
-                variant = self._variant(pattern, arrays, values)
-                if variant and not self._suits_any_size(variant):
-                    break
-                if variant:
-                    entry = self._entry(variant, values)
-                    if pattern is not self._declared and all(map(all, shapes)):
-                        self._wide = wide
-                    return entry
+                if (variant := self._variant(pattern, arrays, values)) is None:
+                    continue
+                if not self._suits_any_size(variant):
+                    return None
+                entry = self._entry(variant, values)
             except LimitError:
                 raise
             except (GuardFailure, ModelError):
                 continue
-        return self._fixed_entry(shapes, arrays, stretch=not general)
+            is_empty = any(0 in shape for shape in shapes)
+            if pattern is not self._declared and not is_empty:
+                self._wide = wide
+            return entry
+        return None
 
     def _fixed_entry(self, shapes: Shapes, arrays: Sequence[Array], stretch: bool) -> Entry:
         try:
@@ -147,13 +155,12 @@ class Variants:
     def _check_ranks(self, shapes: Shapes) -> None:
         for spec, shape in zip(self.model.inputs, shapes, strict=True):
             if len(shape) != len(spec.shape) and spec.shape != ANY_RANK:
-                hint = (
-                    "; add a batch axis with x[None]" if len(shape) == len(spec.shape) - 1 else ""
-                )
+                lacks_batch = len(shape) == len(spec.shape) - 1
+                hint = "; add a batch axis with x[None]" if lacks_batch else ""
                 raise InputError(f"expected the input {spec}, but got {list(shape)}{hint}")
 
     def _suits_any_size(self, variant: Variant) -> bool:
-        """Otherwise a build for the very sizes would be placed better."""
+        """False where a build for the very sizes would be placed better."""
         by_cost = self.model.config.scheduler == "cost"
         return not by_cost and NEEDS_FIXED_SHAPES not in variant.record.reasons
 
@@ -165,10 +172,9 @@ class Variants:
         return Entry(variant, values, plan, names, boxed)
 
     def _sample(self) -> bool:
-        limits = self.model.config.limits
+        """Build for made-up inputs, and say whether any fitted."""
         for shapes in samples(self._declared):
-            sizes = (math.prod(size or 1 for size in shape) for shape in shapes)
-            if max(sizes, default=0) > limits.tensor_bytes:
+            if any(nominal_size(shape) > self.model.config.limits.tensor_bytes for shape in shapes):
                 continue
             for fill in (1, 0):
                 arrays = [
@@ -176,10 +182,10 @@ class Variants:
                     for spec, shape in zip(self.model.inputs, shapes, strict=True)
                 ]
                 try:
-                    self._find(shapes, arrays, general=True)
+                    self._find(shapes, arrays)
                     return True
                 except (InputError, LimitError, GuardFailure):
-                    if not self._pins:
+                    if not self._pins:  # only pinned values could fare otherwise
                         break
         return False
 
@@ -187,13 +193,13 @@ class Variants:
         self,
         pattern: Pattern,
         arrays: Sequence[Array] | None,
-        values: dict[str, int] | None,
+        values: dict[str, int],
         stretch: bool = False,
     ) -> Variant | None:
         """`None` if the model cannot be built without sizes or values that are not given."""
-        while not (self._pins and arrays is None):
-            pinned = {i: np.array(arrays[i]) for i in self._pins if arrays and _can_pin(arrays[i])}
-            match self._outcome(pattern, pinned, Bindings(values), stretch):
+        while arrays is not None or not self._pins:
+            request = Request(pattern, self._pinned(arrays) if arrays else {}, stretch)
+            match self._outcomes.get(request, Bindings(values)):
                 case Variant() as variant:
                     self.latest = variant
                     return variant
@@ -206,43 +212,8 @@ class Variants:
                     break
         return None
 
-    def _outcome(
-        self, pattern: Pattern, pinned: dict[int, Array], sizes: Bindings, stretch: bool
-    ) -> Outcome:
-        key = (
-            pattern,
-            stretch,
-            tuple((i, array.shape, array.tobytes()) for i, array in pinned.items()),
-        )
-        store = None if self.probers else self.model.store
-        outcome = self._built.get(key) or (store.get(key) if store else None)
-        if isinstance(outcome, Unfit):
-            check_guards(outcome.guards, sizes)
-        elif outcome:
-            return self._built.put(key, outcome)
-        try:
-            outcome = self._built.put(key, self._build(pattern, pinned, sizes, stretch))
-        except ModelError:
-            if not is_fixed(pattern):
-                self._built.put(key, Needs())
-            raise
-        if store and not (isinstance(outcome, Variant) and outcome.record.has_faults):
-            store.put(key, outcome)
-        return outcome
-
-    def _build(
-        self, pattern: Pattern, pinned: dict[int, Array], sizes: Bindings, stretch: bool
-    ) -> Outcome:
-        from nnweave.session.building import build
-
-        model, progress = self.model, self.model.config.progress
-        with progress(f"preparing {model.name}") if progress else nullcontext():
-            outcome, weights = build(model, self.probers, pattern, pinned, sizes, stretch)
-        model.retain_files()
-        if weights > COLLECT_ABOVE_BYTES:
-            model.forget()
-            gc.collect()  # graphs are cyclic, so nothing else frees the original weights
-        return outcome
+    def _pinned(self, arrays: Sequence[Array]) -> dict[int, Array]:
+        return {at: np.array(arrays[at]) for at in self._pins if _can_pin(arrays[at])}
 
 
 def _can_pin(array: Array) -> bool:

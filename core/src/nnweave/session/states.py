@@ -1,0 +1,45 @@
+"""The tensors that last from one run of a session to the next."""
+
+from collections.abc import Mapping, Sequence
+from typing import TypeAlias
+
+import numpy as np
+
+from nnweave.concurrency import fork_safe_lock, overwrite
+from nnweave.ir import Array, DType, State
+
+_Key: TypeAlias = tuple[str, tuple[int, ...], DType]
+"""Has the shape, so that a batch of another size gets states of its own."""
+Snapshot: TypeAlias = Mapping[_Key, tuple[Array, Array]]
+"""The present and the initial value of each state."""
+
+
+class States:
+    def __init__(self) -> None:
+        self.lock = fork_safe_lock()
+        """Held while the arrays are read or written."""
+        self._values: dict[_Key, tuple[Array, Array]] = {}
+
+    def arrays(self, states: Sequence[State]) -> tuple[Array, ...]:
+        """The present values. Each stays one array for good, as direct calls keep its address."""
+        keys = [(state.name, state.initial.shape, state.initial.dtype) for state in states]
+        for key, state in zip(keys, states, strict=True):
+            if key not in self._values:  # another thread may be adding it too
+                self._values.setdefault(key, (state.initial.copy(), state.initial))
+        return tuple(self._values[key][0] for key in keys)
+
+    def reset(self) -> None:
+        with self.lock:
+            values = list(self._values.values())
+            overwrite([present for present, _ in values], [initial for _, initial in values])
+
+    def snapshot(self) -> Snapshot:
+        with self.lock:
+            entries = list(self._values.items())
+            return {key: (present.copy(), initial) for key, (present, initial) in entries}
+
+    def restore(self, snapshot: Snapshot) -> None:
+        with self.lock:
+            for (name, _, _), (present, initial) in snapshot.items():
+                (array,) = self.arrays([State(name, initial)])
+                np.copyto(array, present)
