@@ -13,6 +13,7 @@ from nnweave.compose.arithmetic import (
 )
 from nnweave.compose.blocks import depth_to_space, space_to_depth
 from nnweave.compose.control import if_, scan, while_
+from nnweave.compose.positions import along, indices_along, pad_with, reverse_sequence
 from nnweave.compose.recurrent import Activation, Gates, activation, gru, lstm, rnn
 from nnweave.compose.shapes import (
     axis_index,
@@ -48,6 +49,7 @@ __all__ = [
     "Gates",
     "Window",
     "activation",
+    "along",
     "apply",
     "average_pool",
     "axis_index",
@@ -66,6 +68,7 @@ __all__ = [
     "fully_connected",
     "gru",
     "if_",
+    "indices_along",
     "lstm",
     "matmul",
     "max_pool",
@@ -74,9 +77,11 @@ __all__ = [
     "normalize",
     "one_hot",
     "pad",
+    "pad_with",
     "reduce",
     "reshape",
     "reshape_to",
+    "reverse_sequence",
     "rnn",
     "scalar",
     "scan",
