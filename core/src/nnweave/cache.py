@@ -62,7 +62,8 @@ class DiskCache:
         with suppress(OSError):  # read-only or full
             write_atomically(self._folder / name, _header(name, *pieces), *pieces, mode=0o644)
         # Listing the folder is slow, so writers take turns by lot, in proportion to what they add.
-        if int(name[:8], 16) / 2**32 * self._limit < _SWEEPS_PER_FILL * (size + _DISK_BLOCK):
+        lot = int(name[:8], 16) / 2**32
+        if lot < _SWEEPS_PER_FILL * (size + _DISK_BLOCK) / self._limit:
             _sweep(self._folder, self._limit)
 
 
@@ -75,7 +76,8 @@ def _is_trusted(folder: Path) -> bool:
             status = level.stat()
         except OSError:
             return False
-        if not (_is_private(status) if level in (folder, folder.parent) else _is_firm(status)):
+        is_safe = _is_private if level in (folder, folder.parent) else _keeps_its_children
+        if not is_safe(status):
             warnings.warn(
                 f"{level}: other users can write to this folder, so nothing is cached; "
                 "make it yours alone (chmod go-w) or set NNWEAVE_CACHE_DIR",
@@ -90,7 +92,7 @@ def _is_private(status: os.stat_result) -> bool:
     return is_ours and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
 
 
-def _is_firm(status: os.stat_result) -> bool:
+def _keeps_its_children(status: os.stat_result) -> bool:
     """For a folder further up, which may be sticky as /tmp is, or open to the user's own group."""
     others = stat.S_IWOTH | (0 if status.st_gid == os.getegid() else stat.S_IWGRP)
     return bool(status.st_mode & stat.S_ISVTX) or not status.st_mode & others

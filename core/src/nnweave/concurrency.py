@@ -19,7 +19,7 @@ _K = TypeVar("_K")
 _V = TypeVar("_V")
 
 _IMPORT_PATIENCE_SECONDS = 20
-"""The awaited import may itself be waiting for one that the forking thread is in."""
+"""A fork waits no longer for an import, which may itself be waiting for the forking thread."""
 
 _locks: weakref.WeakSet[threading.Lock] = weakref.WeakSet()
 
@@ -32,15 +32,16 @@ def fork_safe_lock() -> threading.Lock:
 
 
 def _free_locks() -> None:
-    """`locked` would miss a lock that a waiting thread has won, but not yet marked as held."""
+    """Reset every lock: `locked` is false of one that a waiting thread has only just won."""
     for lock in _locks:
         lock._at_fork_reinit()  # type: ignore[attr-defined]
 
 
 def _finish_imports() -> None:
-    """A child would wait for ever on a module that another thread was importing for nnweave.
+    """Before a fork, wait until no other thread is importing a module for nnweave.
 
-    No import can start while this holds the interpreter's import lock.
+    The child would wait for ever on that module. This returns with the interpreter's import lock
+    held, so that no import can start before the fork.
     """
     deadline = time.monotonic() + _IMPORT_PATIENCE_SECONDS
     _imp.acquire_lock()
@@ -54,6 +55,7 @@ def _finish_imports() -> None:
 
 
 def _imports_for_nnweave(frame: FrameType | None) -> bool:
+    """Whether the stack has an import that code of nnweave or its plugins has led to."""
     is_importing = False
     while frame:
         if is_importing and str(frame.f_globals.get("__name__")).startswith("nnweave"):

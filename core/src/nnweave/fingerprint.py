@@ -27,6 +27,7 @@ def source_fingerprint(location: str) -> str:
 
 @lru_cache
 def _fingerprint(location: str, modules_imported: int) -> str:
+    """`modules_imported` is only part of the key, so that each new import has it look again."""
     try:
         on_disk = _digest(location)
         changes = [os.stat(file).st_ctime_ns for file in _imported_files(location)]  # noqa: PTH116

@@ -36,7 +36,7 @@ class GraphModel(IModel):
         graph, count = self._graph, len(self.outputs)
         before = zip(graph.states, graph.inputs[len(inputs) :], strict=True)
         states = [b.state(state.name, state.initial, value.quant) for state, value in before]
-        results = _Replay(graph, inputs).copy(b, graph, [*inputs, *states], 0)
+        results = _Replay(graph, inputs).copy(b, graph, [*inputs, *states], number=0)
         for state, value in zip(graph.states, results[count:], strict=True):
             b.update_state(state.name, value)
         return {spec.name: value for spec, value in zip(self.outputs, results, strict=False)}
@@ -67,6 +67,7 @@ class _Replay:
                     self._dims.setdefault(before.name, after)
 
     def copy(self, b: Builder, graph: Graph, inputs: Sequence[Value], number: int) -> list[Value]:
+        """`number` is the subgraph's, for the origins of nodes that have none."""
         copies = dict(zip(graph.inputs, inputs, strict=True))
 
         def find(value: Value) -> Value:
@@ -75,16 +76,16 @@ class _Replay:
         for position, node in enumerate(graph.nodes):
             origins = node.origins or (Origin(position, node.op.kind, subgraph=number),)
             with b.source(*origins):
-                op = replace(
-                    node.op, **{k: self._attribute(b, v) for k, v in node.op.attributes.items()}
-                )
+                attributes = node.op.attributes.items()
+                op = replace(node.op, **{name: self._attribute(b, old) for name, old in attributes})
                 results = b.add_all(op, *map(find, node.inputs))
                 for old, new in zip(node.outputs, results, strict=True):
                     copies[old] = new
                     for label in old.labels:
                         b.label(new, label.name)
         for guard, origin in graph.guards.items():
-            with b.source(*[origin] if origin else []):
+            origins = (origin,) if origin else ()
+            with b.source(*origins):
                 demand = require_equal if guard.exact else require_at_least
                 left, right, shapes = self._attribute(b, (guard.left, guard.right, guard.shapes))
                 demand(left, right, guard.subject, *shapes)

@@ -146,7 +146,7 @@ class Registry:
             accepted[kind] = tuple(key for key in items if key not in self.offers[kind])
             self.offers[kind].update({key: items[key] for key in accepted[kind]})
         if repeated:
-            return PluginStatus(name, "", "duplicate", "; ".join(repeated), accepted)
+            return PluginStatus(name, state="duplicate", cause="; ".join(repeated), offers=accepted)
         return PluginStatus(name, offers=accepted)
 
 

@@ -45,6 +45,7 @@ class ModelSource:
     companions: dict[str, bytes] = field(default_factory=dict, repr=False)
     """The files that `read` has given so far."""
     stamps: dict[str | None, _Stamp] = field(default_factory=dict, repr=False)
+    """By companion, and under `None` for the file itself."""
 
     def read(self, relative: str) -> bytes:
         """Another file of the model, inside its folder."""
@@ -113,7 +114,8 @@ class RetainedSource:
     def read(self, companion: str) -> bytes:
         if companion in self.companions:
             return bytes(self.companions[companion])
-        data = (reader := replace(self._shell, companions={}, stamps={})).read(companion)
+        reader = replace(self._shell, companions={}, stamps={})
+        data = reader.read(companion)
         self.keep_companions(reader)
         return data
 
@@ -153,7 +155,7 @@ def _read(path: Path, name: str) -> tuple[bytes, _Stamp]:
 
 
 def _not_empty(source: ModelSource) -> ModelSource:
-    """A companion may be empty, as the data of an empty tensor is."""
+    """For the model itself. A companion may be empty, as the data of an empty tensor is."""
     if not source.data:
         raise ModelError(f"{source.name}: expected a model, but the file is empty")
     return source

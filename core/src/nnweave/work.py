@@ -19,7 +19,8 @@ class Work:
 
     @staticmethod
     def of(node: Node) -> "Work":
-        inputs, outputs = (tuple(v.type for v in side) for side in (node.inputs, node.outputs))
+        inputs = tuple(value.type for value in node.inputs)
+        outputs = tuple(value.type for value in node.outputs)
         operations = (factors,) if (factors := node.flops) else tuple(y.shape for y in outputs)
         return Work(node.op.kind, node.origins, inputs, outputs, operations)
 

@@ -56,9 +56,8 @@ def scan(
         return list(last), [unsqueeze(b, row, [0]) for row in rows]
     inner = b.subgraph("scan")
     before = [inner.input(x.type) for x in carried]
-    after, rows = body(
-        inner, before, [inner.input(x.type.with_shape(x.shape[1:])) for x in scanned]
-    )
+    scanned_rows = [inner.input(x.type.with_shape(x.shape[1:])) for x in scanned]
+    after, rows = body(inner, before, scanned_rows)
     require(len(after) == len(before), f"{len(before)} tensors are carried, not {len(after)}")
     graph = inner.finish([*after, *rows])
     if not keeps_sizes(graph):
@@ -75,7 +74,8 @@ def _scan_as_loop(
         for x in scanned:
             require_equal(x.shape[0], steps, "the number of rows of {}", x.shape)
     flipped = [0] if reverse else []
-    scanned, start, end = [flip(b, x, flipped) for x in scanned], b.from_dims(0), b.from_dims(steps)
+    scanned = [flip(b, x, flipped) for x in scanned]
+    start, end = b.from_dims(0), b.from_dims(steps)
 
     def turn(b: Builder, values: list[Value]) -> tuple[Value, Values, Values]:
         index, *before = values
@@ -118,34 +118,37 @@ def while_(
     """
     types = [x.type for x in carried]
     free: list[Expr] = []
-    while True:
+    while True:  # trace again with wider types, until the body keeps them
         inner = b.subgraph("while")
         before = [inner.input(type_) for type_ in types]
         again, after, rows = body(inner, list(before))
-        settled, types = types, _covering(types, after, free, "the iterations")
+        widened = _covering(types, after, free, "the iterations")
         moving = [position for position, x in enumerate(after) if x is not before[position]]
         if len(moving) < len(carried):
             return _without_invariants(b, condition, body, carried, moving)
-        if types == settled:
+        if widened == types:
             break
-    starts = None if condition.data is None else bool(condition.data.all())
-    if starts is False and not rows:
+        types = widened
+    is_known = condition.data is not None
+    surely_starts = condition.data is not None and condition.data.all()
+    if is_known and not surely_starts and not rows:
         return list(carried), []
     graph = inner.finish([again, *after, *rows])
     updates = dict(zip(after, zip(before, carried, strict=True), strict=True))
-    if starts and (trips := count_trips(graph.outputs[0], updates)):
+    if surely_starts and (trips := count_trips(graph.outputs[0], updates)):
         is_steady = not free and not any(node.op.binds for node in graph.nodes) and trips != 1
         # Loops within loops multiply their turns, so the outer one stays open to interruption.
         if is_steady and not any(node.subgraphs for node in graph.nodes):
             graph.set_outputs(graph.outputs[1:])
             graph.prune()
-            results = b.add_all(ops.Scan(graph, trips, len(carried), 0), *carried, *inner.captured)
+            op = ops.Scan(graph, trips, carried=len(carried), scanned=0)
+            results = b.add_all(op, *carried, *inner.captured)
             return _carried_and_stacked(results, carried)
         if not is_steady and isinstance(trips, int) and _can_unroll(graph, trips):
             return _unrolled(b, body, carried, trips)
     types += _stacked_types(graph, rows, free)
-    op = ops.While(graph, len(rows), results=tuple(types), free=tuple(free))
-    return _carried_and_stacked(b.add_all(op, condition, *carried, *inner.captured), carried)
+    loop = ops.While(graph, len(rows), results=tuple(types), free=tuple(free))
+    return _carried_and_stacked(b.add_all(loop, condition, *carried, *inner.captured), carried)
 
 
 def _without_invariants(
@@ -192,7 +195,8 @@ def _covering(
 ) -> list[TensorType]:
     """`types`, with a new symbol in `free` for each size that `values` may not share."""
     require(len(types) == len(values), f"{subject} give {len(types)} and {len(values)} tensors")
-    covering, already = [], set(free)
+    covering = []
+    already = set(free)
     for type_, value in zip(types, values, strict=True):
         if (type_.dtype, type_.rank) != (value.dtype, value.rank):
             raise UnsupportedError(
@@ -209,9 +213,8 @@ def _stacked_types(body: Graph, rows: Values, free: list[Expr]) -> list[TensorTy
         return []
     local = symbols_of([*free, *(dim for node in body.nodes for dim in node.op.binds)])
     count = _new_free(free)
-    return [
-        row.type.with_shape(
-            [count, *(_new_free(free) if symbols_of([dim]) & local else dim for dim in row.shape)]
-        )
-        for row in rows
-    ]
+    types = []
+    for row in rows:
+        shape = [_new_free(free) if symbols_of([dim]) & local else dim for dim in row.shape]
+        types.append(row.type.with_shape([count, *shape]))
+    return types

@@ -33,7 +33,8 @@ def _trips_allowed(test: Value, starts: Mapping[Value, tuple[Value, Value]]) -> 
         return None
     if isinstance(limit, int) and limit + step > MAX_EXTENT:
         return None  # the counter could wrap around
-    return maximum(ceil_div(limit + isinstance(test.op, ops.LessEqual) - start, step), 1)
+    end = limit + 1 if isinstance(test.op, ops.LessEqual) else limit
+    return maximum(ceil_div(end - start, step), 1)
 
 
 def count_trips(again: Value, starts: Mapping[Value, tuple[Value, Value]]) -> Dim | None:
@@ -44,7 +45,8 @@ def count_trips(again: Value, starts: Mapping[Value, tuple[Value, Value]]) -> Di
         if isinstance(test.op, ops.And | ops.Reshape):
             tests += [operand for operand in test.operands if operand not in tests]
         elif test.data is not None:
-            counts += [] if test.data.all() else [1]
+            if not test.data.all():
+                counts.append(1)
         elif (allowed := _trips_allowed(test, starts)) is None:
             return None
         else:

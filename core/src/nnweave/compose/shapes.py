@@ -1,7 +1,6 @@
 """Changes of shape and layout."""
 
 from collections.abc import Iterable, Sequence
-from itertools import repeat
 
 from nnweave import ops
 from nnweave.compose.stretching import common_size, stretch
@@ -41,20 +40,25 @@ def marks_unknown(b: Builder, dims: Sequence[Dim]) -> list[Dim]:
     return marks
 
 
+def fill_unknown(dims: Sequence[Dim], marks: Sequence[Dim], size: Dim) -> list[Dim]:
+    """`dims` with `size` in place of the one that `marks_unknown` has marked."""
+    return [if_negative(mark, size, dim) for mark, dim in zip(marks, dims, strict=True)]
+
+
 def reshape(b: Builder, x: Value, shape: Iterable[Dim], zero_copies: bool = False) -> Value:
     """One size may be -1. With `zero_copies`, a 0 stands for the input's size on that axis."""
     dims = list(map(as_dim, shape))
     marks = marks_unknown(b, dims)
     with b.guarding():
-        for axis, (dim, old) in enumerate(zip(dims, x.shape if zero_copies else (), strict=False)):
-            if dim != old and not presume_at_least(dim, 1, "a reshaped size"):
+        for axis, (dim, old) in enumerate(zip(dims, x.shape, strict=False)):
+            if zero_copies and dim != old and not presume_at_least(dim, 1, "a reshaped size"):
                 dims[axis] = if_equal(dim, 0, old, dim)
     if any(mark != 0 for mark in marks):
         # Beside a size of 0 any would do; leaving the zeros out keeps the rows of an empty batch.
-        given = list(map(if_negative, marks, repeat(1), dims))
+        given = fill_unknown(dims, marks, 1)
         size = product(filter(None, x.shape)) if 0 in given else x.type.size
         unknown = size // product(filter(None, given))
-        dims = list(map(if_negative, marks, repeat(unknown), dims))
+        dims = fill_unknown(dims, marks, unknown)
     return reshape_to(b, x, dims)
 
 

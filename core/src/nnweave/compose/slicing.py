@@ -4,7 +4,14 @@ import itertools
 from collections.abc import Iterable, Mapping, Sequence
 
 from nnweave import ops
-from nnweave.compose.shapes import as_dim, axis_index, marks_unknown, reshape_to, unsqueeze
+from nnweave.compose.shapes import (
+    as_dim,
+    axis_index,
+    fill_unknown,
+    marks_unknown,
+    reshape_to,
+    unsqueeze,
+)
 from nnweave.ir import (
     Builder,
     Dim,
@@ -121,8 +128,8 @@ def split(b: Builder, x: Value, axis: int, sizes: int | Sequence[Dim]) -> list[V
     else:
         dims = list(map(as_dim, sizes))
         marks = marks_unknown(b, dims)
-        rest = whole - total(map(if_negative, marks, itertools.repeat(0), dims))
-        dims = list(map(if_negative, marks, itertools.repeat(rest), dims))
+        rest = whole - total(fill_unknown(dims, marks, 0))
+        dims = fill_unknown(dims, marks, rest)
     with b.guarding():
         require_equal(whole, total(dims), f"to be split into {{}}, axis {axis}", tuple(dims))
     starts = itertools.accumulate(dims, initial=0)

@@ -43,7 +43,7 @@ def _check(x: Value, window: Window, taps: Sequence[Dim]) -> None:
 
 
 def _pair(entries: Sequence[Any], height: Any) -> Any:
-    """A signal is an image of height 1."""
+    """The entries for height and width. A signal has only a width, and gets `height` before it."""
     return (height, *entries)[-2:]
 
 

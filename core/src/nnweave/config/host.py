@@ -2,6 +2,7 @@
 
 import math
 import os
+from collections.abc import Iterator
 from pathlib import Path
 
 _CGROUPS = Path("/sys/fs/cgroup")
@@ -21,12 +22,20 @@ def absolute(path: str | Path) -> Path:
 def usable_cores(cgroups: Path = _CGROUPS, membership: Path = Path("/proc/self/cgroup")) -> int:
     """What the affinity mask and the cgroup quotas allow."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    own = [word.removeprefix("0::/") for word in _words(membership) if word.startswith("0::/")]
-    groups = [group for name in own or [""] for group in (Path(name), *Path(name).parents)]
-    quotas = [_words(cgroups / group / "cpu.max") for group in groups]
-    quotas.append([w for n in ("quota", "period") for w in _words(cgroups / f"cpu/cpu.cfs_{n}_us")])
-    allowed = [math.ceil(int(q[0]) / int(q[1])) for q in quotas if len(q) == 2 and q[0].isdigit()]
-    return max(1, min([cores or 1, *allowed]))
+    return max(1, min([cores or 1, *_quotas(cgroups, membership)]))
+
+
+def _quotas(cgroups: Path, membership: Path) -> Iterator[int]:
+    """In cores, from each enclosing cgroup of version 2 and from version 1."""
+    own = (word.removeprefix("0::/") for word in _words(membership) if word.startswith("0::/"))
+    group = Path(next(own, ""))
+    limits = [_words(cgroups / level / "cpu.max") for level in (group, *group.parents)]
+    version_1 = cgroups / "cpu"
+    limits.append(_words(version_1 / "cpu.cfs_quota_us") + _words(version_1 / "cpu.cfs_period_us"))
+    for limit in limits:
+        match limit:
+            case [quota, period] if quota.isdigit():  # "max" and "-1" mean none
+                yield math.ceil(int(quota) / int(period))
 
 
 def _words(path: Path) -> list[str]:

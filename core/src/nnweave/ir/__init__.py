@@ -3,9 +3,10 @@
 from nnweave.ir.builder import Builder, NeedsSpecialization
 from nnweave.ir.dims import Bindings, Dim, Expr, Shape, fresh_symbol, symbol
 from nnweave.ir.folding import Evaluator
-from nnweave.ir.graph import Graph, Label, Node, Origin, State, Value
+from nnweave.ir.graph import Graph, Node, State, Value
 from nnweave.ir.guards import Guard, require, require_at_least, require_equal
 from nnweave.ir.operator import Operator, operator
+from nnweave.ir.origins import Label, Origin
 from nnweave.ir.rewrite import Rule, apply_rules, rewrite
 from nnweave.ir.types import Array, DType, Quantization, TensorType
 from nnweave.ir.verify import verify

@@ -14,17 +14,18 @@ from numpy.typing import ArrayLike, DTypeLike
 from nnweave.errors import ModelError, UnsupportedError
 from nnweave.ir.dims import Dim, Expr, Shape, fresh_symbol, is_fresh
 from nnweave.ir.folding import Evaluator, Folder
-from nnweave.ir.graph import Graph, Label, Node, Origin, State, Value
+from nnweave.ir.graph import Graph, Node, State, Value
 from nnweave.ir.guards import recording, require
 from nnweave.ir.operator import Operator
+from nnweave.ir.origins import Label, Origin
 from nnweave.ir.types import Array, Quantization, TensorType, int64
 from nnweave.ir.verify import check_type, infer
 
 MAX_PINNED_ELEMENTS = 16
 MAX_SIZES = 16_384
-"""In one tensor. Splits have the most, with one for each part."""
+"""The most sizes in one tensor. Splits have the most, with one for each part."""
 MAX_READ_SIZES = 256
-"""If data decides them. Each part of a split then starts at a sum of all before it."""
+"""The same if data decides them, as each part of a split then starts at a sum of all before it."""
 
 
 class NeedsSpecialization(Exception):
@@ -58,6 +59,7 @@ class Builder:
         self._from_data: set[tuple[Value, bool]] = set()
         """What `try_known` has found to depend on data, with its argument `floats`."""
         self._read_from: dict[str, tuple[Builder, Value]] = parent._read_from if parent else {}
+        """For each symbol that `dims` has made, the tensor that it is read from."""
 
     @contextmanager
     def source(self, *origins: Origin) -> Iterator[None]:
@@ -167,7 +169,8 @@ class Builder:
             raise NeedsSpecialization(sizes=True)
         if (known := known_dims(value, MAX_SIZES)) is not None:
             return tuple(known.flat)
-        if count > (most := MAX_READ_SIZES if value.data is None else MAX_SIZES):
+        most = MAX_READ_SIZES if value.data is None else MAX_SIZES
+        if count > most:
             raise UnsupportedError(f"{value} must hold at most {most:,} sizes")
         limits = np.iinfo(value.dtype)
         symbols = tuple(fresh_symbol(limits.min, limits.max) for _ in range(count))
@@ -184,30 +187,12 @@ class Builder:
         """
         if value.data is not None:
             return value.data
-        inputs, sizes = set(), False
-        readers: dict[Value, Value | None] = {}
-        pending: list[tuple[Builder, Value, Value | None]] = [(self, value, None)]
-        while pending:
-            scope, current, reader = pending.pop()
-            if current.data is not None or current in readers:
-                continue
-            readers[current] = reader
-            while scope._parent and current not in scope._locals:
-                scope = scope._parent
-            sizes |= bool(current.producer and current.producer.symbols)
-            if not scope._parent and _can_pin(current, floats) and current in scope.graph.inputs:
-                inputs.add(scope.graph.inputs.index(current))
-            elif (current, floats) in self._from_data or (found := scope._sources(current)) is None:
-                path: Value | None = current
-                while path:
-                    self._from_data.add((path, floats))
-                    path = readers[path]
-                return None
-            else:
-                pending += [(owner, source, current) for owner, source in found]
-        sizes &= any(not value.type.is_static for value in self._root.graph.inputs)
-        if inputs or sizes:
-            raise NeedsSpecialization(frozenset(inputs), sizes)
+        if (deciders := self._deciders(value, floats)) is None:
+            return None
+        inputs, uses_sizes = deciders
+        needs_sizes = uses_sizes and not all(x.type.is_static for x in self._root.graph.inputs)
+        if inputs or needs_sizes:
+            raise NeedsSpecialization(inputs, needs_sizes)
         return None
 
     def known(self, value: Value, subject: str, floats: bool = False) -> Array:
@@ -256,25 +241,56 @@ class Builder:
         return list(self._captures)
 
     def finish(self, outputs: Iterable[Value]) -> Graph:
-        graph, outputs = self.graph, [self.capture(value) for value in outputs]
+        graph = self.graph
+        outputs = [self.capture(value) for value in outputs]
         graph.states = [state for state, _ in self._states.values()]
         graph.inputs += [*self._captures.values(), *(value for _, value in self._states.values())]
         graph.set_outputs([*outputs, *self._updates.values()])
         graph.prune()
         return graph
 
+    def _deciders(self, value: Value, floats: bool) -> tuple[frozenset[int], bool] | None:
+        """The positions of the small inputs that decide a value, and whether free sizes have a
+        share in it. `None` if other data does."""
+        inputs: set[int] = set()
+        uses_sizes = False
+        reached_from: dict[Value, Value | None] = {}
+        pending: list[tuple[Builder, Value, Value | None]] = [(self, value, None)]
+        while pending:
+            scope, current, reader = pending.pop()
+            if current.data is not None or current in reached_from:
+                continue
+            reached_from[current] = reader
+            scope = scope._owner(current)
+            uses_sizes |= bool(current.producer and current.producer.symbols)
+            if scope is self._root and _can_pin(current, floats) and current in scope.graph.inputs:
+                inputs.add(scope.graph.inputs.index(current))
+                continue
+            sources = None if (current, floats) in self._from_data else scope._sources(current)
+            if sources is None:
+                # Remembering the way here keeps a chain of such questions linear.
+                step: Value | None = current
+                while step:
+                    self._from_data.add((step, floats))
+                    step = reached_from[step]
+                return None
+            pending += [(owner, source, current) for owner, source in sources]
+        return frozenset(inputs), uses_sizes
+
+    def _owner(self, value: Value) -> Builder:
+        """This builder or the enclosing one whose graph has the value."""
+        return self._parent._owner(value) if self._parent and value not in self._locals else self
+
     def _sources(self, value: Value) -> list[tuple[Builder, Value]] | None:
         """The tensors that decide a value of this graph; `None` if more than tensors do."""
         if not (node := value.producer):
             outer = [outer for outer, inner in self._captures.items() if inner is value]
             return [(self._parent, outer[0])] if self._parent and outer else None
-        names = list(filter(is_fresh, node.symbols))
-        if not node.op.pure or node.op.binds or any(n not in self._read_from for n in names):
+        fresh = [name for name in node.symbols if is_fresh(name)]
+        if not node.op.pure or node.op.binds or any(name not in self._read_from for name in fresh):
             return None
-        return [
-            *((self, operand) for operand in node.inputs),
-            *map(self._read_from.__getitem__, names),
-        ]
+        operands = [(self, operand) for operand in node.inputs]
+        return operands + [self._read_from[name] for name in fresh]
 
 
 def _can_pin(value: Value, floats: bool) -> bool:

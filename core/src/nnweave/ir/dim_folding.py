@@ -26,6 +26,7 @@ from nnweave.ir.operator import Operator
 from nnweave.ir.types import Array, DType, TensorType, int32, int64
 
 MAX_ELEMENTS = 64
+MAX_LOOKBACK = 8
 
 
 class _Undecided(Exception):
@@ -87,7 +88,7 @@ def known_dims(value: Value, limit: int = MAX_ELEMENTS) -> Array | None:
     return value.data.astype(object) if value.data.size <= limit else None
 
 
-def partly_known_dims(value: Value, depth: int = 8) -> list[Dim | None]:
+def partly_known_dims(value: Value, depth: int = MAX_LOOKBACK) -> list[Dim | None]:
     """The elements of a tensor of sizes with a fixed shape; `None` where data decides one."""
     if (known := known_dims(value)) is not None:
         return list(known.flat)
@@ -110,8 +111,11 @@ def _presume_in_range(dims: Array, dtype: DType) -> bool:
         return True
     limits = np.iinfo(dtype)
     least, most = limits.min, limits.max
-    risky = [dim for dim in dims.flat if bounds(dim)[0] < least or bounds(dim)[1] > most]
-    margins = [m for dim in risky if not depends_on_data(dim) for m in (dim - least, most - dim)]
+    margins = []
+    for dim in dims.flat:
+        low, high = bounds(dim)
+        if (low < least or high > most) and not depends_on_data(dim):
+            margins += [dim - least, most - dim]
     if any(bounds(margin)[1] < 0 for margin in margins):
         return False
     for margin in margins:
@@ -151,16 +155,16 @@ def _move(node: Node, operands: list[Array], evaluate: Evaluator) -> Array | Non
     indices = [value.data for value in node.inputs[len(moved) :] if value.data is not None]
     if len(moved) + len(indices) < len(operands):
         return None
-    starts = np.cumsum([0, *(array.size for array in moved)])
-    arrays = [
-        start + np.arange(a.size).reshape(a.shape) for start, a in zip(starts, moved, strict=False)
-    ]
+    arrays = []
+    start = 0
+    for array in moved:
+        arrays.append(np.arange(start, start + array.size).reshape(array.shape))
+        start += array.size
     arrays += indices
     inputs = [Value(TensorType(array.dtype, array.shape)) for array in arrays]
+    stand_in = Node(node.op, inputs, [TensorType(int64, node.output.shape)])
     try:
-        (positions,) = evaluate(
-            Node(node.op, inputs, [TensorType(int64, node.output.shape)]), arrays
-        )
+        (positions,) = evaluate(stand_in, arrays)
     except ExecutionError as error:
         raise ModelError(str(error)) from error
     return np.array(np.concatenate([array.ravel() for array in moved])[positions], object)

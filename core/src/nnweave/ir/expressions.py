@@ -121,6 +121,7 @@ class Expr:
         return other - other // self * self
 
     def __repr__(self) -> str:
+        """For people. Use `name` or the object itself as a key, since texts are not unique."""
         return self._text
 
     @property
@@ -132,13 +133,10 @@ class Expr:
     @cached_property
     def symbols(self) -> frozenset[str]:
         """The names of all symbols that this depends on."""
-        return frozenset[str]().union(
-            *(
-                {atom.name} if isinstance(atom, Symbol) else symbols_of(atom.arguments)
-                for atoms in self.terms
-                for atom in atoms
-            )
-        )
+        names: set[str] = set()
+        for atom in itertools.chain.from_iterable(self.terms):
+            names |= {atom.name} if isinstance(atom, Symbol) else symbols_of(atom.arguments)
+        return frozenset(names)
 
     @cached_property
     def _text(self) -> str:
@@ -210,8 +208,9 @@ def floordiv(dim: Dim, divisor: Dim) -> Dim:
     rest = dim - whole * divisor
     if not isinstance(rest, Expr):
         return whole
-    if (common := math.gcd(divisor, *(f for atoms, f in rest.terms.items() if atoms))) > 1:
-        reduced = _polynomial({atoms: f // common for atoms, f in rest.terms.items()})
+    common = math.gcd(divisor, *(factor for atoms, factor in rest.terms.items() if atoms))
+    if common > 1:
+        reduced = _polynomial({atoms: factor // common for atoms, factor in rest.terms.items()})
         return whole + reduced // (divisor // common)
     offset = rest.terms.get((), 0)
     match _lone_atom(rest - offset):

@@ -9,38 +9,8 @@ from nnweave.concurrency import cached_property
 from nnweave.ir.dims import Expr, Shape, symbols_of
 from nnweave.ir.guards import Guard
 from nnweave.ir.operator import Operator
+from nnweave.ir.origins import Label, Origin
 from nnweave.ir.types import Array, DType, Quantization, TensorType
-
-
-@dataclass(frozen=True)
-class Origin:
-    """An operator of the model file, which nodes remember through every rewrite."""
-
-    index: int
-    kind: str
-    name: str = ""
-    subgraph: int = 0
-
-    @property
-    def address(self) -> str:
-        """Its index, as users write it: "7", or "2:7" in subgraph 2."""
-        return f"{self.subgraph}:{self.index}" if self.subgraph else str(self.index)
-
-    def __str__(self) -> str:
-        name = f' "{self.name}"' if self.name else ""
-        place = f"subgraph {self.subgraph}, " if self.subgraph else ""
-        return f"{place}node {self.index} ({self.kind}{name})"
-
-
-@dataclass(frozen=True)
-class Label:
-    """A tensor of the model file: its name, and the operator that writes it, if any.
-
-    After rewriting, the value that bears it holds the same numbers, perhaps in another layout.
-    """
-
-    name: str
-    origin: Origin | None = None
 
 
 @dataclass(eq=False, repr=False)
@@ -128,7 +98,7 @@ class Node:
     @property
     def flops(self) -> Shape | None:
         """See `Operator.flops`."""
-        return self.op.flops(*([v.shape for v in side] for side in (self.inputs, self.outputs)))
+        return self.op.flops([x.shape for x in self.inputs], [y.shape for y in self.outputs])
 
     @property
     def symbols(self) -> frozenset[str]:
@@ -182,7 +152,8 @@ class Graph:
         outputs = list(outputs)
         for value in self.outputs:
             value.is_output = False
-        self.outputs, self._places = outputs, {}
+        self.outputs = outputs
+        self._places = {}
         for value in outputs:
             value.is_output = True
 
@@ -279,7 +250,8 @@ class Graph:
             types = (value.type for value in node.outputs)
             graph.nodes.append(Node(node.op, list(map(find, node.inputs)), types, node.origins))
             for value, copied in zip(node.outputs, graph.nodes[-1].outputs, strict=True):
-                copies[value], copied.labels = copied, list(value.labels)
+                copied.labels = list(value.labels)
+                copies[value] = copied
         graph.set_outputs(map(find, self.outputs))
         return graph
 
@@ -305,7 +277,10 @@ class Graph:
 
 
 class _NeededSymbols:
-    """Where one size stands for another that is only assumed equal, both must be bound to check."""
+    """The symbols whose binders must stay.
+
+    Where a guard ties two sizes and one of them is needed, so is the other, to check the guard.
+    """
 
     def __init__(self, guards: Iterable[Guard]) -> None:
         self.names: set[str] = set()

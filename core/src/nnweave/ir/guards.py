@@ -17,6 +17,7 @@ from nnweave.ir.dims import Bindings, Dim, Expr, Shape, bounds, depends_on_data,
 from nnweave.ir.expressions import HUGE
 
 MAX_PRESUMED = 8
+"""How far a size may fall short, for the tiniest inputs, of what is presumed of it."""
 
 
 @dataclass(frozen=True)

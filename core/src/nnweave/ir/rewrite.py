@@ -7,8 +7,9 @@ from typing import TypeAlias
 from nnweave.errors import ModelError
 from nnweave.ir.builder import Builder
 from nnweave.ir.folding import Evaluator, Folder
-from nnweave.ir.graph import Graph, Node, Origin, Value
+from nnweave.ir.graph import Graph, Node, Value
 from nnweave.ir.operator import Operator
+from nnweave.ir.origins import Origin
 from nnweave.ir.verify import verify
 
 Replacement: TypeAlias = Value | Sequence[Value] | None
@@ -40,7 +41,8 @@ def apply_rules(
 
     With `checked`, verify after every match and name the rule that broke the graph.
     """
-    rules_for, folder = _RulesByKind(rules), Folder(evaluate)
+    rules_for = _RulesByKind(rules)
+    folder = Folder(evaluate)
     for part in graph.walk():
         part.prune()
         b = Builder(evaluate, part)
@@ -63,17 +65,21 @@ class _RulesByKind(dict[type[Operator], list[Rule]]):
 
 
 def _sweep(b: Builder, rules_for: _RulesByKind, checked: bool) -> bool:
-    graph, rewrites = b.graph, 0
-    waiting, graph.nodes = graph.nodes[::-1], []
+    """Offer each node to its rules in order, and say whether any matched."""
+    graph = b.graph
+    waiting = graph.nodes[::-1]
+    graph.nodes = []
+    rewrites = 0
     limit = MAX_REWRITES_PER_NODE * len(waiting)
     while waiting:
         node = waiting.pop()
-        for rule in rules_for[type(node.op)] if rewrites < limit and node.is_used else ():
+        rules = rules_for[type(node.op)] if rewrites < limit and node.is_used else ()
+        for rule in rules:
             if (built := _apply(b, rule, node)) is not None:
                 waiting += reversed(built)
                 rewrites += 1
                 if checked:
-                    _blame(rule, graph, waiting[::-1])
+                    _verify_after(rule, graph, waiting[::-1])
                 break
         else:
             graph.nodes.append(node)
@@ -99,14 +105,17 @@ def _apply(b: Builder, rule: Rule, node: Node) -> list[Node] | None:
         b.graph.replace_uses(old, new)
     dead = _release([node, *(unused for unused in built if not unused.is_used)])
     alive = [new for new in built if new.is_used or new.op.binds]
-    origins = {kind: _legacy(kind, dead) for kind in {type(heir.op) for heir in alive}}
+    origins = {kind: _inherited_origins(kind, dead) for kind in {type(heir.op) for heir in alive}}
     for heir in alive:
         heir.origins = origins[type(heir.op)]
     return alive
 
 
-def _legacy(heir: type[Operator], dead: list[Node]) -> tuple[Origin, ...]:
-    """Rearrangements travel far, so they neither gather origins nor leave theirs behind."""
+def _inherited_origins(heir: type[Operator], dead: list[Node]) -> tuple[Origin, ...]:
+    """The origins for a new node of this kind, those of its own kind first.
+
+    Rearrangements travel far, so origins pass between them and other nodes only as a last resort.
+    """
     kin = [node for node in dead if node.op.rearranges == heir.rearranges]
     ranked = sorted(kin or dead, key=lambda node: type(node.op) is not heir)
     return tuple(dict.fromkeys(origin for node in ranked for origin in node.origins))[:MAX_ORIGINS]
@@ -126,7 +135,7 @@ def _release(dead: list[Node]) -> list[Node]:
     return dead[::-1]
 
 
-def _blame(rule: Rule, graph: Graph, waiting: list[Node]) -> None:
+def _verify_after(rule: Rule, graph: Graph, waiting: list[Node]) -> None:
     alive = [node for node in graph.nodes + waiting if node.is_used or node.op.binds]
     try:
         verify(Graph(inputs=graph.inputs, outputs=graph.outputs, nodes=alive))

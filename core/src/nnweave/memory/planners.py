@@ -39,7 +39,10 @@ def first_fit(blocks: Sequence[Block]) -> list[int]:
         for position, (start, stop) in enumerate(gaps):
             if stop - start >= size:
                 offsets[index] = start
-                gaps[position : position + 1] = [(start + size, stop)] * (stop - start > size)
+                if stop - start > size:
+                    gaps[position] = start + size, stop
+                else:
+                    del gaps[position]
                 break
     return offsets
 
@@ -91,7 +94,8 @@ def _colour(blocks: Sequence[Block], order: Iterable[int], steps: int) -> list[i
                 break
             if stop > offset:
                 offset = stop
-        offsets[index], span = offset, (offset, offset + size)
+        offsets[index] = offset
+        span = offset, offset + size
         for spans in during:
             spans.append(span)
     return offsets
@@ -109,9 +113,7 @@ def plan_memory(
 ) -> MemoryPlan:
     """Lay blocks out in one arena. A planner from elsewhere has its answer checked."""
     padded = [
-        Block(block.size + -block.size % alignment or alignment, block.first, block.last)
-        if block.size % alignment or not block.size
-        else block
+        block if block.size and not block.size % alignment else _padded(block, alignment)
         for block in blocks
     ]
     offsets = planner(padded)
@@ -119,3 +121,9 @@ def plan_memory(
         check_plan(padded, offsets, alignment)
     size = max(map(add, offsets, [block.size for block in padded]), default=0)
     return MemoryPlan(padded, offsets, size)
+
+
+def _padded(block: Block, alignment: int) -> Block:
+    """An empty block takes some room too, so that planners need no case for it."""
+    size = max(block.size, 1)
+    return Block(size + -size % alignment, block.first, block.last)

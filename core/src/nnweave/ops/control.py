@@ -33,7 +33,8 @@ def _require_fit(
             (x.dtype, x.quant, x.rank) == (want.dtype, want.quant, want.rank),
             f"one of {subject} must be {want}, but is {x}",
         )
-        shape = (a if b in free else b for a, b in zip(x.shape, want.shape, strict=True))
+        pairs = zip(x.shape, want.shape, strict=True)
+        shape = (own if wanted in free else wanted for own, wanted in pairs)
         require_shape(x.shape, tuple(shape), f"one of {subject}")
 
 

@@ -3,7 +3,7 @@
 from nnweave.ir.guards import require
 from nnweave.ir.operator import operator
 from nnweave.ir.types import DType, Quantization, TensorType, float32
-from nnweave.ops.checks import ORDERED, require_one_scale, require_plain
+from nnweave.ops.checks import NUMBER, ORDERED, require_one_scale, require_plain
 from nnweave.ops.unary import Elementwise
 
 
@@ -32,10 +32,9 @@ class Reinterpret(Elementwise):
     quant: Quantization | None = None
 
     def infer(self, x: TensorType) -> TensorType:
-        require(
-            x.dtype.itemsize == self.dtype.itemsize and {x.dtype.kind, self.dtype.kind} <= {*"fiu"},
-            f"cannot read {x} as {self.dtype}",
-        )
+        are_numbers = x.dtype.kind in NUMBER and self.dtype.kind in NUMBER
+        is_same_width = x.dtype.itemsize == self.dtype.itemsize
+        require(are_numbers and is_same_width, f"cannot read {x} as {self.dtype}")
         return TensorType(self.dtype, x.shape, self.quant)
 
 

@@ -33,7 +33,9 @@ from nnweave.ops.window import Windowed, span
 
 def accumulator_dtype(x: TensorType) -> DType:
     """The type of the sums, and of the bias, for an input of this type."""
-    return x.dtype if not x.quant else int32 if x.dtype.itemsize == 1 else int64
+    if not x.quant:
+        return x.dtype
+    return int32 if x.dtype.itemsize == 1 else int64
 
 
 @operator

@@ -77,7 +77,8 @@ class Slice(Operator):
         ):
             require(0 < abs(step) <= MAX_EXTENT, f"a slice cannot have the step {step}")
             reads = minimum(size, 1)  # an empty slice may start anywhere
-            low, high = (start, start + (size - 1) * step)[:: 1 if step > 0 else -1]
+            last = start + (size - 1) * step
+            low, high = (start, last) if step > 0 else (last, start)
             require_at_least(low * reads, 0, f"the slice's lowest index on axis {axis}")
             require_at_least(x.shape[axis], (high + 1) * reads, f"the size of axis {axis}")
         return x.with_shape(self.sizes)
@@ -122,7 +123,7 @@ class Pad(Operator):
             require_at_least(after, 0, "padding")
             if self.mode != "constant":
                 require_at_least(dim, minimum(before + after, 1), "the size of an axis to extend")
-        return x.with_shape(d + a + b for d, (a, b) in zip(x.shape, self.pads, strict=True))
+        return x.with_shape(dim + sum(pair) for dim, pair in zip(x.shape, self.pads, strict=True))
 
 
 @operator

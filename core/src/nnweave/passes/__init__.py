@@ -17,7 +17,7 @@ from nnweave.passes import (
 from nnweave.passes.duplicates import merge_duplicates
 from nnweave.passes.layout import layout_rule
 from nnweave.passes.matching import is_constant
-from nnweave.passes.sizes import rounds_sizes, sparing
+from nnweave.passes.sizes import size_arithmetic, sparing
 
 __all__ = ["simplify"]
 
@@ -43,7 +43,7 @@ def simplify(graph: Graph, evaluate: Evaluator, *, checked: bool = False) -> Non
     """Simplify a graph and its subgraphs in place. `checked` verifies it after every rewrite."""
 
     def settle(*rules: Rule) -> None:
-        if spared := rounds_sizes(graph):
+        if spared := size_arithmetic(graph):
             rules = tuple(rule if rule in _EVALUATING else sparing(spared, rule) for rule in rules)
         apply_rules(graph, rules, evaluate, checked=checked)
         merge_duplicates(graph)

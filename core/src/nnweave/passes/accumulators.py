@@ -20,7 +20,7 @@ def integer_operands(
     error: Array | float = 0
     if (crowded := _may_overflow(x, w, bias)).any() and w.data is not None:
         # Quantizers push the bias of a nearly dead channel to the accumulator's very end.
-        error = crowded * _step(x, w) * _span(x) * _depth(w)
+        error = crowded * _step(x, w) * _levels(x) * _depth(w)
         w = _halved(b, w.data, w.type, crowded)
         crowded = _may_overflow(x, w, bias)
     if crowded.any():
@@ -49,11 +49,13 @@ def _reach(x: TensorType) -> int:
     return max(limits.max - zero_point, zero_point - limits.min)
 
 
-def _span(x: TensorType) -> float:
+def _levels(x: TensorType) -> float:
+    """How many values the type has."""
     return float(1 << 8 * x.dtype.itemsize)
 
 
 def _depth(w: Value) -> float:
+    """The most products that one sum can have."""
     return float(bounds(product(w.shape[1:]))[1])
 
 
@@ -63,11 +65,12 @@ def _step(x: TensorType, w: Value) -> Array:
 
 
 def _may_overflow(x: TensorType, w: Value, bias: Array) -> Array:
+    """A flag for each output channel."""
     if w.data is None:
-        magnitude = _span(w.type) * _depth(w)
+        magnitude = _levels(w.type) * _depth(w)
     else:
         magnitude = np.abs(integer.centred(w.data, w.type)).sum(tuple(range(1, w.rank)), float)
-    greatest = np.abs(bias / _step(x, w)) + _span(x) * magnitude
+    greatest = np.abs(bias / _step(x, w)) + _levels(x) * magnitude
     return np.logical_not(greatest < np.iinfo(accumulator_dtype(x)).max)
 
 

@@ -9,6 +9,7 @@ from nnweave.ir import Array, Builder, Node, Operator, Value, rewrite
 from nnweave.passes.matching import as_affine, either_order, is_float, number
 
 _DEPTH = 6
+"""How many operators back the matching looks."""
 _TANH_GELU = math.sqrt(2 / math.pi) * np.array([0, 1, 0, 0.044715])
 
 
@@ -72,10 +73,13 @@ def gated_activation(b: Builder, node: Node) -> Value | None:
         return None
     for scaled, gate in either_order(node.output, ops.Mul):
         core = _unscaled(gate)[-1]
-        for x in _unscaled(scaled) if isinstance(core.op, ops.Erf | ops.Tanh | ops.Clip) else ():
+        if not isinstance(core.op, ops.Erf | ops.Tanh | ops.Clip):
+            continue
+        for x in _unscaled(scaled):
             line, found = _polynomial(scaled, x), _gated(x, gate, core)
             if found and line is not None and not line[0] and x.shape == node.output.shape:
-                return compose.apply(b, ops.Mul(), b.add(found[0], x), found[1] * line[1])
+                activation, multiple = found
+                return compose.apply(b, ops.Mul(), b.add(activation, x), multiple * line[1])
     return None
 
 

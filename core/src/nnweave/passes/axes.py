@@ -5,7 +5,7 @@ import operator
 from collections.abc import Sequence
 from typing import TypeAlias, TypeVar
 
-from nnweave.ir import Shape
+from nnweave.ir import Dim, Shape
 
 Perm: TypeAlias = tuple[int, ...]
 Group: TypeAlias = tuple[list[int], list[int]]
@@ -33,19 +33,28 @@ def axis_groups(old: Shape, new: Shape) -> list[Group] | None:
 
     `None` if the two shapes are empty, or not known to have one size.
     """
-    axes = [[axis for axis, dim in enumerate(shape) if dim != 1] for shape in (old, new)]
-    old_ends, new_ends = (
-        list(itertools.accumulate(permuted(shape, kept), operator.mul, initial=1))
-        for shape, kept in zip((old, new), axes, strict=True)
-    )
+    old_axes, new_axes = _long_axes(old), _long_axes(new)
+    old_ends, new_ends = _running_sizes(old, old_axes), _running_sizes(new, new_axes)
     if old_ends[-1] != new_ends[-1] or old_ends[-1] == 0:
         return None
-    cuts = [(i, new_ends.index(end)) for i, end in enumerate(old_ends) if end in new_ends]
-    return [(axes[0][i:k], axes[1][j:m]) for (i, j), (k, m) in itertools.pairwise(cuts)]
+    cuts = [(at, new_ends.index(end)) for at, end in enumerate(old_ends) if end in new_ends]
+    return [
+        (old_axes[old_start:old_stop], new_axes[new_start:new_stop])
+        for (old_start, new_start), (old_stop, new_stop) in itertools.pairwise(cuts)
+    ]
 
 
 def kept_axes(old: Shape, new: Shape) -> dict[int, int] | None:
     """The old axis for each new one that is not 1, if a reshape only adds and drops unit axes."""
-    old_axes, new_axes = ([axis for axis, dim in enumerate(s) if dim != 1] for s in (old, new))
+    old_axes, new_axes = _long_axes(old), _long_axes(new)
     is_kept = permuted(old, old_axes) == permuted(new, new_axes)
     return dict(zip(new_axes, old_axes, strict=True)) if is_kept else None
+
+
+def _long_axes(shape: Shape) -> list[int]:
+    return [axis for axis, dim in enumerate(shape) if dim != 1]
+
+
+def _running_sizes(shape: Shape, axes: Sequence[int]) -> list[Dim]:
+    """The number of elements in none of these axes, in the first, in the first two, and so on."""
+    return list(itertools.accumulate(permuted(shape, axes), operator.mul, initial=1))

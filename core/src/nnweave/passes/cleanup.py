@@ -31,6 +31,7 @@ def drop_idle(b: Builder, node: Node) -> Value | None:
 
 @rewrite(ops.Reshape, ops.Reinterpret, ops.Broadcast)
 def keep_last(b: Builder, node: Node) -> Value | None:
+    """Of two such operators in a row, the second alone gives the same."""
     (x,) = node.inputs
     return b.add(node.op, *x.operands) if type(x.op) is type(node.op) else None
 

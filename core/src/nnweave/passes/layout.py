@@ -14,9 +14,9 @@ from nnweave.passes.matching import is_constant, unshaped
 from nnweave.passes.transposes import in_layout, takes_any_layout
 
 NEIGHBOUR_COST = 0.4
-"""Of a transposition with only a `Reshape` between it and another: they usually merge."""
+"""A transposition costs 1, but only this if just a `Reshape` parts it from another: most merge."""
 MAX_ORDERS = 24
-"""Trying one takes a pass over the region. A rank of 4 has no more than these."""
+"""How many orders to try, each in a pass over the region. A rank of 4 has no more."""
 
 
 def _transposed_next(node: Node) -> ops.Transpose | None:
@@ -38,6 +38,8 @@ def _order_wanted(user: Node) -> Perm | None:
 
 
 class _Region:
+    """`edges` are the transpositions around it, and `orders` those that would cancel one."""
+
     def __init__(self, nodes: list[Node]) -> None:
         self.nodes = dict.fromkeys(nodes)
         self.rank = next(iter(self.nodes)).outputs[0].rank
@@ -55,7 +57,7 @@ class _Region:
     def best_order(self) -> Perm | None:
         """The order that leaves the fewest transpositions, if it beats the present one."""
         orders = [self.present, *self.orders][: 1 + MAX_ORDERS]
-        best = min(orders, key=lambda order: sum(self._transpositions(order)))
+        best = min(orders, key=self._cost)
         return None if best == self.present else best
 
     def _escapes(self, value: Value) -> bool:
@@ -65,25 +67,33 @@ class _Region:
         op = value.op
         return op.perm if isinstance(op, ops.Transpose) and value.rank == self.rank else None
 
-    def _transpositions(self, order: Perm) -> Iterator[float]:
-        for value in self.inputs:
-            if perm := self._incoming(value):
-                needed = moves_data(value.operands[0].shape, permuted(perm, order))
-                yield needed and not (self._escapes(value) and not moves_data(value.shape, order))
-            else:
-                users = value.users if value.rank == self.rank else ()
-                exists = any(_order_wanted(user) == order for user in users)
-                cost = NEIGHBOUR_COST if isinstance(unshaped(value).op, ops.Transpose) else 1
-                yield cost * (moves_data(value.shape, order) and not exists)
-        for value in self.outputs:
-            costs: dict[Perm, float] = {self.present: 1} if value.is_output else {}
-            for user in (user for user in value.users if user not in self.nodes):
+    def _cost(self, order: Perm) -> float:
+        """Of the transpositions that would be left around the region in this order."""
+        entering = [self._input_cost(value, order) for value in self.inputs]
+        leaving = [cost for value in self.outputs for cost in self._output_costs(value, order)]
+        return sum(entering + leaving)
+
+    def _input_cost(self, value: Value, order: Perm) -> float:
+        if perm := self._incoming(value):
+            is_needed = moves_data(value.operands[0].shape, permuted(perm, order))
+            stays_anyway = self._escapes(value) and not moves_data(value.shape, order)
+            return 1 if is_needed and not stays_anyway else 0
+        exists = value.rank == self.rank and order in map(_order_wanted, value.users)
+        if exists or not moves_data(value.shape, order):
+            return 0
+        return NEIGHBOUR_COST if isinstance(unshaped(value).op, ops.Transpose) else 1
+
+    def _output_costs(self, value: Value, order: Perm) -> list[float]:
+        """One for each order, other than this, in which it is read outside."""
+        costs: dict[Perm, float] = {self.present: 1} if value.is_output else {}
+        for user in value.users:
+            if user not in self.nodes:
                 perm = _order_wanted(user)
                 cost = NEIGHBOUR_COST if not perm and _transposed_next(user) else 1
-                costs[perm or self.present] = max(cost, costs.get(perm or self.present, 0))
-            shape = permuted(value.shape, order)
-            for perm, cost in costs.items():
-                yield cost * moves_data(shape, permuted(inverse(order), perm))
+                wanted = perm or self.present
+                costs[wanted] = max(cost, costs.get(wanted, 0))
+        shape, back = permuted(value.shape, order), inverse(order)
+        return [cost for perm, cost in costs.items() if moves_data(shape, permuted(back, perm))]
 
 
 def _regions(graph: Graph) -> Iterator[_Region]:
@@ -91,21 +101,27 @@ def _regions(graph: Graph) -> Iterator[_Region]:
     touching: dict[Value, list[Node]] = defaultdict(list)
     free = [node for node in graph.nodes if takes_any_layout(node)]
     for node in free:
-        for value in (*node.inputs, *node.outputs):
-            if value.rank == node.outputs[0].rank and not is_constant(value):
-                touching[value].append(node)
+        for value in _shared_values(node):
+            touching[value].append(node)
     seen: set[Node] = set()
     for first in free:
-        if first not in seen:
-            found = [first]
-            seen.add(first)
-            for node in found:
-                for value in (*node.inputs, *node.outputs):
-                    if value.rank == first.outputs[0].rank:
-                        fresh = dict.fromkeys(n for n in touching.pop(value, ()) if n not in seen)
-                        found += fresh
-                        seen.update(fresh)
-            yield _Region(found)
+        if first in seen:
+            continue
+        found = [first]
+        seen.add(first)
+        for node in found:
+            for value in _shared_values(node):
+                fresh = [other for other in touching.pop(value, ()) if other not in seen]
+                found += dict.fromkeys(fresh)
+                seen.update(fresh)
+        yield _Region(found)
+
+
+def _shared_values(node: Node) -> list[Value]:
+    """The tensors that tie the node's order of axes to that of their other users."""
+    rank = node.outputs[0].rank
+    values = (*node.inputs, *node.outputs)
+    return [value for value in values if value.rank == rank and not is_constant(value)]
 
 
 def layout_rule(root: Graph) -> Rule | None:

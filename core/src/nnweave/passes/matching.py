@@ -9,6 +9,7 @@ from nnweave.ir import Array, Node, Operator, Value
 from nnweave.ir.types import float64
 
 MAX_RUN = 4
+"""How many rearrangements or concatenations in a row a rule looks through."""
 
 _Op = TypeVar("_Op", bound=Operator)
 
@@ -83,9 +84,10 @@ def as_affine(value: Value, dequantized: bool = False) -> Affine | None:
     x, other = (left, right) if is_constant(right) else (right, left)
     if not (is_constant(other) if dequantized else other.data is not None):
         return None
-    constant, one, zero = real_constant(other), np.ones(()), np.zeros(())
+    constant = real_constant(other)
     if constant is None or x.shape != value.shape or not np.isfinite(constant).all():
         return None
+    one, zero = np.ones(()), np.zeros(())
     match op:
         case ops.Add():
             return Affine(x, one, constant)

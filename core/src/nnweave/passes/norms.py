@@ -11,6 +11,8 @@ from nnweave.passes.matching import as_affine, either_order, is_float, number, u
 
 
 class _Norm(NamedTuple):
+    """A normalisation of `x` over `axes`, as far as it has been matched."""
+
     x: Value
     axes: tuple[int, ...]
     centre: bool
@@ -56,8 +58,11 @@ def _mean_square(value: Value) -> _Norm | None:
         return norm if norm.is_mean(centre) and norm.lines_up(centre) else None
     if not (deviation := _root_of_square(square)):
         return None
-    norm = _Norm((*deviation.operands, deviation)[0], axes, centre=True)
-    return norm if norm.is_deviation(deviation) else _Norm(deviation, axes, centre=False)
+    if isinstance(deviation.op, ops.Sub):
+        norm = _Norm(deviation.operands[0], axes, centre=True)
+        if norm.is_deviation(deviation):
+            return norm
+    return _Norm(deviation, axes, centre=False)
 
 
 def _variance(value: Value) -> _Norm | None:
@@ -104,21 +109,30 @@ def divided_deviation(b: Builder, node: Node) -> Value | None:
 
 @rewrite(ops.Mul)
 def scaled_deviation(b: Builder, node: Node) -> Value | None:
-    for deviation, factor in either_order(node.output, ops.Mul) if is_float(node.output) else ():
-        if (found := _factor(factor)) and found[0].is_deviation(deviation):
-            return found[0].build(b, found[1])
+    if not is_float(node.output):
+        return None
+    for deviation, factor in either_order(node.output, ops.Mul):
+        if found := _factor(factor):
+            norm, gain = found
+            if norm.is_deviation(deviation):
+                return norm.build(b, gain)
     return None
 
 
 @rewrite(ops.Add)
 def scale_and_shift(b: Builder, node: Node) -> Value | None:
     """`x * factor + (bias - mean * factor)`, which is how TensorFlow writes it."""
-    for scaled, shift in either_order(node.output, ops.Add) if is_float(node.output) else ():
-        for x, factor in either_order(scaled, ops.Mul) if isinstance(shift.op, ops.Sub) else ():
-            if not (found := _factor(factor)) or not found[0].centre or x is not found[0].x:
+    for scaled, shift in either_order(node.output, ops.Add):
+        if not (is_float(shift) and isinstance(shift.op, ops.Sub)):
+            continue
+        bias, scaled_mean = shift.operands
+        for x, factor in either_order(scaled, ops.Mul):
+            if not (found := _factor(factor)):
                 continue
-            (norm, gain), (bias, moved) = found, shift.operands
-            for mean, same in either_order(moved, ops.Mul):
+            norm, gain = found
+            if not norm.centre or x is not norm.x:
+                continue
+            for mean, same in either_order(scaled_mean, ops.Mul):
                 if same is factor and norm.is_mean(mean) and norm.lines_up(mean):
                     return b.add(ops.Add(), norm.build(b, gain), bias)
     return None

@@ -63,8 +63,10 @@ def gather_as_slice(b: Builder, node: Node) -> Value | None:
     op, (x, indices) = op_of(node, ops.Gather), node.inputs
     if indices.data is None or not indices.data.size or op.batch_axes:
         return None
-    size, places = x.shape[op.axis], indices.data.ravel().astype(np.int64)
-    start, step = int(places[0]), int(places[1] - places[0]) if places.size > 1 else 1
+    size = x.shape[op.axis]
+    places = indices.data.ravel().astype(np.int64)
+    start = int(places[0])
+    step = int(places[1] - places[0]) if places.size > 1 else 1
     low, high = int(places.min()), int(places.max())
     least_size = bounds(size)[0]
     if not step or (np.diff(places) != step).any() or low < 0 <= high:
@@ -80,16 +82,21 @@ def fold_zero_pad(b: Builder, node: Node) -> Value | None:
     """The `Pad` may be behind a `Reshape` that adds unit axes, as for a 1-D convolution."""
     op, (x, *weights) = op_of(node, ops.Conv2D), node.inputs
     padded = unshaped(x)
-    pad, zero = padded.op, x.quant.zero_point if x.quant else 0
+    pad = padded.op
+    zero = x.quant.zero_point if x.quant else 0
     if not isinstance(pad, ops.Pad) or (pad.mode, pad.value) != ("constant", zero):
         return None
     if (sources := kept_axes(padded.shape, x.shape)) is None:
         return None
     moved = [pad.pads[sources[axis]] if axis in sources else (0, 0) for axis in range(4)]
-    if sum(map(sum, moved[1:3])) != sum(map(sum, pad.pads)):
+    spatial = moved[1:3]
+    if sum(map(sum, spatial)) != sum(map(sum, pad.pads)):  # it pads other axes too
         return None
     shape = (dim - sum(pair) for dim, pair in zip(x.shape, moved, strict=True))
-    pads = tuple((a + c, z + d) for (a, z), (c, d) in zip(moved[1:3], op.pads, strict=True))
+    pads = tuple(
+        (before + own_before, after + own_after)
+        for (before, after), (own_before, own_after) in zip(spatial, op.pads, strict=True)
+    )
     return b.add(replace(op, pads=pads), compose.reshape_to(b, padded.operands[0], shape), *weights)
 
 

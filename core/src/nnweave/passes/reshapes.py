@@ -13,13 +13,12 @@ MAX_USERS = 8
 
 def _is_in_the_way(value: Value) -> bool:
     """Whether it is a `Reshape` that nothing would need if its users moved ahead of it."""
-    if (
-        not isinstance(value.op, ops.Reshape)
-        or len(value.users) > MAX_USERS
-        or ends_long_run(value)
-    ):
-        return False
-    return all(isinstance(user.op, ops.Elementwise) for user in value.users)
+    return (
+        isinstance(value.op, ops.Reshape)
+        and len(value.users) <= MAX_USERS
+        and not ends_long_run(value)
+        and all(isinstance(user.op, ops.Elementwise) for user in value.users)
+    )
 
 
 def _operand_shape(operand: Shape, old: Shape, new: Shape) -> Shape | None:
@@ -30,7 +29,8 @@ def _operand_shape(operand: Shape, old: Shape, new: Shape) -> Shape | None:
         return ()
     if (groups := axis_groups(old, new)) is None:
         return None
-    operand, kept = (1,) * (len(old) - len(operand)) + operand, []
+    operand = (1,) * (len(old) - len(operand)) + operand
+    kept = []
     for old_axes, new_axes in groups:
         dims = permuted(operand, old_axes)
         if dims == permuted(old, old_axes):

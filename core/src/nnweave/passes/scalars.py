@@ -10,17 +10,21 @@ from nnweave.passes.matching import as_affine, is_float, number, op_of
 
 MAX_CANCELLED = 16
 """A larger offset may cancel against the data or another offset, so it is added where it stands."""
+MIN_SCALE = 1e-6
+"""A smaller factor is not moved into a softmax or ahead of a product, where it might underflow."""
 
-_LOOKAHEAD, _LOOKBACK = 64, 4
-_STEPS = (
-    ops.Floor | ops.Ceil | ops.Round | ops.Sign | ops.Cast | ops.Reinterpret | ops.Comparison
-) | (ops.FloorDiv | ops.FloorMod | ops.Rem)
+_LOOKAHEAD = 64
+_LOOKBACK = 4
+_ROUNDING = ops.Floor | ops.Ceil | ops.Round | ops.FloorDiv | ops.FloorMod | ops.Rem
+_STEPS = _ROUNDING | ops.Sign | ops.Cast | ops.Reinterpret | ops.Comparison
 _BLURS = ops.Linear | ops.Normalize | ops.Softmax | ops.Sigmoid | ops.Tanh | ops.Erf | ops.Quantize
+"""Nobody can count on the last bit of what these give."""
 
 
 def last_bit_matters(value: Value) -> bool:
     """Whether a step function may see the value, as in `floor(x / 49)`, which must stay exact."""
-    reached, looks = [value], itertools.count()
+    reached = [value]
+    looks = itertools.count()
     for current in reached:
         for user in current.users:
             if isinstance(user.op, _STEPS) or user.subgraphs or next(looks) > _LOOKAHEAD:
@@ -62,13 +66,17 @@ def merge_affines(b: Builder, node: Node) -> Value | None:
         constants = earlier.scale, earlier.shift, scale, shift
         if np.broadcast(*constants).size > max(constant.size for constant in constants):
             break
-        if (np.abs(moved := earlier.shift * scale) > MAX_CANCELLED).any():
+        moved = earlier.shift * scale
+        if (np.abs(moved) > MAX_CANCELLED).any():
             break
-        x, scale, shift, merged = earlier.x, earlier.scale * scale, moved + shift, merged + 1
-    if merged > int((scale != 1).any()) + int(shift.any()):
+        x, scale, shift = earlier.x, earlier.scale * scale, moved + shift
+        merged += 1
+    needed = int((scale != 1).any()) + int(shift.any())
+    if merged > needed:
         return None if last_bit_matters(node.output) else _scaled(b, x, scale, shift)
     if isinstance(node.op, ops.Div):
-        is_exact = (np.abs(np.frexp(last.scale)[0]) == 0.5).all()
+        mantissas, _ = np.frexp(last.scale)
+        is_exact = (np.abs(mantissas) == 0.5).all()  # powers of two
         if is_exact or not last_bit_matters(node.output):
             return _scaled(b, *last)
     return None
@@ -108,7 +116,7 @@ def scale_into_softmax(b: Builder, node: Node) -> Value | None:
     if not affine or affine.shift.any() or affine.scale.size != 1:
         return None
     beta = op.beta * affine.scale.item()
-    return b.add(ops.Softmax(op.axis, beta), affine.x) if 1e-6 < beta < 1e6 else None
+    return b.add(ops.Softmax(op.axis, beta), affine.x) if MIN_SCALE < beta < 1 / MIN_SCALE else None
 
 
 RULES = (merge_affines, small_power, reciprocal_root, scale_into_softmax)

@@ -9,7 +9,7 @@ from nnweave.ir.dim_folding import MAX_ELEMENTS
 from nnweave.ir.rewrite import Replacement
 
 
-def rounds_sizes(root: Graph) -> set[Node]:
+def size_arithmetic(root: Graph) -> set[Node]:
     """The nodes that compute real numbers in the small tensors from which sizes are read."""
     found = [node for node in root.all_nodes() if isinstance(node.op, ops.ReadDims)]
     seen = set(found)
@@ -22,6 +22,8 @@ def rounds_sizes(root: Graph) -> set[Node]:
 
 
 def sparing(nodes: Container[Node], rule: Rule) -> Rule:
+    """The rule for all other nodes."""
+
     @wraps(rule.function)
     def elsewhere(b: Builder, node: Node) -> Replacement:
         return None if node in nodes else rule.function(b, node)

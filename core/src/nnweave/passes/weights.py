@@ -13,7 +13,7 @@ from nnweave.passes.matching import (
     op_of,
     real_constant,
 )
-from nnweave.passes.scalars import MAX_CANCELLED, last_bit_matters, narrowed
+from nnweave.passes.scalars import MAX_CANCELLED, MIN_SCALE, last_bit_matters, narrowed
 
 MAX_SHIFT_STEP = 2**-10
 """An offset so large that floats lie further apart there may be meant to round the sum."""
@@ -32,9 +32,10 @@ def _by_channel(affine: Affine | None) -> tuple[Array, Array] | None:
     """Its scale and shift for each index on the last axis, if they vary on no other."""
     if not affine or not isinstance(channels := affine.x.shape[-1], int):
         return None
-    if any(part.size != part.shape[-1] for part in affine[1:] if part.ndim):
+    parts = affine.scale, affine.shift
+    if any(part.ndim and part.size != part.shape[-1] for part in parts):
         return None
-    scale, shift = (np.broadcast_to(part.ravel(), channels) for part in affine[1:])
+    scale, shift = (np.broadcast_to(part.ravel(), channels) for part in parts)
     return scale, shift
 
 
@@ -106,7 +107,7 @@ def scale_before_matmul(b: Builder, node: Node) -> Value | None:
     if not any(isinstance(value.op, ops.MatMul) for value in node.inputs):
         return None
     affine = as_affine(node.output)
-    if not affine or affine.scale.size != 1 or not 1e-6 < abs(affine.scale.item()) <= 1:
+    if not affine or affine.scale.size != 1 or not MIN_SCALE < abs(affine.scale.item()) <= 1:
         return None
     if not isinstance(affine.x.op, ops.MatMul) or not affine.x.only_user:
         return None

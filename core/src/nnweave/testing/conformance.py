@@ -161,8 +161,8 @@ class BackendConformance:
         self._require(rig, "caching")
         sample = self._ordinary(rig)
         for state in ("empty", "warm", "damaged"):
-            for path in tmp_path.rglob("*") if state == "damaged" else ():
-                if path.is_file():
+            if state == "damaged":
+                for path in filter(Path.is_file, tmp_path.rglob("*")):
                     path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
             # A runtime of its own remembers nothing of the load before.
             Rig(self.backend, self.plugins, self.options).check(sample, cache_dir=tmp_path)

@@ -75,9 +75,8 @@ def random_graph(
             (y,) = _apply(d, kind, x)
             if _is_image(y):
                 values.append(y)
-    return d.finish(
-        dict.fromkeys([*(v for v in values[1:] if not _is_read(v, values)), values[-1]])
-    )
+    unread = [value for value in values[1:] if not _is_read(value, values)]
+    return d.finish(dict.fromkeys([*unread, values[-1]]))
 
 
 def _join(d: Draft, kind: type[Operator], x: Value, other: Value) -> Value:

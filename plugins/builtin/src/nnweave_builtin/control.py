@@ -47,7 +47,8 @@ def run_while(
     body: IProgram, loop: Loop, sizes: Bindings, inputs: Sequence[Array]
 ) -> Sequence[Array]:
     count = len(loop.results) - loop.stacked
-    condition, carried, unchanging = inputs[0], list(inputs[1 : 1 + count]), inputs[1 + count :]
+    condition, *operands = inputs
+    carried, unchanging = operands[:count], operands[count:]
     stacks: list[list[Array]] = [[] for _ in range(loop.stacked)]
     held = 0
     while condition.item():
@@ -64,19 +65,24 @@ def run_while(
             loop.limits.check("tensor_bytes", held, "what the loop has stacked")
     if all(stacks):
         return [*carried, *map(np.stack, stacks)]
-    # With no turn, no row gives the free sizes: use the carried tensors', or zero.
-    last = {str(dim.name): 0 for dim in loop.free}
+    return [*carried, *_empty_stacks(loop, carried, sizes)]
+
+
+def _empty_stacks(loop: Loop, carried: Sequence[Array], outer: Bindings) -> list[Array]:
+    """After no turn, no row gives the free sizes: they are the carried tensors', or zero."""
+    found: dict[Dim, int] = {}
     for type_, array in zip(loop.results, carried, strict=False):
-        last |= {str(d): n for d, n in zip(type_.shape, array.shape, strict=True) if d in loop.free}
-    sizes = Bindings(sizes.values | last)
-    empty = [np.empty((0, *sizes.shape(x.shape[1:])), x.dtype) for x in loop.results[count:]]
-    return [*carried, *empty]
+        found.update(zip(type_.shape, array.shape, strict=True))
+    sizes = Bindings(outer.values | {str(dim.name): found.get(dim, 0) for dim in loop.free})
+    stacks = loop.results[len(carried) :]
+    return [np.empty((0, *sizes.shape(stack.shape[1:])), stack.dtype) for stack in stacks]
 
 
 def run_scan(
     body: IProgram, sweep: Sweep, sizes: Bindings, inputs: Sequence[Array]
 ) -> Sequence[Array]:
-    steps, count, end = sizes(sweep.steps), sweep.carried, sweep.carried + sweep.scanned
+    steps = sizes(sweep.steps)
+    count, end = sweep.carried, sweep.carried + sweep.scanned
     carried, scanned, unchanging = inputs[:count], inputs[count:end], inputs[end:]
     stacks = [np.empty((steps, *sizes.shape(row.shape)), row.dtype) for row in sweep.rows]
     for step in reversed(range(steps)) if sweep.reverse else range(steps):

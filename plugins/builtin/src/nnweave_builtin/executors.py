@@ -81,16 +81,22 @@ def _start_workers(lane: Lane) -> _Calls:
 
 
 class _Run:
+    """One execution of a schedule. `_lock` guards the counts and the heaps of ready jobs."""
+
     def __init__(
         self, schedule: Schedule, run_job: Callable[[int], None], calls: Mapping[Lane, _Calls]
     ) -> None:
-        self._schedule, self._run_job, self._calls = schedule, run_job, calls
+        self._schedule = schedule
+        self._run_job = run_job
+        self._calls = calls
         self._own_calls: SimpleQueue[bool] = SimpleQueue()
         """True for each ready job of the calling thread; false when it has no more to wait for."""
         self._cancellation = Cancellation()
         self._errors: list[BaseException] = []
         self._lock = threading.Lock()
-        self._ready: dict[Lane | None, list[tuple[int, int]]] = {k: [] for k in (None, *calls)}
+        self._ready: dict[Lane | None, list[tuple[int, int]]] = {
+            lane: [] for lane in (None, *calls)
+        }
         self._waiting = schedule.needs.copy()
         self._unfinished = len(self._waiting)
         self._in_workers = 0
@@ -114,6 +120,7 @@ class _Run:
             raise self._errors.pop()
 
     def work(self, lane: Lane) -> None:
+        """In a worker: run the lane's most urgent job, unless the run has ended."""
         with self._lock:
             if self._cancellation:
                 return

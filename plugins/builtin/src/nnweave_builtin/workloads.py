@@ -34,13 +34,14 @@ class WorkloadFactory(IWorkloadFactory):
         self._context = context
 
     def create_workload(self, node: Node) -> IWorkload:
-        op, compile_body, limits = node.op, self._context.compile, self._context.limits
+        op = node.op
+        compile_body = self._context.compile
         run: Callable[[Bindings, Sequence[Array]], Sequence[Array]]
         match op:
             case ops.If():
                 run = partial(control.run_if, compile_body(op.then), compile_body(op.otherwise))
             case ops.While():
-                loop = control.Loop(op.results, op.free, op.stacked, limits)
+                loop = control.Loop(op.results, op.free, op.stacked, self._context.limits)
                 run = partial(control.run_while, compile_body(op.body), loop)
             case ops.Scan():
                 rows = _types(op.body.outputs[op.carried :])
@@ -54,7 +55,7 @@ class WorkloadFactory(IWorkloadFactory):
 
 
 class _Kernel(IWorkload):
-    """Has a node of its own, as the original leads to the whole graph and its weights."""
+    """Keeps a copy of the node, as the original would keep the graph and its weights alive."""
 
     def __init__(
         self, op: Operator, inputs: Sequence[TensorType], outputs: Sequence[TensorType]

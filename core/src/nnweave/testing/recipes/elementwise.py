@@ -1,6 +1,7 @@
 """Recipes for operators that work on each element by itself."""
 
 import math
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ from nnweave.testing.recipes.table import (
     NUMBERS,
     QUANTIZED,
     REALS,
+    Apply,
     Recipes,
 )
 
@@ -46,14 +48,15 @@ def _binary(d: Draft, kind: Any, x: Value) -> Value:
     return d.b.add(op, *d.pick((x, other), (other, x)))
 
 
-for _base, _apply in ((ops.Unary, _unary), (ops.Binary, _binary)):
-    for _kind in _base.__subclasses__():
-        _elements = tuple(
-            element
-            for element in EVERYTHING
-            if ("f" if element.quantized else element.dtype.kind) in _kind.kinds
-        )
-        recipes.of(_kind, elements=_elements, ranks=_RANKS)(_apply)
+def _register_functions(kinds: Iterable[type[ops.Unary | ops.Binary]], apply: Apply) -> None:
+    """Each for the elements that its `kinds` allow; quantized tensors count as floats."""
+    for kind in kinds:
+        allowed = (e for e in EVERYTHING if ("f" if e.quantized else e.dtype.kind) in kind.kinds)
+        recipes.of(kind, elements=tuple(allowed), ranks=_RANKS)(apply)
+
+
+_register_functions(ops.Unary.__subclasses__(), _unary)
+_register_functions(ops.Binary.__subclasses__(), _binary)
 recipes.of(*ops.Comparison.__subclasses__(), elements=_PLAIN, ranks=_RANKS)(_binary)
 
 

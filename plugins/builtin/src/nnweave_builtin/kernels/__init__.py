@@ -44,10 +44,7 @@ def evaluate(
     op = op or node.op
     call = Call(tuple(value.type for value in node.inputs), node.outputs[0].type, generator)
     with np.errstate(all="ignore"):
-        results = _KERNELS[type(op)](op, call, *arrays)
-        return tuple(
-            np.asarray(result, value.dtype)
-            for result, value in zip(
-                results if isinstance(results, tuple) else (results,), node.outputs, strict=True
-            )
-        )
+        result = _KERNELS[type(op)](op, call, *arrays)
+        results = result if isinstance(result, tuple) else (result,)
+        pairs = zip(results, node.outputs, strict=True)
+        return tuple(np.asarray(array, value.dtype) for array, value in pairs)

@@ -110,7 +110,8 @@ def unary(op: ops.Unary, call: Call, x: Array) -> Any:
 
 @kernels.of(*_BINARY)
 def binary(op: Operator, call: Call, a: Array, b: Array) -> Any:
-    function, (a_type, b_type), y = _BINARY[type(op)], call.inputs, call.output
+    function = _BINARY[type(op)]
+    (a_type, b_type), y = call.inputs, call.output
     if not y.quant:
         return function(a, b)
     if not isinstance(op, ops.Add | ops.Sub | ops.Mul):

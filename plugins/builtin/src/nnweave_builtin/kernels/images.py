@@ -59,13 +59,18 @@ def _interpolate(x: Array, axis: int, indices: Array, weights: Array) -> Any:
 
 @kernels.of(ops.Resize2D)
 def resize(op: ops.Resize2D, call: Call, x: Array) -> Array:
-    height, width = zip((0, 1), x.shape[1:3], static(op.size), strict=True)
-    rows, columns, type_ = op.taps(*height), op.taps(*width), call.output
+    new_height, new_width = static(op.size)
+    height = 0, x.shape[1], new_height  # the axis, its old size and its new size
+    width = 1, x.shape[2], new_width
+    rows, row_weights = op.taps(*height)
+    columns, column_weights = op.taps(*width)
+    type_ = call.output
     if op.mode == "nearest":
-        y = x.take(columns[0][:, 0], 2).take(rows[0][:, 0], 1)
+        y = x.take(columns[:, 0], axis=2).take(rows[:, 0], axis=1)
     else:
-        real = integer.centred(x, type_) if type_.quant else widened(x)
-        y = _interpolate(_interpolate(real, 2, *columns), 1, *rows)
+        y = integer.centred(x, type_) if type_.quant else widened(x)
+        y = _interpolate(y, 2, columns, column_weights)
+        y = _interpolate(y, 1, rows, row_weights)
         y = integer.store(y, type_) if type_.quant else y
     if op.crop:
         y[:, op.outside(*height)] = y[:, :, op.outside(*width)] = op.fill

@@ -42,7 +42,8 @@ def _result(call: Call, sums: Array, bias: Array | int = 0) -> Any:
 
 def _mix_channels(x: Array, w: Array, groups: int = 1) -> Any:
     """`x @ w.T` within each group of channels."""
-    pixels, (channels, depth) = math.prod(x.shape[:-1]), w.shape
+    pixels = math.prod(x.shape[:-1])
+    channels, depth = w.shape
     shape = (*x.shape[:-1], channels)
     w = w.reshape(groups, channels // groups, depth)
     if depth == 1:

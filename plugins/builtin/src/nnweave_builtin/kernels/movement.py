@@ -24,8 +24,9 @@ def transpose(op: ops.Transpose, call: Call, x: Array) -> Array:
 
 @kernels.of(ops.Slice)
 def slice_(op: ops.Slice, call: Call, x: Array) -> Array:
-    from_starts = x[tuple(map(slice, static(op.starts), [None] * x.ndim, op.steps))]
-    return from_starts[tuple(map(slice, static(op.sizes)))] if x.ndim else x
+    starts = zip(static(op.starts), op.steps, strict=True)
+    from_starts = x[tuple(slice(start, None, step) for start, step in starts)]
+    return from_starts[tuple(slice(size) for size in static(op.sizes))] if x.ndim else x
 
 
 @kernels.of(ops.Concat)

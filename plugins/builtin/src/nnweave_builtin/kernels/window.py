@@ -17,7 +17,8 @@ def overlaps(
     op: ops.Windowed, axis: int, pixels: int, taps: int, places: int
 ) -> Iterator[tuple[int, slice, slice]]:
     """Each tap, the places of the window at which it meets the image, and the pixels it meets."""
-    stride, dilation, (before, _) = op.strides[axis], op.dilations[axis], static(op.pads[axis])
+    stride, dilation = op.strides[axis], op.dilations[axis]
+    before, _ = static(op.pads[axis])
     if not (pixels and places):
         return
     tap = max(0, ceil_div(before - (places - 1) * stride, dilation))

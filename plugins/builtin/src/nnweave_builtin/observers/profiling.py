@@ -41,13 +41,27 @@ class _History:
     """The latest executions of a job, and how many there have been."""
 
     latest: deque[tuple[JobProfile, int]]
+    """Each with the nanoseconds that it spent in bodies."""
     calls: int = 0
 
 
 @dataclass
 class _Totals:
-    figures: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
-    counters: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
+    """A step's figures for one run of the model."""
+
+    calls: float = 0.0
+    time_ns: float = 0.0
+    flops: float = 0.0
+    bytes: float = 0.0
+    counters: dict[str, float] = field(default_factory=dict)
+
+    def add(self, step: StepProfile, weight: float) -> None:
+        self.calls += weight
+        self.time_ns += weight * step.duration_ns
+        self.flops += weight * step.flops
+        self.bytes += weight * step.bytes
+        for name, value in step.counters.items():
+            self.counters[name] = self.counters.get(name, 0.0) + weight * value
 
 
 class Profiler(IExecutionObserver):
@@ -59,12 +73,12 @@ class Profiler(IExecutionObserver):
             lambda: _History(deque(maxlen=window))
         )
         self._in_bodies: dict[SubgraphRun, int] = {}
+        """The nanoseconds that each execution's present job has spent in bodies."""
 
     def subgraph_begin(self, run: SubgraphRun) -> None:
         if run.parent:
-            self._in_bodies[run.parent] = (
-                self._in_bodies.get(run.parent, 0) - time.perf_counter_ns()
-            )
+            so_far = self._in_bodies.get(run.parent, 0)
+            self._in_bodies[run.parent] = so_far - time.perf_counter_ns()  # the end is added later
 
     def subgraph_end(self, run: SubgraphRun, failed: bool) -> None:
         if run.parent:
@@ -92,23 +106,16 @@ class Profiler(IExecutionObserver):
             for profile, in_bodies in latest:
                 weight = history.calls / len(latest) / max(self.runs, 1)
                 for step in _steps(job, profile, in_bodies):
-                    total = totals[job, step.name, step.origins]
-                    total.figures["calls"] += weight
-                    total.figures["time_ns"] += weight * step.duration_ns
-                    total.figures["flops"] += weight * step.flops
-                    total.figures["bytes"] += weight * step.bytes
-                    for name, value in step.counters.items():
-                        total.counters[name] += weight * value
-        whole = sum(total.figures["time_ns"] for total in totals.values()) or 1
+                    totals[job, step.name, step.origins].add(step, weight)
+        whole = sum(total.time_ns for total in totals.values()) or 1
         return [
             ProfileRow(
                 name,
                 origins,
                 job.backend,
                 job.is_transfer,
-                share=total.figures["time_ns"] / whole,
-                counters=dict(total.counters),
-                **total.figures,
+                share=total.time_ns / whole,
+                **vars(total),
             )
             for (job, name, origins), total in totals.items()
         ]
@@ -146,7 +153,7 @@ def _apportion(job: JobInfo, profile: JobProfile) -> Iterator[tuple[Work, int, f
         for origin in work.origins:
             by_origin[origin].append(work)
     times = dict.fromkeys(job.work, 0.0)
-    for step in _steps(job, profile, 0):
+    for step in _steps(job, profile, in_bodies=0):
         nodes = {work for origin in step.origins for work in by_origin[origin]} or set(job.work)
         whole = sum(amounts[work] + 1 for work in nodes)
         for work in nodes:
