@@ -12,8 +12,8 @@ import nnweave
 from nnweave.errors import ConfigError, LimitError, ModelError, UnsupportedError
 from nnweave.limits import Limits
 from nnweave_onnx import elements, schema, supported_operators
+from nnweave_onnx.decoding import Decoder
 from nnweave_onnx.operators import NEWEST_OPSET
-from nnweave_onnx.tensors import Decoder
 from tests.onnx.models import Const, agree, assemble, load, ours, parse, single
 from tests.onnx.programs import FUNCTION
 

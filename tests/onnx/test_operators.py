@@ -65,6 +65,14 @@ def test_einsum(equation, shapes):
     agree(*single("Einsum", *operands, equation=equation, symbolic=True))
 
 
+@pytest.mark.parametrize("aligned", [0, 1])
+@pytest.mark.parametrize("size", [(1, 1, 4, 5), (2, 3, 2, 7), (1, 2, 3, 4, 5)])
+def test_affine_grid(size, aligned):
+    axes = len(size) - 2
+    theta = noise(np.random.default_rng(0), size[0], axes, axes + 1)
+    agree(*single("AffineGrid", theta, np.array(size), align_corners=aligned, symbolic=aligned))
+
+
 ACTIVATIONS = {
     "RNN": {"activations": ["LeakyRelu"], "activation_alpha": [0.3]},
     "GRU": {"activations": ["HardSigmoid", "Softsign"], "linear_before_reset": 1, "clip": 0.8},
@@ -104,9 +112,8 @@ def test_float16_models_compute_in_float32_and_give_float16():
     x, w = noise(RNG, 3, 64).astype(np.float16), noise(RNG, 64, 5).astype(np.float16)
     (y,) = ours(*single("MatMul", x, Const(w)))
     assert y.dtype == np.float16
-    np.testing.assert_allclose(
-        y, x.astype(float) @ w.astype(float), rtol=2**-10
-    )  # one last rounding
+    exact = x.astype(float) @ w.astype(float)
+    np.testing.assert_allclose(y, exact, rtol=2**-10)  # one last rounding
 
 
 @pytest.mark.parametrize(

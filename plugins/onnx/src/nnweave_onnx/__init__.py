@@ -1,4 +1,9 @@
-"""Reads ONNX models into nnweave."""
+"""Reads ONNX models into nnweave.
+
+In reading order: `plugin` offers the loader, `schema` parses the bytes, `file` checks that all can
+run, and `model` traces it. `scope` walks the nodes, and hands each as a `Call` to a converter in
+`operators`, to its definition in the `standard`, or to the `fallback`.
+"""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any

@@ -5,9 +5,9 @@ from typing import Any, TypeVar
 
 from nnweave.errors import ModelError, UnsupportedError
 from nnweave.ir import Array, require
+from nnweave_onnx.decoding import Decoder
 from nnweave_onnx.elements import Element, element_of
 from nnweave_onnx.schema import Proto
-from nnweave_onnx.tensors import Decoder
 
 _T = TypeVar("_T")
 
@@ -36,7 +36,7 @@ _KINDS = {
 
 
 class Attributes:
-    """Notes which are `unread`, since to ignore one could change the result."""
+    """A node's attributes. One that stays `unread` fails the load, as it might matter."""
 
     def __init__(self, node: Proto, arguments: Mapping[str, Proto], decoder: Decoder) -> None:
         """In a function, an attribute may refer to one of the `arguments` of its call."""
@@ -44,7 +44,8 @@ class Attributes:
         self.attributes: dict[str, Proto] = {}
         for attribute in node.attribute:
             reference = attribute.ref_attr_name
-            if (given := arguments.get(reference) if reference else attribute) is not None:
+            given = arguments.get(reference) if reference else attribute
+            if given is not None:
                 self.attributes[attribute.name] = given
         self.unread = set(self.attributes)
 
@@ -112,8 +113,9 @@ class Attributes:
         return self.choice(name, {option: option for option in (default, *others)}, default)
 
     def element_attribute(self, name: str, default: Element = REQUIRED) -> Element:
-        unset = default is not REQUIRED and not self.integer(name, 0)
-        return default if unset else element_of(self.integer(name))
+        if default is not REQUIRED and not self.integer(name, 0):  # 0 is the code for no type
+            return default
+        return element_of(self.integer(name))
 
     def _read(self, name: str, field: str, default: Any) -> Any:
         if name not in self.attributes:

@@ -35,7 +35,8 @@ class Call(Attributes):
 
     def __init__(self, scope: Scope, node: Proto, index: int) -> None:
         super().__init__(node, scope.arguments, scope.decoder)
-        self.scope, self.node, self.index, self.b = scope, node, index, scope.b
+        self.scope, self.node, self.index = scope, node, index
+        self.b = scope.b
         self.name = operator_name(node)
         self.opset = scope.opsets.get(standard_domain(node.domain), 1)
         self.inputs = [scope.find(name) if name else None for name in node.input]
@@ -67,13 +68,18 @@ class Call(Attributes):
         """A size that must be a number, for which the model is built again if need be."""
         return dim if isinstance(dim, int) else int(self.known(self.b.from_dims(dim), subject))
 
+    def known_integer(self, value: Value, subject: str) -> int:
+        (number,) = self.known_integers(self.reshape(value), subject)
+        return number
+
     def dim(self, value: Value, subject: str) -> Dim:
+        """The size or position that a tensor of one element holds."""
         require(value.type.size == 1, f"{subject} must be one number, but is {value}")
         return self.b.dims(value)[0]
 
-    def axes(self, given: Value | None, name: str = "axes") -> tuple[int, ...] | None:
+    def axes(self, given: Value | None) -> tuple[int, ...] | None:
         """A list that was an attribute in early opsets and is an input in later ones."""
-        return self.integers(name, None) if given is None else self.known_integers(given, name)
+        return self.integers("axes", None) if given is None else self.known_integers(given, "axes")
 
     def apply(self, op: Operator, *operands: Operand) -> Value:
         return compose.apply(self.b, op, *operands)
@@ -100,6 +106,7 @@ class Call(Attributes):
         return x if bias is None else self.add(x, bias)
 
     def cast(self, x: Value, dtype: DTypeLike) -> Value:
+        """A size that was computed in floats becomes symbolic again."""
         to_size = x.dtype.kind == "f" and x.data is None and np.dtype(dtype) in (int32, int64)
         if to_size and (dims := truncated_sizes(self.b, x)) is not None:
             return self.b.from_dims(dims, dtype)
@@ -107,7 +114,9 @@ class Call(Attributes):
 
     def reshape(self, x: Value, *shape: Dim) -> Value:
         """Only a literal -1 is special; the other sizes are real ones."""
-        return (compose.reshape if -1 in shape else compose.reshape_to)(self.b, x, shape)
+        if -1 in shape:
+            return compose.reshape(self.b, x, shape)
+        return compose.reshape_to(self.b, x, shape)
 
     def transpose(self, x: Value, *perm: int) -> Value:
         return compose.transpose(self.b, x, perm)
@@ -122,6 +131,10 @@ class Call(Attributes):
         return self.along(self.b.add(ops.Iota(shape[axis])), axis % len(shape), len(shape))
 
 
-def require_rank(x: Value, subject: str, least: int, most: int | None = None) -> None:
-    wanted = least if most == least else f"{least} to {most}" if most else f"{least} or more"
+def require_rank(x: Value, rank: int, subject: str) -> None:
+    require(x.rank == rank, f"{subject} must have rank {rank}, but is {x}")
+
+
+def require_rank_within(x: Value, subject: str, *, least: int, most: int | None = None) -> None:
+    wanted = f"{least} to {most}" if most else f"{least} or more"
     require(least <= x.rank <= (most or x.rank), f"{subject} must have rank {wanted}, but is {x}")

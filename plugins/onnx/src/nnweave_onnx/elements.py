@@ -52,6 +52,7 @@ def element_of(code: int) -> Element:
 
 
 def is_exotic(element: Element) -> bool:
+    """Whether NumPy itself lacks the type."""
     return element in _IN_ML_DTYPES
 
 
@@ -69,14 +70,16 @@ def held_as(element: Element) -> DType:
     """The type in which the IR computes: narrow floats in float32, narrow integers in 8 bits."""
     if element != "float16" and not is_exotic(element):
         return np.dtype(element)
-    return np.dtype("float32" if "float" in element else element[:-1] + "8")
+    if "float" in element:
+        return np.dtype("float32")
+    return np.dtype("uint8" if element.startswith("u") else "int8")
 
 
 def integer_range(element: Element) -> tuple[int, int]:
     bits = int(element.removeprefix("u").removeprefix("int"))
-    return (
-        (0, 2**bits - 1) if element.startswith("u") else (-(2 ** (bits - 1)), 2 ** (bits - 1) - 1)
-    )
+    if element.startswith("u"):
+        return 0, 2**bits - 1
+    return -(2 ** (bits - 1)), 2 ** (bits - 1) - 1
 
 
 def constant(b: Builder, array: Array) -> Tensor:

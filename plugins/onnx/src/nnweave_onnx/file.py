@@ -30,7 +30,8 @@ class OnnxFile:
         self.source, self.options = source, options
         self.use_reference = _use_reference(options)
         model = parse_model(source.data)
-        self.graph, self.opsets = model.graph, opsets_of(model)
+        self.graph = model.graph
+        self.opsets = opsets_of(model)
         require(self.opsets, "the ONNX file names no operator set; it may be cut short")
         if (version := self.opsets.get("", 0)) > NEWEST_OPSET:
             raise UnsupportedError(

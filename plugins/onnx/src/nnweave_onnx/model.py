@@ -6,11 +6,11 @@ from nnweave.formats import LoadOptions, ModelSource
 from nnweave.ir import Builder, Value, require
 from nnweave.model import IModel
 from nnweave_onnx.declarations import edge_spec, is_tensor
+from nnweave_onnx.decoding import Decoder
 from nnweave_onnx.elements import Tensor, convert, element_of, held_as, stored_as
 from nnweave_onnx.file import OnnxFile
 from nnweave_onnx.schema import Proto
 from nnweave_onnx.scope import Scope
-from nnweave_onnx.tensors import Decoder
 
 
 class OnnxModel(IModel):

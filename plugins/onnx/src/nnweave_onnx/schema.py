@@ -62,20 +62,18 @@ MESSAGES = {
 
 @cache
 def _pool() -> Any:
-    field_proto = descriptor_pb2.FieldDescriptorProto
     # proto3 rejects names that are not UTF-8, where proto2 would return them as bytes.
     file = descriptor_pb2.FileDescriptorProto(name="onnx.proto", syntax="proto3")
     for message_name, fields in MESSAGES.items():
         message = file.message_type.add(name=message_name)
         for marked, name, number in map(str.split, fields.split(",")):
             field = message.field.add(name=name, number=int(number))
-            field.label = getattr(
-                field_proto, f"LABEL_{'REPEATED' if '*' in marked else 'OPTIONAL'}"
-            )
+            field.label = field.LABEL_REPEATED if "*" in marked else field.LABEL_OPTIONAL
             if (kind := marked.rstrip("*?")) in MESSAGES:
-                field.type, field.type_name = field_proto.TYPE_MESSAGE, f".{kind}"
+                field.type = field.TYPE_MESSAGE
+                field.type_name = f".{kind}"
             else:
-                field.type = getattr(field_proto, f"TYPE_{kind.upper()}")
+                field.type = getattr(field, f"TYPE_{kind.upper()}")
             if "?" in marked:
                 field.oneof_index = len(message.oneof_decl)
                 message.oneof_decl.add(name=f"_{name}")

@@ -14,12 +14,12 @@ from nnweave.errors import ModelError, UnsupportedError
 from nnweave.ir import Builder, Dim, Origin, Value, require
 from nnweave_onnx.call import Call, Converter, Declined, Results
 from nnweave_onnx.declarations import declared_spec
+from nnweave_onnx.decoding import Decoder
 from nnweave_onnx.elements import Tensor, constant, held_as
 from nnweave_onnx.file import FALLBACK_OPTION, OnnxFile
 from nnweave_onnx.operators import BOXED_INPUTS, OPERATORS, TAKE_ANY_ELEMENT
 from nnweave_onnx.ordering import in_dependency_order
 from nnweave_onnx.schema import Proto, opsets_of
-from nnweave_onnx.tensors import Decoder
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class Scope:
     arguments: Mapping[str, Proto] = field(default_factory=dict)
     """In a function, the attributes that it was called with."""
     number: int | None = 0
-    """Of the subgraph. In a function it is `None`, and all counts as the calling node's work."""
+    """The subgraph's number. `None` in a function, whose nodes are credited to the calling one."""
     named_sizes: dict[str, Dim] = field(default_factory=dict)
     """The symbolic sizes that `onnx`'s shape inference has been shown, by their names there."""
     traced: Iterator[int] = field(default_factory=lambda: itertools.count(1))
@@ -113,18 +113,12 @@ class Scope:
             return through_reference(c, reason)
 
     def _convert(self, c: Call) -> Results:
-        for position, tensor in enumerate(c.inputs):
-            if tensor is None:
-                continue
-            if tensor.boxed is not None and position not in BOXED_INPUTS.get(c.name, ()):
-                raise Declined(f"{c.name} of a sequence, map or optional is not compiled")
-            if c.name not in TAKE_ANY_ELEMENT and tensor.value.dtype.kind in "Oc":
-                raise Declined(f"{c.name} of strings or complex numbers is not compiled")
+        _decline_uncompiled_types(c)
         if (converter := OPERATORS.get(c.name)) is None:
             from nnweave_onnx.standard import function_body
 
             return self._call_function(c, *function_body(c))
-        inputs = [tensor and tensor.value for tensor in c.inputs]
+        inputs = [tensor.value if tensor else None for tensor in c.inputs]
         while inputs and inputs[-1] is None:
             inputs.pop()
         _check_arity(converter, tuple(value is not None for value in inputs))
@@ -153,6 +147,16 @@ class Scope:
         held = [spec and replace(spec, dtype=held_as(spec.dtype.name)) for spec in specs]
         attributes = {name: c.attribute(name) for name in c.attributes}
         return custom.apply(self.b, [t.value for t in c.inputs if t], attributes, held)
+
+
+def _decline_uncompiled_types(c: Call) -> None:
+    for position, tensor in enumerate(c.inputs):
+        if tensor is None:
+            continue
+        if tensor.boxed is not None and position not in BOXED_INPUTS.get(c.name, ()):
+            raise Declined(f"{c.name} of a sequence, map or optional is not compiled")
+        if c.name not in TAKE_ANY_ELEMENT and tensor.value.dtype.kind in "Oc":
+            raise Declined(f"{c.name} of strings or complex numbers is not compiled")
 
 
 def _like_input(value: Value, c: Call) -> Tensor:

@@ -13,6 +13,7 @@ from nnweave.errors import UnsupportedError
 from nnweave.ir import Array, Dim, Expr, TensorType, fresh_symbol
 from nnweave.limits import Limits
 from nnweave_onnx.call import Call, Declined
+from nnweave_onnx.decoding import EXTERNAL, Decoder
 from nnweave_onnx.elements import Element, Tensor, box, element_of, held_as, stored_as
 from nnweave_onnx.fallback import lists
 from nnweave_onnx.fallback.inference import has_rank, output_types
@@ -21,7 +22,6 @@ from nnweave_onnx.onnx_types import type_proto
 from nnweave_onnx.ordering import names_read
 from nnweave_onnx.schema import Proto
 from nnweave_onnx.standard import find_schema, resolved_node
-from nnweave_onnx.tensors import EXTERNAL, Decoder
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,11 +68,13 @@ def through_reference(c: Call, reason: Declined) -> list[Tensor | None]:
     limits = c.scope.file.options.limits
     types = output_types(c, model, present)
     if c.name in lists.OPERATORS:
-        name, function = c.name, lists.OPERATORS[c.name]
+        name = c.name
+        function = lists.OPERATORS[c.name]
     else:
         program = Program(model.SerializeToString(), limits)
         program.prepare()  # so that damaged attributes fail the load
-        name, function = f"onnx.reference.{c.name}", program.run
+        name = f"onnx.reference.{c.name}"
+        function = program.run
     free: list[Expr] = []
     results = [_result(c, type_, free) for type_ in types]
     adapter = _Adapter(

@@ -11,7 +11,7 @@ from nnweave import compose, ops
 from nnweave.errors import ModelError
 from nnweave.ir import Dim, Value, require_equal
 from nnweave.ir.dims import maximum
-from nnweave_onnx.call import Call, Converter, Declined, Results, require_rank
+from nnweave_onnx.call import Call, Converter, Declined, Results, require_rank, require_rank_within
 from nnweave_onnx.operators.integer_products import matmul_integer_to_float
 from nnweave_onnx.operators.matrices import matmul
 
@@ -19,7 +19,7 @@ _LOWEST = float(np.finfo(np.float32).min)
 
 
 def _heads(c: Call, x: Value, count: Dim) -> Value:
-    require_rank(x, "a query, key or value", 3, 4)
+    require_rank_within(x, "a query, key or value", least=3, most=4)
     if x.rank == 4:
         return x
     return c.transpose(c.reshape(x, *x.shape[:2], count, x.shape[2] // count), 0, 2, 1, 3)
@@ -45,18 +45,20 @@ def _scores(c: Call, query: Value, key: Value) -> Value:
 
 def _padding(c: Call, mask: Value, scores: Value) -> Value:
     """Which keys a mask hides. It holds flags, or each row's end and perhaps its start."""
-    require_rank(mask, "the mask", 1, 3)
+    require_rank_within(mask, "the mask", least=1, most=3)
     if mask.rank > 1:
         return c.less(compose.unsqueeze(c.b, mask, range(1, 5 - mask.rank)), 1)
-    batch, keys = scores.shape[0], c.cast(c.positions(scores.shape, 3), mask.dtype)
-    if mask.shape[0] != batch and c.fixed(mask.shape[0] - batch, "the mask's length"):
+    batch = scores.shape[0]
+    keys = c.cast(c.positions(scores.shape, 3), mask.dtype)
+    has_starts = mask.shape[0] != batch and c.fixed(mask.shape[0] - batch, "the mask's length")
+    if has_starts:
         ends, starts = (c.along(x, 0, 4) for x in compose.split(c.b, mask, 0, [batch, batch]))
         return c.apply(ops.Or(), c.less(keys, starts), c.apply(ops.LessEqual(), ends, keys))
     return c.apply(ops.LessEqual(), c.along(mask, 0, 4), keys)
 
 
 def _attend(
-    c: Call, heads: list[Value], past: Dim, mask: Value | None, bias: Value | None
+    c: Call, heads: list[Value], past_length: Dim, mask: Value | None, bias: Value | None
 ) -> Value:
     query, key, value = heads
     scores = c.add_optional(_scores(c, query, key), bias)
@@ -64,7 +66,7 @@ def _attend(
     if mask is not None:
         scores = c.add(scores, c.mul(c.cast(_padding(c, mask, scores), scores.dtype), penalty))
     if c.flag("unidirectional") and query.shape[2] != 1:
-        now = c.add(c.positions(scores.shape, 2), c.b.from_dims(past))
+        now = c.add(c.positions(scores.shape, 2), c.b.from_dims(past_length))
         scores = c.where(c.less(now, c.positions(scores.shape, 3)), _LOWEST, scores)
     return _merged(c, matmul(c, c.apply(ops.Softmax(3), scores), value))
 
@@ -77,8 +79,11 @@ def _self_attention(
     require_equal(len(parts), 3, "the number of qkv_hidden_sizes")
     query, *cache = (_heads(c, x, c.integer("num_heads")) for x in parts)
     if past is not None:
-        require_rank(past, "the past", 5, 5)
-        cache = [compose.concat(c.b, [compose.take(c.b, past, 0, i), cache[i]], 2) for i in (0, 1)]
+        require_rank(past, 5, "the past")
+        cache = [
+            compose.concat(c.b, [compose.take(c.b, past, 0, index), fresh], 2)
+            for index, fresh in enumerate(cache)
+        ]
     y = _attend(c, [query, *cache], cache[0].shape[2] - query.shape[2], mask, bias)
     return (y, compose.stack(c.b, cache, 0)) if c.wants(1) else y
 
@@ -138,14 +143,15 @@ def _rotated(
     c: Call, heads: Value, positions: Value, cos: Value, sin: Value, interleaved: bool
 ) -> Value:
     """Turn pairs of each head's first elements by angles looked up at `[batch, length]`."""
-    require_rank(cos, "the cosines", 2, 2)
+    require_rank(cos, 2, "the cosines")
     cos, sin = (
         compose.unsqueeze(c.b, c.apply(ops.Gather(0), table, positions), [1])
         for table in (cos, sin)
     )
-    half, axis = cos.shape[-1], -1 if interleaved else -2
+    half = cos.shape[-1]
+    layout, axis = ((half, 2), -1) if interleaved else ((2, half), -2)
     turning, rest = compose.split(c.b, heads, 3, [2 * half, -1])
-    pairs = c.reshape(turning, *heads.shape[:3], *((half, 2) if interleaved else (2, half)))
+    pairs = c.reshape(turning, *heads.shape[:3], *layout)
     x, y = compose.unstack(c.b, pairs, axis)
     turned = c.sub(c.mul(x, cos), c.mul(y, sin)), c.add(c.mul(y, cos), c.mul(x, sin))
     result = c.reshape(compose.stack(c.b, turned, axis), *turning.shape)
@@ -176,7 +182,10 @@ def group_query_attention(
     positions: Value | None = None,
     score_bias: Value | None = None,
 ) -> Results:
-    """`last` is the position of each row's last token, and `total` the longest row's length."""
+    """`last` is the position of each row's last token, and `total` the longest row's length.
+
+    Each of the `shared` heads of keys and values serves a group of the query's heads.
+    """
     _only_default(c, qk_output=0, causal=1, sliding_window_cache=0, kv_cache_bit_width=0)
     _only_default(c, k_quant_type="NONE", v_quant_type="NONE")
     c.ignore("qk_norm_epsilon")  # it concerns inputs that are refused
@@ -186,7 +195,9 @@ def group_query_attention(
     if key is None or value is None:
         packed = _heads(c, query, count + 2 * shared)
         query, key, value = compose.split(c.b, packed, 1, [count, shared, shared])
-    query, key, value = _heads(c, query, count), _heads(c, key, shared), _heads(c, value, shared)
+    query = _heads(c, query, count)
+    key = _heads(c, key, shared)
+    value = _heads(c, value, shared)
     batch, _, length, width = query.shape
     ends = c.reshape(c.cast(last, np.int64), -1, 1)
     # A padded prompt is shorter than `length`, and starts at 0 like any other.
@@ -199,25 +210,32 @@ def group_query_attention(
         query, key = (
             _rotated(c, x, positions or rows, cos, sin, interleaved) for x in (query, key)
         )
-    rows, size = c.reshape(rows, batch, 1, length, 1), c.dim(total, "total_sequence_length")
-    key, value = _cached(c, past_key, key, rows, size), _cached(c, past_value, value, rows, size)
+    rows = c.reshape(rows, batch, 1, length, 1)
+    size = c.dim(total, "total_sequence_length")
+    key = _cached(c, past_key, key, rows, size)
+    value = _cached(c, past_value, value, rows, size)
     grouped = c.reshape(query, batch, shared, count // shared * length, width)
     scores = c.reshape(_scores(c, grouped, key), batch, count, length, key.shape[2])
     if cap := c.real("softcap", 0.0):
         scores = c.mul(c.apply(ops.Tanh(), c.div(scores, cap)), cap)
     newest = c.apply(ops.Minimum(), rows, c.reshape(ends, -1, 1, 1, 1))  # padding is never seen
-    ages = c.sub(newest, c.positions(scores.shape, 3))
-    scores = c.where(c.less(ages, 0), _LOWEST, c.add_optional(scores, score_bias))
-    if (window := c.integer("local_window_size", -1)) >= 0:
-        scores = c.where(c.less(ages, window), scores, _LOWEST)
+    scores = _causal(c, c.add_optional(scores, score_bias), newest)
     weights = c.reshape(c.apply(ops.Softmax(3), scores), *grouped.shape[:3], key.shape[2])
     return _merged(c, c.reshape(matmul(c, weights, value), *query.shape)), key, value
+
+
+def _causal(c: Call, scores: Value, newest: Value) -> Value:
+    """Hide from each query the keys after position `newest`, and those before its window."""
+    ages = c.sub(newest, c.positions(scores.shape, 3))
+    scores = c.where(c.less(ages, 0), _LOWEST, scores)
+    window = c.integer("local_window_size", -1)
+    return scores if window < 0 else c.where(c.less(ages, window), scores, _LOWEST)
 
 
 def _cached(c: Call, past: Value | None, fresh: Value, rows: Value, size: Dim) -> Value:
     """The cache, grown to at least `size` positions, with `fresh` written at `rows`."""
     past = past or compose.narrow(c.b, fresh, 2, 0, 0)
-    require_rank(past, "the past", 4, 4)
+    require_rank(past, 4, "the past")
     grown = compose.pad(c.b, past, [(0, 0), (0, 0), (0, maximum(size - past.shape[2], 0)), (0, 0)])
     return c.b.add(ops.ScatterElements(2), grown, compose.expand(c.b, rows, fresh.shape), fresh)
 

@@ -16,7 +16,9 @@ class _Body:
     """A subgraph, which keeps the file's types for the outputs of its last tracing."""
 
     def __init__(self, c: Call, attribute: str) -> None:
-        self._call, self._attribute, self._graph = c, attribute, c.graph(attribute)
+        self._call = c
+        self._attribute = attribute
+        self._graph = c.graph(attribute)
         self.outputs: list[Tensor] = []
 
     def __call__(self, b: Builder, inputs: Sequence[Tensor] = ()) -> list[Value]:
@@ -50,7 +52,8 @@ def if_(c: Call, condition: Value) -> Results:
 def loop(
     c: Call, limit: Value | None = None, condition: Value | None = None, *carried: Value
 ) -> Results:
-    body, count = _Body(c, "body"), len(carried)
+    body = _Body(c, "body")
+    count = len(carried)
     yes = c.b.constant(True)
 
     def proceed(b: Builder, index: Value, flag: Value) -> Value:
@@ -61,14 +64,16 @@ def loop(
 
     def iteration(b: Builder, values: list[Value]) -> tuple[Value, list[Value], list[Value]]:
         index, *current = values
-        given = (  # a body may take these two as vectors of one element
-            Tensor(compose.with_rank(b, x, len(info.type.tensor_type.shape.dim)), x.dtype.name)
-            for x, info in zip((index, yes), c.graph("body").input, strict=False)
-        )
-        outputs = body(b, [*given, *_typed(current, c.inputs[2:])])
+        counters = []
+        for x, info in zip((index, yes), c.graph("body").input, strict=False):
+            rank = len(info.type.tensor_type.shape.dim)  # a body may take these two as vectors
+            counters.append(Tensor(compose.with_rank(b, x, rank), x.dtype.name))
+        outputs = body(b, [*counters, *_typed(current, c.inputs[2:])])
         require(len(outputs) > count, f"the body must give at least {count + 1} outputs")
         index = compose.apply(b, ops.Add(), index, 1)
-        again, after, rows = outputs[0], outputs[1 : count + 1], outputs[count + 1 :]
+        again = outputs[0]
+        after = outputs[1 : count + 1]
+        rows = outputs[count + 1 :]
         return proceed(b, index, again), [index, *after], rows
 
     zero = c.b.constant(0, np.int64)
@@ -78,10 +83,12 @@ def loop(
 
 
 def scan(c: Call, first: Value | None, *others: Value) -> Results:
+    """Before opset 9, the first input is `sequence_lens`, and all the others have a batch axis."""
     batched = c.opset < 9
     if batched and first is not None:
         raise UnsupportedError("sequence_lens is not supported; export with opset 9 or later")
-    body, like = _Body(c, "body"), c.inputs[batched:]
+    body = _Body(c, "body")
+    like = c.inputs[1:] if batched else c.inputs
     operands = [x for x in (first, *others) if x is not None]
     count = len(operands) - c.integer("num_scan_inputs")
     require(0 <= count < len(operands), f"num_scan_inputs must be 1 to {len(operands)}")
@@ -92,12 +99,12 @@ def scan(c: Call, first: Value | None, *others: Value) -> Results:
 
     def run(b: Builder, operands: list[Value]) -> list[Value]:
         scanned = [
-            compose.flip(b, compose.move_axis(b, x, axis, 0), [0] * backwards)
+            compose.flip(b, compose.move_axis(b, x, axis, 0), [0] if backwards else [])
             for x, axis, backwards in _with_layout(c, "input", operands[count:])
         ]
         last, stacked = compose.scan(b, step, operands[:count], scanned)
         return last + [
-            compose.move_axis(b, compose.flip(b, y, [0] * backwards), 0, axis)
+            compose.move_axis(b, compose.flip(b, y, [0] if backwards else []), 0, axis)
             for y, axis, backwards in _with_layout(c, "output", stacked)
         ]
 
@@ -109,10 +116,11 @@ def scan(c: Call, first: Value | None, *others: Value) -> Results:
 
 
 def _with_layout(c: Call, side: str, values: list[Value]) -> list[tuple[Value, int, bool]]:
+    """Each scanned input or output, with its axis and whether it runs backwards."""
     order = "directions" if c.opset < 9 and side == "input" else f"scan_{side}_directions"
-    axes, directions = (
-        c.integers(name, ()) or (0,) * len(values) for name in (f"scan_{side}_axes", order)
-    )
+    zeros = (0,) * len(values)
+    axes = c.integers(f"scan_{side}_axes", ()) or zeros
+    directions = c.integers(order, ()) or zeros
     require(len(axes) == len(directions) == len(values), f"each {side} needs an axis and direction")
     return list(zip(values, axes, map(bool, directions), strict=True))
 

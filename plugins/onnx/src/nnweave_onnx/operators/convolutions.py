@@ -8,14 +8,14 @@ from nnweave.ir import Dim, Shape, Value, require, require_equal
 from nnweave.ir.dims import maximum
 from nnweave.ops.checks import require_shape
 from nnweave.ops.window import span
-from nnweave_onnx.call import Call, Converter, require_rank
+from nnweave_onnx.call import Call, Converter, require_rank, require_rank_within
 from nnweave_onnx.operators.activations import named_activation
 from nnweave_onnx.operators.windows import auto_pad, declared_window, per_axis, read_window
 
 
 def filter_taps(c: Call, x: Value, w: Value) -> Shape:
-    require_rank(x, "the image", 3)
-    require_rank(w, "the filter", x.rank, x.rank)
+    require_rank_within(x, "the image", least=3)
+    require_rank(w, x.rank, "the filter")
     return require_shape(w.shape[2:], c.integers("kernel_shape", ()) or w.shape[2:], "the window")
 
 
@@ -30,14 +30,17 @@ def fused_conv(
     c: Call, x: Value, w: Value, bias: Value | None = None, residual: Value | None = None
 ) -> Value:
     y = c.add_optional(conv(c, x, w, bias), residual)
-    name, parameters = c.text("activation", ""), c.reals("activation_params", ())
+    name = c.text("activation", "")
+    parameters = c.reals("activation_params", ())
     return named_activation(name, parameters)(c.b, y) if name else y
 
 
 def conv_transpose(c: Call, x: Value, w: Value, bias: Value | None = None) -> Value:
-    taps, groups = filter_taps(c, x, w), c.integer("group", 1)
+    taps = filter_taps(c, x, w)
+    groups = c.integer("group", 1)
     require(groups > 0, f"group must be positive, but is {groups}")
-    inputs, outputs = w.shape[0] // groups, w.shape[1]
+    inputs = w.shape[0] // groups
+    outputs = w.shape[1]
     grouped = compose.move_axis(c.b, c.reshape(w, groups, inputs, outputs, *taps), 1, -1)
     w = c.reshape(grouped, groups * outputs, *taps, inputs)
     window = _transposed_window(c, x.shape[2:], taps)
@@ -47,8 +50,9 @@ def conv_transpose(c: Call, x: Value, w: Value, bias: Value | None = None) -> Va
 
 def _transposed_window(c: Call, sizes: Shape, taps: Shape) -> compose.Window:
     count = len(taps)
-    window, mode = declared_window(c, count), auto_pad(c)
-    extras = per_axis(c, "output_padding", count, 0, least=0)
+    window = declared_window(c, count)
+    mode = auto_pad(c)
+    extras = per_axis(c, "output_padding", count, default=0, least=0)
     wanted: Shape = c.integers("output_shape", ())[-count:]
     if not wanted and mode.startswith("SAME"):
         wanted = tuple(size * stride for size, stride in zip(sizes, window.strides, strict=True))
@@ -60,7 +64,8 @@ def _transposed_window(c: Call, sizes: Shape, taps: Shape) -> compose.Window:
             reach = span(taps[axis], window.dilations[axis])
             total = (sizes[axis] - 1) * window.strides[axis] + reach + extra - wanted[axis]
             # An output longer than the full result grows at its end.
-            before = (maximum(total, 0) + (mode != "SAME_UPPER")) // 2
+            excess = maximum(total, 0)
+            before = excess // 2 if mode == "SAME_UPPER" else (excess + 1) // 2
             after = total - before
         pads.append((before, after - extra))
     return compose.Window(window.strides, window.dilations, pads)
@@ -68,16 +73,19 @@ def _transposed_window(c: Call, sizes: Shape, taps: Shape) -> compose.Window:
 
 def columns_to_image(c: Call, columns: Value, image_shape: Value, block_shape: Value) -> Value:
     """A transposed convolution in which each of a channel's columns feeds one tap."""
-    require_rank(columns, "the input", 3, 3)
-    sizes, taps = c.b.dims(image_shape), c.known_integers(block_shape, "block_shape")
+    require_rank(columns, 3, "the input")
+    sizes = c.b.dims(image_shape)
+    taps = c.known_integers(block_shape, "block_shape")
     require_equal(len(sizes), len(taps), "the length of image_shape")
-    window, area = declared_window(c, len(taps)), math.prod(taps)
+    window = declared_window(c, len(taps))
+    area = math.prod(taps)
     counts, pads = [], []
     for axis, (before, after) in enumerate(window.pads):
         room = sizes[axis] + before + after - span(taps[axis], window.dilations[axis])
         counts.append(room // window.strides[axis] + 1)
         pads.append((before, after - room % window.strides[axis]))
-    batch, channels = columns.shape[0], columns.shape[1] // area
+    batch = columns.shape[0]
+    channels = columns.shape[1] // area
     blocks = compose.channels_last(c.b, c.reshape(columns, batch * channels, area, *counts))
     identity = c.apply(ops.Equal(), c.positions((area, area), 0), c.positions((area, area), 1))
     w = c.reshape(c.cast(identity, columns.dtype), 1, *taps, area)

@@ -26,7 +26,7 @@ def swapped(op: Operator) -> Converter:
     return lambda c, a, b: c.b.add(op, b, a)
 
 
-def folded(op: Operator) -> Converter:
+def variadic(op: Operator) -> Converter:
     return lambda c, first, *others: reduce(lambda a, b: c.b.add(op, a, b), others, first)
 
 
@@ -100,7 +100,8 @@ def is_infinite(c: Call, x: Value) -> Value:
 def log1p(c: Call, x: Value) -> Value:
     """Kahan's form: dividing by the rounded `u - 1` cancels the error of rounding `u`."""
     u = c.add(x, 1)
-    plain, step = c.apply(ops.Log(), u), c.sub(u, 1)
+    plain = c.apply(ops.Log(), u)
+    step = c.sub(u, 1)
     corrected = c.where(c.apply(ops.Equal(), u, 1), x, c.mul(plain, c.div(x, step)))
     return c.where(c.less(c.apply(ops.Abs(), x), 1), corrected, plain)
 
@@ -137,6 +138,10 @@ def bit_cast(c: Call, x: Value) -> Tensor:
         raise Declined(f"{c.element(0)} is not reinterpreted as {element} in compiled code")
     bits = c.b.add(ops.Reinterpret(stored_as(element)), convert(c.b, x, stored_as(c.element(0))))
     return Tensor(convert(c.b, bits, held_as(element)), element)
+
+
+def fast_gelu(c: Call, x: Value, bias: Value | None = None) -> Value:
+    return c.apply(ops.Gelu(approximate=True), c.add_optional(x, bias))
 
 
 def prelu(c: Call, x: Value, slope: Value) -> Value:
@@ -176,22 +181,20 @@ OPERATORS: dict[str, Converter] = {
     "IsNaN": lambda c, x: c.apply(ops.NotEqual(), x, x),
     "LessOrEqual": direct(ops.LessEqual),
     "Log1p": log1p,
-    "Max": folded(ops.Maximum()),
+    "Max": variadic(ops.Maximum()),
     "Mean": mean,
-    "Min": folded(ops.Minimum()),
+    "Min": variadic(ops.Minimum()),
     "Mish": lambda c, x: c.mul(x, c.apply(ops.Tanh(), c.apply(ops.Softplus(), x))),
     "Mod": lambda c, a, b: c.apply(ops.Rem() if c.flag("fmod") else ops.FloorMod(), a, b),
     "Pow": power,
     "PRelu": prelu,
     "Reciprocal": lambda c, x: c.div(1, x),
     "Shrink": through_float(shrink),
-    "Sum": folded(ops.Add()),
+    "Sum": variadic(ops.Add()),
     "Swish": swish(1.0),
     "Where": direct(ops.Where),
     "com.microsoft.BiasGelu": lambda c, x, bias: c.apply(ops.Gelu(), c.add(x, bias)),
-    "com.microsoft.FastGelu": lambda c, x, bias=None: c.apply(
-        _GELUS["tanh"], c.add_optional(x, bias)
-    ),
+    "com.microsoft.FastGelu": fast_gelu,
     "com.microsoft.Gelu": direct(ops.Gelu),
     "com.microsoft.QuickGelu": swish(1.702),
 }

@@ -33,8 +33,8 @@ def literal(c: Call) -> Tensor:
 
 
 def constant_of_shape(c: Call, shape: Value) -> Tensor:
-    fill, element, *_ = constant(c.b, c.tensor("value", np.zeros((), np.float32)))
-    return Tensor(c.b.add(ops.Broadcast(c.b.dims(shape)), c.reshape(fill)), element)
+    fill = constant(c.b, c.tensor("value", np.zeros((), np.float32)))
+    return Tensor(c.b.add(ops.Broadcast(c.b.dims(shape)), c.reshape(fill.value)), fill.element)
 
 
 def range_(c: Call, start: Value, limit: Value, delta: Value) -> Value:
@@ -54,12 +54,17 @@ def range_(c: Call, start: Value, limit: Value, delta: Value) -> Value:
     return steps if start.data == 0 else c.add(steps, start)
 
 
+def _typed(c: Call, x: Value, default: Element) -> Tensor:
+    """`x` in the type that the attribute `dtype` names."""
+    element = c.element_attribute("dtype", default)
+    return Tensor(c.cast(x, held_as(element)), element)
+
+
 def eye_like(c: Call, x: Value) -> Tensor:
-    require_rank(x, "the input", 2, 2)
-    element = c.element_attribute("dtype", c.element(0))
+    require_rank(x, 2, "the input")
     rows = c.add(c.positions(x.shape, 0), c.integer("k", 0))
     ones = c.apply(ops.Equal(), rows, c.positions(x.shape, 1))
-    return Tensor(c.cast(ones, held_as(element)), element)
+    return _typed(c, ones, c.element(0))
 
 
 def noise(c: Call, shape: Shape, distribution: Literal["uniform", "normal"] = "uniform") -> Value:
@@ -69,31 +74,28 @@ def noise(c: Call, shape: Shape, distribution: Literal["uniform", "normal"] = "u
 
 
 def uniform(c: Call, shape: Shape, element: Element) -> Tensor:
-    element = c.element_attribute("dtype", element)
     low, high = c.real("low", 0.0), c.real("high", 1.0)
-    return Tensor(c.cast(c.add(c.mul(noise(c, shape), high - low), low), held_as(element)), element)
+    return _typed(c, c.add(c.mul(noise(c, shape), high - low), low), element)
 
 
 def normal(c: Call, shape: Shape, element: Element) -> Tensor:
-    element = c.element_attribute("dtype", element)
     drawn = c.add(c.mul(noise(c, shape, "normal"), c.real("scale", 1.0)), c.real("mean", 0.0))
-    return Tensor(c.cast(drawn, held_as(element)), element)
+    return _typed(c, drawn, element)
 
 
 def bernoulli(c: Call, p: Value) -> Tensor:
-    element = c.element_attribute("dtype", c.element(0))
     hits = c.less(c.cast(noise(c, p.shape), p.dtype), p)
-    return Tensor(c.cast(hits, held_as(element)), element)
+    return _typed(c, hits, c.element(0))
 
 
-def multinomial(c: Call, logits: Value) -> Value:
+def multinomial(c: Call, logits: Value) -> Tensor:
     """The greatest of the logits plus Gumbel noise is a sample of their softmax."""
-    require_rank(logits, "the input", 2, 2)
+    require_rank(logits, 2, "the input")
     drawn = noise(c, (logits.shape[0], c.integer("sample_size", 1), logits.shape[1]))
     gumbel = c.apply(ops.Log(), c.apply(ops.Neg(), c.apply(ops.Log(), drawn)))
     scores = c.sub(compose.unsqueeze(c.b, logits, [1]), c.cast(gumbel, logits.dtype))
     picks = compose.squeeze(c.b, c.apply(ops.ArgMax(2), scores), [2])
-    return c.cast(picks, held_as(c.element_attribute("dtype", "int32")))
+    return _typed(c, picks, "int32")
 
 
 def dropout(

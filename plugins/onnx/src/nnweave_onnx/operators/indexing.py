@@ -34,15 +34,14 @@ def scatter_nd(c: Call, x: Value, indices: Value, updates: Value) -> Value:
 
 def tensor_scatter(c: Call, cache: Value, update: Value, starts: Value | None = None) -> Value:
     axis = c.axis(cache, -2)
-    require_rank(update, "the update", cache.rank, cache.rank)
+    require_rank(update, cache.rank, "the update")
     rows = c.positions(update.shape, axis)
     if starts is not None:
         rows = c.add(rows, c.along(starts, 0, cache.rank))
     if c.keyword("mode", "linear", "circular") == "circular":
         rows = c.apply(ops.FloorMod(), rows, c.b.from_dims(cache.shape[axis]))
-    return c.b.add(
-        ops.ScatterElements(axis), cache, compose.expand(c.b, rows, update.shape), update
-    )
+    places = compose.expand(c.b, rows, update.shape)
+    return c.b.add(ops.ScatterElements(axis), cache, places, update)
 
 
 def _true_positions(c: Call, x: Value) -> Value:
@@ -53,7 +52,7 @@ def _true_positions(c: Call, x: Value) -> Value:
 
 
 def compress(c: Call, x: Value, condition: Value) -> Value:
-    require_rank(condition, "the condition", 1, 1)
+    require_rank(condition, 1, "the condition")
     picks = compose.squeeze(c.b, _true_positions(c, condition), [1])
     if "axis" not in c.attributes:
         x = c.reshape(x, x.type.size)
@@ -72,7 +71,8 @@ def one_hot(c: Call, indices: Value, depth: Value, values: Value) -> Value:
 def reverse_sequence(c: Call, x: Value, lengths: Value) -> Value:
     time, batch = c.axis(x, 0, "time_axis"), c.axis(x, 1, "batch_axis")
     require(time != batch, "the time and batch axes must differ")
-    steps, ends = c.positions(x.shape, time), c.along(lengths, batch, x.rank)
+    steps = c.positions(x.shape, time)
+    ends = c.along(lengths, batch, x.rank)
     sources = c.where(c.less(steps, ends), c.sub(c.sub(ends, 1), steps), steps)
     return c.b.add(ops.GatherElements(time), x, compose.expand(c.b, sources, x.shape))
 
@@ -89,12 +89,10 @@ def non_max_suppression(
         centres, sizes = compose.split(c.b, boxes, -1, 2)
         half = c.mul(sizes, 0.5)
         boxes = compose.concat(c.b, [c.sub(centres, half), c.add(centres, half)], -1)
-    defaults = ((limit, 0, int64), (overlap, 0, float32), (threshold, -math.inf, float32))
-    settings = (
-        c.b.constant(default, dtype) if given is None else c.reshape(given)
-        for given, default, dtype in defaults
-    )
-    return c.b.add(ops.NonMaxSuppression(fresh_symbol()), boxes, scores, *settings)
+    limit = c.reshape(limit or c.b.constant(0, int64))
+    overlap = c.reshape(overlap or c.b.constant(0, float32))
+    threshold = c.reshape(threshold or c.b.constant(-math.inf, float32))
+    return c.b.add(ops.NonMaxSuppression(fresh_symbol()), boxes, scores, limit, overlap, threshold)
 
 
 OPERATORS: dict[str, Converter] = {

@@ -64,7 +64,8 @@ def matmul_integer(
 ) -> Value:
     _require_bytes(a, b)
     if b.rank == 2 and b.data is not None and (a_zero is None or a_zero.type.size == 1):
-        w, w_zero = c.transpose(b, 1, 0), b_zero and c.reshape(b_zero, -1)
+        w = c.transpose(b, 1, 0)
+        w_zero = b_zero and c.reshape(b_zero, -1)
         return _weighted(c, partial(compose.fully_connected, c.b), a, a_zero, w, w_zero)
     return matmul(c, _centred(c, a, a_zero, -2), _centred(c, b, b_zero, -1))
 
@@ -75,7 +76,8 @@ def conv_integer(
     _require_bytes(x, w)
     taps = filter_taps(c, x, w)
     x, w = compose.channels_last(c.b, x), compose.channels_last(c.b, w)
-    window, groups = read_window(c, x, taps), c.integer("group", 1)
+    window = read_window(c, x, taps)
+    groups = c.integer("group", 1)
     if x_zero is not None and x_zero.data is None and any(p != (0, 0) for p in window.pads):
         x = pad_with(c, x, ((0, 0), *window.pads, (0, 0)), x_zero)
         window = replace(window, pads=[(0, 0)] * len(taps))

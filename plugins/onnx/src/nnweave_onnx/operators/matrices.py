@@ -37,7 +37,7 @@ def _scaled(c: Call, x: Value, factor: float) -> Value:
 
 
 def gemm(c: Call, a: Value, b: Value, bias: Value | None = None) -> Value:
-    require_rank(b, "B", 2, 2)
+    require_rank(b, 2, "B")
     a, b = _transposed_if(c, "transA", a), _transposed_if(c, "transB", b)
     alpha, beta = c.real("alpha", 1.0), c.real("beta", 1.0)
     bias = _scaled(c, bias, beta) if bias is not None and beta else None
@@ -70,7 +70,7 @@ def _parse_equation(equation: str, inputs: tuple[Value, ...]) -> tuple[list[str]
     named = [term.replace("...", "", 1) for term in (*terms, right)]
     require(set("".join(named)) <= set(ascii_letters), f"{equation!r} is no Einsum equation")
     hidden = [x.rank - len(letters) for x, letters in zip(inputs, named, strict=False)]
-    spare = "".join(chr(0x3B1 + i) for i in range(max(hidden)))
+    spare = "".join(chr(ord("\N{GREEK SMALL LETTER ALPHA}") + i) for i in range(max(hidden)))
     spelt = [
         term.replace("...", spare[len(spare) - count :], 1)
         for term, count in zip(terms, hidden, strict=True)
@@ -96,35 +96,40 @@ def _keep(c: Call, x: Value, letters: str, needed: str) -> tuple[Value, str]:
     while twice := next((letter for letter in letters if letters.count(letter) > 1), None):
         pair = [axis for axis, letter in enumerate(letters) if letter == twice][:2]
         rest = [axis for axis in range(x.rank) if axis not in pair]
-        x, letters = c.transpose(x, *rest, *pair), "".join(letters[i] for i in rest) + twice
+        x = c.transpose(x, *rest, *pair)
+        letters = "".join(letters[i] for i in rest) + twice
         size = require_equal(x.shape[-1], x.shape[-2], f"the size of the repeated axis {twice}")
         flat = c.reshape(x, *x.shape[:-2], size * size)
-        x = c.b.add(
-            ops.Gather(flat.rank - 1), flat, c.mul(c.positions((size,), 0), c.b.from_dims(size + 1))
-        )
+        diagonal = c.mul(c.positions((size,), 0), c.b.from_dims(size + 1))
+        x = c.b.add(ops.Gather(flat.rank - 1), flat, diagonal)
     summed = [axis for axis, letter in enumerate(letters) if letter not in needed]
     kept = "".join(letter for letter in letters if letter in needed)
     return compose.reduce(c.b, ops.ReduceSum, x, summed, keepdims=False), kept
 
 
 def _contract(c: Call, a: Value, left: str, b: Value, right: str, needed: str) -> tuple[Value, str]:
+    """Multiply as `[batch, rows, inner] @ [batch, inner, columns]`, by the axes' letters."""
     shared = [letter for letter in left if letter in right]
     batch = "".join(letter for letter in shared if letter in needed)
     inner = "".join(letter for letter in shared if letter not in needed)
     rows, columns = ("".join(x for x in side if x not in shared) for side in (left, right))
     a = _arranged(c, a, left, batch + rows + inner)
     b = _arranged(c, b, right, batch + inner + columns)
-    n, row_end, inner_end = len(batch), len(batch + rows), len(batch + inner)
-    a = compose.expand(c.b, a, b.shape[n:inner_end])  # a summed axis of size 1 broadcasts too
+    batch_end = len(batch)
+    row_end, inner_end = len(batch + rows), len(batch + inner)
+    a = compose.expand(
+        c.b, a, b.shape[batch_end:inner_end]
+    )  # a summed axis of size 1 broadcasts too
     b = compose.expand(c.b, b, (*a.shape[row_end:], *b.shape[inner_end:]))
     depth = product(a.shape[row_end:])
-    row_shape, column_shape = a.shape[n:row_end], b.shape[inner_end:]
+    row_shape, column_shape = a.shape[batch_end:row_end], b.shape[inner_end:]
     result = matmul(
         c,
-        c.reshape(a, *a.shape[:n], product(row_shape), depth),
-        c.reshape(b, *b.shape[:n], depth, product(column_shape)),
+        c.reshape(a, *a.shape[:batch_end], product(row_shape), depth),
+        c.reshape(b, *b.shape[:batch_end], depth, product(column_shape)),
     )
-    return c.reshape(result, *result.shape[:n], *row_shape, *column_shape), batch + rows + columns
+    shape = (*result.shape[:batch_end], *row_shape, *column_shape)
+    return c.reshape(result, *shape), batch + rows + columns
 
 
 def einsum(c: Call, first: Value, *others: Value) -> Value:
@@ -132,9 +137,8 @@ def einsum(c: Call, first: Value, *others: Value) -> Value:
     x, letters = _keep(c, first, terms[0], "".join(terms[1:]) + result)
     for position, other in enumerate(others, 1):
         later = "".join(terms[position + 1 :]) + result
-        x, letters = _contract(
-            c, x, letters, *_keep(c, other, terms[position], letters + later), later
-        )
+        y, y_letters = _keep(c, other, terms[position], letters + later)
+        x, letters = _contract(c, x, letters, y, y_letters, needed=later)
     return _arranged(c, x, letters, result)
 
 

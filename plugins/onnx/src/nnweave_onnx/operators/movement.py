@@ -6,12 +6,7 @@ from nnweave import compose
 from nnweave.ir import Value, require, require_equal
 from nnweave.ir.dims import ceil_div, maximum, product
 from nnweave.ops.window import Pads
-from nnweave_onnx.call import Call, Converter, require_rank
-from nnweave_onnx.elements import Tensor
-
-
-def identity(c: Call, x: Value) -> list[Tensor | None]:
-    return c.inputs
+from nnweave_onnx.call import Call, Converter, require_rank, require_rank_within
 
 
 def flatten(c: Call, x: Value) -> Value:
@@ -24,10 +19,6 @@ def reshape(c: Call, x: Value, shape: Value) -> Value:
     return compose.reshape(c.b, x, c.b.dims(shape), zero_copies=not c.flag("allowzero"))
 
 
-def squeeze(c: Call, x: Value, axes: Value | None = None) -> Value:
-    return compose.squeeze(c.b, x, c.axes(axes) or None)
-
-
 def unsqueeze(c: Call, x: Value, axes: Value | None = None) -> Value:
     chosen = c.axes(axes)
     require(chosen is not None, "the axes are missing")
@@ -35,7 +26,8 @@ def unsqueeze(c: Call, x: Value, axes: Value | None = None) -> Value:
 
 
 def split(c: Call, x: Value, sizes: Value | None = None) -> list[Value]:
-    axis, count = c.axis(x, 0), len(c.node.output)
+    axis = c.axis(x, 0)
+    count = len(c.node.output)
     require_equal(c.integer("num_outputs", count), count, "num_outputs")
     parts = c.integers("split", None) if sizes is None else c.b.dims(sizes)
     if not parts and c.opset >= 18:
@@ -99,12 +91,9 @@ def pad_with(c: Call, x: Value, pads: Pads, fill: Value) -> Value:
     return c.where(inside, compose.pad(c.b, x, pads), c.reshape(fill))
 
 
-def tile(c: Call, x: Value, repeats: Value) -> Value:
-    return compose.tile(c.b, x, c.b.dims(repeats))
-
-
 def _blocks(c: Call, x: Value) -> tuple[int, bool]:
-    require_rank(x, "the image", 4, 4)
+    """The block's size, and whether each channel's cells lie together."""
+    require_rank(x, 4, "the image")
     block = c.integer("blocksize")
     require(block > 0, f"blocksize must be positive, but is {block}")
     return block, c.keyword("mode", "DCR", "CRD") == "CRD"
@@ -126,7 +115,7 @@ def space_to_depth(c: Call, x: Value) -> Value:
 
 
 def triangle(c: Call, x: Value, k: Value | None = None) -> Value:
-    require_rank(x, "the input", 2)
+    require_rank_within(x, "the input", least=2)
     offsets = c.sub(c.positions(x.shape[-2:], 1), c.positions(x.shape[-2:], 0))
     diagonal = 0 if k is None else c.reshape(k)
     outside = c.less(offsets, diagonal) if c.flag("upper", True) else c.less(diagonal, offsets)
@@ -138,14 +127,14 @@ OPERATORS: dict[str, Converter] = {
     "DepthToSpace": depth_to_space,
     "Expand": lambda c, x, shape: compose.expand(c.b, x, c.b.dims(shape)),
     "Flatten": flatten,
-    "Identity": identity,
+    "Identity": lambda c, x: c.inputs,  # with the file's type, which may be boxed
     "Pad": pad,
     "Reshape": reshape,
     "Slice": slice_,
     "SpaceToDepth": space_to_depth,
     "Split": split,
-    "Squeeze": squeeze,
-    "Tile": tile,
+    "Squeeze": lambda c, x, axes=None: compose.squeeze(c.b, x, c.axes(axes) or None),
+    "Tile": lambda c, x, repeats: compose.tile(c.b, x, c.b.dims(repeats)),
     "Transpose": lambda c, x: c.transpose(x, *c.integers("perm", range(x.rank)[::-1])),
     "Trilu": triangle,
     "Unsqueeze": unsqueeze,

@@ -6,10 +6,14 @@ from nnweave import compose, ops
 from nnweave.errors import ModelError
 from nnweave.ir import Dim, Value, require
 from nnweave.ir.dims import product
-from nnweave_onnx.call import Call, Converter, Results, require_rank
+from nnweave_onnx.call import Call, Converter, Results, require_rank, require_rank_within
 from nnweave_onnx.elements import Tensor
 from nnweave_onnx.operators.quantization import dequantize
 from nnweave_onnx.operators.reductions import Axes, average, norm
+
+_EPSILON = 1e-5
+_FUSED_EPSILON = 1e-12
+"""The default of ONNX Runtime's own operators."""
 
 
 def _moments(c: Call, x: Value, axes: Axes, centre: bool = True) -> tuple[Value, Value]:
@@ -33,7 +37,8 @@ def batch_norm(
     c: Call, x: Value, gain: Value, bias: Value, mean: Value, variance: Value
 ) -> Results:
     c.ignore("spatial")  # the parameters' shapes say the same
-    momentum, running = c.real("momentum", 0.9), []
+    momentum = c.real("momentum", 0.9)
+    running = []
     if c.flag("training_mode"):
         batch = [c.reshape(m, -1) for m in _moments(c, x, (0, *range(2, x.rank)))]
         running = [
@@ -42,23 +47,23 @@ def batch_norm(
         ]
         mean, variance = batch
     gain, bias, mean, variance = (c.cast(p, x.dtype) for p in (gain, bias, mean, variance))
-    factor = c.div(gain, c.apply(ops.Sqrt(), c.add(variance, c.real("epsilon", 1e-5))))
+    factor = c.div(gain, c.apply(ops.Sqrt(), c.add(variance, c.real("epsilon", _EPSILON))))
     return [_scale_and_shift(c, x, factor, c.sub(bias, c.mul(mean, factor))), *running]
 
 
 def _by_groups(c: Call, x: Value, groups: Dim) -> Value:
     """Normalised, as `[batch, groups, rest]`."""
     lines = c.reshape(x, x.shape[0], groups, x.shape[1] // groups * product(x.shape[2:]))
-    return c.apply(ops.Normalize(c.real("epsilon", 1e-5)), lines)
+    return c.apply(ops.Normalize(c.real("epsilon", _EPSILON)), lines)
 
 
 def instance_norm(c: Call, x: Value, gain: Value, bias: Value) -> Value:
-    require_rank(x, "the input", 2)
+    require_rank_within(x, "the input", least=2)
     return _scale_and_shift(c, c.reshape(_by_groups(c, x, x.shape[1]), *x.shape), gain, bias)
 
 
 def group_norm(c: Call, x: Value, gain: Value, bias: Value) -> Value:
-    require_rank(x, "the input", 2)
+    require_rank_within(x, "the input", least=2)
     c.ignore("stash_type")
     groups = c.integer("num_groups")
     require(groups > 0, f"num_groups must be positive, but is {groups}")
@@ -73,7 +78,8 @@ def normalized(
 ) -> list[Value | Tensor | None]:
     """Layer or RMS normalisation, with the mean and inverse deviation if the node names more."""
     c.ignore("stash_type")  # never less than float32 here
-    axes, epsilon = tuple(range(c.axis(x, -1), x.rank)), c.real("epsilon", epsilon)
+    axes = tuple(range(c.axis(x, -1), x.rank))
+    epsilon = c.real("epsilon", epsilon)
     unit = c.cast(compose.normalize(c.b, x, axes, epsilon, centre), gain.dtype)
     y = c.add_optional(c.mul(unit, gain), bias)
     if not (c.wants(1) or c.wants(2)):
@@ -84,7 +90,8 @@ def normalized(
 
 
 def rms_norm(c: Call, x: Value, gain: Value) -> Results:
-    return normalized(c, x, gain, None, 1e-5, centre=False)[::2]
+    y, _, inverse_deviation = normalized(c, x, gain, None, _EPSILON, centre=False)
+    return y, inverse_deviation
 
 
 def skip_layer_norm(
@@ -96,14 +103,14 @@ def skip_layer_norm(
     bias: Value | None = None,
 ) -> Results:
     total = c.add(c.add_optional(x, bias), skip)
-    return [*normalized(c, total, gain, beta, 1e-12), total]
+    return [*normalized(c, total, gain, beta, _FUSED_EPSILON), total]
 
 
 def skip_rms_norm(
     c: Call, x: Value, skip: Value, gain: Value, bias: Value | None = None
 ) -> Results:
     total = c.add(c.add_optional(x, bias), skip)
-    return [*normalized(c, total, gain, None, 1e-12, centre=False), total]
+    return [*normalized(c, total, gain, None, _FUSED_EPSILON, centre=False), total]
 
 
 def embed_layer_norm(
@@ -118,7 +125,7 @@ def embed_layer_norm(
     mask: Value | None = None,
     positions: Value | None = None,
 ) -> Results:
-    require_rank(tokens, "input_ids", 2, 2)
+    require_rank(tokens, 2, "input_ids")
     c.ignore("mask_index_type")  # ONNX Runtime gives the lengths whatever it says
     positions = positions or c.positions(tokens.shape, 1)
     total = c.apply(ops.Gather(0), token_table, tokens)
@@ -129,13 +136,15 @@ def embed_layer_norm(
     if mask is not None:
         ones = c.cast(c.apply(ops.Equal(), mask, 1), np.int32)
         lengths = compose.reduce(c.b, ops.ReduceSum, ones, [1], keepdims=False)
-    return normalized(c, total, gain, beta, 1e-12)[0], lengths, total
+    return normalized(c, total, gain, beta, _FUSED_EPSILON)[0], lengths, total
 
 
 def quantized_embed_layer_norm(c: Call, tokens: Value, *inputs: Value | None) -> Results:
     """After the segments come five tables, the mask, and the tables' scales and zero points."""
     require(len(inputs) == 17, f"it takes 18 inputs, not {1 + len(inputs)}")
-    segments, tables, mask = inputs[0], inputs[1:6], inputs[6]
+    segments = inputs[0]
+    tables = inputs[1:6]
+    mask = inputs[6]
     token_table, position_table, segment_table, gain, beta = (
         table and scale and dequantize(c, table, scale, zero)
         for table, scale, zero in zip(tables, inputs[7:12], inputs[12:], strict=True)
@@ -153,8 +162,9 @@ def lp_normalize(c: Call, x: Value) -> Value:
 
 
 def local_response_norm(c: Call, x: Value) -> Value:
-    require_rank(x, "the image", 2)
-    size, image = c.integer("size"), compose.channels_last(c.b, x)
+    require_rank_within(x, "the image", least=2)
+    size = c.integer("size")
+    image = compose.channels_last(c.b, x)
     window = compose.Window([1], [1], [((size - 1) // 2, size // 2)])
     squares = c.reshape(c.mul(image, image), product(image.shape[:-1]), image.shape[-1], 1)
     mean = c.reshape(compose.average_pool(c.b, squares, [size], window, window.pads), *image.shape)
@@ -167,7 +177,7 @@ OPERATORS: dict[str, Converter] = {
     "BatchNormalization": batch_norm,
     "GroupNormalization": group_norm,
     "InstanceNormalization": instance_norm,
-    "LayerNormalization": lambda c, x, gain, bias=None: normalized(c, x, gain, bias, 1e-5),
+    "LayerNormalization": lambda c, x, gain, bias=None: normalized(c, x, gain, bias, _EPSILON),
     "LpNormalization": lp_normalize,
     "LRN": local_response_norm,
     "RMSNormalization": rms_norm,

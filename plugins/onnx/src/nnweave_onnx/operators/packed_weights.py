@@ -4,6 +4,7 @@ import numpy as np
 
 from nnweave import compose, ops
 from nnweave.ir import Array, Quantization, Value, require
+from nnweave.ir.dims import ceil_div
 from nnweave_onnx.call import Call, Converter, Declined
 from nnweave_onnx.operators.matrices import matmul
 from nnweave_onnx.operators.quantization import dequantize
@@ -25,6 +26,14 @@ def _bits(c: Call) -> int:
     if bits not in (2, 4, 8):
         raise Declined(f"weights must have 2, 4 or 8 bits, but have {bits}")
     return bits
+
+
+def _layout(c: Call) -> tuple[int, int, int]:
+    """The depth, the channels and the block's size. Counts the unpacked weights toward limits."""
+    depth, channels, block = map(c.integer, ("K", "N", "block_size"))
+    require(min(depth, channels, block) > 0, "K, N and block_size must be positive")
+    c.decoder.reserve(c.node.input[1], "float32", (channels, depth))
+    return depth, channels, block
 
 
 def _constant(value: Value, subject: str) -> Array:
@@ -57,12 +66,11 @@ def matmul_nbits(
     groups: Value | None = None,
     bias: Value | None = None,
 ) -> Value:
-    depth, channels, block, bits = *map(c.integer, ("K", "N", "block_size")), _bits(c)
-    require(min(depth, channels, block) > 0, "K, N and block_size must be positive")
+    bits = _bits(c)
+    depth, channels, block = _layout(c)
     if c.integer("weight_prepacked", 0):
         raise Declined("weights prepacked for a GPU are not supported")
-    c.decoder.reserve(c.node.input[1], "float32", (channels, depth))
-    count = -(-depth // block)
+    count = ceil_div(depth, block)
     steps = _rows(_unpacked(_constant(packed, "the weights"), bits), channels, depth, "the weights")
     scale = _rows(_constant(scales, "the scales"), channels, count, "the scales")
     zero = np.full(scale.shape, 2 ** (bits - 1)) if zeros is None else _constant(zeros, "the zeros")
@@ -84,10 +92,9 @@ def matmul_nbits(
 def matmul_bnb4(c: Call, x: Value, packed: Value, peaks: Value) -> Value:
     """The blocks run on through the flattened `[N, K]`, and each byte's upper half comes first."""
     c.ignore("training_mode")
-    depth, channels, block, kind = map(c.integer, ("K", "N", "block_size", "quant_type"))
-    require(min(depth, channels, block) > 0, "K, N and block_size must be positive")
+    depth, channels, block = _layout(c)
+    kind = c.integer("quant_type")
     require(kind in (0, 1), f"quant_type must be 0 or 1, but is {kind}")
-    c.decoder.reserve(c.node.input[1], "float32", (channels, depth))
     size = channels * depth
     codes = _unpacked(_constant(packed, "the weights").reshape(-1, 1), 4)[:, ::-1]
     levels = _BNB4_LEVELS[kind, _rows(codes, 1, size, "the weights")[0, :size]]
@@ -99,8 +106,10 @@ def matmul_bnb4(c: Call, x: Value, packed: Value, peaks: Value) -> Value:
 def gather_block_quantized(
     c: Call, table: Value, indices: Value, scales: Value, zeros: Value | None = None
 ) -> Value:
-    axis, blocked = c.axis(table, 0, "gather_axis"), c.axis(table, 1, "quantize_axis")
-    bits, block = _bits(c), c.integer("block_size", 128)
+    axis = c.axis(table, 0, "gather_axis")
+    blocked = c.axis(table, 1, "quantize_axis")
+    bits = _bits(c)
+    block = c.integer("block_size", 128)
     if axis == blocked:
         raise Declined("the gathered axis must not be the quantized one")
     if c.element(0) == "uint8":
@@ -113,7 +122,8 @@ def gather_block_quantized(
     def pick(x: Value) -> Value:
         return c.apply(ops.Gather(axis), x, indices)
 
-    blocked += (indices.rank - 1) * (blocked > axis)
+    if blocked > axis:
+        blocked += indices.rank - 1
     return dequantize(c, pick(table), pick(scales), zeros and pick(zeros), blocked, block)
 
 

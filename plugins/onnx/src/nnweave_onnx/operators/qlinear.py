@@ -13,7 +13,7 @@ from nnweave_onnx.call import Call, Converter, Results
 from nnweave_onnx.operators import elementwise, reductions
 from nnweave_onnx.operators.convolutions import conv
 from nnweave_onnx.operators.matrices import gemm, matmul
-from nnweave_onnx.operators.pools import average_pool
+from nnweave_onnx.operators.pools import average_pool, in_channels_first, over_image
 from nnweave_onnx.operators.quantization import dequantize, quantize
 
 
@@ -33,7 +33,8 @@ def qlinear_conv(
     zero: Value,
     bias: Value | None = None,
 ) -> Results:
-    x, w = dequantize(c, x, x_scale, x_zero), dequantize(c, w, w_scale, w_zero, axis=0)
+    x = dequantize(c, x, x_scale, x_zero)
+    w = dequantize(c, w, w_scale, w_zero, axis=0)
     return quantize(c, conv(c, x, w, _bias(c, bias, x_scale, w_scale)), scale, zero)
 
 
@@ -48,7 +49,8 @@ def qlinear_matmul(
     scale: Value,
     zero: Value,
 ) -> Results:
-    a, b = dequantize(c, a, a_scale, a_zero, axis=-2), dequantize(c, b, b_scale, b_zero, axis=-1)
+    a = dequantize(c, a, a_scale, a_zero, axis=-2)
+    b = dequantize(c, b, b_scale, b_zero, axis=-1)
     return quantize(c, matmul(c, a, b), scale, zero, axis=-2)
 
 
@@ -65,7 +67,8 @@ def qgemm(
     zero: Value | None = None,
 ) -> Results:
     columns = 0 if c.flag("transB") else 1
-    a, b = dequantize(c, a, a_scale, a_zero), dequantize(c, b, b_scale, b_zero, columns)
+    a = dequantize(c, a, a_scale, a_zero)
+    b = dequantize(c, b, b_scale, b_zero, columns)
     y = gemm(c, a, b, _bias(c, bias, c.mul(a_scale, c.real("alpha", 1.0)), b_scale))
     return y if scale is None else quantize(c, y, scale, zero)
 
@@ -116,14 +119,13 @@ def qlinear_where(c: Call, condition: Value, *inputs: Value) -> Results:
     return quantize(c, c.where(condition, a, b), inputs[6], inputs[7])
 
 
-def _pooled(pool: Callable[[Call, Value], Value], c: Call, x: Value) -> Value:
-    if c.flag("channels_last"):
-        return pool(c, x)
-    return compose.channels_first(c.b, pool(c, compose.channels_last(c.b, x)))
+def pool(function: Callable[[Call, Value], Value]) -> Converter:
+    """`function` takes a channels-last image, and the file may have either layout."""
 
+    def pooled(c: Call, x: Value) -> Value:
+        return function(c, x) if c.flag("channels_last") else in_channels_first(function)(c, x)
 
-def _global_average(c: Call, image: Value) -> Value:
-    return reductions.average(c, image, tuple(range(1, image.rank - 1)))
+    return unary(pooled)
 
 
 def _softmax(c: Call, x: Value) -> Value:
@@ -135,9 +137,9 @@ OPERATORS: dict[str, Converter] = {
     "QLinearMatMul": qlinear_matmul,
     "com.microsoft.QGemm": qgemm,
     "com.microsoft.QLinearAdd": binary(ops.Add()),
-    "com.microsoft.QLinearAveragePool": unary(partial(_pooled, average_pool)),
+    "com.microsoft.QLinearAveragePool": pool(average_pool),
     "com.microsoft.QLinearConcat": qlinear_concat,
-    "com.microsoft.QLinearGlobalAveragePool": unary(partial(_pooled, _global_average)),
+    "com.microsoft.QLinearGlobalAveragePool": pool(over_image(reductions.average)),
     "com.microsoft.QLinearLeakyRelu": unary(elementwise.activation("LeakyRelu")),
     "com.microsoft.QLinearMul": binary(ops.Mul()),
     "com.microsoft.QLinearSigmoid": unary(elementwise.direct(ops.Sigmoid)),

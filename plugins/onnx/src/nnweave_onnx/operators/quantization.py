@@ -45,8 +45,8 @@ def dequantize(
     c: Call, x: Value, scale: Value, zero: Value | None, axis: int = 1, block: int = 0
 ) -> Value:
     require(zero is None or zero.dtype == x.dtype, f"the zero point {zero} does not suit {x}")
-    plain = block or x.dtype.kind not in "iu"
-    if not plain and (quant := _constant_quantization(x, scale, zero, axis)):
+    may_stay_integer = x.dtype.kind in "iu" and not block
+    if may_stay_integer and (quant := _constant_quantization(x, scale, zero, axis)):
         return c.apply(ops.Dequantize(), c.apply(ops.Reinterpret(x.dtype, quant), x))
     centred = c.cast(x, float32)
     if zero is not None:
@@ -66,7 +66,9 @@ def quantize(
     element = element or ("uint8" if zero is None else zero.dtype.name)
     if "int" not in element:
         raise Declined(f"quantizing to {element} is not compiled")
-    x, dtype, (low, high) = c.cast(x, float32), held_as(element), integer_range(element)
+    x = c.cast(x, float32)
+    dtype = held_as(element)
+    low, high = integer_range(element)
     if not block and (quant := _constant_quantization(x, scale, zero, axis)):
         y = c.apply(ops.Reinterpret(dtype), c.apply(ops.Quantize(dtype, quant), x))
         return Tensor(y if dtype.name == element else c.apply(ops.Clip(low, high), y), element)

@@ -59,33 +59,38 @@ def _layer(cell: _Cell, activations: list[str], has_cell_state: bool = False) ->
     ) -> Results:
         require(has_cell_state or not (c0 or peepholes), "it takes at most 6 inputs")
         for subject, value in (("X", x), ("W", w), ("R", r)):
-            require_rank(value, subject, 3, 3)
-        directions, hidden = c.choice("direction", _DIRECTIONS, "forward"), r.shape[2]
+            require_rank(value, 3, subject)
+        directions = c.choice("direction", _DIRECTIONS, "forward")
+        hidden = r.shape[2]
         require_equal(c.integer("hidden_size", hidden), hidden, "hidden_size")
         require_equal(w.shape[0], len(directions), "the number of directions of W")
-        batch_axis = 0 if c.flag("layout") else 1
+        batch_axis, direction_axis = (0, 1) if c.flag("layout") else (1, 0)  # of the states
         x = compose.move_axis(c.b, x, batch_axis, 1)
-        functions, count = _activations(c, activations * len(directions)), len(activations)
+        functions = _activations(c, activations * len(directions))
+        count = len(activations)
         zeros = compose.full(c.b, (x.shape[1], hidden), 0, x.dtype)
-        initial, results = [h0, c0] if has_cell_state else [h0], []
+        initial = [h0, c0] if has_cell_state else [h0]
+        results = []
         for i, reverse in enumerate(directions):
             direction = _Direction(
-                x,
-                compose.take(c.b, w, 0, i),
-                compose.take(c.b, r, 0, i),
-                compose.split(c.b, compose.take(c.b, bias, 0, i), 0, 2) if bias else (),
-                [
-                    compose.take(c.b, state, 1 - batch_axis, i) if state else zeros
+                x=x,
+                w=compose.take(c.b, w, 0, i),
+                r=compose.take(c.b, r, 0, i),
+                biases=compose.split(c.b, compose.take(c.b, bias, 0, i), 0, 2) if bias else (),
+                states=[
+                    compose.take(c.b, state, direction_axis, i) if state else zeros
                     for state in initial
                 ],
-                peepholes and compose.take(c.b, peepholes, 0, i),
-                functions[i * count : (i + 1) * count],
-                {"reverse": reverse, "lengths": lengths, "gate_clip": c.real("clip", None)},
+                peepholes=peepholes and compose.take(c.b, peepholes, 0, i),
+                activations=functions[i * count : (i + 1) * count],
+                options={"reverse": reverse, "lengths": lengths, "gate_clip": c.real("clip", None)},
             )
             results.append(cell(c, direction))
         outputs, *states = zip(*results, strict=True)
-        y = compose.move_axis(c.b, compose.stack(c.b, outputs, 1), 2, 2 * batch_axis)
-        return [y, *(compose.stack(c.b, state, 1 - batch_axis) for state in states)]
+        y = compose.stack(c.b, outputs, 1)  # [time, direction, batch, hidden]
+        if batch_axis == 0:
+            y = compose.move_axis(c.b, y, 2, 0)
+        return [y, *(compose.stack(c.b, state, direction_axis) for state in states)]
 
     return converter
 
@@ -149,7 +154,7 @@ def quantized_lstm(
     """The weights are stored transposed. Unlike ONNX Runtime, this does not round activations."""
 
     def weights(steps: Value, *parameters: Value) -> Value:
-        require_rank(steps, "the weights", 3, 3)
+        require_rank(steps, 3, "the weights")
         scale, zero = (c.reshape(p, steps.shape[0], -1, 1) for p in parameters)
         return dequantize(c, c.transpose(steps, 0, 2, 1), scale, zero)
 

@@ -7,7 +7,7 @@ from typing import TypeAlias
 from nnweave import compose, ops
 from nnweave.ir import Builder, Value, require
 from nnweave.ir.dims import product
-from nnweave_onnx.call import Call, Converter, Results, require_rank
+from nnweave_onnx.call import Call, Converter, Results
 from nnweave_onnx.operators.elementwise import as_float, log1p
 
 Axes: TypeAlias = tuple[int, ...]
@@ -22,15 +22,6 @@ def reduction(reducer: Reducer) -> Converter:
         chosen = tuple(sorted(unique))
         result = c.cast(reducer(c, x, chosen), x.dtype)
         return result if c.flag("keepdims", True) else compose.squeeze(c.b, result, chosen)
-
-    return converter
-
-
-def global_pool(reducer: Reducer) -> Converter:
-    def converter(c: Call, x: Value) -> Value:
-        require_rank(x, "the image", 2)
-        pooled = reducer(c, compose.channels_last(c.b, x), tuple(range(1, x.rank - 1)))
-        return compose.channels_first(c.b, pooled)
 
     return converter
 
@@ -60,6 +51,10 @@ def lp_norm(c: Call, x: Value, p: int, add_up: Callable[[Value], Value]) -> Valu
     return c.apply(ops.Pow(), add_up(c.apply(ops.Pow(), c.apply(ops.Abs(), x), p)), 1 / p)
 
 
+def log_sum(c: Call, x: Value, axes: Axes) -> Value:
+    return c.apply(ops.Log(), as_float(c, total(c, x, axes)))
+
+
 def log_sum_exp(c: Call, x: Value, axes: Axes) -> Value:
     x = as_float(c, x)
     peak = greatest(c, x, axes)
@@ -83,8 +78,9 @@ def top_k(c: Call, x: Value, k: Value | None = None) -> Results:
 
 
 def _running(c: Call, x: Value, axis: Value) -> tuple[int, bool, bool]:
-    (chosen,) = c.known_integers(c.reshape(axis), "the axis")
-    return compose.axis_index(chosen, x.rank), c.flag("exclusive"), c.flag("reverse")
+    """The axis of a running total, and whether it is exclusive and reversed."""
+    chosen = compose.axis_index(c.known_integer(axis, "the axis"), x.rank)
+    return chosen, c.flag("exclusive"), c.flag("reverse")
 
 
 def cumulative_product(c: Call, x: Value, axis: Value) -> Value:
@@ -141,16 +137,11 @@ OPERATORS: dict[str, Converter] = {
     "ArgMin": arg_extreme(ops.ArgMin),
     "CumProd": cumulative_product,
     "CumSum": lambda c, x, axis: c.apply(ops.CumSum(*_running(c, x, axis)), x),
-    "GlobalAveragePool": global_pool(average),
-    "GlobalLpPool": global_pool(lambda c, x, axes: norm(c, x, axes, c.integer("p", 2))),
-    "GlobalMaxPool": global_pool(greatest),
     "Hardmax": along_axis(hardmax),
     "LogSoftmax": along_axis(log_softmax),
-    "ReduceL1": reduction(lambda c, x, axes: norm(c, x, axes, 1)),
-    "ReduceL2": reduction(lambda c, x, axes: norm(c, x, axes, 2)),
-    "ReduceLogSum": reduction(
-        lambda c, x, axes: c.apply(ops.Log(), as_float(c, total(c, x, axes)))
-    ),
+    "ReduceL1": reduction(lambda c, x, axes: norm(c, x, axes, p=1)),
+    "ReduceL2": reduction(lambda c, x, axes: norm(c, x, axes, p=2)),
+    "ReduceLogSum": reduction(log_sum),
     "ReduceLogSumExp": reduction(log_sum_exp),
     "ReduceMax": reduction(greatest),
     "ReduceMean": reduction(average),

@@ -17,6 +17,9 @@ from nnweave_onnx.call import Call, Converter
 _EXACT_DENOMINATOR = 64
 """Scales that are multiples of its inverse multiply any real image's size exactly in float32."""
 
+_POLICIES = {"stretch": None, "not_larger": min, "not_smaller": max}
+_OLD_MODES: dict[str, Mode] = {"nearest": "nearest", "linear": "linear", "bilinear": "linear"}
+
 
 @dataclass(frozen=True)
 class _Target:
@@ -35,9 +38,9 @@ def resize(
     sizes: Value | None = None,
 ) -> Value:
     if c.opset < 11:
-        return upsample(c, x, roi)
+        return upsample(c, x, roi)  # the second input was the scales
     op = ops.Resize2D(
-        (1, 1),
+        (1, 1),  # `_planes` sets the size
         c.keyword("mode", "nearest", "linear", "cubic"),
         c.keyword("coordinate_transformation_mode", "half_pixel", *get_args(Coordinates)),
         c.keyword("nearest_mode", "round_prefer_floor", "round_prefer_ceil", "floor", "ceil"),
@@ -47,7 +50,8 @@ def resize(
     )
     axes = compose.axis_indices(c.integers("axes", ()) or range(x.rank), x.rank)
     policy = c.choice("keep_aspect_ratio_policy", _POLICIES, "stretch")
-    fill, old = c.real("extrapolation_value", 0.0), [x.shape[axis] for axis in axes]
+    fill = c.real("extrapolation_value", 0.0)
+    old = [x.shape[axis] for axis in axes]
     if sizes is not None and sizes.type.size != 0:
         if sizes.producer is None:  # an input of the model; which axes it changes decides the form
             c.b.try_known(sizes)
@@ -103,6 +107,7 @@ def _proportional(
 
 
 def _resample(c: Call, x: Value, op: ops.Resize2D, targets: dict[int, _Target]) -> Value:
+    """Resize any axes with an operator that knows only a channels-last height and width."""
     changed = {
         axis: target
         for axis, target in targets.items()
@@ -111,7 +116,8 @@ def _resample(c: Call, x: Value, op: ops.Resize2D, targets: dict[int, _Target]) 
     if not changed:
         return x
     if x.dtype.kind != "f" and op.mode != "nearest":
-        limits, real = np.iinfo(x.dtype), _resample(c, c.cast(x, np.float32), op, targets)
+        limits = np.iinfo(x.dtype)
+        real = _resample(c, c.cast(x, np.float32), op, targets)
         rounded = c.apply(ops.Clip(limits.min, limits.max), c.apply(ops.Round(), real))
         return c.cast(rounded, x.dtype)
     if x.rank == 4 and changed.keys() <= {1, 2}:
@@ -135,8 +141,5 @@ def _planes(c: Call, x: Value, op: ops.Resize2D, *targets: _Target | None) -> Va
         op = replace(op, crop=(height.crop, width.crop))
     return c.b.add(op, x)
 
-
-_POLICIES = {"stretch": None, "not_larger": min, "not_smaller": max}
-_OLD_MODES: dict[str, Mode] = {"nearest": "nearest", "linear": "linear", "bilinear": "linear"}
 
 OPERATORS: dict[str, Converter] = {"Resize": resize, "Upsample": upsample}

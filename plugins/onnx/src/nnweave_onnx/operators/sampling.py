@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
-from functools import reduce
+from functools import partial, reduce
 from typing import TypeAlias
 
 import numpy as np
@@ -10,8 +10,9 @@ import numpy as np
 from nnweave import compose, ops
 from nnweave.ir import Dim, Value, require, require_equal
 from nnweave.ir.dims import maximum, product
+from nnweave.ops.checks import require_shape
 from nnweave.ops.window import NO_PADS, span
-from nnweave_onnx.call import Call, Converter, require_rank
+from nnweave_onnx.call import Call, Converter, require_rank, require_rank_within
 from nnweave_onnx.operators.convolutions import filter_taps
 from nnweave_onnx.operators.windows import declared_window
 
@@ -20,6 +21,7 @@ _Taps: TypeAlias = list[tuple[Value, Value]]
 
 _CUBIC_A = -0.75
 _REGION_SHIFTS = {"half_pixel": 0.5, "output_half_pixel": 0}
+_SAMPLE_AXES = (2, 4)  # of RoiAlign's [regions, bins, samples, bins, samples]
 
 
 def _number(c: Call, dim: Dim, like: Value) -> Value:
@@ -41,11 +43,14 @@ def _linear(c: Call, position: Value) -> _Taps:
 
 
 def _cubic(c: Call, position: Value) -> _Taps:
-    a, low, taps = _CUBIC_A, c.apply(ops.Floor(), position), []
-    for offset in range(-1, 3):
+    """Keys' kernel: one polynomial of the distance for the two near taps, another for the far."""
+    a = _CUBIC_A
+    near, far = (a + 2, -a - 3, 0, 1), (a, -5 * a, 8 * a, -4 * a)
+    low = c.apply(ops.Floor(), position)
+    taps = []
+    for offset, (first, *rest) in zip((-1, 0, 1, 2), (far, near, near, far), strict=True):
         index = c.add(low, offset)
         distance = c.apply(ops.Abs(), c.sub(position, index))
-        first, *rest = (a + 2, -a - 3, 0, 1) if offset in (0, 1) else (a, -5 * a, 8 * a, -4 * a)
         weight = compose.scalar(c.b, first, position)
         for coefficient in rest:
             weight = c.add(c.mul(weight, distance), coefficient)
@@ -54,7 +59,10 @@ def _cubic(c: Call, position: Value) -> _Taps:
 
 
 def _zero_outside(c: Call, taps: _Taps, last: Value) -> _Taps:
-    return [(i, c.where(c.apply(ops.Equal(), i, _clamped(c, i, last)), w, 0)) for i, w in taps]
+    return [
+        (index, c.where(c.apply(ops.Equal(), index, _clamped(c, index, last)), weight, 0))
+        for index, weight in taps
+    ]
 
 
 def _corners(c: Call, x: Value, images: Value, axes: Sequence[_Taps]) -> Iterator[Value]:
@@ -74,7 +82,8 @@ def _grid_taps(c: Call, unit: Value, size: Dim) -> _Taps:
     padding = c.keyword("padding_mode", "zeros", "border", "reflection")
     aligned = c.flag("align_corners")
     margin = 0 if aligned else 0.5
-    extent, last = _number(c, size - aligned, unit), _number(c, size - 1, unit)
+    extent = _number(c, size - 1 if aligned else size, unit)
+    last = _number(c, size - 1, unit)
 
     def fold_in(position: Value) -> Value:
         if padding == "reflection":
@@ -92,8 +101,8 @@ def _grid_taps(c: Call, unit: Value, size: Dim) -> _Taps:
 
 
 def grid_sample(c: Call, x: Value, grid: Value) -> Value:
-    require_rank(x, "the image", 3, 5)
-    require_rank(grid, "the grid", x.rank, x.rank)
+    require_rank_within(x, "the image", least=3, most=5)
+    require_rank(grid, x.rank, "the grid")
     require_equal(grid.shape[0], x.shape[0], "the grid's batch")
     require_equal(grid.shape[-1], x.rank - 2, "the size of the grid's last axis")
     axes = [
@@ -102,6 +111,24 @@ def grid_sample(c: Call, x: Value, grid: Value) -> Value:
     ]
     corners = _corners(c, c.cast(x, grid.dtype), c.positions(grid.shape[:-1], 0), axes)
     return compose.channels_first(c.b, c.cast(reduce(c.add, corners), x.dtype))
+
+
+def affine_grid(c: Call, theta: Value, size: Value) -> Value:
+    """The standard's own definition squeezes away a batch of 1."""
+    shape = c.b.dims(size)
+    require(len(shape) in (4, 5), f"the size must have 4 or 5 numbers, but is {size}")
+    batch, _, *sizes = shape
+    require_shape(theta.shape, (batch, len(sizes), len(sizes) + 1), "theta")
+    grid = (batch, *sizes, len(sizes))
+    columns = c.reshape(theta, batch, *[1] * len(sizes), *theta.shape[1:])
+    *factors, result = compose.unstack(c.b, columns, -1)
+    for axis, factor in enumerate(reversed(factors), 1):  # the first column is for the last axis
+        last = grid[axis] - 1
+        extent = maximum(last, 1) if c.flag("align_corners") else grid[axis]
+        centred = c.sub(c.mul(c.positions(grid, axis), 2), c.b.from_dims(last))
+        unit = c.div(c.cast(centred, theta.dtype), _number(c, extent, theta))
+        result = c.add(result, c.mul(factor, unit))
+    return result
 
 
 def _region_taps(
@@ -126,41 +153,38 @@ def _region_taps(
         c.cast(c.along(c.b.add(ops.Iota(n)), axis + i, 5), pitch.dtype)
         for i, n in enumerate((bins, most))
     )
-    exists, count = c.less(sample, count), c.apply(ops.Maximum(), count, 1)
-    position = c.add(
-        c.add(start, c.mul(bin_, pitch)), c.div(c.mul(c.add(sample, 0.5), pitch), count)
-    )
+    exists = c.less(sample, count)
+    count = c.apply(ops.Maximum(), count, 1)
+    within_bin = c.div(c.mul(c.add(sample, 0.5), pitch), count)
+    position = c.add(c.add(start, c.mul(bin_, pitch)), within_bin)
     outside = c.apply(ops.Or(), c.less(position, -1), c.less(_number(c, size, pitch), position))
     taps = _linear(c, _clamped(c, position, _number(c, size - 1, pitch)))
     return [(index, c.where(outside, 0, weight)) for index, weight in taps], exists, count
 
 
 def roi_align(c: Call, x: Value, regions: Value, images: Value) -> Value:
-    require_rank(x, "the image", 4, 4)
-    require_rank(regions, "the regions", 2, 2)
+    require_rank(x, 4, "the image")
+    require_rank(regions, 2, "the regions")
     require(c.integer("sampling_ratio", 0) >= 0, "sampling_ratio must not be negative")
     height, width = c.integer("output_height", 1), c.integer("output_width", 1)
     require(min(height, width) > 0, f"the output's size must be positive, but is {height}x{width}")
     left, top, right, bottom = (
         c.reshape(e, e.shape[0], 1, 1, 1, 1) for e in compose.split(c.b, regions, 1, 4)
     )
-    rows, has_row, row_count = _region_taps(c, top, bottom, height, x.shape[2], 1)
-    columns, has_column, column_count = _region_taps(c, left, right, width, x.shape[3], 3)
+    rows, has_row, row_count = _region_taps(c, top, bottom, height, x.shape[2], axis=1)
+    columns, has_column, column_count = _region_taps(c, left, right, width, x.shape[3], axis=3)
     exists = compose.with_rank(c.b, c.apply(ops.And(), has_row, has_column), 5)
     exists = compose.unsqueeze(c.b, exists, [-1])
     corners = _corners(c, x, c.along(images, 0, 5), [rows, columns])
     if c.keyword("mode", "avg", "max") == "max":  # of the weighted corners, as the standard has it
-        samples = c.where(
-            exists, reduce(lambda a, b: c.apply(ops.Maximum(), a, b), corners), -np.inf
-        )
-        peaks = compose.reduce(c.b, ops.ReduceMax, samples, [2, 4])
-        pooled = c.where(compose.reduce(c.b, ops.ReduceMax, exists, [2, 4]), peaks, 0)
+        greatest = reduce(partial(c.apply, ops.Maximum()), corners)
+        peaks = compose.reduce(c.b, ops.ReduceMax, c.where(exists, greatest, -np.inf), _SAMPLE_AXES)
+        pooled = c.where(compose.reduce(c.b, ops.ReduceMax, exists, _SAMPLE_AXES), peaks, 0)
     else:
-        sums = compose.reduce(
-            c.b, ops.ReduceSum, c.where(exists, reduce(c.add, corners), 0), [2, 4]
-        )
+        samples = c.where(exists, reduce(c.add, corners), 0)
+        sums = compose.reduce(c.b, ops.ReduceSum, samples, _SAMPLE_AXES)
         pooled = c.div(sums, compose.unsqueeze(c.b, c.mul(row_count, column_count), [-1]))
-    return compose.channels_first(c.b, compose.squeeze(c.b, pooled, [2, 4]))
+    return compose.channels_first(c.b, compose.squeeze(c.b, pooled, _SAMPLE_AXES))
 
 
 def deform_conv(
@@ -172,9 +196,11 @@ def deform_conv(
     mask: Value | None = None,
 ) -> Value:
     """Samples each tap into a channel of its own, and convolves those with a filter of one tap."""
-    require_rank(x, "the image", 4, 4)
-    taps, window = filter_taps(c, x, w), declared_window(c, 2)
-    (batch, channels), parts = x.shape[:2], c.integer("offset_group", 1)
+    require_rank(x, 4, "the image")
+    taps = filter_taps(c, x, w)
+    window = declared_window(c, 2)
+    batch, channels = x.shape[:2]
+    parts = c.integer("offset_group", 1)
     sizes = [
         (x.shape[2 + i] + sum(window.pads[i]) - span(taps[i], window.dilations[i])) // stride + 1
         for i, stride in enumerate(window.strides)
@@ -184,9 +210,8 @@ def deform_conv(
     axes = []
     for i, size in enumerate(x.shape[2:]):
         tap = c.mul(c.positions(grid, 1 + i), window.dilations[i])
-        corner = c.sub(
-            c.mul(c.positions(grid, 3 + i), window.strides[i]), c.b.from_dims(window.pads[i][0])
-        )
+        start = c.mul(c.positions(grid, 3 + i), window.strides[i])
+        corner = c.sub(start, c.b.from_dims(window.pads[i][0]))
         position = c.add(compose.take(c.b, offsets, 3, i), c.cast(c.add(tap, corner), x.dtype))
         axes.append(_zero_outside(c, _linear(c, position), _number(c, size - 1, x)))
     images = c.reshape(x, grid[0], channels // parts, *x.shape[2:])
@@ -194,14 +219,12 @@ def deform_conv(
     if mask is not None:
         samples = c.mul(samples, c.reshape(mask, *grid, 1))
     samples = c.reshape(samples, batch, parts, product(taps), *sizes, channels // parts)
-    columns = c.reshape(
-        c.transpose(samples, 0, 3, 4, 1, 5, 2), batch, *sizes, channels * product(taps)
-    )
+    samples = c.transpose(samples, 0, 3, 4, 1, 5, 2)  # [batch, *sizes, parts, channels, taps]
+    columns = c.reshape(samples, batch, *sizes, channels * product(taps))
     w = c.reshape(w, w.shape[0], 1, 1, product(w.shape[1:]))
     one_tap = compose.Window([1, 1], [1, 1], NO_PADS)
-    return compose.channels_first(
-        c.b, compose.conv(c.b, columns, w, bias, one_tap, c.integer("group", 1))
-    )
+    y = compose.conv(c.b, columns, w, bias, one_tap, c.integer("group", 1))
+    return compose.channels_first(c.b, y)
 
 
 _KERNELS = {
@@ -211,6 +234,7 @@ _KERNELS = {
 }
 
 OPERATORS: dict[str, Converter] = {
+    "AffineGrid": affine_grid,
     "DeformConv": deform_conv,
     "GridSample": grid_sample,
     "RoiAlign": roi_align,

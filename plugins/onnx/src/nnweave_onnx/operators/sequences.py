@@ -45,13 +45,14 @@ def _items(c: Call) -> list[Value]:
 
 
 def _position(c: Call, position: Value, count: int, spare: int = 0) -> int:
-    (index,) = c.known_integers(c.reshape(position), "the position")
+    index = c.known_integer(position, "the position")
     require(-count <= index < count + spare, f"a sequence of {count} has no position {index}")
     return index
 
 
 def split_to_sequence(c: Call, x: Value, sizes: Value | None = None) -> Tensor:
-    axis, keeps_axis = c.axis(x, 0), c.flag("keepdims", True) or sizes is not None
+    axis = c.axis(x, 0)
+    keeps_axis = c.flag("keepdims", True) or sizes is not None
     if sizes is not None and sizes.rank:
         return _sequence(c, c.element(0), compose.split(c.b, x, axis, c.b.dims(sizes)))
     part = 1 if sizes is None else c.dim(sizes, "split")
@@ -75,7 +76,8 @@ def insert(c: Call, sequence: Value, item: Value, position: Value | None = None)
         if not held.HasField("shape"):  # it began empty; with no rank, no later node could compile
             c.inputs[0] = before._replace(boxed=_type_of(c.element(1), [item]))
     items = _items(c)
-    items.insert(len(items) if position is None else _position(c, position, len(items), 1), item)
+    index = len(items) if position is None else _position(c, position, len(items), spare=1)
+    items.insert(index, item)
     return _sequence(c, c.element(1), items)
 
 

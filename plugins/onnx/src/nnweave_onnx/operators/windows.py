@@ -1,6 +1,7 @@
 """The geometry attributes that convolutions and pools share."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from nnweave import compose
 from nnweave.ir import Dim, Value, require, require_equal
@@ -24,20 +25,23 @@ def auto_pad(c: Call) -> str:
 
 def declared_window(c: Call, count: int) -> compose.Window:
     """The window as its attributes give it, before `auto_pad`."""
-    pads = per_axis(c, "pads", 2 * count, 0, least=0)
+    pads = per_axis(c, "pads", 2 * count, default=0, least=0)
     pairs = tuple(zip(pads[:count], pads[count:], strict=True))
-    return compose.Window(
-        per_axis(c, "strides", count, 1), per_axis(c, "dilations", count, 1), pairs
-    )
+    strides = per_axis(c, "strides", count, default=1)
+    dilations = per_axis(c, "dilations", count, default=1)
+    return compose.Window(strides, dilations, pairs)
 
 
 def read_window(c: Call, image: Value, taps: Sequence[Dim]) -> compose.Window:
     """The window over a channels-last image."""
     require_equal(len(taps), image.rank - 2, f"for the image {image}, the window's rank")
-    window, mode = declared_window(c, len(taps)), auto_pad(c)
+    window = declared_window(c, len(taps))
+    mode = auto_pad(c)
     if mode == "NOTSET":
         return window
+    if mode == "VALID":
+        return replace(window, pads=[(0, 0)] * len(taps))
     pads = list(map(same_pads, image.shape[1:-1], taps, window.strides, window.dilations))
-    if mode != "SAME_UPPER":
-        pads = [(after, before) if mode == "SAME_LOWER" else (0, 0) for before, after in pads]
-    return compose.Window(window.strides, window.dilations, pads)
+    if mode == "SAME_LOWER":
+        pads = [(after, before) for before, after in pads]
+    return replace(window, pads=pads)

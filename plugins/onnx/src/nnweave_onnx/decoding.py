@@ -50,7 +50,8 @@ class Decoder:
         return subject
 
     def dense(self, tensor: Proto) -> Array:
-        element, shape = element_of(tensor.data_type), tuple(tensor.dims)
+        element = element_of(tensor.data_type)
+        shape = tuple(tensor.dims)
         subject = self.reserve(tensor.name, element, shape)
         raw = self._external(tensor) if tensor.data_location == EXTERNAL else tensor.raw_data
         try:
