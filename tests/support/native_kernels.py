@@ -26,7 +26,7 @@ def write_kernel(name, item):
     parameters, bases, begin, end, local = k.arguments
     parameters, bases = parameters.view(int64), bases.view(int64)
     source, result = (k.pointer(bases[parameters[place]], int64) for place in (0, 1))
-    with k.loop(end, begin) as i:
+    with k.loop(end, start=begin) as i:
         item(k, source + i, result + i, parameters[2], bases, local.view(int64))
     k.ret(k.constant(0, int32))
     return k

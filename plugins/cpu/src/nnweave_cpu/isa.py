@@ -1,7 +1,7 @@
 """Instruction sets as data. Kernels ask for lanes, registers and features, never for a name."""
 
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 
 from nnweave.errors import BackendUnavailable
 from nnweave.ir import DType
@@ -55,9 +55,13 @@ class Isa:
     roomy: bool = False
     """Whether its machines have cache and memory to spare for keeping integers as floats."""
 
+    @property
+    def vector_bytes(self) -> int:
+        return 4 * self.lanes
+
     def lanes_of(self, dtype: DType) -> int:
         """How many sums of this type fill a register. Narrow numbers get no more than others."""
-        return self.lanes * 4 // max(dtype.itemsize, 4)
+        return self.vector_bytes // max(dtype.itemsize, 4)
 
     def fits(self, dot: Dot, height: int, width: int) -> bool:
         """Whether the registers hold a tile of so many rows and vectors, with its operands."""
@@ -70,51 +74,28 @@ class Isa:
 _AVX2 = frozenset({"avx", "avx2", "fma", "f16c", "bmi", "bmi2", "sse4.1"})
 _AVX512 = _AVX2 | {"avx512f", "avx512bw", "avx512dq", "avx512vl"}
 _NEON = frozenset({"neon"})
+_NEON_DOT = _NEON | {"dotprod"}
+
+_VNNI_DOTS = (_UNSIGNED_QUADS, _FUSED_PAIRS)
+_AVX_DOTS = (_SATURATING_QUADS, _PAIRS)
+_NEON_DOTS = (_SIGNED_QUADS, WIDENING)
+
+_avx512 = partial(Isa, architecture="x86_64", lanes=16, registers=32, roomy=True)
+_avx2 = partial(Isa, architecture="x86_64", lanes=8, registers=16, roomy=True)
+_neon = partial(Isa, architecture="aarch64", lanes=4, registers=32, by_lane=True)
 
 # Best first within each architecture.
 ISAS = {
     isa.name: isa
     for isa in (
-        Isa(
-            "avx512vnni",
-            "x86_64",
-            _AVX512 | {"avx512vnni"},
-            16,
-            32,
-            (_UNSIGNED_QUADS, _FUSED_PAIRS),
-            roomy=True,
-        ),
-        Isa("avx512", "x86_64", _AVX512, 16, 32, (_SATURATING_QUADS, _PAIRS), roomy=True),
-        Isa(
-            "avxvnni",
-            "x86_64",
-            _AVX2 | {"avxvnni"},
-            8,
-            16,
-            (_UNSIGNED_QUADS, _FUSED_PAIRS),
-            roomy=True,
-        ),
-        Isa("avx2", "x86_64", _AVX2, 8, 16, (_SATURATING_QUADS, _PAIRS), roomy=True),
-        Isa(
-            "neon-i8mm",
-            "aarch64",
-            _NEON | {"dotprod", "i8mm"},
-            4,
-            32,
-            (_SIGNED_MATRICES, _SIGNED_QUADS, WIDENING),
-            by_lane=True,
-        ),
-        Isa(
-            "neon-dot",
-            "aarch64",
-            _NEON | {"dotprod"},
-            4,
-            32,
-            (_SIGNED_QUADS, WIDENING),
-            by_lane=True,
-        ),
-        Isa("neon", "aarch64", _NEON, 4, 32, (WIDENING,), by_lane=True),
-        Isa("portable", None, frozenset(), 4, 16, (_PAIRS,)),
+        _avx512("avx512vnni", features=_AVX512 | {"avx512vnni"}, dots=_VNNI_DOTS),
+        _avx512("avx512", features=_AVX512, dots=_AVX_DOTS),
+        _avx2("avxvnni", features=_AVX2 | {"avxvnni"}, dots=_VNNI_DOTS),
+        _avx2("avx2", features=_AVX2, dots=_AVX_DOTS),
+        _neon("neon-i8mm", features=_NEON_DOT | {"i8mm"}, dots=(_SIGNED_MATRICES, *_NEON_DOTS)),
+        _neon("neon-dot", features=_NEON_DOT, dots=_NEON_DOTS),
+        _neon("neon", features=_NEON, dots=(WIDENING,)),
+        Isa("portable", None, frozenset(), lanes=4, registers=16, dots=(_PAIRS,)),
     )
 }
 

@@ -112,13 +112,15 @@ class Program:
             for launch in launches([step]):
                 for buffer in launch.buffers:
                     if buffer.region == ARENA:
-                        lifetimes[buffer] = lifetimes.get(buffer, (time,))[0], time
+                        first, _ = lifetimes.get(buffer, (time, time))
+                        lifetimes[buffer] = first, time
         return lifetimes
 
     def _fill_tables(self, sizes: Bindings, offsets: dict[Buffer, int]) -> Array:
         end = 0
         for buffer in self.tables:
-            offsets[buffer], end = end, end + round_up(sizes(buffer.nbytes))
+            offsets[buffer] = end
+            end += round_up(sizes(buffer.nbytes))
         block = aligned_bytes(end)
         for buffer, recipe in self.tables.items():
             contents = recipe.contents(sizes)
@@ -159,5 +161,14 @@ def _bind(step: Launch | Repeat, sizes: Bindings, rows: Iterator[list[int]]) -> 
         body = [_bind(inner, sizes, rows) for inner in step.body]
         return Loop(sizes(step.count), step.counter, body)
     items, cycles, *numbers = next(rows)
-    described = step.subject, step.origins, step.flops, step.touched_bytes, step.name
-    return Call(step.kernel, numbers, items, cycles, *described)
+    return Call(
+        step.kernel,
+        numbers,
+        items,
+        cycles,
+        step.subject,
+        step.origins,
+        step.flops,
+        step.touched_bytes,
+        step.name,
+    )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from nnweave.ir import Dim, DType, Shape, TensorType
 from nnweave.ir.dims import product
@@ -58,6 +59,16 @@ class Access:
     dtype: DType
     strides: Shape
 
+    def with_strides(self, strides: Shape) -> Access:
+        return replace(self, strides=strides)
+
+
+class Walk(NamedTuple):
+    """One loop over a tensor's elements."""
+
+    extent: Dim
+    stride: Dim
+
 
 @dataclass(frozen=True)
 class View:
@@ -82,7 +93,8 @@ class View:
     @property
     def has_dense_rows(self) -> bool:
         """Whether neighbours on the last axis that has any are neighbours in memory."""
-        return merge_axes(self.shape, [self.strides])[1][0][-1:] in ((), (1,))
+        loops = walks(self.shape, self.strides)
+        return not loops or loops[-1].stride == 1
 
     def same_place(self, other: View) -> bool:
         """Whether two views of one shape put every element at the same address."""
@@ -92,8 +104,7 @@ class View:
         )
 
     def transposed(self, perm: Sequence[int]) -> View:
-        shape, strides = (tuple(dims[axis] for axis in perm) for dims in (self.shape, self.strides))
-        return replace(self, shape=shape, strides=strides)
+        return replace(self, shape=permuted(self.shape, perm), strides=permuted(self.strides, perm))
 
     def sliced(self, starts: Shape, sizes: Shape, steps: Sequence[int]) -> View:
         assert isinstance(self.address, Address)
@@ -125,24 +136,22 @@ class View:
 
     def reshaped(self, shape: Shape) -> View | None:
         """The same elements under another shape, if strides can express that."""
-        sizes, (steps,) = merge_axes(self.shape, [self.strides])
-        runs = list(zip(sizes, steps, strict=True)) or [(1, 1)]
+        runs = list(walks(self.shape, self.strides)) or [Walk(1, 1)]
         strides: list[Dim] = []
         covered: Dim = 1
         for dim in reversed(shape):
-            if len(runs) > 1 and covered == runs[-1][0]:
+            if len(runs) > 1 and covered == runs[-1].extent:
                 runs.pop()
                 covered = 1
-            strides.append(runs[-1][1] * covered)
+            strides.append(runs[-1].stride * covered)
             covered *= dim
         return replace(self, shape=shape, strides=tuple(strides[::-1])) if len(runs) == 1 else None
 
 
 def fresh_view(encoding: Encoding, shape: Shape, name: str = "") -> View:
     """A dense tensor in a new buffer of the arena."""
-    return View.dense(
-        Buffer(ARENA, product(shape) * encoding.dtype.itemsize, name=name), encoding, shape
-    )
+    buffer = Buffer(ARENA, product(shape) * encoding.dtype.itemsize, name=name)
+    return View.dense(buffer, encoding, shape)
 
 
 def dense_strides(shape: Shape) -> Shape:
@@ -152,7 +161,10 @@ def dense_strides(shape: Shape) -> Shape:
 def merge_axes(
     shape: Shape, strides: Sequence[Shape], keep_one: bool = False
 ) -> tuple[Shape, list[Shape]]:
-    """Drop axes of size 1, and join neighbours that every tensor walks as one."""
+    """Drop axes of size 1, and join neighbours that every tensor walks as one.
+
+    Gives the new shape and each tensor's strides. With `keep_one`, at least one axis remains.
+    """
     sizes: list[Dim] = []
     columns: list[list[Dim]] = []
     for axis, size in enumerate(shape):
@@ -172,9 +184,18 @@ def merge_axes(
 def merge_leading_axes(shape: Shape, strides: Sequence[Shape]) -> tuple[Shape, list[Shape]]:
     """`merge_axes` for all axes but the last, which stays as it is."""
     leading, merged = merge_axes(shape[:-1], strides)
-    return (*leading, shape[-1]), [
-        (*new, old[-1]) for new, old in zip(merged, strides, strict=True)
-    ]
+    whole = [(*new, old[-1]) for new, old in zip(merged, strides, strict=True)]
+    return (*leading, shape[-1]), whole
+
+
+def walks(shape: Shape, strides: Shape) -> tuple[Walk, ...]:
+    """The fewest loops that visit one tensor's elements in order, outermost first."""
+    extents, (merged,) = merge_axes(shape, [strides])
+    return tuple(map(Walk, extents, merged))
+
+
+def permuted(dims: Shape, order: Sequence[int]) -> Shape:
+    return tuple(dims[axis] for axis in order)
 
 
 def moved_last(dims: Shape, axis: int) -> Shape:

@@ -47,6 +47,10 @@ class Function:
     def constant(self, number: int | float, dtype: DType = int64, lanes: int = 1) -> Value:
         return Value(self, llvm_constant(number, dtype, lanes), dtype, lanes)
 
+    def as_value(self, operand: Operand) -> Value:
+        """A bare number becomes an int64."""
+        return operand if isinstance(operand, Value) else self.constant(operand)
+
     def unify(self, *operands: Operand) -> list[Value]:
         """The operands with one type and one number of lanes. Bare numbers alone are int64."""
         values = [operand for operand in operands if isinstance(operand, Value)]
@@ -76,16 +80,15 @@ class Function:
 
     def first_lanes(self, count: Index, lanes: int) -> Value:
         """A mask of the first `count` lanes."""
-        return self.lane_numbers(lanes) < (
-            count.astype(int32) if isinstance(count, Value) else count
-        )
+        limit = count.astype(int32) if isinstance(count, Value) else count
+        return self.lane_numbers(lanes) < limit
 
     def variable(self, initial: Operand) -> Variable:
-        return Variable(self, self.unify(initial)[0])
+        return Variable(self, self.as_value(initial))
 
     def stack_array(self, dtype: DType, count: int) -> Pointer:
         slot = self._entry.alloca(llvm_type(uint8), count * dtype.itemsize)
-        slot.type, slot.align = POINTER, 4 * self.isa.lanes
+        slot.type, slot.align = POINTER, self.isa.vector_bytes
         return Pointer(self, slot, dtype)
 
     def pointer(self, address: Value, dtype: DType = uint8) -> Pointer:
@@ -130,11 +133,9 @@ class Function:
             result = ir.VoidType() if like is None else like.llvm.type
             ir.Function(self.module, ir.FunctionType(result, [a.type for a in arguments]), name)
         called = self.builder.call(self.module.globals[name], arguments)
-        return (
-            Value(self, called, bool_)
-            if like is None
-            else Value(self, called, like.dtype, like.lanes)
-        )
+        if like is None:
+            return Value(self, called, bool_)  # nothing may use it
+        return Value(self, called, like.dtype, like.lanes)
 
     def opaque(self, x: Value, register_class: str) -> Value:
         """`x`, through an empty piece of assembly that LLVM can neither see into nor move."""
@@ -148,7 +149,7 @@ class Function:
         self.builder.asm(ir.FunctionType(ir.VoidType(), []), "", constraints, [], side_effect=True)
 
     @contextmanager
-    def loop(self, stop: Index, start: Index = 0, step: int = 1) -> Iterator[Index]:
+    def loop(self, stop: Index, *, start: Index = 0, step: int = 1) -> Iterator[Index]:
         """`for index in range(start, stop, step)`, for a positive step."""
         if isinstance(start, int) and isinstance(stop, int) and len(range(start, stop, step)) == 1:
             yield start
@@ -176,12 +177,9 @@ class Function:
         if condition is True:
             yield
             return
-        test = condition if isinstance(condition, Value) else self.constant(0, bool_)
-        body, inside, after = (
-            Body(self, self.builder.block),
-            ir.Block(self.llvm),
-            ir.Block(self.llvm),
-        )
+        test = condition if isinstance(condition, Value) else self.constant(condition, bool_)
+        body = Body(self, self.builder.block)
+        inside, after = ir.Block(self.llvm), ir.Block(self.llvm)
         self.builder.cbranch(test.llvm, inside, after)
         with self._writing(body, inside):
             yield
@@ -230,7 +228,6 @@ def _declared(kind: DType | type[Pointer] | None) -> Any:
 def _suffix(operand: Value | Pointer) -> str:
     if isinstance(operand, Pointer):
         return "p0"
-    element = (
-        f"f{8 * operand.dtype.itemsize}" if operand.dtype.kind == "f" else llvm_type(operand.dtype)
-    )
-    return f"v{operand.lanes}{element}" if operand.lanes > 1 else str(element)
+    dtype = operand.dtype
+    element = f"f{8 * dtype.itemsize}" if dtype.kind == "f" else str(llvm_type(dtype))
+    return f"v{operand.lanes}{element}" if operand.lanes > 1 else element

@@ -43,7 +43,7 @@ def call_function(k: Function, callee: Function, *arguments: Index | Pointer) ->
     """Call a function of another module, which is linked in later. It must return an int32."""
     name, signature = callee.llvm.name, callee.llvm.ftype
     declared = k.module.globals.get(name) or ir.Function(k.module, signature, name)
-    operands = [(x if isinstance(x, Pointer) else k.unify(x)[0]).llvm for x in arguments]
+    operands = [(x if isinstance(x, Pointer) else k.as_value(x)).llvm for x in arguments]
     return Value(k, k.builder.call(declared, operands), int32)
 
 

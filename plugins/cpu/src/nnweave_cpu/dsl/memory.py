@@ -50,12 +50,12 @@ class Pointer:
     def load(self, lanes: int = 1, count: Index | None = None, stride: Index = 1) -> Value:
         k, dtype = self.k, self._stored
         count = lanes if count is None else count
-        if lanes > 1 and not _is_one(stride):
+        if lanes > 1 and not _is_known_as(stride, 1):
             last = count - 1
             value = k.vector([self[k.minimum(lane, last) * stride] for lane in range(lanes)])
-            return (
-                value if _is_all(count, lanes) else k.select(k.first_lanes(count, lanes), value, 0)
-            )
+            if _is_known_as(count, lanes):
+                return value
+            return k.select(k.first_lanes(count, lanes), value, 0)
         if isinstance(count, Value) and lanes > 1:
             zeros = k.constant(0, dtype, lanes)
             operands = (self, k.first_lanes(count, lanes), zeros)
@@ -70,7 +70,7 @@ class Pointer:
         assert value.dtype == self.dtype, f"cannot store {value.dtype} as {self.dtype}"
         k, lanes = self.k, value.lanes
         count = lanes if count is None or lanes == 1 else count
-        if lanes > 1 and not _is_one(stride):
+        if lanes > 1 and not _is_known_as(stride, 1):
             # Lanes past the count fall on the last element, whose own lane is written after them.
             for lane in reversed(range(lanes if isinstance(count, Value) else count)):
                 self[k.minimum(lane, count - 1) * stride] = value[lane]
@@ -95,9 +95,5 @@ class Pointer:
         return self.k.builder.gep(self._base, [elements], source_etype=llvm_type(self._stored))
 
 
-def _is_one(index: Index) -> bool:
-    return isinstance(index, int) and index == 1
-
-
-def _is_all(count: Index, lanes: int) -> bool:
-    return isinstance(count, int) and count == lanes
+def _is_known_as(index: Index, number: int) -> bool:
+    return isinstance(index, int) and index == number

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import reduce
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,19 +17,33 @@ _ROUNDING_FEATURES = {"sse4.1", "neon", "simd128"}
 _SMALL_ROUNDER = 1.5 * 2**23
 """Adding it to a float32 under 2**22 leaves the nearest whole number in the low bits."""
 
-# By element type and bytes per vector: the features needed and the intrinsic.
+
+class _FusedDot(NamedTuple):
+    features: set[str]
+    intrinsic: str
+
+
+class _PairSums(NamedTuple):
+    """x86's instructions that multiply neighbouring int16s or bytes and add each pair."""
+
+    features: set[str]
+    of_words: str
+    of_bytes: str | None = None
+
+
+# By element type and bytes per vector.
 _FUSED_DOTS = {
-    (uint8, 64): ({"avx512vnni"}, "x86.avx512.vpdpbusd.512"),
-    (uint8, 32): ({"avxvnni"}, "x86.avx512.vpdpbusd.256"),
-    (int8, 16): ({"dotprod"}, "aarch64.neon.sdot.v4i32.v16i8"),
-    (int16, 64): ({"avx512vnni"}, "x86.avx512.vpdpwssd.512"),
-    (int16, 32): ({"avxvnni"}, "x86.avx512.vpdpwssd.256"),
+    (uint8, 64): _FusedDot({"avx512vnni"}, "x86.avx512.vpdpbusd.512"),
+    (uint8, 32): _FusedDot({"avxvnni"}, "x86.avx512.vpdpbusd.256"),
+    (int8, 16): _FusedDot({"dotprod"}, "aarch64.neon.sdot.v4i32.v16i8"),
+    (int16, 64): _FusedDot({"avx512vnni"}, "x86.avx512.vpdpwssd.512"),
+    (int16, 32): _FusedDot({"avxvnni"}, "x86.avx512.vpdpwssd.256"),
 }
-# By bytes per vector: the features needed, and the sums of pairs of int16s and of bytes.
+# By bytes per vector.
 _PAIR_SUMS = {
-    64: ({"avx512bw"}, "x86.avx512.pmaddw.d.512", "x86.avx512.pmaddubs.w.512"),
-    32: ({"avx2"}, "x86.avx2.pmadd.wd", "x86.avx2.pmadd.ub.sw"),
-    16: (set[str](), "x86.sse2.pmadd.wd", ""),
+    64: _PairSums({"avx512bw"}, "x86.avx512.pmaddw.d.512", "x86.avx512.pmaddubs.w.512"),
+    32: _PairSums({"avx2"}, "x86.avx2.pmadd.wd", "x86.avx2.pmadd.ub.sw"),
+    16: _PairSums(set(), "x86.sse2.pmadd.wd"),
 }
 
 
@@ -44,22 +59,24 @@ def muladd(a: Value, b: Operand, c: Operand) -> Value:
 
 def dot(sums: Value, a: Value, w: Value, may_saturate: bool) -> Value:
     """Add to each lane the products of its share of the lanes of `a` and `w`."""
-    k, group, width = sums.k, a.lanes // sums.lanes, a.lanes * a.dtype.itemsize
+    k = sums.k
+    group, width = a.lanes // sums.lanes, a.lanes * a.dtype.itemsize
     if group == 1:
         return muladd(a.astype(sums.dtype), w.astype(sums.dtype), sums)
-    features, name = _FUSED_DOTS.get((a.dtype, width), (None, ""))
-    if features and features <= k.target.features:
+    fused = _FUSED_DOTS.get((a.dtype, width))
+    if fused and fused.features <= k.target.features:
         # Arm takes one lane of a register only as the last operand.
-        return k.intrinsic(name, sums, sums, *((w, a) if a.dtype == int8 else (a, w)))
+        return k.intrinsic(fused.intrinsic, sums, sums, *((w, a) if a.dtype == int8 else (a, w)))
     if "simd128" in k.target.features and (a.dtype, width) == (int16, 16):
         return sums + k.intrinsic("wasm.dot", sums, a, w)
-    features, of_words, of_bytes = _PAIR_SUMS.get(width, (None, "", ""))
-    if k.target.architecture == "x86_64" and features is not None and features <= k.target.features:
+    pairs = _PAIR_SUMS.get(width)
+    if pairs and k.target.architecture == "x86_64" and pairs.features <= k.target.features:
         if a.dtype == int16:
-            return sums + k.intrinsic(of_words, sums, a, w)
-        if may_saturate and of_bytes:
+            return sums + k.intrinsic(pairs.of_words, sums, a, w)
+        if may_saturate and pairs.of_bytes:
             ones = k.constant(1, int16, a.lanes // 2)
-            return sums + k.intrinsic(of_words, sums, k.intrinsic(of_bytes, ones, a, w), ones)
+            words = k.intrinsic(pairs.of_bytes, ones, a, w)
+            return sums + k.intrinsic(pairs.of_words, sums, words, ones)
     products = a.astype(int32) * w.astype(int32)
     parts = (products.shuffle(range(first, a.lanes, group)) for first in range(group))
     return reduce(Value.__add__, parts, sums)
@@ -211,7 +228,9 @@ def any_lane(mask: Value) -> Value:
 
 
 def _can_round(x: Value) -> bool:
-    return bool(_ROUNDING_FEATURES & x.k.target.features) and x.k.target.architecture[:3] != "arm"
+    target = x.k.target
+    is_arm32 = target.architecture.startswith("arm")  # whose NEON cannot
+    return bool(_ROUNDING_FEATURES & target.features) and not is_arm32
 
 
 def _propagates_nan(x: Value) -> bool:

@@ -24,7 +24,7 @@ def call(
 
     Pointers and bare numbers are passed as int64. Ignore the result of a function that has none.
     """
-    operands = [(address(x) if isinstance(x, Pointer) else k.unify(x)[0]).llvm for x in arguments]
+    operands = [(address(x) if isinstance(x, Pointer) else k.as_value(x)).llvm for x in arguments]
     signature = ir.FunctionType(llvm_type(result), [operand.type for operand in operands])
     if isinstance(callee, Value):
         function = k.builder.inttoptr(callee.llvm, signature.as_pointer())
@@ -62,7 +62,7 @@ def load_acquire(word: Pointer) -> Value:
 def store_release(word: Pointer, value: Index) -> None:
     builder = word.k.builder
     typed = builder.inttoptr(address(word).llvm, _WORD.as_pointer())  # llvmlite wants it here
-    builder.store_atomic(word.k.unify(value)[0].llvm, typed, "release", 8)
+    builder.store_atomic(word.k.as_value(value).llvm, typed, "release", 8)
 
 
 def compare_and_swap(word: Pointer, expected: Index, desired: Index) -> Value:

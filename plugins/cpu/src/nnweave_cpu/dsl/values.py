@@ -22,6 +22,11 @@ Truth: TypeAlias = "Value | bool"
 _FLOATS = {2: ir.HalfType(), 4: ir.FloatType(), 8: ir.DoubleType()}
 
 
+def may_hold(condition: Truth) -> bool:
+    """Whether code under this condition is worth writing: it is not known to be false."""
+    return isinstance(condition, Value) or condition
+
+
 @cache
 def llvm_type(dtype: DType, lanes: int = 1) -> Any:
     if lanes > 1:
@@ -159,9 +164,8 @@ class Value:
     def view(self, dtype: DType) -> Value:
         """The same bits as another type, with as many lanes as they fill."""
         lanes = self.lanes * self.dtype.itemsize // dtype.itemsize
-        return Value(
-            self.k, self.k.builder.bitcast(self.llvm, llvm_type(dtype, lanes)), dtype, lanes
-        )
+        bits = self.k.builder.bitcast(self.llvm, llvm_type(dtype, lanes))
+        return Value(self.k, bits, dtype, lanes)
 
     def __getitem__(self, lane: int) -> Value:
         if self.lanes == 1:
@@ -187,11 +191,9 @@ class Value:
 
     def resized(self, lanes: int) -> Value:
         """The first lanes, followed by zeros."""
-        return (
-            self
-            if lanes == self.lanes
-            else self.shuffle([min(i, self.lanes) for i in range(lanes)])
-        )
+        if lanes == self.lanes:
+            return self
+        return self.shuffle([min(lane, self.lanes) for lane in range(lanes)])
 
     def _new(self, llvm: Any, dtype: DType | None = None) -> Value:
         return Value(self.k, llvm, self.dtype if dtype is None else dtype, self.lanes)

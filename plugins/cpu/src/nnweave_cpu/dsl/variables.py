@@ -1,6 +1,8 @@
 """Values that change inside loops and branches, kept in SSA form as the code is written.
 
-So LLVM needs no pass before code generation; llvmlite leaks memory with each run of one.
+A variable enters each open body when it is first used there. A loop then gives it a phi at its
+head, and a branch gives it one where the ways meet, if it changed. LLVM therefore needs no pass
+before code generation, which matters as llvmlite leaks memory with each run of one.
 """
 
 from __future__ import annotations
@@ -14,7 +16,7 @@ if TYPE_CHECKING:
 
 
 class Variable:
-    """It may be used in the body where it was made, and in those within."""
+    """A changing value, for use in the body where it was made and in the bodies within that."""
 
     def __init__(self, k: Function, initial: Value) -> None:
         self._k, self.latest = k, initial
@@ -45,7 +47,10 @@ class Body:
         variable.depth += 1
 
     def join(self, last: Any | None) -> None:
-        """At the start of the block that follows. `last` falls into it, if any block does."""
+        """Merge the variables, at the start of the block that follows the branch.
+
+        `last` is the body's last block, or None if that returns or jumps elsewhere.
+        """
         for variable, before in self._at_start.items():
             if last is None:
                 variable.latest = before
@@ -78,6 +83,6 @@ class LoopBody(Body):
         super().enter(variable)
 
     def repeat(self) -> None:
-        """The present block jumps back to the head."""
+        """Hand the variables to the next turn, as the present block jumps back to the head."""
         for variable, phi in self._at_start.items():
             phi.llvm.add_incoming(variable.latest.llvm, self._k.builder.block)

@@ -55,16 +55,12 @@ class Fold:
         return value - self.zero if self.zero else value
 
     def combine(self, a: Value, b: Value) -> Value:
-        return _COMBINE[f"{self.kind} of numbers" if self.skip_nan else self.kind](
-            a, b.astype(a.dtype)
-        )
+        kind = f"{self.kind} of numbers" if self.skip_nan else self.kind
+        return _COMBINE[kind](a, b.astype(a.dtype))
 
     def neutral_past(self, k: Writer, value: Value, count: Index) -> Value:
         """`value` with the identity in the lanes from `count` on."""
         if isinstance(count, int) and count == value.lanes:
             return value
-        return k.select(
-            k.first_lanes(count, value.lanes),
-            value,
-            self.identity(k, value.lanes).astype(value.dtype),
-        )
+        in_use = k.first_lanes(count, value.lanes)
+        return k.select(in_use, value, self.identity(k, value.lanes).astype(value.dtype))

@@ -52,24 +52,18 @@ class Formula:
     steps: tuple[Step, ...]
 
     @property
-    def accesses(self) -> list[Access]:
-        return [step.access for step in self.steps if step.access]
-
-    @property
     def strides(self) -> list[Shape]:
-        return [access.strides for access in self.accesses]
+        """Of each tensor that it reads or writes."""
+        return [step.access.strides for step in self.steps if step.access]
 
     def with_strides(self, strides: Sequence[Shape]) -> Formula:
         """The formula over another arrangement of its space."""
         new = iter(strides)
-        return Formula(
-            tuple(
-                replace(step, access=replace(step.access, strides=next(new)))
-                if step.access
-                else step
-                for step in self.steps
-            )
+        steps = (
+            replace(step, access=step.access.with_strides(next(new))) if step.access else step
+            for step in self.steps
         )
+        return Formula(tuple(steps))
 
     def rearranged(self, arrange: Callable[[Shape], Shape]) -> Formula:
         return self.with_strides([arrange(strides) for strides in self.strides])
@@ -98,17 +92,19 @@ class Scope:
     def __init__(self, k: Writer, formula: Formula, rank: int, lanes: int) -> None:
         self._k, self.formula, self._steps = k, formula, formula.steps
         self.lanes, self.last_axis = lanes, rank - 1
+        self._free = frozenset({_RESULT, *range(rank)})
         self._axes: list[frozenset[int]] = []
+        """For each step, the axes along which it changes."""
         for step in self._steps:
             own = {a for a, s in enumerate(step.access.strides) if s != 0} if step.access else set()
             if isinstance(step.action, Result | Save):
-                own = {_RESULT, *range(rank)}
+                own |= self._free
             self._axes.append(frozenset(own).union(*(self._axes[a] for a in step.arguments)))
-        self._free = frozenset({_RESULT, *range(rank)})
         self._count: Index = lanes
         self._pointers = {n: k.start(s.access) for n, s in enumerate(self._steps) if s.access}
         self._values: dict[int, Value] = {}
         self._spread: dict[int, Value] = {}
+        """The same values, each over all the lanes."""
         self._run_ready()
 
     def shift(self, axis: int, index: Index) -> Scope:

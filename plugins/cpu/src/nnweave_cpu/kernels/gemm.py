@@ -6,12 +6,15 @@ from dataclasses import dataclass
 from nnweave.ir import Dim, Shape
 from nnweave.ir.dims import ceil_div, product
 from nnweave.ir.types import uint8
-from nnweave_cpu.dsl import Index, Pointer, Value, primitives
+from nnweave_cpu.dsl import Index, Pointer, Value, may_hold, primitives
 from nnweave_cpu.kernels.epilogue import finish_tile, is_long
 from nnweave_cpu.kernels.formula import Formula, Scope
-from nnweave_cpu.kernels.kernel import Kernel, Writer
+from nnweave_cpu.kernels.kernel import Kernel, Writer, lanes_in_use
 from nnweave_cpu.kernels.tile import MAX_UNROLL, Prefetch, Reduction, Repeats, multiply
 from nnweave_cpu.views import Access
+
+MAIN_UNROLL = 3
+"""Steps per turn of the tallest tile's loop, where multiplies do not go by lane."""
 
 
 @dataclass(frozen=True)
@@ -34,22 +37,43 @@ class Tiling:
 
 
 @dataclass(frozen=True)
-class Gemm(Kernel):
-    """The space is `[..., rows, columns]`.
+class Excess:
+    """Steps to repeat with more weights. The last strides of both go from panel to panel."""
 
-    If `packed`, each panel's weights lie together and are padded to whole vectors, as is the bias.
-    """
+    positions: Access
+    weights: Access
+
+
+@dataclass(frozen=True)
+class _Panel:
+    """The columns that a tile covers, in one line of matrices."""
+
+    line: Sequence[Index]
+    """The position on the leading axes."""
+    column: Index
+    counts: list[Index]
+    """The lanes in use, for each vector."""
+
+    @property
+    def corner(self) -> list[Index]:
+        return [*self.line, 0, self.column]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Gemm(Kernel):
+    """The space is `[..., rows, columns]`. An item is a chunk of rows, for one panel or all."""
 
     space: Shape
     activations: Access
     weights: Access
-    bias: Access | None
-    packed: bool
+    bias: Access | None = None
+    """Padded to whole vectors."""
     reduction: Reduction
     tiling: Tiling
     formula: Formula
-    excess: tuple[Access, Access] | None = None
-    """The positions and weights of steps to repeat. Their last strides go from panel to panel."""
+    packed: bool = False
+    """Whether each panel's weights lie together, padded to whole vectors."""
+    excess: Excess | None = None
 
     @property
     def name(self) -> str:
@@ -63,23 +87,21 @@ class Gemm(Kernel):
 
     @property
     def flops(self) -> Dim:
-        return 2 * product(self.space) * self._steps * self.reduction.dot.group
+        return 2 * product(self.space) * self.reduction.steps * self.reduction.dot.group
 
     @property
     def cycles(self) -> Dim:
         vectors = product(self.space[:-1]) * ceil_div(self.space[-1], self.tiling.lanes)
         slowdown = 2 if self.tiling.heights[0] == 1 else 1
-        return vectors * (self._steps * slowdown + self.formula.cost) // 2
-
-    @property
-    def _steps(self) -> Dim:
-        return product(count for count, _ in self.reduction.loops)
+        return vectors * (self.reduction.steps * slowdown + self.formula.cost) // 2
 
     @property
     def _epilogue_lanes(self) -> int:
         """A long formula takes several vectors at once, which hide each other's delay."""
-        together = self.tiling.vectors if is_long(self.formula) else 1
-        return self.tiling.lanes * (4 if together > 2 else together)
+        lanes, vectors = self.tiling.lanes, self.tiling.vectors
+        if not is_long(self.formula):
+            return lanes
+        return lanes * (vectors if vectors <= 2 else 4)  # a power of two
 
     def emit(self, k: Writer) -> None:
         tiling = self.tiling
@@ -88,80 +110,86 @@ class Gemm(Kernel):
         panels = ceil_div(columns, tiling.panel) if tiling.by_panel else 1
         chunks = ceil_div(rows, tiling.chunk)
         with k.each_item([chunks, panels, *outer] if tiling.by_panel else [*outer, chunks]) as item:
-            chunk, panel, *position = item if tiling.by_panel else (item[-1], 0, *item[:-1])
-            scope, first = root.at_leading(position), chunk * tiling.chunk
-            last = k.minimum(first + tiling.chunk, rows)
-            left = panel * tiling.panel
+            if tiling.by_panel:
+                chunk, first_panel, *line = item
+            else:
+                *line, chunk = item
+                first_panel = 0
+            scope = root.at_leading(line)
+            top = chunk * tiling.chunk
+            bottom = k.minimum(top + tiling.chunk, rows)
+            left = first_panel * tiling.panel
             right = k.minimum(left + tiling.panel, columns) if tiling.by_panel else columns
-            for column, counts in self._panels(k, left, right, columns):
-                self._emit_panel(k, scope, position, first, last, column, counts)
+            for panel in self._panels(k, line, left, right):
+                self._emit_panel(k, scope, panel, top, bottom)
 
     def _panels(
-        self, k: Writer, left: Index, right: Index, columns: Index
-    ) -> Iterator[tuple[Index, list[Index]]]:
-        """Each panel's first column, and how many lanes of each of its vectors are in use."""
-        lanes = self.tiling.lanes
-        for column, count in k.strips(right, self.tiling.panel, left, extent=columns):
+        self, k: Writer, line: Sequence[Index], left: Index, right: Index
+    ) -> Iterator[_Panel]:
+        """Whole panels, then the rest: one vector at a time if its width is not known."""
+        lanes, columns = self.tiling.lanes, k.size(self.space[-1])
+        for column, count in k.strips(right, self.tiling.panel, start=left, extent=columns):
             if isinstance(count, int):
-                yield column, [min(lanes, count - start) for start in range(0, count, lanes)]
+                yield _Panel(line, column, lanes_in_use(count, lanes))
             else:
-                with k.loop(right, column, lanes) as start:
-                    yield start, [k.minimum(right - start, lanes)]
+                with k.loop(right, start=column, step=lanes) as start:
+                    yield _Panel(line, start, [k.minimum(right - start, lanes)])
 
     def _emit_panel(
-        self,
-        k: Writer,
-        scope: Scope,
-        position: Sequence[Index],
-        first: Index,
-        last: Index,
-        column: Index,
-        counts: list[Index],
+        self, k: Writer, scope: Scope, panel: _Panel, top: Index, bottom: Index
     ) -> None:
-        tiling, row_axis = self.tiling, len(position)
-        weights = k.start(self.weights, [*position, 0, column])
-        loaded = [tiling.lanes] * len(counts) if self.packed else counts
-        place = [*position, 0, column // tiling.panel]
-        repeats = Repeats(*(k.start(part, place) for part in self.excess)) if self.excess else None
-        scope = scope.shift(row_axis + 1, column)
-        start = first
+        tiling = self.tiling
+        row_axis, vectors = len(panel.line), len(panel.counts)
+        weights = k.start(self.weights, panel.corner)
+        repeats = self._repeats(k, panel)
+        scope = scope.shift(row_axis + 1, panel.column)
+        start = top
         for height in tiling.heights:
-            stop = last - (last - start) % height
-            if (start < stop) is False:
+            stop = bottom - (bottom - start) % height
+            if not may_hold(start < stop):
                 continue
-            with k.loop(stop, start, height) as row:
-                top = k.start(self.activations, [*position, row])
-                rows = [k.advance(top, r, self.activations.strides[-2]) for r in range(height)]
-                if not k.isa.fits(self.reduction.dot, height + 1, len(counts)):
+            is_main = height == tiling.heights[0]
+            unroll = MAIN_UNROLL if is_main else 1
+            with k.loop(stop, start=start, step=height) as row:
+                first = k.start(self.activations, [*panel.line, row])
+                rows = [k.advance(first, r, self.activations.strides[-2]) for r in range(height)]
+                if not k.isa.fits(self.reduction.dot, height + 1, vectors):
                     primitives.vacate_registers(k)
-                main = height == tiling.heights[0]
                 sums = multiply(
                     k,
                     self.reduction,
                     rows,
                     weights,
-                    loaded,
-                    self._initial(k, [*position, 0, column], len(counts)),
-                    unroll=MAX_UNROLL if k.isa.by_lane else 3 if main else 1,
-                    prefetch=self._prefetch(k, weights, (row - first) // height) if main else None,
+                    counts=[tiling.lanes] * vectors if self.packed else panel.counts,
+                    initial=self._initial(k, panel),
+                    unroll=MAX_UNROLL if k.isa.by_lane else unroll,
+                    prefetch=self._prefetch(k, weights, (row - top) // height) if is_main else None,
                     repeats=repeats,
                 )
-                finish_tile(k, scope.shift(row_axis, row), sums, counts)
+                finish_tile(k, scope.shift(row_axis, row), sums, panel.counts)
             start = stop
 
-    def _initial(self, k: Writer, position: Sequence[Index], vectors: int) -> list[Value]:
-        lanes = self.tiling.lanes
+    def _initial(self, k: Writer, panel: _Panel) -> list[Value]:
+        lanes, vectors = self.tiling.lanes, len(panel.counts)
         if self.bias is None:
             return [k.constant(0, self.reduction.dot.accumulator, lanes)] * vectors
-        bias = k.start(self.bias, position)
+        bias = k.start(self.bias, panel.corner)
         return [(bias + v * lanes).load(lanes) for v in range(vectors)]
 
-    def _prefetch(self, k: Writer, weights: Pointer, tile: Index) -> Prefetch | None:
-        """Each tile of a panel asks for its share of the next panel."""
-        if not (step := self.tiling.prefetch):
+    def _repeats(self, k: Writer, panel: _Panel) -> Repeats | None:
+        place = [*panel.line, 0, panel.column // self.tiling.panel]
+        if self.excess is None:
             return None
-        steps, stride = self._steps, self.reduction.weight_step
-        assert isinstance(steps, int) and isinstance(stride, int)
+        return Repeats(k.start(self.excess.positions, place), k.start(self.excess.weights, place))
+
+    def _prefetch(self, k: Writer, weights: Pointer, tile: Index) -> Prefetch | None:
+        """The `tile`-th tile of a panel asks for its share of the next panel."""
+        share_bytes = self.tiling.prefetch
+        if not share_bytes:
+            return None
+        steps, weight_step = self.reduction.steps, self.reduction.weight_step
+        assert isinstance(steps, int) and isinstance(weight_step, int)
         following = k.advance(weights, self.tiling.panel, self.weights.strides[-1])
-        share = k.minimum(tile, (stride * weights.dtype.itemsize - 1) // step)
-        return Prefetch(following.view(uint8) + share * (steps * step), step)
+        shares = ceil_div(weight_step * weights.dtype.itemsize, share_bytes)
+        share = k.minimum(tile, shares - 1)
+        return Prefetch(following.view(uint8) + share * (steps * share_bytes), share_bytes)

@@ -13,7 +13,7 @@ import numpy as np
 
 from nnweave.ir import Dim, DType, Expr
 from nnweave.ir.types import int32, int64
-from nnweave_cpu.dsl import Function, Index, Pointer, Value
+from nnweave_cpu.dsl import Function, Index, Pointer, Value, may_hold
 from nnweave_cpu.isa import Target
 from nnweave_cpu.views import Access, Address, Local
 
@@ -65,6 +65,11 @@ class Kernel(ABC):
         return 0
 
 
+def lanes_in_use(count: int, lanes: int) -> list[Index]:
+    """How many of `count` elements fall in each vector."""
+    return [min(lanes, count - start) for start in range(0, count, lanes)]
+
+
 class Signature:
     """A kernel's symbol and parameters. Kernels with the same symbol have the same code.
 
@@ -89,14 +94,18 @@ class Signature:
         return k
 
     def _describe(self, part: object) -> str:
+        """All that shapes the code, as text. Each parameter gets a place, and shows only that."""
         if part is None or isinstance(part, int):
             return repr(part)
         if isinstance(part, tuple):
             return f"({','.join(map(self._describe, part))})"
         if isinstance(part, Address):
-            return f"@{self._place(part, 2 + len(part.steps))}{[c for c, _ in part.steps]}"
-        if isinstance(part, Expr | Number):
-            return f"${self._place(part, 1)}{part.dtype.char if isinstance(part, Number) else ''}"
+            counters = [counter for counter, _ in part.steps]
+            return f"@{self._place(part, width=2 + len(counters))}{counters}"
+        if isinstance(part, Expr):
+            return f"${self._place(part)}"
+        if isinstance(part, Number):
+            return f"${self._place(part)}{part.dtype.char}"
         if isinstance(part, np.dtype):
             return part.str
         if is_dataclass(part):  # its cached properties are no fields
@@ -105,7 +114,7 @@ class Signature:
             return f"{type(part).__name__}({','.join(map(self._describe, values))})"
         return repr(part)
 
-    def _place(self, parameter: Parameter, width: int) -> int:
+    def _place(self, parameter: Parameter, width: int = 1) -> int:
         if parameter not in self.places:
             self.places[parameter] = self._count
             self._count += width
@@ -119,7 +128,8 @@ class Writer(Function):
         super().__init__(signature.symbol, [Pointer, Pointer, int64, int64, Pointer], int32, target)
         parameters, bases, begin, end, self.local = self.arguments
         self._range: tuple[Index, Index] = begin, end
-        self._parameters, self._bases = parameters.view(int64), bases.view(int64)
+        self._parameters: Pointer = parameters.view(int64)
+        self._bases: Pointer = bases.view(int64)
         self.places: dict[Local, Pointer] = {}
         self._loaded = {
             parameter: self._load(parameter, place) for parameter, place in signature.places.items()
@@ -158,17 +168,19 @@ class Writer(Function):
     @contextmanager
     def each_item(self, extents: Sequence[Index]) -> Iterator[list[Index]]:
         """Loop over this call's items, giving each as a position in row-major `extents`."""
-        with self.loop(self._range[1], self._range[0]) as item:
+        begin, end = self._range
+        with self.loop(end, start=begin) as item:
             yield self.position(item, extents)
 
     def position(self, flat: Index, extents: Sequence[Index]) -> list[Index]:
         """The coordinates of the `flat`-th place in row-major `extents`."""
         varying = [a for a, n in enumerate(extents) if isinstance(n, Value) or n != 1]
         position: list[Index] = [0] * len(extents)
-        rest = self.unify(flat)[0].view(np.dtype(np.uint64))  # unsigned division is cheaper
+        rest = self.as_value(flat).view(np.dtype(np.uint64))  # unsigned division is cheaper
         for axis in reversed(varying[1:]):
-            extent = self.unify(extents[axis])[0].view(rest.dtype)
-            position[axis], rest = (rest % extent).view(int64), rest // extent
+            extent = self.as_value(extents[axis]).view(rest.dtype)
+            position[axis] = (rest % extent).view(int64)
+            rest //= extent
         if varying:
             position[varying[0]] = rest.view(int64)
         return position
@@ -182,10 +194,10 @@ class Writer(Function):
         """
         rest = (stop if extent is None else extent) % width
         whole = stop - stop % width
-        if (start < whole) is not False:
-            with self.loop(whole, start, width) as index:
+        if may_hold(start < whole):
+            with self.loop(whole, start=start, step=width) as index:
                 yield index, width
-        if (rest > 0) is not False:
+        if may_hold(rest > 0):
             with self.when(whole < stop):
                 yield whole, rest
 
@@ -195,9 +207,9 @@ class Writer(Function):
             self.ret(self.constant(1, int32))
 
     def _load(self, parameter: Parameter, place: int) -> Value:
-        value: Value = self._parameters[place]
+        value = self._parameters[place]
         if isinstance(parameter, Number):
-            return (self._parameters + place).view(parameter.dtype)[0]  # type: ignore[no-any-return]
+            return (self._parameters + place).view(parameter.dtype)[0]
         if isinstance(parameter, Address):
             value = self._bases[value] + self._parameters[place + 1]
             for step, (counter, _) in enumerate(parameter.steps, place + 2):

@@ -39,10 +39,10 @@ class Map(Kernel):
             stop = k.minimum(start + self.chunk, space[axis])
             scope = root.at_leading(leading)
             if axis == last:
-                for index, count in k.strips(stop, self.lanes, start, extent=space[last]):
+                for index, count in k.strips(stop, self.lanes, start=start, extent=space[last]):
                     scope.at(last, index, count).finish()
             else:
-                with k.loop(stop, start) as row:
+                with k.loop(stop, start=start) as row:
                     line = scope.at(axis, row)
                     for index, count in k.strips(space[last], self.lanes):
                         line.at(last, index, count).finish()

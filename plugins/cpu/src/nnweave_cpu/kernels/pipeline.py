@@ -67,24 +67,25 @@ class ImagePipeline(Pipeline):
 
     def emit(self, k: Writer) -> None:
         rooms, heights = self._rooms(k), k.sizes(self.heights)
-        unmade = [k.variable(0) for _ in self.links]
+        next_lines = [k.variable(0) for _ in self.links]
 
         def make(stage: int, line: Index) -> None:
-            kernel, (image, row) = self.stages[stage], k.position(line, [_ANY, heights[stage]])
-            if stage:
+            """Compute one line of a stage, after the lines that it needs of the stage before."""
+            kernel = self.stages[stage]
+            image, row = k.position(line, [_ANY, heights[stage]])
+            if stage > 0:
                 first, stop = row, row + 1
                 if isinstance(kernel, Window):
                     first, stop = kernel.down.pixels_inside(k, row)
-                top, made = image * heights[stage - 1], unmade[stage - 1]
-                with k.loop(top + stop, k.maximum(made.value, top + first)) as needed:
+                top, next_line = image * heights[stage - 1], next_lines[stage - 1]
+                with k.loop(top + stop, start=k.maximum(next_line.value, top + first)) as needed:
                     make(stage - 1, needed)
-                    made.value = needed + 1
+                    next_line.value = needed + 1
                 k.places[self.links[stage - 1].place] = rooms[stage - 1]
             if stage < len(self.links):
                 link = self.links[stage]
-                k.places[link.place] = k.advance(
-                    rooms[stage], row & link.lines - 1, link.line_bytes
-                )
+                slot = row & (link.lines - 1)
+                k.places[link.place] = k.advance(rooms[stage], slot, link.line_bytes)
             k.run_items(kernel, line, line + 1)
 
         with k.each_item([_ANY]) as (line,):

@@ -7,11 +7,11 @@ from functools import reduce
 
 from nnweave.ir import Dim, Shape
 from nnweave.ir.dims import ceil_div, product
-from nnweave_cpu.dsl import Index, Pointer, Value, primitives
+from nnweave_cpu.dsl import Index, Pointer, Value, may_hold, primitives
 from nnweave_cpu.kernels.fold import Fold
 from nnweave_cpu.kernels.formula import Formula, Scope
-from nnweave_cpu.kernels.kernel import Kernel, Writer
-from nnweave_cpu.views import Access
+from nnweave_cpu.kernels.kernel import Kernel, Writer, lanes_in_use
+from nnweave_cpu.views import Access, Walk
 
 PARTIALS = 4
 """Independent partial results, which hide the latency of combining."""
@@ -26,19 +26,17 @@ class LineFold:
 
     def take(self, extent: Index, read: Callable[[Index, Index], Value]) -> None:
         """Add a line, whose vectors `read(index, count)` gives."""
-        k, lanes = self._k, self._lanes
+        k, lanes, combine = self._k, self._lanes, self._fold.combine
         width = lanes * len(self._partials)
         bulk = extent - extent % width if width > lanes else 0
-        if (bulk > 0) is not False:
+        if may_hold(bulk > 0):
             with k.loop(bulk, step=width) as start:
                 for n, partial in enumerate(self._partials):
-                    partial.value = self._fold.combine(
-                        partial.value, read(start + n * lanes, lanes)
-                    )
+                    partial.value = combine(partial.value, read(start + n * lanes, lanes))
         first = self._partials[0]
-        for index, count in k.strips(extent, lanes, bulk):
+        for index, count in k.strips(extent, lanes, start=bulk):
             value = self._fold.neutral_past(k, read(index, count), count)
-            first.value = self._fold.combine(first.value, value)
+            first.value = combine(first.value, value)
 
     def total(self) -> Value:
         combine = self._fold.combine
@@ -48,11 +46,11 @@ class LineFold:
 
 @dataclass(frozen=True)
 class Reduce(Kernel):
-    """`space` is that of the result; `loops` are the counts and strides of what is folded."""
+    """`space` is that of the result; `loops` go over what is folded."""
 
     space: Shape
     source: Access
-    loops: tuple[tuple[Dim, Dim], ...]
+    loops: tuple[Walk, ...]
     fold: Fold
     lanes: int
     formula: Formula
@@ -110,9 +108,9 @@ class ReduceColumns(Reduce):
         with k.each_item([*outer, ceil_div(columns, width)]) as (*position, block):
             scope, left = root.at_leading(position), block * width
             right = k.minimum(left + width, columns)
-            for column, count in k.strips(right, width, left, extent=columns):
+            for column, count in k.strips(right, width, start=left, extent=columns):
                 if isinstance(count, int):
-                    counts: list[Index] = [min(lanes, count - n) for n in range(0, count, lanes)]
+                    counts = lanes_in_use(count, lanes)
                 else:
                     assert self.vectors == 1
                     counts = [count]

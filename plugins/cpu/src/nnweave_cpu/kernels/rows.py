@@ -36,7 +36,8 @@ class Softmax(Statistic):
 
     def prepare(self, k: Writer, size: Index, read: Reader, fold: Folder, stride: int) -> Reader:
         # A NaN still reaches every result, through the sum.
-        top, powers = fold(Fold("max", float32, skip_nan=True), read), k.local.view(float32)
+        top = fold(Fold("max", float32, skip_nan=True), read)
+        powers = k.local.view(float32)
 
         def exponentiate(index: Index, count: Index) -> Value:
             distance = read(index, count) - top
@@ -54,7 +55,7 @@ class Normalize(Statistic):
     centre: bool
 
     def prepare(self, k: Writer, size: Index, read: Reader, fold: Folder, stride: int) -> Reader:
-        total, count = Fold("sum", float32), k.unify(size)[0].astype(float32)
+        total, count = Fold("sum", float32), k.as_value(size).astype(float32)
         mean = fold(total, read) / count if self.centre else None
 
         def deviation(index: Index, used: Index) -> Value:
@@ -108,15 +109,18 @@ class AlongRows(LineStatistic):
         step = k.size(self.source.strides[-1])
 
         def fold(kind: Fold, read: Reader) -> Value:
-            folded = LineFold(k, kind.for_steps(self.space[-1] // self.lanes), self.lanes, 1)
+            vectors = self.space[-1] // self.lanes
+            folded = LineFold(k, kind.for_steps(vectors), self.lanes, partials=1)
             folded.take(size, read)
             return folded.total().splat(self.lanes)
 
         with k.each_item(outer) as position:
             row, scope = k.start(self.source, position), root.at_leading(position)
-            result = self.statistic.prepare(
-                k, size, lambda i, count: (row + i * step).load(self.lanes, count, step), fold, 1
-            )
+
+            def read(index: Index, count: Index) -> Value:
+                return (row + index * step).load(self.lanes, count, step)
+
+            result = self.statistic.prepare(k, size, read, fold, stride=1)
             for index, count in k.strips(size, self.lanes):
                 scope.at(len(outer), index, count).finish(result(index, count))
 
@@ -140,7 +144,7 @@ class DownColumns(LineStatistic):
         with k.each_item([*outer, ceil_div(columns, self.lanes)]) as (*position, block):
             left = block * self.lanes
             right = k.minimum(left + self.lanes, columns)
-            for column, count in k.strips(right, self.lanes, left, extent=columns):
+            for column, count in k.strips(right, self.lanes, start=left, extent=columns):
                 scope = root.at_leading(position).at(len(outer) + 1, column, count)
                 self._emit_lines(k, scope, [*position, 0, column], count)
 
@@ -157,6 +161,6 @@ class DownColumns(LineStatistic):
                 total.value = kind.combine(total.value, reader(index, count))
             return total.value.astype(kind.dtype)
 
-        result = self.statistic.prepare(k, size, read, fold, self.lanes)
+        result = self.statistic.prepare(k, size, read, fold, stride=self.lanes)
         with k.loop(size) as index:
             scope.at(len(corner) - 2, index).finish(result(index, count))

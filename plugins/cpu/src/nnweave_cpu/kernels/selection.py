@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import reduce
 from operator import mul
+from typing import NamedTuple
 
 from nnweave.ir import Dim, Shape
 from nnweave.ir.dims import product
@@ -55,28 +56,28 @@ class NonMaxSuppression(Selection):
 
     @property
     def local_bytes(self) -> Dim:
-        return self.space[2] * (int64.itemsize + 5 * float32.itemsize)
+        return self.space[2] * (int64.itemsize + len(_Box._fields) * float32.itemsize)
 
     def emit(self, k: Writer) -> None:
         batches, classes, size = k.sizes(self.space)
         boxes, scores, *options = self.inputs
         limit, overlap, threshold = (k.start(option).load() for option in options)
         waiting, count = k.local.view(int64), k.variable(0)
-        taken = [(waiting + size).view(float32) + size * part for part in range(5)]
+        # One array for each field of the boxes that were taken.
+        taken = [(waiting + size).view(float32) + size * n for n in range(len(_Box._fields))]
         with k.loop(batches) as batch, k.loop(classes) as label:
 
             def score(box: Index) -> Value:
                 return k.start(scores, [batch, label, box]).load()
 
+            def is_better(a: Value, b: Value) -> Value:
+                return (score(a) > score(b)) | (score(a).equals(score(b)) & (a < b))
+
             left, chosen = k.variable(0), k.variable(0)
             with k.loop(size) as box, k.when(score(box) > threshold):
                 waiting[left.value] = box
                 left.value += 1
-            heap = Heap(
-                k,
-                waiting,
-                lambda a, b: (score(a) > score(b)) | (score(a).equals(score(b)) & (a < b)),
-            )
+            heap = Heap(k, waiting, is_better)
             heap.build(left.value)
             with k.loop_while(lambda: (left.value > 0) & (chosen.value < limit)):
                 best = heap.pop(left.value)
@@ -90,30 +91,40 @@ class NonMaxSuppression(Selection):
         k.start(self.count).store(count.value)
 
 
-def _measure(corners: Sequence[Value]) -> list[Value]:
-    """A box's lower and upper ends on both axes, and its area."""
-    top, left = (primitives.lesser(corners[n], corners[n + 2]) for n in (0, 1))
-    bottom, right = (primitives.greater(corners[n], corners[n + 2]) for n in (0, 1))
-    return [top, left, bottom, right, (bottom - top) * (right - left)]
+class _Box(NamedTuple):
+    top: Value
+    left: Value
+    bottom: Value
+    right: Value
+    area: Value
+
+
+def _measure(corners: Sequence[Value]) -> _Box:
+    """From any two opposite corners."""
+    y1, x1, y2, x2 = corners
+    top, left = primitives.lesser(y1, y2), primitives.lesser(x1, x2)
+    bottom, right = primitives.greater(y1, y2), primitives.greater(x1, x2)
+    return _Box(top, left, bottom, right, area=(bottom - top) * (right - left))
+
+
+def _common_length(start: Value, stop: Value, other_start: Value, other_stop: Value) -> Value:
+    length = primitives.lesser(stop, other_stop) - primitives.greater(start, other_start)
+    return primitives.clamp(length, low=0, high=None)
 
 
 def _is_covered(
-    k: Writer, box: Sequence[Value], taken: Sequence[Pointer], count: Value, overlap: Value
+    k: Writer, box: _Box, taken: Sequence[Pointer], count: Value, overlap: Value
 ) -> Value:
-    lanes, start, covered = k.isa.lanes, k.variable(0), k.variable(count < 0)
+    """Whether one of the `count` boxes that were taken overlaps `box` by more than `overlap`."""
+    lanes = k.isa.lanes
+    start, covered = k.variable(0), k.variable(count < 0)
     with k.loop_while(lambda: ~covered.value & (start.value < count)):
         used = k.minimum(count - start.value, lanes)
-        other = [(column + start.value).load(lanes, used) for column in taken]
-        height, width = (
-            primitives.clamp(
-                primitives.lesser(other[n + 2], box[n + 2]) - primitives.greater(other[n], box[n]),
-                0,
-                None,
-            )
-            for n in (0, 1)
-        )
+        other = _Box(*((column + start.value).load(lanes, used) for column in taken))
+        height = _common_length(other.top, other.bottom, box.top, box.bottom)
+        width = _common_length(other.left, other.right, box.left, box.right)
         shared = height * width
-        too_close = shared / (other[4] + box[4] - shared) > overlap
+        too_close = shared / (other.area + box.area - shared) > overlap
         covered.value = primitives.any_lane(too_close & k.first_lanes(used, lanes))
         start.value += lanes
     return covered.value

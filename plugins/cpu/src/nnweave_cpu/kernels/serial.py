@@ -27,6 +27,8 @@ _COMBINE: dict[str, Callable[[Value, Value], Value]] = {
 
 
 class Line:
+    """The elements of a tensor along its last axis, at one position on the others."""
+
     def __init__(self, k: Writer, access: Access, position: list[Index]) -> None:
         self._start, self._stride = k.start(access, position), k.size(access.strides[-1])
         self.dtype = access.dtype
@@ -86,17 +88,19 @@ class ArgExtreme(LineKernel):
     last: bool
 
     def emit_line(self, k: Writer, extent: Index, lines: list[Line]) -> None:
-        (source, target), lanes = lines, k.isa.lanes
+        source, target = lines
+        lanes = k.isa.lanes
         extremes = LineFold(k, Fold("max" if self.largest else "min", source.dtype), lanes)
         extremes.take(extent, partial(source.vector, lanes))
-        extreme, among = extremes.total(), Fold("max" if self.last else "min", int32)
+        extreme = extremes.total()
+        among = Fold("max" if self.last else "min", int32)  # the places that hold the extreme
 
         def places_of_extreme(index: Index, count: Index) -> Value:
             values = source.vector(lanes, index, count)
             is_extreme = values.equals(extreme)
             if values.dtype.kind == "f":
-                is_extreme |= values.is_nan()
-            places = k.lane_numbers(lanes) + k.unify(index)[0].astype(int32)
+                is_extreme |= values.is_nan()  # if there is one, the extreme is NaN
+            places = k.lane_numbers(lanes) + k.as_value(index).astype(int32)
             return k.select(is_extreme, places, among.identity(k, lanes))
 
         found = LineFold(k, among, lanes, partials=1)
@@ -112,7 +116,8 @@ class TopK(LineKernel):
     largest: bool
 
     def emit_line(self, k: Writer, extent: Index, lines: list[Line]) -> None:
-        (source, values, kept), count = lines, k.unify(k.size(self.count))[0]
+        source, values, kept = lines
+        count = k.as_value(k.size(self.count))
 
         def is_worse(i: Value, j: Value) -> Value:
             a, b = (source[j], source[i]) if self.largest else (source[i], source[j])
@@ -121,10 +126,10 @@ class TopK(LineKernel):
         heap = Heap(k, kept, is_worse)
         with k.when(count > 0):
             with k.loop(count) as index:
-                kept[index] = k.unify(index)[0]
+                kept[index] = k.as_value(index)
             heap.build(count)
-            with k.loop(extent, count) as index, k.when(is_worse(kept[0], k.unify(index)[0])):
-                heap.sink(0, k.unify(index)[0], count)
+            with k.loop(extent, start=count) as index, k.when(is_worse(kept[0], k.as_value(index))):
+                heap.sink(0, k.as_value(index), count)
             with k.loop(count) as done:
                 end, worst = count - 1 - done, heap.pop(count - done)
                 kept[end], values[end] = worst, source[worst]
@@ -170,9 +175,8 @@ class Scatter(Kernel):
                     place = k.advance(line, index, self.target.strides[-1])
                 else:
                     place = self._locate(k, here)
-                place.store(
-                    _COMBINE[self.combine](place.load(), k.start(self.updates, here).load())
-                )
+                old, new = place.load(), k.start(self.updates, here).load()
+                place.store(_COMBINE[self.combine](old, new))
 
     def _locate(self, k: Writer, position: list[Index]) -> Pointer:
         place = k.start(self.target, position)

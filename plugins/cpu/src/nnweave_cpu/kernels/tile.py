@@ -1,19 +1,22 @@
 """The register tile at the heart of every matrix product and dense convolution."""
 
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import reduce
 from typing import TypeAlias
 
 from nnweave.ir import Dim
-from nnweave.ir.dims import ceil_div
+from nnweave.ir.dims import ceil_div, product
 from nnweave.ir.types import int64
 from nnweave_cpu.dsl import Index, Pointer, Value, Variable, primitives
 from nnweave_cpu.isa import Dot
 from nnweave_cpu.kernels.kernel import Writer
+from nnweave_cpu.runtime.memory import CACHE_LINE
+from nnweave_cpu.views import Walk
 
 Sums: TypeAlias = list[list[Value]]
+"""A tile of results, by row and then by vector."""
 
 CHAINS = 8
 """Independent sums that keep two multiply-add units with a latency of four busy."""
@@ -25,10 +28,14 @@ class Reduction:
     """The loops of a sum, outermost first. One step takes `dot.group` activations."""
 
     dot: Dot
-    loops: tuple[tuple[Dim, Dim], ...]
-    """For each loop, its count and its stride in the activations."""
+    loops: tuple[Walk, ...]
+    """Over the activations."""
     weight_step: Dim
     """The distance in the weights from one step to the next."""
+
+    @property
+    def steps(self) -> Dim:
+        return product(loop.extent for loop in self.loops)
 
 
 @dataclass(frozen=True)
@@ -58,43 +65,74 @@ def multiply(
     prefetch: Prefetch | None = None,
     repeats: Repeats | None = None,
 ) -> Sums:
-    """For each row of activations, its products with `len(counts)` vectors of weights."""
-    (*outer, (steps, stride)), dot = reduction.loops, reduction.dot
+    """For each row of activations, `initial` plus its products with some vectors of weights.
+
+    `counts` has the lanes to load for each vector. `unroll` is the most steps to take in one turn
+    of the loop, unless a small tile needs more to keep the core busy.
+    """
+    dot = reduction.dot
     if dot.rows == 2:
-        initial = [whole.shuffle(half * 2) for whole in initial for half in ([0, 1], [2, 3])]
+        initial = _paired(initial)
         counts = [2] * len(initial)  # such weights are always packed, so whole vectors are there
-    height = ceil_div(len(rows), dot.rows)
-    slow = dot.accumulator.kind == "f" or not dot.temporaries
-    wanted = max(CHAINS // (height * len(counts)), 1) if slow else 1
-    limit = max(unroll, min(wanted, MAX_UNROLL))
-    unroll = max(n for n in range(1, limit + 1) if steps % n == 0) if isinstance(steps, int) else 1
-    partials = [
-        [[k.variable(first.like(0) if part else first) for first in initial] for _ in range(height)]
-        for part in range(min(wanted, unroll))
-    ]
-    with ExitStack() as loops:
-        done: Index = 0
-        offset: Index = 0
-        for count, outer_stride in outer:
-            index = loops.enter_context(k.loop(k.size(count)))
-            done, offset = done * k.size(count) + index, offset + index * k.size(outer_stride)
-        index = loops.enter_context(k.loop(k.size(steps), step=unroll))
-        done, offset = done * k.size(steps) + index, offset + index * k.size(stride)
+    height, width = ceil_div(len(rows), dot.rows), len(counts)
+    unroll, copies = _unrolling(reduction, height * width, unroll)
+
+    def start_tile(values: Sequence[Value]) -> list[list[Variable]]:
+        return [[k.variable(value) for value in values] for _ in range(height)]
+
+    zeros = [value.like(0) for value in initial]
+    tiles = [start_tile(initial), *(start_tile(zeros) for _ in range(copies - 1))]
+    with _each_turn(k, reduction, unroll) as (done, offset):
         if prefetch:
-            for ahead in range(0, unroll * prefetch.step, 64):
+            for ahead in range(0, unroll * prefetch.step, CACHE_LINE):
                 (prefetch.start + done * prefetch.step + ahead).prefetch()
         weights = k.advance(weights, done, reduction.weight_step)
         factors = _factors(k, reduction, [row + offset for row in rows], unroll)
         for step in range(unroll):
-            at = k.advance(weights, step, reduction.weight_step)
-            _accumulate(k, reduction, partials[step % len(partials)], factors, step, at, counts)
+            step_weights = k.advance(weights, step, reduction.weight_step)
+            _accumulate(k, dot, tiles[step % copies], factors, step, step_weights, counts)
     if repeats:
-        _repeat_steps(k, reduction, partials[0], rows, repeats, counts)
-    sums = [
-        [reduce(Value.__add__, (part[r][v].value for part in partials)) for v in range(len(counts))]
-        for r in range(height)
-    ]
+        _repeat_steps(k, reduction, tiles[0], rows, repeats, counts)
+
+    def total(row: int, vector: int) -> Value:
+        return reduce(Value.__add__, (tile[row][vector].value for tile in tiles))
+
+    sums = [[total(r, v) for v in range(width)] for r in range(height)]
     return _unpaired(sums)[: len(rows)] if dot.rows == 2 else sums
+
+
+def _unrolling(reduction: Reduction, registers: int, most: int) -> tuple[int, int]:
+    """The steps in one turn of the loop, and the copies of the tile that they take turns on.
+
+    A tile of few registers would wait for each multiply-add to end before it starts the next.
+    """
+    dot, steps = reduction.dot, reduction.loops[-1].extent
+    if not isinstance(steps, int):
+        return 1, 1
+    waits_for_product = dot.accumulator.kind == "f" or not dot.temporaries
+    copies = max(CHAINS // registers, 1) if waits_for_product else 1
+    most = max(most, min(copies, MAX_UNROLL))
+    unroll = max(n for n in range(1, most + 1) if steps % n == 0)
+    return unroll, min(copies, unroll)
+
+
+@contextmanager
+def _each_turn(k: Writer, reduction: Reduction, unroll: int) -> Iterator[tuple[Index, Index]]:
+    """The sum's nested loops. Gives the steps done so far, and the offset in the activations."""
+    done: Index = 0
+    offset: Index = 0
+    with ExitStack() as loops:
+        for depth, loop in enumerate(reduction.loops, 1):
+            step = unroll if depth == len(reduction.loops) else 1
+            index = loops.enter_context(k.loop(k.size(loop.extent), step=step))
+            done = done * k.size(loop.extent) + index
+            offset += index * k.size(loop.stride)
+        yield done, offset
+
+
+def _paired(row: Sequence[Value]) -> list[Value]:
+    """Each vector of four as two 2 x 2 matrices, whose rows are alike."""
+    return [vector.shuffle(picks) for vector in row for picks in ([0, 1, 0, 1], [2, 3, 2, 3])]
 
 
 def _unpaired(matrices: Sums) -> Sums:
@@ -114,14 +152,15 @@ def _repeat_steps(
     repeats: Repeats,
     counts: Sequence[Index],
 ) -> None:
-    extents, strides = (k.sizes(dims) for dims in zip(*reduction.loops, strict=True))
+    extents = [k.size(loop.extent) for loop in reduction.loops]
+    strides = [k.size(loop.stride) for loop in reduction.loops]
     done = k.variable(0)
     with k.loop_while(lambda: repeats.positions[done.value] >= 0):
         position = k.position(repeats.positions[done.value].astype(int64), extents)
         offset = sum(index * stride for index, stride in zip(position, strides, strict=True))
-        factors = _factors(k, reduction, [row + offset for row in rows], 1)
+        factors = _factors(k, reduction, [row + offset for row in rows], steps=1)
         weights = k.advance(repeats.weights, done.value, reduction.weight_step)
-        _accumulate(k, reduction, sums, factors, 0, weights, counts)
+        _accumulate(k, reduction.dot, sums, factors, step=0, weights=weights, counts=counts)
         done.value += 1
 
 
@@ -130,7 +169,7 @@ class _Factors:
 
     def __init__(self, k: Writer, reduction: Reduction, row: Pointer, steps: int) -> None:
         self._k, self._row, self._dot = k, row, reduction.dot
-        self._lanes, self._stride = reduction.dot.lanes(k.isa), reduction.loops[-1][1]
+        self._lanes, self._stride = reduction.dot.lanes(k.isa), reduction.loops[-1].stride
         # A group of narrow numbers travels as one wide one.
         self._unit = self._dot.activation if self._dot.group == 1 else self._dot.accumulator
         together = k.isa.by_lane and steps > 1 and self._stride == self._dot.group
@@ -149,12 +188,13 @@ class _PairedFactors:
     """Two rows' activations, which share a vector at each step."""
 
     def __init__(self, k: Writer, reduction: Reduction, rows: Sequence[Pointer]) -> None:
-        self._k, self._rows, self._reduction = k, rows, reduction
+        self._k, self._rows, self._dot = k, rows, reduction.dot
+        self._stride = reduction.loops[-1].stride
 
     def __getitem__(self, step: int) -> Value:
-        k, (_, stride) = self._k, self._reduction.loops[-1]
-        halves = [k.advance(row, step, stride).view(int64).load() for row in self._rows]
-        return k.vector(halves, 2).view(self._reduction.dot.activation)
+        k = self._k
+        halves = [k.advance(row, step, self._stride).view(int64).load() for row in self._rows]
+        return k.vector(halves, lanes=2).view(self._dot.activation)
 
 
 def _factors(
@@ -167,7 +207,7 @@ def _factors(
 
 def _accumulate(
     k: Writer,
-    reduction: Reduction,
+    dot: Dot,
     sums: list[list[Variable]],
     factors: Sequence[_Factors | _PairedFactors],
     step: int,
@@ -175,7 +215,6 @@ def _accumulate(
     counts: Sequence[Index],
 ) -> None:
     """One step. The shorter side of the tile stays in registers while the longer streams by."""
-    dot = reduction.dot
     width = dot.lanes(k.isa) * dot.group // dot.rows
 
     def weight(v: int) -> Value:

@@ -34,13 +34,15 @@ class Transpose(Kernel):
 
     def emit(self, k: Writer) -> None:
         *outer, rows, columns = k.sizes(self.space)
-        root, lanes = Scope(k, self.formula, len(self.space), self.lanes), self.lanes
+        lanes = self.lanes
+        root = Scope(k, self.formula, len(self.space), lanes)
         with k.each_item([*outer, ceil_div(rows, BLOCK), ceil_div(columns, BLOCK)]) as item:
-            position, top, left = item[:-2], item[-2] * BLOCK, item[-1] * BLOCK
+            *position, row_block, column_block = item
+            top, left = row_block * BLOCK, column_block * BLOCK
             bottom, right = k.minimum(top + BLOCK, rows), k.minimum(left + BLOCK, columns)
             scope = root.at_leading(position)
-            for row, height in k.strips(bottom, lanes, top, extent=rows):
-                for column, width in k.strips(right, lanes, left, extent=columns):
+            for row, height in k.strips(bottom, lanes, start=top, extent=rows):
+                for column, width in k.strips(right, lanes, start=left, extent=columns):
                     first = k.start(self.source, [*position, row, column])
                     tile = [[line] for line in self._square(k, first, height, width)]
                     corner = scope.shift(len(outer), row).shift(len(outer) + 1, column)
@@ -50,7 +52,7 @@ class Transpose(Kernel):
                         finish_rows(k, corner, tile, [width], height)
 
     def _square(self, k: Writer, first: Pointer, height: Index, width: Index) -> list[Value]:
-        """Its rows. Columns past the end repeat the last one."""
+        """The rows of the square at `first`. Columns past `width` repeat the last one."""
         stride = self.source.strides[-1]
         starts = (k.advance(first, k.minimum(n, width - 1), stride) for n in range(self.lanes))
         return primitives.transposed([start.load(self.lanes, height) for start in starts])

@@ -3,13 +3,13 @@
 Taps that fall in the padding are skipped, so the image needs no border.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from nnweave.ir import Dim, Shape
 from nnweave.ir.dims import ceil_div, product
-from nnweave_cpu.dsl import Index, Pointer, Truth, Value, Variable, primitives
+from nnweave_cpu.dsl import Index, Pointer, Truth, Value, Variable, may_hold, primitives
 from nnweave_cpu.kernels.epilogue import finish_rows, finish_tile
 from nnweave_cpu.kernels.fold import Fold
 from nnweave_cpu.kernels.formula import Formula, Scope
@@ -18,6 +18,7 @@ from nnweave_cpu.kernels.tile import Sums
 from nnweave_cpu.views import Access
 
 MAX_UNROLLED_TAPS = 32
+"""A longer row of taps is a loop, for one pixel at a time."""
 MAX_HELD_TAPS = 11
 """A row of so many weights stays in registers."""
 
@@ -32,6 +33,10 @@ class Slide:
     dilation: int
     pad: Dim
 
+    def span(self, outputs: int) -> int:
+        """The distance from the first to the last pixel that neighbouring windows read."""
+        return (outputs - 1) * self.stride + (self.taps - 1) * self.dilation
+
     def first_pixel(self, k: Writer, output: Index) -> Index:
         return output * self.stride - k.size(self.pad)
 
@@ -44,7 +49,7 @@ class Slide:
 
     def pixels_inside(self, k: Writer, output: Index) -> tuple[Index, Index]:
         """The range of the image that one window reaches over."""
-        first, reach = self.first_pixel(k, output), (self.taps - 1) * self.dilation + 1
+        first, reach = self.first_pixel(k, output), self.span(1) + 1
         return k.maximum(first, 0), k.minimum(first + reach, k.size(self.size))
 
 
@@ -55,6 +60,15 @@ class _Rows(NamedTuple):
     top: Index
     start: Index
     stop: Index
+
+
+class _Tile(NamedTuple):
+    """Neighbouring results of one row, which are summed together."""
+
+    x: Index
+    pixels: int
+    is_inside: bool
+    """Whether it is sure to be whole, and its taps need no test against the image's sides."""
 
 
 @dataclass(frozen=True)
@@ -99,103 +113,114 @@ class Window(Kernel):
 
     def emit(self, k: Writer) -> None:
         batch, height, width, channels = k.sizes(self.space)
-        root = Scope(k, self.formula, 4, self.lanes)
+        root = Scope(k, self.formula, len(self.space), self.lanes)
         with k.each_item([batch, height]) as (n, y):
-            row = root.at_leading([n, y])
+            scope = root.at_leading([n, y])
             top = self.down.first_pixel(k, y)
             rows = _Rows(k.start(self.image, [n]), top, *self.down.taps_inside(k, y))
-            for x, pixels, inside in self._tiles(k, width):
+            for tile in self._tiles(k, width):
                 for channel, count in k.strips(channels, self.lanes):
-                    sums = self._fold_tile(k, rows, x, pixels, inside, channel, count)
-                    corner = row.shift(2, x).shift(3, channel)
-                    if inside or isinstance(width - x, int):
+                    sums = self._fold_tile(k, rows, tile, channel, count)
+                    corner = scope.shift(2, tile.x).shift(3, channel)
+                    if tile.is_inside or isinstance(width - tile.x, int):
                         finish_tile(k, corner, sums, [count])
                     else:
-                        finish_rows(k, corner, sums, [count], k.minimum(width - x, pixels))
+                        pixels = k.minimum(width - tile.x, tile.pixels)
+                        finish_rows(k, corner, sums, [count], rows=pixels)
 
-    def _tiles(self, k: Writer, width: Index) -> Iterator[tuple[Index, int, bool]]:
-        """Each tile's first column and width, and whether all its taps are sure to be inside."""
+    def _tiles(self, k: Writer, width: Index) -> Iterator[_Tile]:
+        """Cover a row. The caller writes its code once for each tile that this gives."""
         across, pixels = self.across, self.pixels
-        reach = (pixels - 1) * across.stride + (across.taps - 1) * across.dilation
 
         def is_inside(x: Index) -> Truth:
             first = across.first_pixel(k, x)
-            return (first >= 0) & (first + reach < k.size(across.size)) & (x + pixels <= width)
+            return (
+                (first >= 0)
+                & (first + across.span(pixels) < k.size(across.size))
+                & (x + pixels <= width)
+            )
 
         if across.taps > MAX_UNROLLED_TAPS:
             with k.loop(width) as x:
-                yield x, 1, True
+                yield _Tile(x, pixels=1, is_inside=True)
         elif isinstance(width, int) and self._has_few_edges(width):
-            starts = range(0, width, pixels)
-            inner = [x for x in starts if is_inside(x)]
-            yield from ((x, min(pixels, width - x), False) for x in starts if not is_inside(x))
+            inner = []
+            for x in range(0, width, pixels):
+                if is_inside(x):
+                    inner.append(x)
+                else:
+                    yield _Tile(x, min(pixels, width - x), is_inside=False)
             if inner:
-                with k.loop(inner[-1] + 1, inner[0], pixels) as x:
-                    yield x, pixels, True
+                with k.loop(inner[-1] + 1, start=inner[0], step=pixels) as x:
+                    yield _Tile(x, pixels, is_inside=True)
         else:
             with k.loop(width, step=pixels) as x:
-                inside = is_inside(k.unify(x)[0])
+                inside = is_inside(k.as_value(x))
                 assert isinstance(inside, Value)
                 with k.when(inside):
-                    yield x, pixels, True
+                    yield _Tile(x, pixels, is_inside=True)
                 with k.when(~inside):
-                    yield x, pixels, False
+                    yield _Tile(x, pixels, is_inside=False)
 
     def _has_few_edges(self, width: int) -> bool:
-        """Whether the tiles at the edges are known, and few enough for each to get its own code."""
-        across, size, pad = self.across, self.across.size, self.across.pad
-        last = (width - 1) * across.stride + (across.taps - 1) * across.dilation
-        return (
-            isinstance(size, int)
-            and isinstance(pad, int)
-            and pad <= 2 * self.pixels
-            and last - pad < size + 4 * self.pixels
-        )
+        """Whether the tiles at the edges are known, and few enough for each to get its own code.
 
-    def _fold_tile(
-        self,
-        k: Writer,
-        rows: _Rows,
-        x: Index,
-        pixels: int,
-        inside: bool,
-        channel: Index,
-        count: Index,
-    ) -> Sums:
-        across, lanes, strides = self.across, self.lanes, self.image.strides
+        At most two tiles reach over the left side and five over the right, whatever the stride.
+        """
+        size, pad = self.across.size, self.across.pad
+        if not (isinstance(size, int) and isinstance(pad, int)):
+            return False
+        overhang = self.across.span(width) - pad - size
+        return pad <= 2 * self.pixels and overhang < 4 * self.pixels
+
+    def _fold_tile(self, k: Writer, rows: _Rows, tile: _Tile, channel: Index, count: Index) -> Sums:
+        """The tile's results for `count` channels from `channel` on."""
+        across, lanes = self.across, self.lanes
+        _, by_row, by_pixel, by_channel = self.image.strides
         weights = k.start(self.weights) + channel * (1 + self._taps) if self.weights else None
         initial = weights.load(lanes) if weights else self.fold.identity(k, lanes)
-        sums = [k.variable(initial) for _ in range(pixels)]
-        first = across.first_pixel(k, x)
-        corner = k.advance(k.advance(rows.image, first, strides[2]), channel, strides[3])
-        with k.loop(rows.stop, rows.start) as ky:
+        sums = [k.variable(initial) for _ in range(tile.pixels)]
+        left = across.first_pixel(k, tile.x)
+        corner = k.advance(k.advance(rows.image, left, by_pixel), channel, by_channel)
+        with k.loop(rows.stop, start=rows.start) as ky:
             row = rows.top + ky * self.down.dilation
-            line = k.advance(corner, row & self.ring - 1 if self.ring else row, strides[1])
-            taps = weights + ky * (across.taps * lanes) + lanes if weights else None
+            line = k.advance(corner, row & (self.ring - 1) if self.ring else row, by_row)
+            row_weights = weights + ky * (across.taps * lanes) + lanes if weights else None
 
             def read(column: Index) -> Value:
-                at = k.advance(line, column, strides[2])
-                return self.fold.read(at, lanes, count, k.size(strides[3]))
+                pixel = k.advance(line, column, by_pixel)
+                return self.fold.read(pixel, lanes, count, k.size(by_channel))
 
             def weight(kx: Index) -> Value | None:
-                return (taps + kx * lanes).load(lanes) if taps else None
+                return (row_weights + kx * lanes).load(lanes) if row_weights else None
 
             if across.taps > MAX_UNROLLED_TAPS:
-                start, stop = across.taps_inside(k, x)
-                with k.loop(stop, start) as tap:
-                    self._add(sums[0], read(tap * across.dilation), weight(tap))
+                start, stop = across.taps_inside(k, tile.x)
+                with k.loop(stop, start=start) as kx:
+                    self._add(sums[0], read(kx * across.dilation), weight(kx))
             else:
-                held = {kx: weight(kx) for kx in range(across.taps) if across.taps <= MAX_HELD_TAPS}
-                for column, uses in self._uses(pixels).items():
-                    present = inside or (first + column >= 0) & (
-                        first + column < k.size(across.size)
-                    )
-                    if present is not False:
-                        with k.when(present):
-                            value = read(column)
-                            for pixel, kx in uses:
-                                self._add(sums[pixel], value, held[kx] if held else weight(kx))
+                self._fold_unrolled(k, tile, left, sums, read, weight)
         return [[total.value] for total in sums]
+
+    def _fold_unrolled(
+        self,
+        k: Writer,
+        tile: _Tile,
+        left: Index,
+        sums: list[Variable],
+        read: Callable[[Index], Value],
+        weight: Callable[[Index], Value | None],
+    ) -> None:
+        """One row of taps. Each column is read once, for all the pixels whose windows have it."""
+        taps, size = self.across.taps, k.size(self.across.size)
+        held = [weight(kx) for kx in range(taps)] if taps <= MAX_HELD_TAPS else []
+        for column, uses in self._uses(tile.pixels).items():
+            is_present = tile.is_inside or (left + column >= 0) & (left + column < size)
+            if may_hold(is_present):
+                with k.when(is_present):
+                    value = read(column)
+                    for pixel, kx in uses:
+                        self._add(sums[pixel], value, held[kx] if held else weight(kx))
 
     def _uses(self, pixels: int) -> dict[int, list[tuple[int, int]]]:
         """For each column that a tile reads, the pixels and taps that take it."""

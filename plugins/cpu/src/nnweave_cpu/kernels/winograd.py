@@ -6,14 +6,14 @@ from dataclasses import dataclass
 from nnweave.ir import Dim, Shape
 from nnweave.ir.dims import ceil_div, product
 from nnweave.ir.types import uint8
-from nnweave_cpu.dsl import Index, Pointer
+from nnweave_cpu.dsl import Index, Pointer, may_hold
 from nnweave_cpu.isa import Dot
 from nnweave_cpu.kernels.formula import Formula, Scope
 from nnweave_cpu.kernels.kernel import Kernel, Writer
 from nnweave_cpu.kernels.tile import Prefetch, Reduction, multiply
 from nnweave_cpu.kernels.transforms import Transform
 from nnweave_cpu.runtime.memory import round_up
-from nnweave_cpu.views import Access
+from nnweave_cpu.views import Access, Walk
 
 _SPREAD_VECTORS = 4
 _SKEW = 32
@@ -102,13 +102,15 @@ class Winograd(Kernel):
         return self.blocking.block * self._panel + _SKEW
 
     def emit(self, k: Writer) -> None:
-        blocking, (batch, height, width, channels) = self.blocking, k.sizes(self.space)
+        blocking = self.blocking
+        batch, height, width, channels = k.sizes(self.space)
         down, across = blocking.down.outputs, blocking.across.outputs
         rows, columns = ceil_div(height, down), ceil_div(width, across)
         tiles = batch * rows * columns
         spread = k.local.view(self.dot.activation)
         products = (spread + blocking.points * self._spread_plane).view(self.dot.accumulator)
-        root, held = Scope(k, self.formula, 4, self.lanes), k.variable(-1)
+        root = Scope(k, self.formula, len(self.space), self.lanes)
+        spread_block = k.variable(-1)  # which the next panels of that block need not spread again
 
         def corner(tile: Index) -> tuple[Index, Index, Index]:
             n, row, column = k.position(tile, [batch, rows, columns])
@@ -119,20 +121,22 @@ class Winograd(Kernel):
             first, left = block * blocking.block, panel * self._panel
             count = k.minimum(tiles - first, blocking.block)
             rounded = round_up(count, blocking.height)
-            with k.when(~held.value.equals(block)), k.loop(rounded) as t:
-                held.value = block
+            with k.when(~spread_block.value.equals(block)), k.loop(rounded) as t:
+                spread_block.value = block
                 source = k.start(self.image, corner(k.minimum(first + t, tiles - 1)))
                 self._spread_tile(k, source, spread + t * self._row)
             self._multiply(k, spread, panel, rounded, products)
             right = k.minimum(left + self._panel, channels)
             with k.loop(count) as t:
                 position = corner(first + t)
-                for channel, used in k.strips(right, self.lanes, left, extent=channels):
+                for channel, used in k.strips(right, self.lanes, start=left, extent=channels):
                     at = products + t * self._panel + (channel - left)
                     self._gather_tile(k, at, root, position, channel, used)
 
     def _spread_tile(self, k: Writer, source: Pointer, target: Pointer) -> None:
-        down, across, lanes = self.blocking.down, self.blocking.across, self.lanes * self.dot.group
+        """Transform one tile of the image across, then down, into a plane for each point."""
+        down, across = self.blocking.down, self.blocking.across
+        lanes = self.lanes * self.dot.group
         _, row_stride, column_stride, _ = self.image.strides
         # Several vectors at a time, so that every pass uses whole cache lines.
         width = min(_SPREAD_VECTORS * lanes, self._row)
@@ -159,7 +163,7 @@ class Winograd(Kernel):
     ) -> None:
         blocking, dot, lanes = self.blocking, self.dot, self.lanes
         steps, step = ceil_div(self.depth, dot.group), self._panel * dot.group
-        reduction = Reduction(dot, ((steps, dot.group),), step)
+        reduction = Reduction(dot, (Walk(steps, dot.group),), weight_step=step)
         zeros = [k.constant(0, dot.accumulator, lanes)] * blocking.vectors
         sharers = blocking.block // blocking.height
         ahead = ceil_div(step * dot.weight.itemsize, sharers)
@@ -190,8 +194,10 @@ class Winograd(Kernel):
         channel: Index,
         used: Index,
     ) -> None:
+        """Transform one tile's products down, then across, and run the formula on its pixels."""
         down, across, lanes = self.blocking.down, self.blocking.across, self.lanes
-        (n, top, left), (_, height, width, _) = corner, k.sizes(self.space)
+        n, top, left = corner
+        _, height, width, _ = k.sizes(self.space)
         half = k.stack_array(products.dtype, down.outputs * across.size * lanes)
         with k.loop(across.size) as column:
             plane = products + column * (down.size * self._product_plane)
@@ -205,6 +211,7 @@ class Winograd(Kernel):
             line, start = scope.at(1, top + row), half + row * (across.size * lanes)
             sums = across.gather([(start + x * lanes).load(lanes) for x in range(across.size)])
             for x, total in enumerate(sums):
-                if (present := whole or x == 0 or left + x < width) is not False:
-                    with k.when(present):
+                is_present = whole or x == 0 or left + x < width
+                if may_hold(is_present):
+                    with k.when(is_present):
                         line.at(2, x).finish((total >> self.shift if self.shift else total) + bias)

@@ -15,6 +15,7 @@ from nnweave_cpu.views import Encoding
 EXACT_IN_FLOAT32 = 2**24
 SAMPLED_CHANNELS = 128
 EXTRA_STEP_COST = 1.5
+"""Of a step that is repeated for weights past a byte, against an ordinary one."""
 
 
 def magnitude(x: TensorType) -> int:
@@ -25,9 +26,9 @@ def magnitude(x: TensorType) -> int:
 
 def sum_dtype(bound: Dim) -> DType:
     """The fastest type that adds whole numbers exactly while their magnitudes total `bound`."""
-    if not isinstance(bound, int):
+    if not isinstance(bound, int) or bound >= 2**31:
         return int64
-    return float32 if bound <= EXACT_IN_FLOAT32 else int32 if bound < 2**31 else int64
+    return float32 if bound <= EXACT_IN_FLOAT32 else int32
 
 
 def real_weights(w: Value, channels: int | None = None) -> Array:
@@ -57,9 +58,11 @@ def choose_dot(node: Node, isa: Isa) -> Dot:
 def _cycles(dot: Dot, w: Value, isa: Isa) -> float:
     """For one vector of results, judged by the first channels."""
     sample = real_weights(w, SAMPLED_CHANNELS)
-    runs = sample.reshape(1, len(sample), w.type.static_shape[1] if w.rank == 4 else 1, -1)
-    weights = tiled(runs, 2 * isa.lanes, dot.group)
-    steps = float(weights.shape[2] * weights.shape[3])
+    filter_rows = w.type.static_shape[1] if w.rank == 4 else 1
+    by_run = sample.reshape(1, len(sample), filter_rows, -1)
+    weights = tiled(by_run, panel=2 * isa.lanes, group=dot.group)
+    _, _, runs, run_steps, _, _ = weights.shape
+    steps = float(runs * run_steps)
     if dot.weight == int8:
         beyond = (weights != within_reach(weights, dot)).any((4, 5))
         steps *= 1 + EXTRA_STEP_COST * beyond.mean()

@@ -10,8 +10,8 @@ from nnweave_cpu.calls import FIRST_TENSOR
 from nnweave_cpu.isa import Isa, Target
 from nnweave_cpu.kernels.kernel import Kernel, Signature
 from nnweave_cpu.lowering import indexing_rules, integer_rules, linear_rules, reduction_rules
-from nnweave_cpu.lowering.assembly import assemble
 from nnweave_cpu.lowering.assets import Assets
+from nnweave_cpu.lowering.concatenation import assemble
 from nnweave_cpu.lowering.context import Context
 from nnweave_cpu.lowering.control import lower_if, lower_scan
 from nnweave_cpu.lowering.dynamic_range import dynamic_range_rule
@@ -59,11 +59,11 @@ def compile_graph(
     ]
     estimate = typical_sizes(graph)
     apply_rules(graph, _rules(target.isa, estimate), evaluate)
-    assets, count = Assets(), len(graph.inputs)
-    c = Context(graph, views[:count], views[count:], target, estimate, assets)
+    assets, inputs = Assets(), len(graph.inputs)
+    c = Context(graph, views[:inputs], views[inputs:], target, estimate, assets)
     _lower_graph(c)
     types = [value.type for value in edges]
-    program = Program(c.steps, types[:count], types[count:], assets.constants(), assets.tables)
+    program = Program(c.steps, types[:inputs], types[inputs:], assets.constants(), assets.tables)
     return program, assets.kernels
 
 
@@ -114,8 +114,8 @@ def _lower_group(c: Context, group: Group) -> None:
     elif isinstance(op, ops.If):
         lower_if(c, node, _lower_graph)
     elif isinstance(op, Table):
-        buffer, y = c.assets.add_table(op.recipe), node.output
-        c.views[y] = View.dense(buffer, Encoding(y.dtype), y.shape)
+        y = node.output
+        c.views[y] = View.dense(c.assets.add_table(op.recipe), Encoding(y.dtype), y.shape)
     else:
         c.launch(_kernel(c, group))
 
@@ -126,4 +126,5 @@ def _kernel(c: Context, group: Group) -> Kernel:
         return lower_formula(node.output.shape, c.formula(group), c.target.isa, c.estimate)
     if linear_rules.is_depthwise(node):
         return lower_depthwise(c, group)
-    return next(_LOWERINGS[kind] for kind in type(node.op).__mro__ if kind in _LOWERINGS)(c, group)
+    lower = next(lower for kind, lower in _LOWERINGS.items() if isinstance(node.op, kind))
+    return lower(c, group)

@@ -78,9 +78,8 @@ class Context:
 
     def formula(self, group: Group) -> Formula:
         """All of a group whose head is element-wise too."""
-        return self._formula(
-            FormulaWriter(group.head.output.shape, self.view_of), group.nodes, group
-        )
+        writer = FormulaWriter(group.head.output.shape, self.view_of)
+        return self._formula(writer, group.nodes, group)
 
     def copy(self, value: Value, source: View, target: View) -> View:
         """Copy one view of `value` to another, unless they are the same, and return the target."""
@@ -102,21 +101,22 @@ class Context:
     def launch(self, kernel: Kernel) -> None:
         signature = Signature(Guarded(kernel, self.conditions) if self.conditions else kernel)
         self.assets.kernels.setdefault(signature.symbol, signature)
+        origins = dict.fromkeys(origin for node in self.nodes for origin in node.origins)
         launch = Launch(
-            signature.symbol,
-            kernel.name,
-            signature.parameters,
-            tuple(dict.fromkeys(origin for node in self.nodes for origin in node.origins)),
-            kernel.items,
-            kernel.cycles,
-            kernel.flops,
-            kernel.local_bytes,
+            kernel=signature.symbol,
+            name=kernel.name,
+            parameters=signature.parameters,
+            origins=tuple(origins),
+            items=kernel.items,
+            cycles=kernel.cycles,
+            flops=kernel.flops,
+            local_bytes=kernel.local_bytes,
         )
         self.steps.append(launch)
 
     def _derive(self, node: Node) -> View:
-        op, (x,), shape = node.op, node.inputs, node.output.shape
-        view = self.views[x]
+        (x,), op = node.inputs, node.op
+        view, shape = self.views[x], node.output.shape
         match op:
             case ops.Transpose():
                 return view.transposed(op.perm)
@@ -139,6 +139,5 @@ class Context:
     def _write(self, writer: FormulaWriter, value: Value, target: View) -> None:
         if 0 not in target.shape:
             writer.save(value, target)
-            self.launch(
-                lower_formula(target.shape, writer.finish(), self.target.isa, self.estimate)
-            )
+            formula = writer.finish()
+            self.launch(lower_formula(target.shape, formula, self.target.isa, self.estimate))

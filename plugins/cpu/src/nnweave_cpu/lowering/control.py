@@ -14,8 +14,10 @@ def lower_scan(c: Context, node: Node, lower: Callable[[Context], None]) -> None
     """The carried tensors stay in one place; the body writes their successors beside them."""
     op = node.op
     assert isinstance(op, ops.Scan)
-    first, last, carried = op.carried, op.carried + op.scanned, node.outputs[: op.carried]
+    carried, stacked = node.outputs[: op.carried], node.outputs[op.carried :]
     operands = [c.view_of(value) for value in node.inputs]
+    scanned = operands[op.carried : op.carried + op.scanned]
+    captured = operands[op.carried + op.scanned :]
     current = [c.copy(y, x, c.destination(y)) for y, x in zip(carried, operands, strict=False)]
     following = [fresh_view(view.encoding, view.shape) for view in current]
 
@@ -25,8 +27,8 @@ def lower_scan(c: Context, node: Node, lower: Callable[[Context], None]) -> None
     body = replace(
         c,
         graph=op.body,
-        inputs=[*current, *map(row, operands[first:last]), *operands[last:]],
-        outputs=[*following, *(row(c.destination(value)) for value in node.outputs[first:])],
+        inputs=[*current, *map(row, scanned), *captured],
+        outputs=[*following, *(row(c.destination(value)) for value in stacked)],
         counter=c.counter + 1,
     )
     lower(body)
@@ -38,8 +40,9 @@ def lower_scan(c: Context, node: Node, lower: Callable[[Context], None]) -> None
 
 def lower_if(c: Context, node: Node, lower: Callable[[Context], None]) -> None:
     """Both branches are in the table and write to the same places; their kernels test the flag."""
-    op, (flag, *operands) = node.op, map(c.view_of, node.inputs)
+    op = node.op
     assert isinstance(op, ops.If)
+    flag, *operands = map(c.view_of, node.inputs)
     results = [c.destination(value) for value in node.outputs]
     for graph, wanted in ((op.then, True), (op.otherwise, False)):
         conditions = (*c.conditions, (flag.access, wanted))

@@ -1,5 +1,6 @@
 """Float activations under quantized weights: in integers where that pays, else in float."""
 
+import math
 from dataclasses import replace
 
 import numpy as np
@@ -15,6 +16,7 @@ from nnweave_cpu.lowering.integer_rules import scaled, store
 MIN_CHANNELS = 128
 """With fewer, quantizing an activation costs more than its products save."""
 MAX_DEPTH = 2**31 // (128 * 255)
+"""The most products of bytes that an int32 is sure to hold."""
 
 
 def dynamic_range_rule(isa: Isa) -> Rule:
@@ -35,13 +37,16 @@ def dynamic_range_rule(isa: Isa) -> Rule:
 
 
 def _gains_from_integers(node: Node, isa: Isa) -> bool:
-    w, best = node.inputs[1], isa.dots[0]
+    w, dot = node.inputs[1], isa.dots[0]
     channels, *window, depth = w.type.static_shape
-    if getattr(node.op, "groups", 1) > 1 or channels < MIN_CHANNELS or w.dtype.itemsize > 1:
+    taps = math.prod(window)
+    is_grouped = isinstance(node.op, ops.Conv2D) and node.op.groups > 1
+    if is_grouped or channels < MIN_CHANNELS or w.dtype.itemsize > 1 or taps * depth > MAX_DEPTH:
         return False
+    if taps == 1:
+        return dot.group > 1
     # Against a float convolution that can use Winograd's, only true byte products win.
-    fast_enough = best.group > 1 if np.prod(window) == 1 else best.group >= 4 and not best.saturates
-    return fast_enough and bool(np.prod(window) * depth <= MAX_DEPTH)
+    return dot.group >= 4 and not dot.saturates
 
 
 def _in_integers(b: Builder, node: Node) -> Value:
@@ -49,7 +54,8 @@ def _in_integers(b: Builder, node: Node) -> Value:
     (x, w, _), op = node.inputs, node.op
     axes: tuple[int, ...] = (x.rank - 1,)
     if isinstance(op, ops.Conv2D):
-        x, axes = compose.pad(b, x, ((0, 0), *op.pads, (0, 0))), (1, 2, 3)
+        axes = (1, 2, 3)
+        x = compose.pad(b, x, ((0, 0), *op.pads, (0, 0)))
         op = replace(op, pads=NO_PADS)
     low = b.add(ops.Clip(high=0), b.add(ops.ReduceMin(axes), x))
     high = b.add(ops.Clip(low=0), b.add(ops.ReduceMax(axes), x))

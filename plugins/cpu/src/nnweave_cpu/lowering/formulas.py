@@ -35,9 +35,8 @@ class FormulaWriter:
 
     def take_result(self, value: Value, encoding: Encoding) -> None:
         """The kernel itself supplies `value`, in this encoding."""
-        self._terms[value] = self._decoded(
-            self._add(Step(Result(), encoding.dtype)), encoding, value
-        )
+        result = self._add(Step(Result(), encoding.dtype))
+        self._terms[value] = self._decoded(result, encoding, value)
 
     def saturate(self, value: Value) -> None:
         """Keep a quantized result within its type."""
@@ -66,17 +65,14 @@ class FormulaWriter:
             if n in needed:
                 needed.update(self._steps[n].arguments)
         places = {old: new for new, old in enumerate(sorted(needed))}
-        return Formula(
-            tuple(
-                replace(
-                    self._steps[n], arguments=tuple(places[a] for a in self._steps[n].arguments)
-                )
-                for n in places
-            )
-        )
+        steps = []
+        for step in (self._steps[n] for n in places):
+            steps.append(replace(step, arguments=tuple(places[n] for n in step.arguments)))
+        return Formula(tuple(steps))
 
     def _term_of(self, node: Node) -> _Term:
-        op, (x, *others), y = node.op, node.inputs, node.output
+        op, y = node.op, node.output
+        x, *others = node.inputs
         match op:
             case Centre():
                 return _Term(self._exact(x))
@@ -88,9 +84,8 @@ class FormulaWriter:
             case Pick():
                 return self._picked(op, x, others, y)
             case ops.Reinterpret():
-                bits = self._apply(
-                    ops.Reinterpret(y.dtype), y.dtype, self._encoded(x, Encoding.of(x.type))
-                )
+                stored = self._encoded(x, Encoding.of(x.type))
+                bits = self._apply(ops.Reinterpret(y.dtype), y.dtype, stored)
                 return self._decoded(bits, Encoding.of(y.type), y)
             case ops.Cast() if y.dtype == float32 and (source := self._term(x).source):
                 return _Term(self._apply(Convert(), float32, source[0]))
@@ -101,10 +96,10 @@ class FormulaWriter:
         view, count = self._view_of(x), len(indices)
         rest = replace(view, shape=view.shape[count:], strides=view.strides[count:])
         load = Load(view.strides[:count], view.shape[:count] if op.checked else None)
-        arguments, access = tuple(map(self._exact, indices)), rest.broadcast(self._space).access
-        return self._decoded(
-            self._add(Step(load, access.dtype, arguments, access)), view.encoding, y
-        )
+        arguments = tuple(map(self._exact, indices))
+        access = rest.broadcast(self._space).access
+        loaded = self._add(Step(load, access.dtype, arguments, access))
+        return self._decoded(loaded, view.encoding, y)
 
     def _term(self, value: Value) -> _Term:
         if value not in self._terms:

@@ -19,6 +19,8 @@ _WITH_EPILOGUE = (
 )
 SMALL_ELEMENTS = 4096
 MAX_NODES = 64
+MAX_DECODING_NODES = 2
+"""A `Centre` and its scaling."""
 
 
 @dataclass(eq=False)
@@ -27,6 +29,7 @@ class Group:
 
     nodes: list[Node]
     position: tuple[int, ...]
+    """Groups run in this order: `(n,)` at the n-th node, and `(m, n)` straight after the m-th."""
     is_read: bool = False
     """Whether another group uses one of its results, so that it cannot move later."""
 
@@ -48,40 +51,49 @@ class Group:
 
 def fuse(graph: Graph) -> list[Group]:
     """The groups in an order in which they can run. Views belong to none."""
-    groups: dict[Group, None] = {}
+    groups: list[Group] = []
     writers: dict[Value, Group] = {}
-    for position, node in enumerate(graph.nodes):
+    for number, node in enumerate(graph.nodes):
         if isinstance(node.op, VIEWS):
             if writer := writers.get(node.inputs[0]):
                 writers[node.output] = writer
                 writer.is_read = True
             continue
-        needed = list(dict.fromkeys(writers[value] for value in node.inputs if value in writers))
-        joinable = [group for group in needed if _can_join(node, group, writers)]
-        latest = max(needed, key=lambda group: group.position, default=None)
-        target = latest if latest and latest in joinable else Group([], (position,))
-        if not target.nodes and _is_early(node):
-            target.position = (latest.position[0] if latest else -1, position)
-        for group in needed:
-            if group is target:
-                continue
-            movable = group in joinable and _can_move(group, target)
-            moved = list(group.nodes) if movable else _decoding(node, group)
-            group.nodes = [member for member in group.nodes if member not in moved]
-            group.is_read = True
-            target.nodes += moved
-            writers.update((member.output, target) for member in moved)
+        sources = list(dict.fromkeys(writers[value] for value in node.inputs if value in writers))
+        joinable = [group for group in sources if _can_join(node, group, writers)]
+        # Only the source that runs last finds all the node's inputs ready.
+        latest = max(sources, key=lambda group: group.position, default=None)
+        if latest and latest in joinable:
+            target = latest
+        else:
+            target = Group([], _position(node, number, latest))
+            groups.append(target)
+        for source in sources:
+            if source is not target:
+                moves_whole = source in joinable and _can_move(source, target)
+                moved = source.nodes if moves_whole else _decoding(node, source)
+                target.nodes += moved
+                writers.update((member.output, target) for member in moved)
+                source.nodes = [member for member in source.nodes if member not in moved]
+                source.is_read = True
         target.nodes.append(node)
-        groups[target] = None
         writers.update((value, target) for value in node.outputs)
     return sorted((group for group in groups if group.nodes), key=lambda group: group.position)
+
+
+def _position(head: Node, number: int, latest_source: Group | None) -> tuple[int, ...]:
+    if not _is_early(head):
+        return (number,)
+    return (latest_source.position[0] if latest_source else -1, number)
 
 
 def _is_early(node: Node) -> bool:
     """Whether to run it as soon as possible, so that an epilogue finds its result ready."""
     if isinstance(node.op, ops.Elementwise):
-        return isinstance(size := node.output.type.size, int) and size <= SMALL_ELEMENTS
-    if isinstance(node.op, ops.MaxPool2D | SumPool2D):  # on a shortcut, around a pipeline
+        size = node.output.type.size
+        return isinstance(size, int) and size <= SMALL_ELEMENTS
+    if isinstance(node.op, ops.MaxPool2D | SumPool2D):
+        # A pool on a shortcut would otherwise come between the stages of a pipeline.
         return node.inputs[0].only_user is None
     return isinstance(node.op, ops.Pad | ops.Concat | Table)
 
@@ -95,32 +107,32 @@ def _decoding(node: Node, group: Group) -> list[Node]:
         return []
     for value in node.inputs:
         chain: list[Node] = []
-        while value.only_user and value.producer in group.nodes[1:] and len(chain) < 2:
-            assert value.producer
-            chain.insert(0, value.producer)
-            if isinstance(value.op, Centre) and value.shape == node.output.shape:
+        while len(chain) < MAX_DECODING_NODES and value.only_user:
+            producer = value.producer
+            if producer is None or producer not in group.nodes[1:]:
+                break
+            chain.insert(0, producer)
+            if isinstance(producer.op, Centre) and value.shape == node.output.shape:
                 return chain
-            value, *others = value.producer.inputs
+            value, *others = producer.inputs
             if any(other.data is None for other in others):
                 break
     return []
 
 
 def _can_join(node: Node, group: Group, writers: dict[Value, Group]) -> bool:
-    """Whether the node needs only the group's results at its own position."""
+    """Whether each of the node's results needs only the group's results at the same position."""
     if not (isinstance(node.op, ops.Elementwise) and isinstance(group.head.op, _WITH_EPILOGUE)):
         return False
-    from_memory = node.inputs[:1] if isinstance(node.op, Pick) else ()
-    return (
-        len(group.nodes) < MAX_NODES
-        and group.head.output.shape == node.output.shape
-        and not any(
-            writers.get(value) is group and (isinstance(value.op, VIEWS) or value in from_memory)
-            for value in node.inputs
-        )
-    )
+    if len(group.nodes) >= MAX_NODES or group.head.output.shape != node.output.shape:
+        return False
+    from_memory = [value for value in node.inputs if isinstance(value.op, VIEWS)]
+    if isinstance(node.op, Pick):
+        from_memory.append(node.inputs[0])
+    return all(writers.get(value) is not group for value in from_memory)
 
 
 def _can_move(group: Group, target: Group) -> bool:
+    """Whether all of `group` can wait and run as a part of `target`."""
     fits = len(group.nodes) + len(target.nodes) < MAX_NODES
     return fits and not group.is_read and isinstance(group.head.op, ops.Elementwise)

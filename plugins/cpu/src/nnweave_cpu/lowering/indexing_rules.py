@@ -1,12 +1,12 @@
 """Turns gathers, resizes and mirrored pads into `Pick`s, which fuse like element-wise operators."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial, reduce
 
 import numpy as np
 
 from nnweave import compose, ops
-from nnweave.ir import Array, Builder, Dim, Node, Shape, Value, rewrite
+from nnweave.ir import Array, Builder, Dim, DType, Node, Shape, Value, rewrite
 from nnweave.ir.types import float32, int32
 from nnweave_cpu.lowering.integer_rules import centre, store
 from nnweave_cpu.lowering.private_ops import Pick, table
@@ -90,8 +90,14 @@ def pick_mirrored(b: Builder, node: Node) -> Value | None:
     return _pick(b, x, axes, _without(x.shape, axes), indices, checked=False)
 
 
-def _tap(op: ops.Resize2D, axis: int, part: int, tap: int, old: int, new: int) -> Array:
-    return op.taps(axis, old, new)[part][:, tap]
+def _tap_indices(op: ops.Resize2D, axis: int, tap: int, old: int, new: int) -> Array:
+    indices, _ = op.taps(axis, old, new)
+    return indices[:, tap]
+
+
+def _tap_weights(op: ops.Resize2D, axis: int, tap: int, old: int, new: int) -> Array:
+    _, weights = op.taps(axis, old, new)
+    return weights[:, tap]
 
 
 @rewrite(ops.Resize2D)
@@ -99,20 +105,20 @@ def pick_taps(b: Builder, node: Node) -> Value:
     (x,), op = node.inputs, node.op
     assert isinstance(op, ops.Resize2D)
 
-    def tap_table(axis: int, part: int, tap: int) -> Value:
-        sizes, dtype = (x.shape[1 + axis], op.size[axis]), (int32, float32)[part]
-        shape = _along(op.size[axis], 1 + axis, 4)
-        return table(b, partial(_tap, op, axis, part, tap), sizes, dtype, shape)
+    def tables(contents: Callable[..., Array], dtype: DType, axis: int) -> list[Value]:
+        """For each tap, a number for each new row or column."""
+        sizes, shape = (x.shape[1 + axis], op.size[axis]), _along(op.size[axis], 1 + axis, x.rank)
+        taps = range(RESIZE_TAPS[op.mode])
+        return [table(b, partial(contents, op, axis, tap), sizes, dtype, shape) for tap in taps]
 
-    taps = range(RESIZE_TAPS[op.mode])
-    rows, columns = ([tap_table(axis, 0, tap) for tap in taps] for axis in (0, 1))
+    rows, columns = (tables(_tap_indices, int32, axis) for axis in (0, 1))
 
     def pixel(row: Value, column: Value) -> Value:
         return _pick(b, x, [1, 2], _without(x.shape, [1, 2]), [row, column], checked=False)
 
     if op.mode == "nearest":
         return pixel(rows[0], columns[0])
-    weights = [[tap_table(axis, 1, tap) for tap in taps] for axis in (0, 1)]
+    weights = [tables(_tap_weights, float32, axis) for axis in (0, 1)]
 
     def blend(axis: int, values: list[Value]) -> Value:
         terms = (

@@ -12,9 +12,8 @@ from nnweave_cpu.lowering.private_ops import Centre, IntegerSum, Pick, Position,
 
 def store(b: Builder, steps: Value, y: TensorType) -> Value:
     quant, limits = integer.quantization(y), np.iinfo(y.dtype)
-    return b.add(
-        Store(y.dtype, quant, limits.min - quant.zero_point, limits.max - quant.zero_point), steps
-    )
+    low, high = limits.min - quant.zero_point, limits.max - quant.zero_point
+    return b.add(Store(y.dtype, quant, low, high), steps)
 
 
 def scaled(b: Builder, x: Value, factor: np.typing.ArrayLike) -> Value:

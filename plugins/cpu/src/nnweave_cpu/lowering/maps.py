@@ -1,6 +1,6 @@
 """Lowers a formula by itself: chooses the axis that its lanes run along, and its kernel."""
 
-from dataclasses import replace
+from functools import partial
 
 from nnweave.ir import Shape
 from nnweave.ir.dims import ceil_div, product
@@ -10,7 +10,7 @@ from nnweave_cpu.kernels.kernel import Kernel
 from nnweave_cpu.kernels.map import Map
 from nnweave_cpu.kernels.transpose import Transpose
 from nnweave_cpu.lowering.estimates import Estimate
-from nnweave_cpu.views import merge_axes, moved_last
+from nnweave_cpu.views import Access, merge_axes, moved_last, permuted
 
 LONG_FORMULA = 20
 """From here, two vectors at a time hide each other's delay."""
@@ -28,15 +28,16 @@ def lower_formula(space: Shape, formula: Formula, isa: Isa, estimate: Estimate) 
 
 def _map(space: Shape, formula: Formula, isa: Isa, estimate: Estimate) -> Map:
     widest = max(step.dtype.itemsize for step in formula.steps)
-    lanes = max(isa.lanes * 4 // widest, isa.lanes)
+    lanes = max(isa.vector_bytes // widest, isa.lanes)
 
     def cost_per_element(axis: int) -> float:
-        scattered = sum(tensor[axis] not in (0, 1) for tensor in formula.strides)
+        scattered = sum(strides[axis] not in (0, 1) for strides in formula.strides)
         return scattered + (formula.cost + 2) / min(lanes, estimate(space[axis]))
 
-    along = min(reversed(range(len(space))), key=cost_per_element)
-    space, formula = moved_last(space, along), formula.rearranged(lambda s: moved_last(s, along))
-    lanes *= 2 if formula.cost > LONG_FORMULA else 1
+    arrange = partial(moved_last, axis=min(reversed(range(len(space))), key=cost_per_element))
+    space, formula = arrange(space), formula.rearranged(arrange)
+    if formula.cost > LONG_FORMULA:
+        lanes *= 2
     while isinstance(space[-1], int) and lanes >= 2 * space[-1]:
         lanes //= 2
     chunk = ITEM_ELEMENTS if len(space) == 1 else ceil_div(ITEM_ELEMENTS, estimate(space[-1]))
@@ -44,28 +45,33 @@ def _map(space: Shape, formula: Formula, isa: Isa, estimate: Estimate) -> Map:
 
 
 def _transpose(space: Shape, formula: Formula, isa: Isa, estimate: Estimate) -> Transpose | None:
-    """If a tensor that is read is dense along another axis than the first that is written."""
-    written = next(s.access for s in formula.steps if isinstance(s.action, Save) and s.access)
-    if 1 not in written.strides or estimate(product(space)) < MIN_TRANSPOSED:
+    """For a formula that reads a tensor along one axis and writes its result along another."""
+    first_save = next(step for step in formula.steps if isinstance(step.action, Save))
+    assert first_save.access
+    if 1 not in first_save.access.strides or estimate(product(space)) < MIN_TRANSPOSED:
         return None
-    columns = written.strides.index(1)
-    crossing = (
-        (n, step.access)
-        for n, step in enumerate(formula.steps)
-        if step.action == Load() and step.access
-        if 1 in step.access.strides and step.access.strides[columns] not in (0, 1)
-    )
-    n, source = next(crossing, (0, None))
-    if source is None:
+    columns = first_save.access.strides.index(1)
+    crossing = _first_load_across(formula, columns)
+    if crossing is None:
         return None
+    number, source = crossing
     rows = source.strides.index(1)
-    if 2 * min(estimate(space[rows]), estimate(space[columns])) <= isa.lanes:
-        return None
-    order = [*(axis for axis in range(len(space)) if axis not in (rows, columns)), rows, columns]
+    if min(estimate(space[rows]), estimate(space[columns])) <= isa.lanes // 2:
+        return None  # most of each square would be empty
 
-    def arrange(dims: Shape) -> Shape:
-        return tuple(dims[axis] for axis in order)
+    leading = [axis for axis in range(len(space)) if axis not in (rows, columns)]
+    arrange = partial(permuted, order=[*leading, rows, columns])
+    steps = list(formula.steps)
+    steps[number] = Step(Result(), source.dtype)  # the kernel loads it
+    rest = Formula(tuple(steps)).rearranged(arrange)
+    return Transpose(arrange(space), source.with_strides(arrange(source.strides)), isa.lanes, rest)
 
-    rest = Formula((*formula.steps[:n], Step(Result(), source.dtype), *formula.steps[n + 1 :]))
-    source = replace(source, strides=arrange(source.strides))
-    return Transpose(arrange(space), source, isa.lanes, rest.rearranged(arrange))
+
+def _first_load_across(formula: Formula, axis: int) -> tuple[int, Access] | None:
+    """A plain load that is scattered along `axis` and dense along another, with its number."""
+    for number, step in enumerate(formula.steps):
+        if step.action == Load() and step.access:
+            strides = step.access.strides
+            if 1 in strides and strides[axis] not in (0, 1):
+                return number, step.access
+    return None

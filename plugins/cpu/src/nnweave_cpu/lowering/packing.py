@@ -18,10 +18,8 @@ def tiled(values: Array, panel: int, group: int) -> Array:
     groups, columns, runs, run = values.shape
     if columns % panel or run % group:
         values = np.pad(values, ((0, 0), (0, -columns % panel), (0, 0), (0, -run % group)))
-    split = values.reshape(
-        groups, ceil_div(columns, panel), panel, runs, ceil_div(run, group), group
-    )
-    return split.transpose(0, 1, 3, 4, 2, 5)
+    panels, steps = ceil_div(columns, panel), ceil_div(run, group)
+    return values.reshape(groups, panels, panel, runs, steps, group).transpose(0, 1, 3, 4, 2, 5)
 
 
 def storage_dtype(values: Array, dot: Dot, rows: int, target: Target) -> DType:
@@ -31,6 +29,7 @@ def storage_dtype(values: Array, dot: Dot, rows: int, target: Target) -> DType:
     takes_halves = target.converts_halves and dot.weight == float32
     with np.errstate(all="ignore"):
         for dtype in (int8, float16) if takes_halves else (int8,):
+            # Most weights fail on their first few, which saves a pass over all.
             if all((part.astype(dtype) == part).all() for part in (values.flat[:64], values)):
                 return dtype
     return dot.weight
@@ -53,19 +52,32 @@ def split_excess(weights: Array, dot: Dot) -> tuple[Array, Array, Array]:
     they repeat, `[groups, panels, extra]` as positions in `[runs, steps]`, ending in -1s.
     """
     main = within_reach(weights, dot)
-    groups, panels, _, _, *step = weights.shape
-    rest = (weights - main).reshape(groups * panels, -1, *step)
+    groups, panels, _, _, *step_shape = weights.shape
+    rest = (weights - main).reshape(groups * panels, -1, *step_shape)
+    panel, position, parts = _extra_steps(rest, dot)
+
+    counts = np.bincount(panel, minlength=groups * panels).reshape(groups, panels)
+    is_used = np.arange(counts.max()) < counts[..., np.newaxis]
+    by_panel = np.argsort(panel, kind="stable")
+    extra = np.zeros((*is_used.shape, *step_shape), int8)
+    extra[is_used] = parts[by_panel]
+    positions = np.full(is_used.shape, -1, int32)
+    positions[is_used] = position[by_panel]
+    return main, extra, positions
+
+
+def _extra_steps(rest: Array, dot: Dot) -> tuple[Array, Array, Array]:
+    """The panel, position and weights of steps that add up to `rest`, `[panels, steps, ...]`."""
     panel, position = np.nonzero(rest.any((2, 3)))
     rest = rest[panel, position]
-    found = [(panel[:0], position[:0], rest[:0])]
-    while len(rest):
-        found.append((panel, position, part := within_reach(rest, dot)))
-        left = (rest := rest - part).any((1, 2))
-        panel, position, rest = panel[left], position[left], rest[left]
-    panel, position, parts = map(np.concatenate, zip(*found, strict=True))
-    order, counts = np.argsort(panel, kind="stable"), np.bincount(panel, minlength=groups * panels)
-    used = np.arange(counts.max()) < counts[:, None]
-    extra, positions = np.zeros((*used.shape, *step), int8), np.full(used.shape, -1, int32)
-    extra[used], positions[used] = parts[order], position[order]
-    shape = (groups, panels, used.shape[1])
-    return main, extra.reshape(*shape, *step), positions.reshape(shape)
+    rounds = []
+    while True:
+        part = within_reach(rest, dot)
+        rounds.append((panel, position, part))
+        rest = rest - part
+        is_left = rest.any((1, 2))
+        if not is_left.any():
+            break
+        panel, position, rest = panel[is_left], position[is_left], rest[is_left]
+    panels, positions, parts = map(np.concatenate, zip(*rounds, strict=True))
+    return panels, positions, parts

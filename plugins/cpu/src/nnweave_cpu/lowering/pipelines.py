@@ -27,7 +27,10 @@ Lower: TypeAlias = Callable[[Group], Kernel]
 MIN_WIDTH = 24
 """Shorter lines would waste a tile's rows."""
 MAX_STAGES = 6
+MAX_REACH = 8
+"""The most rows that a ring holds."""
 BAND_ROWS = 48
+_ATTENTION = [ops.MatMul, ops.Softmax, ops.MatMul]
 
 
 def chains(c: Context, groups: Sequence[Group]) -> Iterator[list[Group]]:
@@ -35,58 +38,72 @@ def chains(c: Context, groups: Sequence[Group]) -> Iterator[list[Group]]:
     start = 0
     while start < len(groups):
         ahead = groups[start : start + MAX_STAGES + 1]
-        count = 3 if _is_attention(c, ahead[:3]) else _image_stages(c, ahead)
-        yield list(ahead[:count])
-        start += count
+        attention = ahead[: len(_ATTENTION)]
+        chain = attention if _is_attention(c, attention) else ahead[: _count_image_stages(c, ahead)]
+        yield list(chain)
+        start += len(chain)
 
 
 def lower_chain(c: Context, chain: list[Group], lower: Lower) -> Kernel:
+    """One kernel for several groups, each of which `lower` turns into a stage."""
+    if isinstance(chain[0].head.op, ops.MatMul):
+        return _by_bands(c, chain, lower)
+    return _by_lines(c, chain, lower)
+
+
+def _by_bands(c: Context, chain: list[Group], lower: Lower) -> BandPipeline:
     passed = [group.results[0] for group in chain[:-1]]
-    join = _by_bands if isinstance(chain[0].head.op, ops.MatMul) else _by_lines
-    return join(c, chain, passed, lower)
-
-
-def _by_bands(c: Context, chain: list[Group], passed: list[Value], lower: Lower) -> Kernel:
     places = [_keep_local(c, n, value, Encoding(float32)) for n, value in enumerate(passed)]
-    kernels = [lower(group) for group in chain]
-    tile = math.lcm(*(gemm.tiling.heights[0] for gemm in kernels if isinstance(gemm, Gemm)))
-    *_, rows, columns = passed[0].shape
-    band = round_up(BAND_ROWS, tile)
+    stages = [lower(group) for group in chain]
+    tile_heights = (stage.tiling.heights[0] for stage in stages if isinstance(stage, Gemm))
+    band = round_up(BAND_ROWS, math.lcm(*tile_heights))
+    rows, columns = passed[0].shape[-2:]
     return BandPipeline(
-        tuple(_with_chunk(kernel, band) for kernel in kernels),
-        tuple(Link(place, columns * float32.itemsize, band) for place in places),
-        rows,
-        tuple(not isinstance(kernel, Gemm) for kernel in kernels),
+        stages=tuple(_with_chunk(stage, band) for stage in stages),
+        links=tuple(Link(place, columns * float32.itemsize, band) for place in places),
+        rows=rows,
+        by_row=tuple(not isinstance(stage, Gemm) for stage in stages),
     )
 
 
-def _by_lines(c: Context, chain: list[Group], passed: list[Value], lower: Lower) -> Kernel:
-    links = []
-    for n, (value, reader) in enumerate(zip(passed, chain[1:], strict=True)):
-        as_floats = value.quant and c.target.isa.roomy and is_depthwise(reader.head)
-        encoding = Encoding(float32) if as_floats else c.placement.encoding(value)
-        # A spare cache line keeps the rows out of each other's cache sets.
-        row = product(value.shape[2:]) * encoding.dtype.itemsize + CACHE_LINE
-        lines = 1 << (_reach(reader) - 1).bit_length()
-        links.append(Link(_keep_local(c, n, value, encoding), row, lines))
-    kernels = [_with_chunk(lower(group), MAX_EXTENT) for group in chain]
-    for n, link in enumerate(links, 1):
-        if isinstance(window := kernels[n], Window):
-            line = link.line_bytes // window.image.dtype.itemsize
-            image = replace(window.image, strides=(0, line, *window.image.strides[2:]))
-            kernels[n] = replace(window, image=image, ring=link.lines)
+def _by_lines(c: Context, chain: list[Group], lower: Lower) -> ImagePipeline:
+    links = [_ring(c, n, writer, reader) for n, (writer, reader) in enumerate(pairwise(chain))]
+    first, *others = (_with_chunk(lower(group), MAX_EXTENT) for group in chain)
+    stages = (first, *map(_reading_ring, others, links))
     heights = tuple(group.head.output.shape[1] for group in chain)
-    return ImagePipeline(tuple(kernels), tuple(links), heights)
+    return ImagePipeline(stages, tuple(links), heights)
+
+
+def _ring(c: Context, number: int, writer: Group, reader: Group) -> Link:
+    """Room for the latest rows of the writer's result: a power of two of them."""
+    (value,) = writer.results
+    as_floats = value.quant and c.target.isa.roomy and is_depthwise(reader.head)
+    encoding = Encoding(float32) if as_floats else c.placement.encoding(value)
+    # A spare cache line keeps the rows out of each other's cache sets.
+    line_bytes = product(value.shape[2:]) * encoding.dtype.itemsize + CACHE_LINE
+    lines = 1 << (_reach(reader) - 1).bit_length()
+    return Link(_keep_local(c, number, value, encoding), line_bytes, lines)
+
+
+def _reading_ring(stage: Kernel, link: Link) -> Kernel:
+    """Only a window reads more than the one row that it has just been given."""
+    if not isinstance(stage, Window):
+        return stage
+    row_stride = link.line_bytes // stage.image.dtype.itemsize
+    image = stage.image.with_strides((0, row_stride, *stage.image.strides[2:]))
+    return replace(stage, image=image, ring=link.lines)
 
 
 def _keep_local(c: Context, number: int, value: Value, encoding: Encoding) -> Local:
     """Put a value in thread-local memory, where only its last two axes tell places apart."""
-    place, strides = Local(number), (*[0] * (value.rank - 2), value.shape[-1], 1)
+    place = Local(number)
+    strides = (*[0] * (value.rank - 2), value.shape[-1], 1)
     c.placement.homes[value] = View(place, encoding, value.shape, strides)
     return place
 
 
 def _with_chunk(kernel: Kernel, rows: int) -> Kernel:
+    """Make a product's items whole bands of `rows`, which a pipeline can ask for one by one."""
     if not isinstance(kernel, Gemm):
         return kernel
     return replace(kernel, tiling=replace(kernel.tiling, chunk=rows, by_panel=False, prefetch=0))
@@ -105,7 +122,7 @@ def _feeds(c: Context, writer: Group, reader: Group) -> bool:
 
 
 def _is_attention(c: Context, groups: Sequence[Group]) -> bool:
-    if [type(group.head.op) for group in groups] != [ops.MatMul, ops.Softmax, ops.MatMul]:
+    if [type(group.head.op) for group in groups] != _ATTENTION:
         return False
     first, _, last = (group.head.output for group in groups)
     return (
@@ -116,17 +133,18 @@ def _is_attention(c: Context, groups: Sequence[Group]) -> bool:
     )
 
 
-def _image_stages(c: Context, groups: Sequence[Group]) -> int:
+def _count_image_stages(c: Context, groups: Sequence[Group]) -> int:
+    """How many of the first groups can pass rows of an image on to each other."""
     count = 1
     for writer, reader in pairwise(groups):
-        by_lines = all(_works_by_line(c, group) for group in (writer, reader))
+        by_lines = _works_by_line(c, writer) and _works_by_line(c, reader)
         if not (by_lines and _reach(reader) and _feeds(c, writer, reader)):
             break
         count += 1
         if count > MAX_STAGES or sum(map(_weight_bytes, groups[:count])) > FAR_BYTES:
-            # It must be cut somewhere, so let the smallest tensor go through memory.
-            sizes = {n: c.estimate(groups[n - 1].head.output.type.size) for n in range(1, count)}
-            return min(reversed(sizes), key=sizes.__getitem__)
+            # It must be cut somewhere, so let the last of the smallest tensors go through memory.
+            cuts = range(count - 1, 0, -1)
+            return min(cuts, key=lambda cut: c.estimate(groups[cut - 1].head.output.type.size))
     return count
 
 
@@ -137,22 +155,22 @@ def _works_by_line(c: Context, group: Group) -> bool:
             return False
     elif not isinstance(op, ops.MaxPool2D | SumPool2D):
         return False
-    return c.estimate(node.output.shape[2]) >= MIN_WIDTH and c.estimate(node.output.shape[1]) > 1
+    _, height, width, _ = node.output.shape
+    return c.estimate(width) >= MIN_WIDTH and c.estimate(height) > 1
 
 
 def _reach(group: Group) -> int:
     """How many rows of its input one row needs, or 0 if they cannot come from a ring."""
     node, op = group.head, group.head.op
     assert isinstance(op, ops.Windowed)
-    window = (
-        op.window
-        if isinstance(op, ops.MaxPool2D | SumPool2D)
-        else node.inputs[1].type.static_shape[1:3]
-    )
-    if isinstance(op, ops.Conv2D) and not is_depthwise(node):
-        return int(window == op.strides == (1, 1))
-    reach = (window[0] - 1) * op.dilations[0] + 1
-    return reach if reach <= 8 else 0
+    if isinstance(op, ops.MaxPool2D | SumPool2D):
+        height, _ = op.window
+    else:
+        _, height, width, _ = node.inputs[1].type.static_shape
+        if not is_depthwise(node):
+            return 1 if (height, width) == op.strides == (1, 1) else 0
+    reach = (height - 1) * op.dilations[0] + 1
+    return reach if reach <= MAX_REACH else 0
 
 
 def _weight_bytes(group: Group) -> int:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from nnweave import ops
-from nnweave.ir import Graph, Node, Value
+from nnweave.ir import Dim, Graph, Node, Value
 from nnweave.ir.types import int16
 from nnweave_cpu.isa import Isa
 from nnweave_cpu.lowering.arithmetic import wanted_encodings
@@ -26,8 +26,7 @@ class Placement:
         for value, view in outputs.items():
             self._offer(value, view)
         for node in reversed(graph.nodes):
-            for value, encoding in wanted_encodings(node, isa, estimate).items():
-                self._encodings[value] = encoding
+            self._encodings |= wanted_encodings(node, isa, estimate)
             if isinstance(node.op, (*VIEWS, ops.Pad, ops.Concat)):
                 self._pass_back(node)
 
@@ -49,13 +48,15 @@ class Placement:
             (x,), starts = node.inputs, tuple(before for before, _ in op.pads)
             return [(x, whole.sliced(starts, x.shape, [1] * x.rank))]
         assert isinstance(op, ops.Concat)
-        pieces, start = [], node.output.shape[op.axis] * 0
+        pieces = []
+        start: Dim = 0
         for x in node.inputs:
             pieces.append((x, whole.narrowed(op.axis, start, x.shape[op.axis])))
             start += x.shape[op.axis]
         return pieces
 
     def _pass_back(self, node: Node) -> None:
+        """Hand what is wanted of a view, border or concatenation on to its inputs."""
         op, x, y = node.op, node.inputs[0], node.output
         if y in self._encodings:
             for value in node.inputs:

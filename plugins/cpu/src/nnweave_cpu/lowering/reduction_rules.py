@@ -8,13 +8,14 @@ import numpy as np
 
 from nnweave import compose, integer, ops
 from nnweave.ir import Array, Builder, Node, Value, rewrite
-from nnweave.ir.dims import product
+from nnweave.ir.dims import ceil_div, product
 from nnweave.ir.types import float32
 from nnweave_cpu.lowering.integer_rules import scaled, store
 from nnweave_cpu.lowering.private_ops import IntegerSum, SumPool2D, table
 
 FEW_CHANNELS = (1, 2, 3)
 MAX_SHIFTS = 16
+"""Along one axis of a pool that runs as shifted copies."""
 
 
 def _averaged(b: Builder, node: Node, sums: Value, counts: Value) -> Value:
@@ -37,22 +38,23 @@ def _tap_counts(op: ops.AveragePool2D, *sizes: int) -> Array:
     """How many taps count in each window. `sizes` has five numbers for each axis."""
     counts = []
     for axis, (old, new, pad, before, after) in enumerate((sizes[:5], sizes[5:])):
-        first, step = np.arange(new) * op.strides[axis] - pad, op.dilations[axis]
-        start, stop = (
-            np.clip(-((first - end) // step), 0, op.window[axis]) for end in (-before, old + after)
-        )
+        first_pixels = np.arange(new) * op.strides[axis] - pad
+        step, taps = op.dilations[axis], op.window[axis]
+        start = np.clip(ceil_div(-before - first_pixels, step), 0, taps)
+        stop = np.clip(ceil_div(old + after - first_pixels, step), 0, taps)
         counts.append(stop - start)
     return np.asarray(np.maximum(np.outer(*counts), 1))
 
 
 @rewrite(ops.AveragePool2D)
 def average_by_sum(b: Builder, node: Node) -> Value:
-    (x,), op, (_, height, width, _) = node.inputs, node.op, node.output.shape
+    (x,), op = node.inputs, node.op
     assert isinstance(op, ops.AveragePool2D)
     pool = SumPool2D(op.window, strides=op.strides, dilations=op.dilations, pads=op.pads)
     sums = b.add(pool, x)
     if op.pads == op.counted_pads:
         return _averaged(b, node, sums, b.constant(op.window[0] * op.window[1], sums.dtype))
+    _, height, width, _ = node.output.shape
     sizes = tuple(
         size
         for axis, new in enumerate((height, width))

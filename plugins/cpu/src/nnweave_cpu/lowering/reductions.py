@@ -21,10 +21,13 @@ from nnweave_cpu.views import (
     Encoding,
     Local,
     View,
+    Walk,
     fresh_view,
     merge_axes,
     merge_leading_axes,
     moved_last,
+    permuted,
+    walks,
 )
 
 MAX_VECTORS = 8
@@ -48,60 +51,70 @@ def lower_reduction(c: Context, group: Group) -> Kernel:
     (x,), op = group.head.inputs, group.head.op
     assert isinstance(op, ops.Reduce)
     source = c.view_of(x)
-    folded = source.transposed(op.axes)
-    if isinstance(op, ops.ReduceExtreme):
-        fold, formula = extreme_fold(
-            c, group, source, "max" if isinstance(op, ops.ReduceMax) else "min"
-        )
-        fold = replace(fold, skip_nan=op.skip_nan)
-    elif isinstance(op, ops.ReduceProd):
-        fold, formula = Fold("product", x.dtype), c.epilogue(group, source.encoding)
-    else:
-        fold, formula = sum_fold(c, group, source, product(folded.shape))
-    counts, (steps,) = merge_axes(folded.shape, [folded.strides])
-    loops = tuple(zip(counts, steps, strict=True)) or ((1, 1),)
-    space, strides = merge_axes(
+    folded_shape = permuted(source.shape, op.axes)
+    loops = walks(folded_shape, permuted(source.strides, op.axes)) or (Walk(1, 1),)
+    fold, formula = _reduction_fold(c, group, source, product(folded_shape))
+    space, (source_strides, *formula_strides) = merge_axes(
         group.head.output.shape, [source.strides, *formula.strides], keep_one=True
     )
-    access, formula = replace(source.access, strides=strides[0]), formula.with_strides(strides[1:])
+    access = source.access.with_strides(source_strides)
+    formula = formula.with_strides(formula_strides)
+
     lanes = c.target.isa.lanes_of(fold.dtype)
-    if not x.quant:
-        fold = fold.for_steps(product(folded.shape))
-    long_lines = loops[-1][1] == 1 and c.estimate(loops[-1][0]) >= lanes
-    if long_lines or space[-1] == 1:
+    has_long_lines = loops[-1].stride == 1 and c.estimate(loops[-1].extent) >= lanes
+    if has_long_lines or space[-1] == 1:
         return ReduceLines(space, access, loops, fold, lanes, formula)
-    vectors = ceil_div(space[-1], lanes) if isinstance(space[-1], int) else 1
-    blocks = max(ceil_div(vectors, MAX_VECTORS // 2 if fold.wide else MAX_VECTORS), 1)
-    return ReduceColumns(
-        space, access, loops, fold, lanes, formula, max(ceil_div(vectors, blocks), 1)
-    )
+    vectors = max(ceil_div(space[-1], lanes), 1) if isinstance(space[-1], int) else 1
+    blocks = ceil_div(vectors, MAX_VECTORS // 2 if fold.wide else MAX_VECTORS)
+    return ReduceColumns(space, access, loops, fold, lanes, formula, ceil_div(vectors, blocks))
+
+
+def _reduction_fold(c: Context, group: Group, source: View, count: Dim) -> tuple[Fold, Formula]:
+    (x,), op = group.head.inputs, group.head.op
+    if isinstance(op, ops.ReduceProd):
+        return Fold("product", x.dtype), c.epilogue(group, source.encoding)
+    if isinstance(op, ops.ReduceExtreme):
+        is_max = isinstance(op, ops.ReduceMax)
+        fold, formula = extreme_fold(c, group, source, "max" if is_max else "min")
+        return replace(fold, skip_nan=op.skip_nan), formula
+    fold, formula = sum_fold(c, group, source, count)
+    return (fold if x.quant else fold.for_steps(count)), formula
 
 
 def lower_rows(c: Context, group: Group) -> Kernel:
-    (x,), op, lanes = group.head.inputs, group.head.op, c.target.isa.lanes
+    (x,), op = group.head.inputs, group.head.op
     assert isinstance(op, ops.Softmax | ops.Normalize)
     statistic = (
         Softmax(op.beta) if isinstance(op, ops.Softmax) else Normalize(op.epsilon, op.centre)
     )
     source = c.view_of(x)
     if 1 in source.strides[:-1]:
-        # The lines were brought here by a transpose, which another is likely to undo.
-        order = sorted(range(x.rank), key=lambda axis: source.strides[axis] == 1)
-        for y in group.results:
-            stored = fresh_view(c.placement.encoding(y), tuple(y.shape[a] for a in order), y.name)
-            c.placement.homes.setdefault(y, stored.transposed(np.argsort(order).tolist()))
+        _store_results_like(c, group, source)
     formula = c.epilogue(group, Encoding(x.dtype))
-    space, (own, *others) = merge_leading_axes(x.shape, [source.strides, *formula.strides])
-    formula = formula.with_strides(others)
-    size = c.estimate(space[-1])
-    beside = [a for a, stride in enumerate(own[:-1]) if stride == 1]
-    if len(space) > 1 and size <= lanes // 2:
-        beside.append(len(space) - 2)
-    if not beside or isinstance(source.address, Local):
-        # Long vectors give the core independent work while it waits for an exponential.
-        lanes *= 4 if size >= 16 * lanes else 2 if size >= 4 * lanes else 1
-        return AlongRows(space, replace(source.access, strides=own), statistic, lanes, formula)
-    arrange = partial(moved_last, axis=beside[0])
-    lanes *= 2 if c.estimate(space[beside[0]]) >= 2 * lanes else 1
-    access = replace(source.access, strides=arrange(own))
+    space, (strides, *others) = merge_leading_axes(x.shape, [source.strides, *formula.strides])
+    access, formula = source.access.with_strides(strides), formula.with_strides(others)
+
+    lanes, size = c.target.isa.lanes, c.estimate(space[-1])
+    lane_axis = None  # along which each lane would get a line of its own
+    if 1 in strides[:-1]:
+        lane_axis = strides.index(1)
+    elif len(space) > 1 and size <= lanes // 2:
+        lane_axis = len(space) - 2
+    # Long vectors give the core independent work while it waits for an exponential.
+    if lane_axis is None or isinstance(source.address, Local):
+        if size >= 4 * lanes:
+            lanes *= 4 if size >= 16 * lanes else 2
+        return AlongRows(space, access, statistic, lanes, formula)
+    if c.estimate(space[lane_axis]) >= 2 * lanes:
+        lanes *= 2
+    arrange = partial(moved_last, axis=lane_axis)
+    access = access.with_strides(arrange(strides))
     return DownColumns(arrange(space), access, statistic, lanes, formula.rearranged(arrange))
+
+
+def _store_results_like(c: Context, group: Group, source: View) -> None:
+    """A transpose brought the lines to the last axis, and another is likely to undo that."""
+    order = sorted(range(len(source.shape)), key=lambda axis: source.strides[axis] == 1)
+    for y in group.results:
+        stored = fresh_view(c.placement.encoding(y), permuted(y.shape, order), y.name)
+        c.placement.homes.setdefault(y, stored.transposed(np.argsort(order).tolist()))

@@ -1,7 +1,5 @@
 """Lowers running sums, searches and scatters."""
 
-from dataclasses import replace
-
 from nnweave import ops
 from nnweave.ir import Value
 from nnweave_cpu.kernels.kernel import Kernel
@@ -10,7 +8,7 @@ from nnweave_cpu.kernels.serial import ArgExtreme, CumSum, Scatter, TopK
 from nnweave_cpu.lowering.context import Context
 from nnweave_cpu.lowering.fusion import Group
 from nnweave_cpu.lowering.private_ops import PaddedSelection
-from nnweave_cpu.views import View, merge_axes
+from nnweave_cpu.views import Access, View, merge_axes, permuted
 
 
 def lower_lines(c: Context, group: Group) -> Kernel:
@@ -24,36 +22,45 @@ def lower_lines(c: Context, group: Group) -> Kernel:
     views = [view.transposed(order) for view in (source, *outputs)]
     if isinstance(op, ops.CumSum) and op.reverse:
         views = [view.flipped(len(order) - 1) for view in views]
-    common = views[0].shape, tuple(view.access for view in views)
+    space, tensors = views[0].shape, tuple(view.access for view in views)
     if isinstance(op, ops.TopK):
-        return TopK(*common, op.k, op.largest)
+        return TopK(space, tensors, op.k, op.largest)
     if isinstance(op, ops.CumSum):
-        return CumSum(*common, op.exclusive)
+        return CumSum(space, tensors, op.exclusive)
     assert isinstance(op, ops.ArgExtreme)
-    return ArgExtreme(*common, isinstance(op, ops.ArgMax), op.last)
+    return ArgExtreme(space, tensors, largest=isinstance(op, ops.ArgMax), last=op.last)
 
 
 def lower_scatter(c: Context, group: Group) -> Scatter:
     (x, indices, updates), op = group.head.inputs, group.head.op
     assert isinstance(op, ops.ScatterElements | ops.ScatterND)
     target = c.copy(x, c.view_of(x), c.destination(group.head.output))
-    where, new = c.view_of(indices), _encoded_like(c, updates, target)
+    where = c.view_of(indices)
+    new = _encoded_like(c, updates, target)
+    # The target moves by its strides on the axes of the updates, and by an index on `axes`.
     if isinstance(op, ops.ScatterElements):
-        axes, coordinates = [op.axis], [where]
+        axes = [op.axis]
+        coordinates = [where.access]
         walked = tuple(0 if a == op.axis else stride for a, stride in enumerate(target.strides))
     else:
         *listed, depth = indices.shape
         assert isinstance(depth, int)
-        axes, walked = list(range(depth)), (*[0] * len(listed), *target.strides[depth:])
+        axes = list(range(depth))
         strides = (*where.strides[:-1], *[0] * (x.rank - depth))
-        coordinates = [replace(where.narrowed(len(listed), a, 1), strides=strides) for a in axes]
-    views = [replace(target, strides=walked), new, *coordinates]
-    space, merged = merge_axes(updates.shape, [view.strides for view in views], keep_one=True)
-    first, second, *others = (
-        replace(v.access, strides=s) for v, s in zip(views, merged, strict=True)
+        coordinates = [where.narrowed(len(listed), a, 1).access.with_strides(strides) for a in axes]
+        walked = (*[0] * len(listed), *target.strides[depth:])
+    tensors = [target.access.with_strides(walked), new.access, *coordinates]
+    space, merged = merge_axes(updates.shape, [access.strides for access in tensors], keep_one=True)
+    tensors = list(map(Access.with_strides, tensors, merged))
+    return Scatter(
+        space,
+        target=tensors[0],
+        updates=tensors[1],
+        indices=tuple(tensors[2:]),
+        limits=permuted(x.shape, axes),
+        index_strides=permuted(target.strides, axes),
+        combine=op.combine,
     )
-    limits, steps = (tuple(dims[axis] for axis in axes) for dims in (x.shape, target.strides))
-    return Scatter(space, first, second, tuple(others), limits, steps, op.combine)
 
 
 def lower_selection(c: Context, group: Group) -> Kernel:

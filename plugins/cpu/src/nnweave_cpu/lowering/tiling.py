@@ -1,9 +1,12 @@
 """Picks the register tiles and the cache blocks of a matrix product."""
 
+from __future__ import annotations
+
+from dataclasses import dataclass
 from functools import cache
 
-from nnweave.ir import Dim
-from nnweave.ir.dims import ceil_div
+from nnweave.ir import Dim, Shape
+from nnweave.ir.dims import ceil_div, product
 from nnweave_cpu.isa import Dot, Isa
 from nnweave_cpu.kernels.gemm import Tiling
 from nnweave_cpu.lowering.estimates import (
@@ -21,65 +24,104 @@ MIN_ITEMS = 16
 """Enough pieces for threads to share."""
 MAX_PREFETCHERS = 4
 """How many tiles share the fetching of the next panel; more would not finish it on short inputs."""
+VARIANT_COST = 0.01
+"""What each shape of tile adds to a product's cost, as more code to compile and fetch."""
 
 
-def choose_tiling(
-    isa: Isa,
-    dot: Dot,
-    estimate: Estimate,
-    space: tuple[Dim, Dim, Dim],
-    steps: Dim,
-    weight_size: int,
-) -> Tiling:
-    """For a space of lines, rows and columns. `weight_size` is that of one packed weight, or 0."""
-    (lines, rows, columns), depth = map(estimate, space), estimate(steps)
-    lanes, fixed = dot.lanes(isa), isinstance(space[1], int)
-    heights, vectors = _best_tile(
-        isa, dot, rows if fixed else None, ceil_div(columns, lanes), depth
-    )
-    if not fixed and rows > 2 * TYPICAL_EXTENT:  # the last few rows are not worth more code
-        heights = tuple(dict.fromkeys((heights[0], 1)))
-    height, row_bytes = heights[0], depth * dot.group * dot.activation.itemsize
-    count, step_bytes = ceil_div(rows, height), vectors * lanes * dot.group * weight_size
-    weight_bytes = columns * depth * dot.group * weight_size
+@dataclass(frozen=True)
+class ProductSize:
+    """At typical sizes: `lines` matrices of `rows` by `columns` sums, each of `steps` steps."""
+
+    lines: int
+    rows: int
+    columns: int
+    steps: int
+    has_fixed_rows: bool
+
+    @staticmethod
+    def of(space: Shape, steps: Dim, estimate: Estimate) -> ProductSize:
+        *leading, rows, columns = space
+        return ProductSize(
+            lines=estimate(product(leading)),
+            rows=estimate(rows),
+            columns=estimate(columns),
+            steps=estimate(steps),
+            has_fixed_rows=isinstance(rows, int),
+        )
+
+
+def choose_tiling(isa: Isa, dot: Dot, size: ProductSize, packed_itemsize: int) -> Tiling:
+    """`packed_itemsize` is the size of one packed weight, or 0 if the weights are not packed."""
+    lanes = dot.lanes(isa)
+    known_rows = size.rows if size.has_fixed_rows else None
+    heights, vectors = _best_tile(isa, dot, known_rows, ceil_div(size.columns, lanes), size.steps)
+    height = heights[0]
+    if known_rows is None and size.rows > 2 * TYPICAL_EXTENT:
+        heights = _distinct(height, 1)  # the last few rows are not worth more code
+    row_tiles, panels = ceil_div(size.rows, height), ceil_div(size.columns, vectors * lanes)
+
+    row_bytes = size.steps * dot.group * dot.activation.itemsize
+    weight_bytes = size.columns * size.steps * dot.group * packed_itemsize
     # Windows overlap, so the input is smaller than the rows that it makes.
-    all_near = lines * rows * row_bytes <= FAR_BYTES * (2 if lines == 1 else 16)
-    heavy = weight_bytes > FAR_BYTES or (weight_bytes > 2 * NEAR_BYTES and all_near)
-    by_panel = columns > vectors * lanes and (
-        (heavy and (all_near or lines == 1)) or lines * count < MIN_ITEMS // 2
-    )
-    if by_panel or heavy:
-        chunk = max(FAR_BYTES // row_bytes // height, 2 * MAX_PREFETCHERS)
+    overlap = 2 if size.lines == 1 else 16
+    input_stays = size.lines * size.rows * row_bytes <= FAR_BYTES * overlap
+    # Heavy weights do not stay in cache, so each panel should serve many rows once it is there.
+    is_heavy = weight_bytes > (2 * NEAR_BYTES if input_stays else FAR_BYTES)
+    has_few_tiles = size.lines * row_tiles < MIN_ITEMS // 2
+    by_panel = panels > 1 and (has_few_tiles or (is_heavy and (input_stays or size.lines == 1)))
+
+    if by_panel or is_heavy:
+        item_tiles = max(FAR_BYTES // row_bytes // height, 2 * MAX_PREFETCHERS)
     else:
-        chunk = max(NEAR_BYTES // row_bytes // height, 1)
-    if fixed or not heavy:
-        others = lines * (ceil_div(columns, vectors * lanes) if by_panel else 1)
-        wanted = ceil_div(MIN_ITEMS, others) if others < MIN_ITEMS // 2 else 1
-        chunk = ceil_div(count, max(ceil_div(count, chunk), wanted))
-    sharers = min(chunk, rows // height, MAX_PREFETCHERS) if fixed else MAX_PREFETCHERS
-    prefetch = ceil_div(step_bytes, sharers) if heavy and sharers else 0
-    return Tiling(lanes, heights, vectors, chunk * height, by_panel, prefetch)
+        item_tiles = max(NEAR_BYTES // row_bytes // height, 1)
+    if size.has_fixed_rows or not is_heavy:
+        item_tiles = _evened(item_tiles, row_tiles, size.lines * (panels if by_panel else 1))
+
+    prefetchers = MAX_PREFETCHERS
+    if size.has_fixed_rows:
+        prefetchers = min(item_tiles, size.rows // height, MAX_PREFETCHERS)
+    step_bytes = vectors * lanes * dot.group * packed_itemsize
+    prefetch = ceil_div(step_bytes, prefetchers) if is_heavy and prefetchers else 0
+    return Tiling(lanes, heights, vectors, item_tiles * height, by_panel, prefetch)
+
+
+def _evened(item_tiles: int, row_tiles: int, other_items: int) -> int:
+    """At most `item_tiles`, so that the chunks of rows are alike, and enough for the threads."""
+    chunks = ceil_div(row_tiles, item_tiles)
+    if other_items < MIN_ITEMS // 2:
+        chunks = max(chunks, ceil_div(MIN_ITEMS, other_items))
+    return ceil_div(row_tiles, chunks)
 
 
 @cache
 def _best_tile(
     isa: Isa, dot: Dot, rows: int | None, vectors: int, steps: int
 ) -> tuple[tuple[int, ...], int]:
-    def heights(height: int) -> tuple[int, ...]:
-        smaller = [(height + 1) // 2, 1] if rows is None else [rows % height]
-        return tuple(dict.fromkeys(h for h in (height, *smaller) if h))
+    """The heights and the width of the tiles that cover `rows`, which may be unknown, fastest."""
+
+    def heights(tallest: int) -> tuple[int, ...]:
+        if rows is None:
+            return _distinct(tallest, ceil_div(tallest, 2), 1)
+        return _distinct(tallest, rows % tallest)
 
     def cost(tile: tuple[int, int]) -> float:
-        height, width = tile
-        total, left, variants = 0.0, TYPICAL_EXTENT if rows is None else rows, 0
-        for size in heights(height):
-            count, left = divmod(left, size)
-            for panels, wide in ((vectors // width, width), (1, vectors % width)):
-                if wide:
-                    total += count * panels * tile_cycles(isa, dot, size, wide, steps)
+        tallest, widest = tile
+        whole_panels, last_width = divmod(vectors, widest)
+        rows_left = TYPICAL_EXTENT if rows is None else rows
+        cycles, variants = 0.0, 0
+        for height in heights(tallest):
+            count, rows_left = divmod(rows_left, height)
+            for panels, width in ((whole_panels, widest), (1, last_width)):
+                if width:
+                    cycles += count * panels * tile_cycles(isa, dot, height, width, steps)
                     variants += 1
-        return total * (1 + 0.01 * variants)  # each variant is more code to compile and fetch
+        return cycles * (1 + VARIANT_COST * variants)
 
-    tallest = MAX_UNKNOWN_ROWS if rows is None else min(rows, MAX_ROWS)
-    height, width = min(tiles(isa, dot, tallest, vectors), key=cost)
+    most_rows = MAX_UNKNOWN_ROWS if rows is None else min(rows, MAX_ROWS)
+    height, width = min(tiles(isa, dot, most_rows, vectors), key=cost)
     return heights(height), width
+
+
+def _distinct(*heights: int) -> tuple[int, ...]:
+    """In their order, without zeros and repeats."""
+    return tuple(dict.fromkeys(height for height in heights if height))

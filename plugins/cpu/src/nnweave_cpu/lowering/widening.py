@@ -18,9 +18,9 @@ from nnweave_cpu.lowering.tiling import MAX_ROWS
 
 MAX_VECTORS = 3
 MIN_GAIN = 1.5
-"""It has to pay for the epilogue, which becomes a kernel of its own."""
+"""Enough to pay for the epilogue, which becomes a kernel of its own."""
 MIN_BLOCKS = 4
-"""In a row of the result."""
+"""A row of the result must hold this many runs of pixels, so that little of the last is wasted."""
 
 
 def widening_rule(isa: Isa, estimate: Estimate) -> Rule:
@@ -28,31 +28,37 @@ def widening_rule(isa: Isa, estimate: Estimate) -> Rule:
     def widen(b: Builder, node: Node) -> Value | None:
         (x, w, bias), op = node.inputs, node.op
         assert isinstance(op, ops.Conv2D)
-        if w.data is None or bias.data is None or (op.groups, op.dilations[1]) != (1, 1):
+        if w.data is None or bias.data is None or op.groups != 1 or op.dilations[1] != 1:
             return None
-        batch, height, width, channels = node.output.shape
         if x.dtype != float32 or len(w.data) > isa.lanes:
             return None
-        most = min(MAX_VECTORS * isa.lanes // len(w.data), estimate(width) // MIN_BLOCKS)
-        pixels = min(range(1, max(most, 1) + 1), key=lambda n: _cycles_per_pixel(node, n, isa))
-        if _cycles_per_pixel(node, pixels, isa) * MIN_GAIN > _cycles_per_pixel(node, 1, isa):
-            return None
-        (down, stride), (left, right) = op.strides, op.pads[1]
-        spare = (pixels - 1) * stride
-        shifted = [
-            np.pad(w.data, ((0, 0), (0, 0), (start, spare - start), (0, 0)))
-            for start in range(0, spare + 1, stride)
-        ]
-        blocks = ceil_div(width, pixels)
-        needed = (blocks * pixels - 1) * stride + w.shape[2] - left - x.shape[2]
-        pads = op.pads[0], (left, maximum(needed, right))
-        wide = replace(op, strides=(down, stride * pixels), pads=pads)
-        filters, biases = np.concatenate(shifted), np.tile(bias.data, pixels)
-        y = b.add(wide, x, b.constant(filters), b.constant(biases))
-        y = compose.reshape_to(b, y, (batch, height, y.shape[2] * pixels, channels))
-        return compose.cut(b, y, {2: (0, width, 1)})
+        width = estimate(node.output.shape[2])
+        most = max(min(MAX_VECTORS * isa.lanes // len(w.data), width // MIN_BLOCKS), 1)
+        cycles = {pixels: _cycles_per_pixel(node, pixels, isa) for pixels in range(1, most + 1)}
+        best = min(cycles, key=lambda pixels: cycles[pixels])
+        return _widened(b, node, best) if cycles[best] * MIN_GAIN <= cycles[1] else None
 
     return widen
+
+
+def _widened(b: Builder, node: Node, pixels: int) -> Value:
+    """The convolution with a shifted copy of its filter for each of `pixels` neighbours."""
+    (x, w, bias), op = node.inputs, node.op
+    assert isinstance(op, ops.Conv2D) and w.data is not None and bias.data is not None
+    batch, height, width, channels = node.output.shape
+    stride = op.strides[1]
+    last_shift = (pixels - 1) * stride
+    shifted = [
+        np.pad(w.data, ((0, 0), (0, 0), (shift, last_shift - shift), (0, 0)))
+        for shift in range(0, last_shift + 1, stride)
+    ]
+    left, right = op.pads[1]
+    needed_width = (ceil_div(width, pixels) * pixels - 1) * stride + w.shape[2]
+    right = maximum(needed_width - left - x.shape[2], right)
+    wide = replace(op, strides=(op.strides[0], stride * pixels), pads=(op.pads[0], (left, right)))
+    y = b.add(wide, x, b.constant(np.concatenate(shifted)), b.constant(np.tile(bias.data, pixels)))
+    y = compose.reshape_to(b, y, (batch, height, y.shape[2] * pixels, channels))
+    return compose.cut(b, y, {2: (0, width, 1)})
 
 
 def _cycles_per_pixel(node: Node, pixels: int, isa: Isa) -> float:

@@ -3,7 +3,7 @@
 import numpy as np
 
 from nnweave import ops
-from nnweave.ir import Shape, Value
+from nnweave.ir import Dim, Value
 from nnweave.ir.dims import ceil_div
 from nnweave.ir.types import int64
 from nnweave_cpu.kernels.fold import Fold
@@ -19,24 +19,27 @@ from nnweave_cpu.views import Access, Encoding, View
 
 MAX_PIXELS = 12
 DYNAMIC_PIXELS = 8
+TEMPORARIES = 2
+"""Registers that a tile needs beside its sums and weights."""
 
 
 def lower_depthwise(c: Context, group: Group) -> Window:
     x, w, bias = group.head.inputs
     assert bias.data is not None
-    image, (channels, *window, _) = _image(c, x), w.type.static_shape
-    rows = np.column_stack([bias.data, real_weights(w).reshape(channels, -1)])
+    image = _image(c, x)
+    channels, height, width, _ = w.type.static_shape
+    by_channel = np.column_stack([bias.data, real_weights(w).reshape(channels, -1)])
     dtype = x.dtype
     if x.quant:
-        sizes = np.abs(rows.astype(int64))
-        dtype = sum_dtype(int((sizes[:, 0] + sizes[:, 1:].sum(1) * magnitude(x.type)).max()))
-    fold = Fold("sum", dtype, image.encoding.zero)
+        sizes = np.abs(by_channel.astype(int64))
+        greatest_sums = sizes[:, 0] + sizes[:, 1:].sum(1) * magnitude(x.type)
+        dtype = sum_dtype(int(greatest_sums.max()))
     lanes = c.target.isa.lanes_of(dtype)
-    padded = np.pad(rows.astype(dtype), ((0, -channels % lanes), (0, 0)))
-    weights = c.constant(padded.reshape(-1, lanes, rows.shape[1]).transpose(0, 2, 1)).access
-    return _window(
-        c, group, image, tuple(window), weights, fold, c.epilogue(group, Encoding(dtype))
-    )
+    padded = np.pad(by_channel.astype(dtype), ((0, -channels % lanes), (0, 0)))
+    weights = c.constant(padded.reshape(-1, lanes, 1 + height * width).transpose(0, 2, 1))
+    fold = Fold("sum", dtype, image.encoding.zero)
+    formula = c.epilogue(group, Encoding(dtype))
+    return _window(c, group, image, (height, width), fold, formula, weights.access)
 
 
 def lower_pool(c: Context, group: Group) -> Window:
@@ -47,7 +50,7 @@ def lower_pool(c: Context, group: Group) -> Window:
         fold, formula = sum_fold(c, group, image, op.window[0] * op.window[1])
     else:
         fold, formula = extreme_fold(c, group, image, "max")
-    return _window(c, group, image, op.window, None, fold, formula)
+    return _window(c, group, image, op.window, fold, formula)
 
 
 def _image(c: Context, x: Value) -> View:
@@ -60,9 +63,9 @@ def _window(
     group: Group,
     image: View,
     window: tuple[int, ...],
-    weights: Access | None,
     fold: Fold,
     formula: Formula,
+    weights: Access | None = None,
 ) -> Window:
     op, isa, space = group.head.op, c.target.isa, group.head.output.shape
     assert isinstance(op, ops.Windowed)
@@ -70,16 +73,20 @@ def _window(
         Slide(image.shape[1 + a], window[a], op.strides[a], op.dilations[a], op.pads[a][0])
         for a in (0, 1)
     )
-    spare = isa.registers - 2 - (across.taps if weights else 0)
-    pixels = _tile_width(space, min(spare, MAX_PIXELS) if across.taps <= MAX_HELD_TAPS else CHAINS)
+    if across.taps <= MAX_HELD_TAPS:
+        spare_registers = isa.registers - TEMPORARIES - (across.taps if weights else 0)
+        pixels = _tile_width(space[2], most=min(spare_registers, MAX_PIXELS))
+    else:
+        pixels = _tile_width(space[2], most=CHAINS)
     lanes = isa.lanes_of(fold.dtype)
     return Window(space, image.access, weights, fold, down, across, lanes, pixels, formula)
 
 
-def _tile_width(space: Shape, most: int) -> int:
+def _tile_width(width: Dim, most: int) -> int:
     """As wide as registers allow, but dividing a known width evenly."""
-    if not isinstance(space[2], int):
+    if not isinstance(width, int):
         return min(most, DYNAMIC_PIXELS)
-    width = max(space[2], 1)
-    exact = [pixels for pixels in range(most, most * 2 // 3 - 1, -1) if width % pixels == 0]
-    return exact[0] if exact else ceil_div(width, ceil_div(width, most))
+    width = max(width, 1)
+    narrowest = most * 2 // 3
+    exact = [pixels for pixels in range(narrowest, most + 1) if width % pixels == 0]
+    return max(exact, default=ceil_div(width, ceil_div(width, most)))

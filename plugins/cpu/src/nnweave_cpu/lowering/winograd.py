@@ -14,28 +14,33 @@ from nnweave_cpu.views import Encoding
 
 
 def lower_winograd(c: Context, group: Group) -> Winograd:
-    node, dot = group.head, choose_dot(group.head, c.target.isa)
-    (x, w, bias), op, lanes = node.inputs, node.op, c.target.isa.lanes
+    node = group.head
+    (x, w, bias), op = node.inputs, node.op
     assert isinstance(op, WinogradConv) and bias.data is not None
+    dot, lanes = choose_dot(node, c.target.isa), c.target.isa.lanes
     image = activations(c, node, dot)
     if image.strides[3] != 1:
         image = c.dense_copy(x, image, image.encoding)
-    blocking, (channels, _, _, depth) = op.blocking, w.type.static_shape
-    # The integer transforms hold halves, one for each axis.
-    shift = sum(t.size == 4 for t in (blocking.down, blocking.across)) if x.quant else 0
-    matrix = np.kron(blocking.across.for_filter, blocking.down.for_filter) * 2**shift
+
+    down, across = op.blocking.down, op.blocking.across
+    channels, _, _, depth = w.type.static_shape
+    # An integer filter's transform holds halves, so it is doubled for each axis that has one.
+    shift = (down.taps > 1) + (across.taps > 1) if x.quant else 0
+    matrix = np.kron(across.for_filter, down.for_filter) * 2**shift
     taps = real_weights(w).transpose(0, 2, 1, 3).reshape(channels, -1, depth)
-    spread = matrix.astype(float64 if x.quant else float32) @ taps
-    packed = tiled(spread.astype(dot.weight, copy=False)[None], lanes * blocking.vectors, dot.group)
+    by_point = (matrix.astype(float64 if x.quant else float32) @ taps).astype(
+        dot.weight, copy=False
+    )
+    packed = tiled(by_point[np.newaxis], lanes * op.blocking.vectors, dot.group)
     return Winograd(
-        node.output.shape,
-        image.access,
-        depth,
-        c.constant(packed).access,
-        c.constant(np.pad(bias.data, (0, -channels % lanes))).access,
-        dot,
-        shift,
-        lanes,
-        blocking,
-        c.epilogue(group, Encoding(dot.accumulator)),
+        space=node.output.shape,
+        image=image.access,
+        depth=depth,
+        weights=c.constant(packed).access,
+        bias=c.constant(np.pad(bias.data, (0, -channels % lanes))).access,
+        dot=dot,
+        shift=shift,
+        lanes=lanes,
+        blocking=op.blocking,
+        formula=c.epilogue(group, Encoding(dot.accumulator)),
     )

@@ -92,7 +92,8 @@ def _write_execute(entry: _Entry) -> None:
         refuse_if(~length.equals(entry.tensor(index)[Tensor.BYTES]))
         entry.addresses[index] = start
     needs_scratch, is_timed = plan[Plan.SCRATCH_BYTES] > 0, entry.count > tensors + 1
-    entry.bases[ARENA], times = 0, k.variable(0)
+    entry.bases[ARENA] = 0
+    times = k.variable(0)
     with k.when(needs_scratch):
         entry.bases[ARENA], length = cpython.buffer_of(k, entry.arguments[tensors], needs_scratch)
         refuse_if(length < plan[Plan.SCRATCH_BYTES])
@@ -104,7 +105,7 @@ def _write_execute(entry: _Entry) -> None:
 
 
 def _write_run(entry: _Entry) -> None:
-    """`Session.run`."""
+    """`Session.run`, for arguments that fit the plan exactly; others go to its fallback."""
     k, plan = entry.k, entry.plan
     inputs, tensors, states = plan[Plan.INPUTS], plan[Plan.TENSORS], plan[Plan.STATES]
     given = inputs - states
@@ -149,14 +150,11 @@ def _run_by_name(entry: _Entry, given: Value) -> None:
         entry.fall_back_if(~call(k, "PyDict_Size", named).equals(given))
         values, found = entry.addresses, k.variable(0)
         with k.loop(given) as index:
-            values[index] = value = call(
-                k, "PyDict_GetItem", named, entry.tensor(index)[Tensor.NAME]
-            )
+            value = call(k, "PyDict_GetItem", named, entry.tensor(index)[Tensor.NAME])
+            values[index] = value
             retain(value)  # another thread may change the dict during the run
             with k.when(~value.equals(0)):
-                found.value += (
-                    cpython.type_of(value).equals(entry.plan[Plan.ARRAY_TYPE]).astype(int64)
-                )
+                found.value += _is_array(entry.plan, value).astype(int64)
         results = k.variable(0)
         with k.when(found.value.equals(given)):
             results.value = call(k, RUN, entry.bound, address(values), given, 0)
@@ -164,6 +162,10 @@ def _run_by_name(entry: _Entry, given: Value) -> None:
             release(values[index])
         entry.fall_back_if(found.value < given)
         k.ret(results.value)
+
+
+def _is_array(plan: Pointer, instance: Value) -> Value:
+    return cpython.type_of(instance).equals(plan[Plan.ARRAY_TYPE])
 
 
 def _write_fits(module: Function) -> None:
@@ -175,7 +177,7 @@ def _write_fits(module: Function) -> None:
         with k.when(~condition):
             k.ret(k.constant(0))
 
-    require(cpython.type_of(k.arguments[2]).equals(plan[Plan.ARRAY_TYPE]))
+    require(_is_array(plan, k.arguments[2]))
     array = NdArray(k.arguments[2])
     require(array.is_dense & array.rank.equals(tensor[Tensor.RANK]))
     with k.loop(array.rank) as axis:
@@ -193,7 +195,7 @@ def _new_outputs(entry: _Entry, start: Value, stop: Value) -> Value:
     k, plan = entry.k, entry.plan
     results = call(k, "PyDict_New")
     entry.check(results.equals(0))
-    with k.loop(stop, start) as index:
+    with k.loop(stop, start=start) as index:
         tensor = entry.tensor(index)
         retain(tensor[Tensor.DTYPE])  # NumPy steals a reference
         layout = tensor[Tensor.DTYPE], tensor[Tensor.RANK], tensor[Tensor.SHAPE]

@@ -62,9 +62,10 @@ class Executable(IExecutable):
 
 def _steps(table: Table, times: Array) -> list[StepProfile]:
     """`times` has each call's first start and total duration, or zeros if it never ran."""
-    size, timed = table.schedule.sizes, zip(table.calls, table.repeats, times.tolist(), strict=True)
-    return [
-        StepProfile(call.name, call.origins, start, ns, n * size(call.flops), n * size(call.bytes))
-        for call, n, (start, ns) in timed
-        if start
-    ]
+    size = table.schedule.sizes
+    steps = []
+    for call, repeats, (start, ns) in zip(table.calls, table.repeats, times.tolist(), strict=True):
+        if start:
+            flops, nbytes = repeats * size(call.flops), repeats * size(call.bytes)
+            steps.append(StepProfile(call.name, call.origins, start, ns, flops, nbytes))
+    return steps

@@ -24,7 +24,7 @@ from nnweave_cpu.runtime.layouts import MAX_THREADS, Row
 from nnweave_cpu.runtime.workers import Slot, spin_until, wake, write_worker
 
 _BITS = 16  # of the first chunk left; the end of the chunks comes next
-_BUSY = 1 << 2 * _BITS
+_BUSY = 1 << (2 * _BITS)
 
 
 class Run(IntEnum):
@@ -126,7 +126,7 @@ def _write_work(module: Function) -> None:
 
 
 def _front(share: Value) -> Value:
-    return share & (1 << _BITS) - 1
+    return share & ((1 << _BITS) - 1)
 
 
 def _left(share: Value) -> Value:
@@ -134,4 +134,4 @@ def _left(share: Value) -> Value:
 
 
 def _half(chunks: Value) -> Value:
-    return chunks + 1 >> 1
+    return (chunks + 1) >> 1

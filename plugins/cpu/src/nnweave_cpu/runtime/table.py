@@ -19,7 +19,7 @@ _MAX_CHUNKS = 32
 _CYCLES_SURE_TO_GAIN = 3_000_000
 """A longer run is always shared."""
 _TRIAL_RUNS, _TRIAL_CYCLES = 8, 1_500_000
-"""The least that lets a worker wake and the caches settle."""
+"""The shortest trial that lets a worker wake and the caches settle."""
 
 
 def usable_cpus() -> int:
@@ -38,7 +38,8 @@ class Table:
         """How often each of the calls runs."""
         self.cycles = 0
         cpus = min(usable_cpus(), MAX_THREADS)
-        self._threads, self._most_shares = min(threads, cpus), 1
+        self._threads = min(threads, cpus)
+        self._most_shares = 1
         words = [0] * len(Header)
         self._encode(schedule.steps, 1, words)
         arena, local = round_up(schedule.arena_bytes), round_up(schedule.local_bytes)
@@ -57,6 +58,7 @@ class Table:
         self.address = self._words.buffer_info()[0]
 
     def _encode(self, steps: Sequence[Call | Loop], repeats: int, words: list[int]) -> None:
+        """Append a `Row` for each call that has work, and a `Repeat` after each loop's rows."""
         row_words, address = len(Row), self.library.address
         for step in steps:
             start = len(words)

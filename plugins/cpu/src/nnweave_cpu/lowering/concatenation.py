@@ -14,7 +14,8 @@ def assemble(c: Context, node: Node) -> None:
     """Bring in the other pieces, and fill the border."""
     for value, piece in c.placement.pieces(node):
         c.copy(value, c.view_of(value), piece)
-    op, y, rest = node.op, node.output, c.destination(node.output)
+    op, y = node.op, node.output
+    rest = c.destination(y)
     if isinstance(op, ops.Pad):
         stored = np.array(op.value).astype(y.dtype).item()
         for axis, (before, after) in enumerate(op.pads):

@@ -1,0 +1,118 @@
+"""The cost model that picks Winograd's transforms and blocks, or the direct convolution."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from nnweave import ops
+from nnweave.ir import Node
+from nnweave.ir.dims import ceil_div
+from nnweave_cpu.isa import Dot, Isa
+from nnweave_cpu.kernels.transforms import MAX_SIZE, Transform
+from nnweave_cpu.kernels.winograd import Blocking
+from nnweave_cpu.lowering.arithmetic import choose_dot
+from nnweave_cpu.lowering.estimates import FAR_BYTES, Estimate, fetch_cycles, tile_cycles, tiles
+
+MAX_POINTS = 49
+"""Rounding errors grow with the points; up to here they stay near 1e-5 of the largest sum."""
+MIN_BLOCK = 24
+"""Enough uses of each weight to hide fetching it."""
+MAX_HEIGHT = 6
+"""Of a register tile."""
+
+
+@dataclass(frozen=True)
+class _Layer:
+    """A convolution without strides or dilations, at its typical size."""
+
+    batch: int
+    size: tuple[int, int]
+    window: tuple[int, int]
+    depth: int
+    channels: int
+    dot: Dot
+
+
+def best_blocking(node: Node, isa: Isa, estimate: Estimate, min_gain: float) -> Blocking | None:
+    """The fastest way, if it is `min_gain` times as fast as the direct convolution."""
+    options = list(_options(_typical_layer(node, isa, estimate), isa))
+    if not options:
+        return None
+    cycles, blocking = min(options, key=lambda option: option[0])
+    return blocking if cycles * min_gain <= _direct_cycles(node, isa, estimate) else None
+
+
+def _typical_layer(node: Node, isa: Isa, estimate: Estimate) -> _Layer:
+    """Strides move pixels into the channels, and dilations move them into the batch."""
+    (x, w, _), op = node.inputs, node.op
+    assert isinstance(op, ops.Conv2D)
+    channels, height, width, depth = w.type.static_shape
+    batch, rows, columns, _ = map(estimate, node.output.shape)
+    return _Layer(
+        batch=batch * math.prod(op.dilations),
+        size=(ceil_div(rows, op.dilations[0]), ceil_div(columns, op.dilations[1])),
+        window=(ceil_div(height, op.strides[0]), ceil_div(width, op.strides[1])),
+        depth=depth * math.prod(op.strides),
+        channels=channels,
+        dot=isa.dots[-1] if x.quant else choose_dot(node, isa),
+    )
+
+
+def _direct_cycles(node: Node, isa: Isa, estimate: Estimate) -> float:
+    dot = choose_dot(node, isa)
+    channels, *taps = node.inputs[1].type.static_shape
+    steps = math.prod(taps) / dot.group
+    pixels = estimate(node.output.type.size) / channels
+    height, width = 6, 2  # a usual tile
+    count = pixels * ceil_div(channels, isa.lanes) / (height * width)
+    multiplying = count * tile_cycles(isa, dot, height, width, steps)
+    return max(multiplying, fetch_cycles(steps * dot.group * channels * dot.weight.itemsize))
+
+
+def _options(layer: _Layer, isa: Isa) -> Iterator[tuple[float, Blocking]]:
+    """Each way to run the layer, with its estimated cycles."""
+    dot = layer.dot
+    vectors, steps = ceil_div(layer.channels, isa.lanes), ceil_div(layer.depth, dot.group)
+    for down, across in _transform_pairs(layer):
+        points = down.size * across.size
+        rows, columns = layer.size
+        image_tiles = layer.batch * ceil_div(rows, down.outputs) * ceil_div(columns, across.outputs)
+        transformed_vectors = image_tiles * (ceil_div(steps, isa.lanes) + vectors)
+        transforming = transformed_vectors * _transform_cycles(down, across)
+        tiles_in_cache = FAR_BYTES // (points * layer.depth * dot.activation.itemsize)
+        largest_block = min(max(tiles_in_cache, MIN_BLOCK), 2 * MIN_BLOCK)
+
+        for height, width in tiles(isa, dot, min(image_tiles, MAX_HEIGHT), vectors):
+            bands, panels = ceil_div(image_tiles, height), ceil_div(vectors, width)
+            multiplying = bands * panels * points * tile_cycles(isa, dot, height, width, steps)
+            weights = points * layer.depth * panels * width * isa.lanes
+            fetching = fetch_cycles(weights * dot.weight.itemsize)
+            # Half of the shorter one hides behind the longer.
+            cycles = transforming + max(multiplying, fetching) + min(multiplying, fetching) / 2
+            blocks = ceil_div(bands, largest_block // height)
+            block = ceil_div(bands, blocks) * height
+            yield cycles, Blocking(down, across, height, width, block)
+
+
+def _transform_pairs(layer: _Layer) -> Iterator[tuple[Transform, Transform]]:
+    """The transforms down and across that are accurate enough together."""
+    for down, across in itertools.product(*(_transforms(n, layer.dot) for n in layer.window)):
+        points = down.size * across.size
+        has_largest = MAX_SIZE in (down.size, across.size)  # which serves only 1-D filters
+        if points <= (MAX_SIZE if has_largest else MAX_POINTS):
+            yield down, across
+
+
+def _transforms(taps: int, dot: Dot) -> list[Transform]:
+    if taps == 1:
+        return [Transform(outputs=1, taps=1)]
+    if dot.accumulator.kind != "f":  # only this one keeps integers small
+        return [Transform(outputs=2, taps=3)] if taps == 3 else []
+    return [Transform(outputs, taps) for outputs in range(2, MAX_SIZE - taps + 2)]
+
+
+def _transform_cycles(down: Transform, across: Transform) -> float:
+    """For one vector of one image tile: moves and additions at each point, and the loops."""
+    per_point = 1.5 + max(down.size, across.size) / 4
+    return down.size * across.size * per_point + 12

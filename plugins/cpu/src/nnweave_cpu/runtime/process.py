@@ -1,0 +1,70 @@
+"""The generated runtime that all models of a process share, and CPython builtins that enter it."""
+
+import ctypes
+import os
+import sys
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from nnweave.ir.types import int64
+from nnweave_cpu.isa import host_target
+from nnweave_cpu.runtime.layouts import EXECUTE, MAX_THREADS, RUN, SLOT_WORDS
+from nnweave_cpu.runtime.library import Library, cached_objects
+from nnweave_cpu.runtime.memory import aligned_bytes
+
+_FASTCALL_WITH_KEYWORDS = 0x82
+_RUN_DOC = b"Run the model on arrays in its order, or on one dict of them; gives a dict."
+_new_builtin = ctypes.PYFUNCTYPE(
+    ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p
+)(("PyCFunction_NewEx", ctypes.pythonapi))
+
+
+class Method(ctypes.Structure):
+    """CPython's `PyMethodDef`."""
+
+    _fields_ = (
+        ("name", ctypes.c_char_p),
+        ("function", ctypes.c_void_p),
+        ("flags", ctypes.c_int),
+        ("doc", ctypes.c_char_p),
+    )
+
+    def bound_to(self, instance: object) -> Callable[..., Any]:
+        builtin: Callable[..., Any] = _new_builtin(ctypes.addressof(self), instance, None)
+        return builtin
+
+
+class Process:
+    """The two entries and the workers' memory."""
+
+    def __init__(self, cache_dir: Path | None) -> None:
+        target = host_target("portable")
+
+        def write() -> Any:
+            from nnweave_cpu.runtime.entries import write_entries
+
+            return write_entries(target)
+
+        # The objects' layouts depend on the interpreter.
+        key = f"entries-{sys.implementation.cache_tag}{sys.abiflags}"
+        objects = cached_objects(target, {key: write}, cache_dir)
+        self._library = Library(objects, (EXECUTE, RUN), cache_dir)
+        address = self._library.address
+        self.execute = Method(b"execute", address(EXECUTE), _FASTCALL_WITH_KEYWORDS, None)
+        self.run = Method(b"run", address(RUN), _FASTCALL_WITH_KEYWORDS, _RUN_DOC)
+        self.slots = aligned_bytes(MAX_THREADS * SLOT_WORDS * int64.itemsize)
+        os.register_at_fork(after_in_child=partial(self.slots.fill, 0))  # a child has no workers
+        # Workers outlive the interpreter's last collection, so none of this is ever freed.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
+
+
+_processes: list[Process] = []
+
+
+def this_process(cache_dir: Path | None) -> Process:
+    """The first call makes it, with code from this cache."""
+    if not _processes:  # threads that race here agree on the first
+        _processes.append(Process(cache_dir))
+    return _processes[0]
