@@ -1,4 +1,5 @@
 import errno
+import fcntl
 import multiprocessing
 import os
 import signal
@@ -112,9 +113,24 @@ def test_an_append_that_fails_leaves_the_file_as_it_was(path, fault):
         raise fault
 
     before = path.read_bytes()
-    with pytest.raises((KeyboardInterrupt, nnweave.Error)):
-        MinMaxFile(path).append(runs())
+    for target in path, path.with_name("new.bin"):
+        with pytest.raises((KeyboardInterrupt, nnweave.Error)):
+            MinMaxFile(target).append(runs())
     assert path.read_bytes() == before
+    assert list(path.parent.iterdir()) == [path]
+
+
+def test_a_writer_that_waited_for_a_failed_one_starts_the_file_anew(tmp_path, monkeypatch):
+    path, flock = tmp_path / "minmax.bin", fcntl.flock
+
+    def get_lock_after_removal(descriptor, operation):
+        monkeypatch.undo()
+        path.unlink()
+        flock(descriptor, operation)
+
+    monkeypatch.setattr(fcntl, "flock", get_lock_after_removal)
+    MinMaxFile(path).append([run_of(5)])
+    assert maxima(path) == [5]
 
 
 def test_damaged_files_give_a_model_or_our_error():

@@ -41,12 +41,12 @@ class MinMaxFile:
 
     def is_one(self) -> bool:
         """Whether the file starts as this format does."""
-        with self._opened() as file:
+        with self._naming_faults(), self.path.open("rb") as file:
             return file.read(len(MAGIC)) == MAGIC
 
     def __iter__(self) -> Iterator[MinMaxRun]:
         """The runs that are there at the start, one at a time."""
-        with self._opened() as file:
+        with self._naming_faults(), self.path.open("rb") as file:
             for number, (operators, inputs) in enumerate(_walk(file, 0, _read_count(file))):
                 records = np.frombuffer(file.read((operators + inputs) * RECORD.itemsize), RECORD)
                 if not (records["min"] <= records["max"]).all():
@@ -54,16 +54,22 @@ class MinMaxFile:
                 yield MinMaxRun(records[:operators], records[operators:])
 
     def append(self, runs: Iterable[MinMaxRun]) -> int:
-        """Add runs, creating the file if need be. Returns how many it then holds."""
-        try:
-            return self._append(runs)
-        except BaseException:
-            with suppress(InputError):
-                self._append(())  # drops the tail that a full disk or Ctrl-C has left
-            raise
+        """Add all the runs or none, creating the file if need be. Returns how many it holds."""
+        is_new = not os.path.lexists(self.path)
+        with self._naming_faults(), _locked(self.path) as descriptor:
+            is_new = is_new and not os.fstat(descriptor).st_size  # unless another writer was faster
+            try:
+                return self._append(descriptor, runs)
+            except BaseException:
+                with suppress(OSError, _Fault):
+                    if is_new:
+                        self.path.unlink()
+                    else:
+                        self._append(descriptor, ())  # drops what a full disk or Ctrl-C has left
+                raise
 
-    def _append(self, runs: Iterable[MinMaxRun]) -> int:
-        with self._opened(to_write=True) as file:
+    def _append(self, descriptor: int, runs: Iterable[MinMaxRun]) -> int:
+        with os.fdopen(descriptor, "r+b", closefd=False) as file:
             if not _size(file):
                 _write_count(file, 0)
             count = _read_count(file)
@@ -77,6 +83,7 @@ class MinMaxFile:
         return count
 
     def _seek_end(self, file: BinaryIO, count: int) -> None:
+        """Go to the end of the counted runs, and drop whatever follows them."""
         known, offset = self._checked
         try:
             if known <= count and _skip(file, offset, known, count) == _size(file):
@@ -87,10 +94,9 @@ class MinMaxFile:
             file.truncate()
 
     @contextmanager
-    def _opened(self, to_write: bool = False) -> Iterator[BinaryIO]:
+    def _naming_faults(self) -> Iterator[None]:
         try:
-            with _locked(self.path) if to_write else self.path.open("rb") as file:
-                yield file
+            yield
         except OSError as error:
             raise InputError(f"{self.path}: {error.strerror}") from error
         except _Fault as fault:
@@ -102,19 +108,22 @@ class _Fault(Exception):
 
 
 @contextmanager
-def _locked(path: Path) -> Iterator[BinaryIO]:
-    """The lock outlasts the file's buffer, which may be written as late as at its close."""
+def _locked(path: Path) -> Iterator[int]:
+    """A descriptor of the file, which is created if need be and which no other writer has."""
     import fcntl
 
-    descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX)
-        with os.fdopen(descriptor, "r+b", closefd=False) as file:
-            yield file
-    finally:
-        # Closing would not unlock it if a forked child shares the descriptor.
-        fcntl.flock(descriptor, fcntl.LOCK_UN)
-        os.close(descriptor)
+    while True:
+        descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+            # The writer that had the lock may have failed, and removed its new file again.
+            if path.exists() and os.path.samestat(path.stat(), os.fstat(descriptor)):
+                yield descriptor
+                return
+        finally:
+            # Closing would not unlock it if a forked child shares the descriptor.
+            fcntl.flock(descriptor, fcntl.LOCK_UN)
+            os.close(descriptor)
 
 
 def _size(file: BinaryIO) -> int:
