@@ -3,6 +3,7 @@
 import io
 import os
 import struct
+import warnings
 import zipfile
 import zlib
 
@@ -172,14 +173,25 @@ def test_a_wav_may_leave_its_length_open_but_not_fall_short_of_it(tmp_path):
     path.write_bytes(whole[:-100])
     with pytest.raises(InputError, match="cut short"):
         read(path, spec(("n",), np.int16))
-    whole[4:8] = whole[40:44] = b"\xff" * 4  # as from a pipe
-    path.write_bytes(whole)
-    np.testing.assert_array_equal(read(path, spec(("n",), np.int16)), WAVE)
+    # As ffmpeg and sox write to a pipe, and as a file is after the tags at its end were stripped.
+    for file_size, data_size in (2**32 - 1, 2**32 - 1), (0x7FFFF024, 0x7FFFF000), (2000, 800):
+        whole[4:8], whole[40:44] = struct.pack("<I", file_size), struct.pack("<I", data_size)
+        path.write_bytes(whole)
+        np.testing.assert_array_equal(read(path, spec(("n",), np.int16)), WAVE)
 
 
-def test_a_wav_is_not_cut_in_two_for_a_stereo_input(tmp_path):
-    soundfile.write(tmp_path / "yes.wav", np.stack([WAVE, WAVE], 1), 16000)
-    with pytest.raises(InputError, match="two channels"):
+def test_a_stereo_input_gets_both_channels(tmp_path):
+    frames = np.stack([WAVE, WAVE[::-1]], 1)
+    soundfile.write(path := tmp_path / "song.wav", frames, 16000)
+    np.testing.assert_array_equal(read(path, spec(("n", 2, "t"), np.int16)), frames.T[None])
+    np.testing.assert_array_equal(read(path, spec(("t", 2), np.int16)), frames)
+    with pytest.raises(InputError, match="400 samples"):
+        read(path, spec((2, 200), np.int16))
+
+
+def test_a_mono_wav_is_not_cut_in_two_for_a_stereo_input(tmp_path):
+    soundfile.write(tmp_path / "yes.wav", WAVE, 16000)
+    with pytest.raises(InputError, match="give a stereo WAV"):
         read(tmp_path / "yes.wav", spec((1, 2, "n"), np.float32))
 
 
@@ -222,13 +234,18 @@ def test_an_array_that_declares_a_huge_size_is_refused_unread(tmp_path):
         read(path, spec(("n", 3)))
 
 
-@pytest.mark.parametrize("side", [10_000, 100_000])
-def test_an_image_that_declares_a_huge_size_is_refused_unread(photo, side):
+def test_a_photo_of_108_megapixels_is_read(tmp_path):
+    Image.new("L", (12_000, 9_000), 70).save(path := tmp_path / "phone.jpg")
+    with warnings.catch_warnings(action="error"):
+        assert (read(path, spec((6, 8))) == 70).all()
+
+
+def test_an_image_that_declares_a_huge_size_is_refused_unread(photo):
     contents = bytearray(photo.read_bytes())
-    contents[16:24] = struct.pack(">II", side, side)
+    contents[16:24] = struct.pack(">II", 14_000, 14_000)
     contents[29:33] = struct.pack(">I", zlib.crc32(contents[12:29]))
     photo.write_bytes(contents)
-    with pytest.raises(InputError, match=r"photo.png: .* limit of 89,478,485 pixels"):
+    with pytest.raises(InputError, match=r"photo.png: .* limit of 178956970 pixels"):
         read(photo, spec((6, 8, 3)))
 
 

@@ -118,6 +118,12 @@ def test_a_closed_pipe_costs_no_file_and_prints_no_traceback(cli, command):
     assert Path("page.html").read_text("utf-8").endswith("</html>")
 
 
+def test_ctrl_c_during_the_imports_prints_no_traceback(cli):
+    Path("click.py").write_text("raise KeyboardInterrupt")  # `-m` looks in this folder first
+    ended = subprocess.run([sys.executable, "-m", "nnweave_cli"], capture_output=True, text=True)
+    assert (ended.returncode, ended.stderr.strip()) == (1, "Aborted!")
+
+
 def test_a_warning_is_one_line_of_text(cli):
     model = onnx.load(save_onnx("g (float[1, 3] x) => (float[1, 3] y) {y = Log(x)}"))
     model.graph.output[0].name = model.graph.node[0].output[0] = "y\x1b[0m"

@@ -1,5 +1,17 @@
-"""`python -m nnweave_cli` is the `nnweave` command."""
+"""Starts the `nnweave` command, which is also `python -m nnweave_cli`."""
 
-from nnweave_cli.main import main
+import sys
 
-main(prog_name="nnweave")
+
+def start() -> None:
+    try:
+        from nnweave_cli.main import main
+    except (
+        KeyboardInterrupt
+    ):  # the imports take long enough for one, and click is not yet in charge
+        sys.exit("\nAborted!")
+    main(prog_name="nnweave")
+
+
+if __name__ == "__main__":
+    start()

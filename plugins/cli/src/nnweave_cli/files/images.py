@@ -50,10 +50,10 @@ class ImageOptions:
 
 @dataclass(frozen=True)
 class _Layout:
-    channels: int
-    planar: bool
     height: int | str
     width: int | str
+    channels: int
+    channels_first: bool
 
 
 def open_image(file: IO[bytes]) -> Image.Image | None:
@@ -64,14 +64,13 @@ def open_image(file: IO[bytes]) -> Image.Image | None:
     from PIL import Image, UnidentifiedImageError
 
     try:
-        with warnings.catch_warnings(action="error", category=Image.DecompressionBombWarning):
+        # Pillow warns from half of its limit, which the photos of many phones pass.
+        with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
             image = Image.open(file)
     except UnidentifiedImageError:
         return None
-    except (Image.DecompressionBombError, Image.DecompressionBombWarning) as error:
-        raise InputError(
-            f"it declares more than the limit of {Image.MAX_IMAGE_PIXELS:,} pixels; scale it down"
-        ) from error
+    except Image.DecompressionBombError as error:
+        raise InputError(f"it is too large, so scale it down: {error}") from error
     return None if image.format in NOT_PICTURES else image
 
 
@@ -92,26 +91,29 @@ def fit_image(image: Image.Image, spec: TensorSpec, options: ImageOptions) -> Ar
         image = _opaque(image, options.background)
     width = layout.width if isinstance(layout.width, int) else image.width
     height = layout.height if isinstance(layout.height, int) else image.height
-    image = image.convert(MODES[layout.channels]).resize((width, height), Image.Resampling.BILINEAR)
+    if image.mode != MODES[layout.channels]:  # converting would copy a large photo regardless
+        image = image.convert(MODES[layout.channels])
+    image = image.resize((width, height), Image.Resampling.BILINEAR)
     values = _scaled(np.asarray(image).reshape(height, width, -1), spec, options)
-    values = np.moveaxis(values, -1, 0) if layout.planar else values
+    if layout.channels_first:
+        values = np.moveaxis(values, -1, 0)
     return np.ascontiguousarray(values.reshape((1, *values.shape)[-len(spec.shape) :]))
 
 
 def _layout(spec: TensorSpec) -> _Layout:
-    """One grey picture counts as planar: its channel axis doubles as a batch of one."""
+    """Where a grey picture has no channel axis, a leading one doubles as its batch of one."""
     shape = spec.shape
     if len(shape) == 4 and (shape[0] == 1 or isinstance(shape[0], str)):
         shape = shape[1:]
     match shape:
         case (height, width, int(channels)) if channels in MODES and width != 1 != height:
-            return _Layout(channels, False, height, width)
+            return _Layout(height, width, channels, channels_first=False)
         case (int(channels), height, width) if channels in MODES and width != 1 != height:
-            return _Layout(channels, True, height, width)
+            return _Layout(height, width, channels, channels_first=True)
         case (str(), int(height), int(width)) if len(spec.shape) == 3 and height > 1:
-            return _Layout(1, True, height, width)
+            return _Layout(height, width, 1, channels_first=True)
         case (int(height), int(width)) if height > 1:
-            return _Layout(1, True, height, width)
+            return _Layout(height, width, 1, channels_first=True)
     raise InputError(
         f"it is an image, but {spec} does not show the height, width and 1, 3 or 4 "
         "channels of one; give an .npy file, or fix the free sizes with --shape"
@@ -154,7 +156,7 @@ def _scaled(pixels: Array, spec: TensorSpec, options: ImageOptions) -> Array:
     mean, std = options.mean, options.std
     if not (options.range or mean or std):
         if spec.dtype == np.int8:
-            return (pixels if options.raw_pixels else pixels ^ 0x80).view(np.int8)
+            return (pixels if options.raw_pixels else pixels - 128).view(np.int8)
         if spec.dtype == np.uint8 or (spec.dtype.kind in "iu" and not spec.quantization):
             return pixels.astype(spec.dtype)
         if not spec.normalization:
