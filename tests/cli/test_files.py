@@ -10,7 +10,7 @@ import zlib
 import numpy as np
 import pytest
 import soundfile
-from PIL import Image
+from PIL import Image, ImageCms
 
 from nnweave.errors import InputError, LimitError
 from nnweave.ir import Quantization
@@ -109,6 +109,12 @@ def test_every_form_of_an_image_gives_the_same_pixels(tmp_path, name):
     np.testing.assert_array_equal(read(tmp_path / name, spec((6, 8, 3))), expected)
     bare = (tmp_path / name).rename(tmp_path / "no extension")
     np.testing.assert_array_equal(read(bare, spec((6, 8, 3))), expected)
+
+
+def test_a_cmyk_image_may_carry_the_profile_of_its_rgb_original(tmp_path):
+    profile = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
+    Image.fromarray(PIXELS).convert("CMYK").save(tmp_path / "print.tiff", icc_profile=profile)
+    np.testing.assert_array_equal(read(tmp_path / "print.tiff", spec((6, 8, 3))), PIXELS)
 
 
 def test_transparency_needs_a_background(tmp_path):

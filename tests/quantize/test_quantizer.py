@@ -244,6 +244,29 @@ def test_tiny_numbers_are_not_rounded_away(tmp_path, size, factor):
     assert "z" not in result.float_layers
 
 
+@pytest.mark.parametrize("read_by_a_layer", [False, True])
+def test_a_small_part_of_a_concat_is_not_rounded_away(tmp_path, read_by_a_layer):
+    def body(b, x):
+        boxes = dense(b, x, "boxes", noise(4, 8) * 100)
+        scores = b.add(ops.Sigmoid(), dense(b, x, "logits", noise(4, 8, seed=1) / 3))
+        joined = b.label(compose.concat(b, [boxes, scores], 1), "joined")
+        y = compose.reshape(b, joined, (2, 4))
+        return b.add(ops.Abs(), y) if read_by_a_layer else y
+
+    model, samples = nq.Model(built(body, (1, 8)), backends=["builtin"]), noise(20, 1, 8)
+    result = nq.quantize(model, samples)
+    assert "too far apart" in result.float_layers["joined"]
+    assert result.integer_layers == 3
+    result.save(path := tmp_path / "q.tflite")
+    ((_, expected),) = model.load().run(samples[0]).values()
+    ((_, found),) = start_litert(path)([samples[0]])
+    assert sqnr(expected, found) > 30
+    assert not nq.quantize(model, samples, scheme="int16").float_layers
+    if not read_by_a_layer:
+        with pytest.raises(nnweave.Error, match=r"too far apart.*outputs in float"):
+            nq.quantize(model, samples, integer_io=True)
+
+
 @pytest.mark.parametrize("selector", ["conv2", 1, "*v2"])
 def test_a_chosen_layer_stays_in_float(tmp_path, digits, images, selector):
     path = saved(tmp_path, digits, images[:5], keep_float=[selector])

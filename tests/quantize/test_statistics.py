@@ -7,7 +7,9 @@ import nnweave
 import nnweave_quantize as nq
 from nnweave import ops
 from nnweave.ir import symbol
-from nnweave_quantize.statistics import BINS, METHODS, RunExtremes, Statistics, count_elements
+from nnweave_quantize.extremes import RunExtremes
+from nnweave_quantize.histograms import BINS, count_elements
+from nnweave_quantize.statistics import METHODS, Statistics
 from tests.quantize.models import built, noise
 from tests.support.corpus import onert_sample
 
@@ -27,7 +29,7 @@ def test_percentiles_interpolate_over_the_runs_extremes():
 
 
 def test_percentiles_of_many_runs_stay_close_in_bounded_memory(monkeypatch):
-    monkeypatch.setattr("nnweave_quantize.statistics.EXACT_RUNS", 256)
+    monkeypatch.setattr("nnweave_quantize.extremes.EXACT_RUNS", 256)
     runs = noise(5000, 4)
     parts = [of_runs(part) for part in np.split(runs, 5)]
     for whole in (of_runs(runs), sum(parts)):

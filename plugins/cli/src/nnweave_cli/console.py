@@ -131,10 +131,18 @@ def print_table(
 
 
 def duration(seconds: float) -> str:
-    unit, scale = ("s", 1.0) if seconds >= 1 else ("ms", 1e3) if seconds >= 1e-3 else ("µs", 1e6)
-    return f"{seconds * scale:.{2 if seconds * scale < 10 else 1}f} {unit}"
+    if seconds >= 1:
+        amount, unit = seconds, "s"
+    elif seconds >= 1e-3:
+        amount, unit = seconds * 1e3, "ms"
+    else:
+        amount, unit = seconds * 1e6, "µs"
+    return f"{amount:.2f} {unit}" if amount < 10 else f"{amount:.1f} {unit}"
 
 
 def size(count: float) -> str:
-    unit, scale = ("MB", 1e6) if count >= 1e6 else ("kB", 1e3) if count >= 1e3 else ("B", 1.0)
-    return f"{count / scale:,.{int(scale > 1)}f} {unit}"
+    if count >= 1e6:
+        return f"{count / 1e6:,.1f} MB"
+    if count >= 1e3:
+        return f"{count / 1e3:,.1f} kB"
+    return f"{count:,.0f} B"

@@ -13,9 +13,10 @@ from nnweave.ir import Array
 from nnweave.model import ANY_RANK, TensorSpec
 from nnweave_cli.console import note
 from nnweave_cli.files import ImageOptions, read_inputs
-from nnweave_cli.files.reading import split_argument
+from nnweave_cli.files.matching import split_argument
 
-IMAGE_SIDE, SEQUENCE_LENGTH = 224, 64
+IMAGE_SIDE = 224
+SEQUENCE_LENGTH = 64
 
 files_argument = click.argument("files", metavar="[[NAME=]FILE]...", nargs=-1)
 
@@ -28,7 +29,7 @@ def paths_of(files: Sequence[str], specs: Sequence[TensorSpec]) -> list[Path]:
 def inputs_for(
     specs: Sequence[TensorSpec], files: Sequence[str], images: ImageOptions
 ) -> Iterator[list[Array]]:
-    """If they are made up, an error within the block says so."""
+    """The files' arrays, or else made-up ones, in which case errors in the block say so."""
     if files or not specs:
         arrays = list(read_inputs(files, specs, images).values())
         for spec, array in zip(specs, arrays, strict=True):
@@ -48,7 +49,7 @@ def inputs_for(
 def made_up_inputs(specs: Sequence[TensorSpec]) -> list[Array]:
     """Seeded noise. Plain integers may be indices or masks, so they are all 1."""
     rng = np.random.default_rng(0)
-    free = {spec.shape[0]: 1 for spec in specs if spec.shape}
+    free = {spec.shape[0]: 1 for spec in specs if spec.shape}  # a first axis is a batch of one
     arrays = []
     for spec in specs:
         if spec.shape == ANY_RANK:

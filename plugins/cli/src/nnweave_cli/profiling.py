@@ -111,4 +111,6 @@ def counter_columns(session: nnweave.Session, rows: Sequence[ProfileRow]) -> dic
 
 
 def figure(value: float | None) -> str:
-    return "" if value is None else f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
+    if value is None:
+        return ""
+    return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"

@@ -9,7 +9,10 @@ from nnweave.ir import Array
 from nnweave.model import TensorSpec
 from nnweave_cli.files.fitting import to_real
 
-MAX_VALUES_IN_JSON, MAX_VALUES_IN_TEXT = 4096, 12
+MAX_VALUES_IN_JSON = 4096
+MAX_VALUES_IN_TEXT = 12
+SUM_TOLERANCE = 0.02
+"""Quantized probabilities add up to only about 1."""
 
 
 def summarize(
@@ -26,7 +29,7 @@ def summarize(
         if value.size and value.dtype.kind in "biuf":
             real = to_real(value, spec)
             names = labels or spec.labels or ()
-            with np.errstate(invalid="ignore"):
+            with np.errstate(invalid="ignore", over="ignore"):
                 figures |= {"min": real.min(), "mean": real.mean(dtype=float), "max": real.max()}
                 if top and _holds_scores(real, len(names), alone=len(specs) == 1):
                     figures["top"] = _top(real.ravel(), top, names)
@@ -34,11 +37,12 @@ def summarize(
 
 
 def _holds_scores(real: Array, classes: int, alone: bool) -> bool:
-    """Beside other outputs, as in a detector, a vector needs a label each or a sum of 1."""
+    """Whether to list classes. Beside other outputs, a vector must fit the labels or sum to 1."""
     is_vector = real.size == max(real.shape, default=0) > 1
     if not is_vector or (real.dtype.kind != "f" and real.dtype.itemsize > 1):
         return False
-    return alone or real.size == classes or bool(real.min() >= 0 and abs(real.sum() - 1) < 0.02)
+    are_probabilities = real.min() >= 0 and abs(real.sum() - 1) < SUM_TOLERANCE
+    return alone or real.size == classes or bool(are_probabilities)
 
 
 def _top(scores: Array, count: int, labels: Sequence[str]) -> list[dict[str, Any]]:

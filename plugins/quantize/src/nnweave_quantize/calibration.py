@@ -11,9 +11,12 @@ from nnweave.ir import Builder, Graph, Value
 from nnweave.ir.dims import bounds, static
 from nnweave.ir.types import float32, int32
 from nnweave_builtin.observers.minmax_probes import extremes, summaries
-from nnweave_quantize.data import Dataset, Sample
+from nnweave_quantize.data import Dataset
+from nnweave_quantize.extremes import RunExtremes
+from nnweave_quantize.histograms import BINS, count_elements
 from nnweave_quantize.models import AnyModel, Model, activations, with_outputs
-from nnweave_quantize.statistics import BINS, RunExtremes, Statistics, count_elements
+from nnweave_quantize.samples import Sample
+from nnweave_quantize.statistics import Statistics
 
 SPREAD = 2048
 """How many elements of each tensor go into its histogram in a run."""
@@ -25,33 +28,42 @@ def calibrate(model: AnyModel, data: Any) -> Statistics:
     graph = model.in_float.graph.copy()
     if not (tensors := _measured(graph)):
         raise UnsupportedError(f"{model.name}: it has no float tensors, so it is already quantized")
-    layers = (node for node in graph.nodes if isinstance(node.op, ops.Weighted))
-    read = list(dict.fromkeys(node.inputs[0] for node in layers))
-    read = [x for x in read if _is_measurable(x) and isinstance(x.shape[-1], int)]
-    counted = [x for x in tensors if bounds(x.type.size)[0] > 0]
+    layer_inputs = _layer_inputs(graph)
+    never_empty = [x for x in tensors if bounds(x.type.size)[0] > 0]
     b = Builder(model.runtime.evaluate, graph)
     probes = [
         extremes(b, tensors),
-        summaries(b, read, lambda x, _: _channel_means(b, x)),
-        summaries(b, counted, lambda x, _: _spread_elements(b, x)),
-        b.from_dims(tuple(x.type.size for x in counted)),
+        summaries(b, layer_inputs, lambda x, _: _channel_means(b, x)),
+        summaries(b, never_empty, lambda x, _: _spread_elements(b, x)),
+        b.from_dims(tuple(x.type.size for x in never_empty)),
     ]
-    runs, sums = RunExtremes(len(tensors)), np.zeros(static(probes[1].shape))
-    histograms, rows = np.zeros((len(counted), BINS)), np.isin(_names(tensors), _names(counted))
+
+    runs = RunExtremes(len(tensors))
+    channels = static(x.shape[-1] for x in layer_inputs)
+    channel_sums = np.zeros(sum(channels))
+    histograms = np.zeros((len(never_empty), BINS))
+    has_histogram = np.isin(_names(tensors), _names(never_empty))
     with model.start(with_outputs(model.in_float, graph, probes)) as session:
         for sample in checked_samples(data, session):
             ends, means, spread, sizes = sample.run(session)
-            runs.add(ends := ends.reshape(-1, 2))
-            count_elements(histograms, spread.reshape(-1, SPREAD), ends[rows], sizes)
+            ends = ends.reshape(-1, 2)
+            runs.add(ends)
+            count_elements(histograms, spread.reshape(-1, SPREAD), ends[has_histogram], sizes)
             with np.errstate(invalid="ignore"):
-                sums += means
-    by_layer = np.split(sums, np.cumsum(static(x.shape[-1] for x in read), dtype=int))
+                channel_sums += means
+    sums_by_layer = np.split(channel_sums, np.cumsum(channels, dtype=int))
     return Statistics(
         _names(tensors),
         runs,
-        dict(zip(_names(read), by_layer, strict=False)),
-        dict(zip(_names(counted), histograms, strict=True)),
+        channel_sums=dict(zip(_names(layer_inputs), sums_by_layer, strict=False)),
+        histograms=dict(zip(_names(never_empty), histograms, strict=True)),
     )
+
+
+def _layer_inputs(graph: Graph) -> list[Value]:
+    """The tensors that are multiplied by weights, whose channels' means correct the biases."""
+    read = dict.fromkeys(n.inputs[0] for n in graph.nodes if isinstance(n.op, ops.Weighted))
+    return [x for x in read if _is_measurable(x) and isinstance(x.shape[-1], int)]
 
 
 def _names(values: Sequence[Value]) -> list[str]:

@@ -3,25 +3,28 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
-from nnweave import ImportedGraph, integer
+from nnweave import ImportedGraph, TensorSpec, integer
 from nnweave.errors import ConfigError, InputError, UnsupportedError
 from nnweave.ir import Array, NeedsSpecialization, Origin, TensorType, Value
 from nnweave_cli.inputs import made_up_inputs
 from nnweave_quantize.data import Dataset
 from nnweave_quantize.models import AnyModel, Model, name_tensors, with_outputs
 from nnweave_quantize.pairing import Pair, find_pairs
+from nnweave_quantize.samples import Sample
 
-ROUNDED_DB, EXACT_DB = 15.0, 60.0
-"""The least own SQNR of a sound layer: if quantization sets the two apart, and if nothing should.
+ROUNDED_DB = 15.0
+"""The least own SQNR of a sound layer, where quantization sets the two models apart.
 
 The worst 8-bit layer of a published model that quantizes well is at about 27 dB.
 """
+EXACT_DB = 60.0
+"""The same, where the two should compute the same numbers."""
 
 
 @dataclass(frozen=True)
@@ -66,41 +69,34 @@ def compare(
     """
     if threshold is not None and math.isnan(threshold):
         raise ConfigError("the threshold must be a number of dB, but is nan")
-    models = Model.of(reference), Model.of(other)
-    specs = models[0].inputs
+    reference, other = Model.of(reference), Model.of(other)
+    specs = reference.inputs
     data = Dataset.of([tuple(made_up_inputs(specs))] if data is None else data)
-    first, second, pinned = _graphs(*models, data)
-    for imported in (first, second):
-        name_tensors(imported.graph)
-    pairs = find_pairs(first, second, models)
+    first, second, pinned = _graphs(reference, other, data)
+    name_tensors(first.graph)
+    name_tensors(second.graph)
+    pairs = find_pairs(first, second, reference.name, other.name)
     is_rounded = any(v.quant for side in (first, second) for v in side.graph.values())
-    exposed = with_outputs(first, first.graph, [pair.reference for pair in pairs])
-    sums, samples = np.zeros((len(pairs), 6)), 0
+    first = with_outputs(first, first.graph, [pair.reference for pair in pairs])
+    second = with_outputs(second, second.graph, [pair.other for pair in pairs])
+
+    tallies = [_Tally(pair) for pair in pairs]
+    samples = 0
     with (
-        models[0].start(exposed, float_io=False) as plain,
-        models[0].start(_fed_with_others(exposed, pairs), float_io=False) as fed,
-        models[1].start(
-            with_outputs(second, second.graph, [pair.other for pair in pairs]), float_io=False
-        ) as tested,
+        reference.start(first, float_io=False) as plain,
+        reference.start(_fed_with_others(first, pairs), float_io=False) as fed,
+        other.start(second, float_io=False) as tested,
     ):
         for sample in data.samples(specs, "Comparing"):
-            for n, value in pinned.items():
-                if not np.array_equal(sample.arrays[n].ravel(), value.ravel()):
-                    raise InputError(
-                        f'{sample.name}: "{specs[n].name}" decides the form of the graph, so it '
-                        f"must stay {value.tolist()}; compare the other samples apart"
-                    )
-            expected = sample.run(plain)
-            real = [_real(a, p.reference.type) for a, p in zip(expected, pairs, strict=True)]
-            found = replace(sample, arrays=real[: len(plain.inputs)]).run(tested)
-            found = [_aligned(*each, sample.name) for each in zip(found, real, pairs, strict=True)]
-            given = (_as_type(a, p.reference.type) for a, p in zip(found, pairs, strict=True))
-            local = sample.run(fed, *given)
-            for row, (pair, *arrays) in enumerate(zip(pairs, real, local, found, strict=True)):
-                sums[row] += _measure(pair, *arrays)
+            _check_pinned(sample, pinned, specs)
+            expected = list(map(_real, sample.run(plain), (p.reference.type for p in pairs)))
+            stored = replace(sample, arrays=expected[: len(specs)]).run(tested)
+            found = [_aligned(*each, sample) for each in zip(stored, expected, pairs, strict=True)]
+            local = sample.run(fed, *map(_as_type, found, (p.reference.type for p in pairs)))
+            for tally, *arrays in zip(tallies, expected, local, found, strict=True):
+                tally.add(*arrays)
             samples += 1
-    layers = [_layer(*each, threshold, is_rounded) for each in zip(pairs, sums, strict=True)]
-    return Comparison(samples, layers)
+    return Comparison(samples, [tally.result(threshold, is_rounded) for tally in tallies])
 
 
 def _graphs(
@@ -114,8 +110,18 @@ def _graphs(
             raise
     data.keep()
     arrays = next(data.samples(reference.inputs)).fitted(reference.inputs)
-    (first, pinned), (second, also) = reference.specialized(arrays), other.specialized(arrays)
-    return first, second, pinned | also
+    first, pinned_by_first = reference.specialized(arrays)
+    second, pinned_by_second = other.specialized(arrays)
+    return first, second, pinned_by_first | pinned_by_second
+
+
+def _check_pinned(sample: Sample, pinned: Mapping[int, Array], specs: Sequence[TensorSpec]) -> None:
+    for position, value in pinned.items():
+        if not np.array_equal(sample.arrays[position].ravel(), value.ravel()):
+            raise InputError(
+                f'{sample.name}: "{specs[position].name}" decides the form of the graph, so it '
+                f"must stay {value.tolist()}; compare the other samples apart"
+            )
 
 
 def _fed_with_others(exposed: ImportedGraph, pairs: Sequence[Pair]) -> ImportedGraph:
@@ -139,57 +145,75 @@ def _as_type(real: Array, type_: TensorType) -> Array:
     return integer.quantize(real, type_) if type_.quant else real.astype(type_.dtype, copy=False)
 
 
-def _aligned(found: Array, expected: Array, pair: Pair, sample: str) -> Array:
+def _aligned(found: Array, expected: Array, pair: Pair, sample: Sample) -> Array:
     if found.size != expected.size:
         raise InputError(
-            f'{sample}: "{pair.reference.name}" is {list(expected.shape)} in one model '
+            f'{sample.name}: "{pair.reference.name}" is {list(expected.shape)} in one model '
             f"but {list(found.shape)} in the other"
         )
     return _real(found, pair.other.type).reshape(expected.shape)
 
 
-def _measure(pair: Pair, expected: Array, local: Array, found: Array) -> tuple[float, ...]:
-    """The signal and noise of its own, the same accumulated, and the clipped and all elements."""
-    local, clipped = _real(local, pair.reference.type), 0
-    if (quant := pair.other.quant) and quant.axis is None:
-        limits = np.iinfo(pair.other.dtype)
-        low, high = (np.array([limits.min - 1, limits.max + 1]) - quant.zero_point) * quant.scale
-        clipped = int(np.count_nonzero((local < low) | (local > high)))
-    return *_powers(local, found), *_powers(expected, found), clipped, found.size
+@dataclass
+class _Powers:
+    """Sums of squares: of the expected elements, and of the errors."""
+
+    signal: float = 0.0
+    noise: float = 0.0
+
+    @np.errstate(all="ignore")
+    def add(self, expected: Array, found: Array) -> None:
+        """The same NaN or infinity on both sides is no error; on one side it is an infinite one."""
+        signal = expected.astype(float).ravel()
+        noise = signal - found.ravel()
+        if not math.isfinite(noise.sum()):
+            same = (signal == found.ravel()) | (np.isnan(signal) & np.isnan(found.ravel()))
+            noise = np.where(same, 0, np.where(np.isnan(noise), np.inf, noise))
+            signal = signal[np.isfinite(signal)]
+        self.signal += float(np.einsum("i,i", signal, signal))
+        self.noise += float(np.einsum("i,i", noise, noise))
+
+    def decibels(self) -> float:
+        if not self.noise:
+            return math.inf
+        ratio = self.signal / self.noise
+        return 10 * math.log10(ratio) if ratio else -math.inf
 
 
-@np.errstate(all="ignore")
-def _powers(expected: Array, found: Array) -> tuple[float, float]:
-    """The same NaN or infinity on both sides is no error; on one side it is an infinite one."""
-    signal = expected.astype(float).ravel()
-    noise = signal - found.ravel()
-    if not math.isfinite(noise.sum()):
-        same = (signal == found.ravel()) | (np.isnan(signal) & np.isnan(found.ravel()))
-        noise = np.where(same, 0, np.where(np.isnan(noise), np.inf, noise))
-        signal = signal[np.isfinite(signal)]
-    return float(np.einsum("i,i", signal, signal)), float(np.einsum("i,i", noise, noise))
+@dataclass
+class _Tally:
+    """What has been measured of one pair of tensors so far."""
 
+    pair: Pair
+    own: _Powers = field(default_factory=_Powers)
+    accumulated: _Powers = field(default_factory=_Powers)
+    clipped: int = 0
+    elements: int = 0
 
-def _decibels(signal: float, noise: float) -> float:
-    if not noise:
-        return math.inf
-    return 10 * math.log10(signal / noise) if signal / noise else -math.inf
+    def add(self, expected: Array, local: Array, found: Array) -> None:
+        """`local` is what the reference's layer stores when it reads the other model's tensors."""
+        local = _real(local, self.pair.reference.type)
+        self.own.add(local, found)
+        self.accumulated.add(expected, found)
+        self.elements += found.size
+        if (quant := self.pair.other.quant) and quant.axis is None:
+            limits = np.iinfo(self.pair.other.dtype)
+            beyond = np.array([limits.min - 1, limits.max + 1])
+            low, high = (beyond - quant.zero_point) * quant.scale
+            self.clipped += int(np.count_nonzero((local < low) | (local > high)))
 
-
-def _layer(pair: Pair, sums: Array, threshold: float | None, is_rounded: bool) -> LayerError:
-    value, other, is_output = pair
-    own_signal, own_noise, signal, noise, clipped, elements = sums.tolist()
-    own, accumulated = _decibels(own_signal, own_noise), _decibels(signal, noise)
-    if threshold is None:
-        same_steps = value.quant and value.quant == other.quant
-        threshold = ROUNDED_DB if is_rounded and not same_steps else EXACT_DB
-    share = clipped / max(elements, 1)
-    return LayerError(
-        value.name, _operator(value), own, accumulated, share, own < threshold, is_output
-    )
-
-
-def _operator(value: Value) -> Origin | None:
-    """The first operator of the file that went into the tensor's node."""
-    origins = value.producer.origins if value.producer else ()
-    return origins[0] if origins else None
+    def result(self, threshold: float | None, is_rounded: bool) -> LayerError:
+        value = self.pair.reference
+        if threshold is None:
+            same_steps = value.quant and value.quant == self.pair.other.quant
+            threshold = ROUNDED_DB if is_rounded and not same_steps else EXACT_DB
+        origins = value.producer.origins if value.producer else ()
+        return LayerError(
+            value.name,
+            operator=origins[0] if origins else None,
+            own_sqnr=self.own.decibels(),
+            accumulated_sqnr=self.accumulated.decibels(),
+            clipped=self.clipped / max(self.elements, 1),
+            diverges=self.own.decibels() < threshold,
+            is_output=self.pair.is_output,
+        )

@@ -7,48 +7,24 @@ import pickle
 import tempfile
 import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
-from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
-from nnweave import Error, Session, TensorSpec
+from nnweave import TensorSpec
 from nnweave.errors import InputError
 from nnweave.ir import Array
-from nnweave.model import ANY_RANK
 from nnweave_builtin.observers.minmax_file import MinMaxFile
 from nnweave_cli.console import track
 from nnweave_cli.files import ImageOptions, StoredArray, UnknownFileError, open_arrays, read_input
 from nnweave_cli.files.faults import blaming
-from nnweave_cli.files.fitting import from_real
-from nnweave_cli.files.reading import LABEL_KEYS, choose_arrays, listed
-
-Shape: TypeAlias = tuple[int, ...]
+from nnweave_cli.files.matching import LABEL_KEYS, choose_arrays
+from nnweave_cli.files.reading import listed
+from nnweave_quantize.samples import Sample, check_shapes, is_batch
 
 MAX_NAMED = 3
-
-
-@dataclass(frozen=True)
-class Sample:
-    name: str
-    arrays: Sequence[Array]
-    """One for each input, perhaps still without a batch axis."""
-    resets: bool
-
-    def fitted(self, specs: Sequence[TensorSpec]) -> list[Array]:
-        return list(map(_fitted, self.arrays, specs))
-
-    def run(self, session: Session, *more: Array) -> list[Array]:
-        """The outputs in order. `more` are inputs that follow the model's own."""
-        if self.resets:
-            session.reset()
-        try:
-            return list(session.run(*self.fitted(session.inputs), *more).values())
-        except Error as error:
-            cause = str(error).removeprefix(f"{session.name}: ")
-            raise type(error)(f"{self.name}: {cause}") from error
 
 
 class Dataset:
@@ -67,11 +43,12 @@ class Dataset:
         self._source = Path(source) if isinstance(source, str | os.PathLike) else source
         if not isinstance(self._source, Path | Iterable):
             raise InputError(f"data must be a path or an iterable, not {type(source).__name__}")
-        self._images, self._continuous = images or ImageOptions(), continuous
+        self._images = images or ImageOptions()
+        self._continuous = continuous
         self.name = str(self._source) if isinstance(self._source, Path) else "the data"
         self._is_folder = isinstance(self._source, Path) and os.path.isdir(self._source)  # noqa: PTH112
         self.skipped = 0
-        """The files of a folder that were no samples, in the last pass."""
+        """How many files of a folder were no samples, in the last pass."""
         self.first_skipped: list[str] = []
         """The names of a few that were not hidden, which their owner may take for samples."""
 
@@ -80,7 +57,7 @@ class Dataset:
         return data if isinstance(data, Dataset) else Dataset(data)
 
     def files(self) -> Iterator[Path]:
-        """All that a path stands for, in order of name."""
+        """The file, or those of the folder in order of name. Nothing if the source is no path."""
         if isinstance(self._source, Path):
             yield from _files_in(self._source) if self._is_folder else [self._source]
 
@@ -100,7 +77,9 @@ class Dataset:
 
     def samples(self, specs: Sequence[TensorSpec], description: str = "") -> Iterator[Sample]:
         """With a `description`, a terminal shows a progress bar."""
-        self.skipped, self.first_skipped, given = 0, [], 0
+        self.skipped = 0
+        self.first_skipped = []
+        given = 0
         items, total = self._items(specs)
         for name, item in track(items, description, total):
             if self._is_folder and item.name.startswith("."):
@@ -115,11 +94,11 @@ class Dataset:
                 self.first_skipped = [*self.first_skipped, item.name][:MAX_NAMED]
                 continue
             shapes = [array.shape for array in arrays]
-            _check_shapes(shapes, specs, name)
+            check_shapes(shapes, specs, name)
             whole = [np.asarray(array) for array in arrays]
-            for part in zip(*whole, strict=True) if _is_batch(shapes, specs) else [whole]:
+            for part in zip(*whole, strict=True) if is_batch(shapes, specs) else [whole]:
                 given += 1
-                yield Sample(name, part, not self._continuous)
+                yield Sample(name, part, resets=not self._continuous)
         if not given:
             others = f", only {self.describe_skipped()}" if self.skipped else ""
             raise InputError(f"{self.name} holds no samples{others}")
@@ -140,24 +119,25 @@ class Dataset:
         """Each sample as it was given, with its name, and their number if that is known."""
         names = (f"{self.name}, sample {number}" for number in count())
         if (columns := self._columns()) is not None:
-            chosen = [
-                _with_shape(each, self.name) for each in choose_arrays(columns, specs, self.name)
-            ]
-            lengths = {column.shape[0] if column.shape else 0 for column in chosen}
-            if len(lengths) != 1:
-                shapes = ", ".join(str(list(column.shape)) for column in chosen)
-                raise InputError(
-                    f"{self.name}: the first axes must count samples, but are {shapes}"
-                )
+            chosen = self._input_columns(columns, specs)
             # Empty rows take no room, so a tiny file could declare any number of them.
-            if not (any(column.nbytes for column in chosen) and (total := lengths.pop())):
+            if not any(column.nbytes and column.shape for column in chosen):
                 return (), 0
-            _check_shapes([column.shape[1:] for column in chosen], specs, f"{self.name}, sample 0")
-            return zip(names, zip(*chosen, strict=True), strict=False), total
+            check_shapes([column.shape[1:] for column in chosen], specs, f"{self.name}, sample 0")
+            return zip(names, zip(*chosen, strict=True), strict=False), chosen[0].shape[0]
         if isinstance(self._source, Path):
             return ((str(path), path) for path in self.files()), sum(1 for _ in self.files())
         size = len(self._source) if isinstance(self._source, Sized) else None
         return zip(names, self._source, strict=False), size
+
+    def _input_columns(
+        self, columns: Mapping[str, Any], specs: Sequence[TensorSpec]
+    ) -> list[Array | StoredArray]:
+        chosen = [_with_shape(each, self.name) for each in choose_arrays(columns, specs, self.name)]
+        if len({column.shape[:1] for column in chosen}) != 1:
+            shapes = ", ".join(str(list(column.shape)) for column in chosen)
+            raise InputError(f"{self.name}: the first axes must count samples, but are {shapes}")
+        return chosen
 
     def _arrays(
         self, item: Any, specs: Sequence[TensorSpec], name: str
@@ -166,7 +146,7 @@ class Dataset:
             if is_minmax(item):
                 raise UnknownFileError(f"{item}: it is a minmax.bin, which holds no samples")
             path = Path(item)
-            item = open_arrays(path) or [read_input(path, s, self._images) for s in specs[:1]]
+            item = open_arrays(path) or [read_input(path, spec, self._images) for spec in specs[:1]]
         if isinstance(item, Mapping):
             item = tuple(choose_arrays(item, specs, name))
         is_several = isinstance(item, tuple) or (
@@ -186,6 +166,8 @@ class Dataset:
 
 
 class _Spool:
+    """The items of an iterator, kept in a temporary file to be read any number of times."""
+
     def __init__(self, items: Iterable[Any]) -> None:
         self._file = tempfile.TemporaryFile()  # noqa: SIM115 (closed by the finalizer)
         weakref.finalize(self, self._file.close)
@@ -228,33 +210,3 @@ def _with_shape(value: Any, name: str) -> Array | StoredArray:
         return value if isinstance(value, StoredArray) else np.asarray(value)
     except (ValueError, TypeError) as error:
         raise InputError(f"{name}: it is no array: {error}") from error
-
-
-def _is_batch(shapes: Sequence[Shape], specs: Sequence[TensorSpec]) -> bool:
-    """Whether each row is a sample, as the model takes one at a time."""
-    return len({shape[:1] for shape in shapes}) == 1 and all(
-        len(shape) == len(spec.shape) > 1 and spec.shape[0] == 1
-        for shape, spec in zip(shapes, specs, strict=True)
-    )
-
-
-def _check_shapes(shapes: Sequence[Shape], specs: Sequence[TensorSpec], name: str) -> None:
-    """A session would adapt the model to another size, which is not the model to be written."""
-    is_batch = _is_batch(shapes, specs)
-    for shape, spec in zip(shapes, specs, strict=True):
-        found = shape[1:] if is_batch else shape
-        wanted = spec.shape[1:] if len(spec.shape) == len(found) + 1 else spec.shape
-        fits = len(wanted) == len(found) and all(
-            isinstance(size, str) or size == given
-            for size, given in zip(wanted, found, strict=True)
-        )
-        if not (fits or spec.shape == ANY_RANK):
-            raise InputError(f"{name}: its shape is {list(shape)}, but the input is {spec}")
-
-
-def _fitted(array: Array, spec: TensorSpec) -> Array:
-    """With a batch axis, filled with copies if the model fixes it, and quantized if it must be."""
-    if array.ndim == len(spec.shape) - 1 and spec.shape != ANY_RANK:
-        batch = spec.shape[0]
-        array = np.broadcast_to(array, (batch if isinstance(batch, int) else 1, *array.shape))
-    return from_real(array, spec) if spec.quantization and array.dtype.kind == "f" else array

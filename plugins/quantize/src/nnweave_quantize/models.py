@@ -47,7 +47,8 @@ class Model:
         **options: Any,
     ) -> None:
         self.source = source if isinstance(source, ModelSource) else open_source(source)
-        self.runtime, self.options = runtime or nnweave.Runtime(), options
+        self.runtime = runtime or nnweave.Runtime()
+        self.options = options
         self._form: dict[str, Any] = {"shapes": shapes, "signature": signature}
 
     @staticmethod
@@ -77,8 +78,10 @@ class Model:
 
     def specialized(self, arrays: Sequence[Array]) -> tuple[ImportedGraph, dict[int, Array]]:
         """Simplified for these inputs' sizes, and for the values of those that decide its form."""
-        runtime, parsed, pinned = self.runtime, self.parsed, dict[int, Array]()
-        shapes, limits = [array.shape for array in arrays], runtime.config.limits
+        runtime, parsed = self.runtime, self.parsed
+        limits = runtime.config.limits
+        shapes = [array.shape for array in arrays]
+        pinned: dict[int, Array] = {}
         with naming(self.name):
             while True:
                 try:
@@ -91,7 +94,7 @@ class Model:
 
     @cached_property
     def in_float(self) -> ImportedGraph:
-        """Simplified and named, with quantized weights of float layers as floats. Keep it as is."""
+        """Simplified and named, with float weights in float layers. Shared, so copy it to edit."""
         imported, evaluate = self.imported(simplified=False), self.runtime.evaluate
         apply_rules(imported.graph, [_dequantize_weights], evaluate)
         simplify(imported.graph, evaluate)

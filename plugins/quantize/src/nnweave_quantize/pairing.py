@@ -1,12 +1,11 @@
 """Finds the tensors that mean the same in two graphs."""
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 from nnweave import ImportedGraph, ops
 from nnweave.errors import InputError
-from nnweave.ir import Value
-from nnweave_quantize.models import Model, activations
+from nnweave.ir import Graph, Value
+from nnweave_quantize.models import activations
 
 
 class Pair(NamedTuple):
@@ -15,54 +14,57 @@ class Pair(NamedTuple):
     is_output: bool = False
 
 
-def find_pairs(first: ImportedGraph, second: ImportedGraph, models: Sequence[Model]) -> list[Pair]:
-    """The inputs first, and then in the reference's order."""
-    counts = [(len(side.input_names), len(side.output_names)) for side in (first, second)]
-    if counts[0] != counts[1]:
-        (a, b), (c, d) = counts
+def find_pairs(
+    first: ImportedGraph, second: ImportedGraph, first_name: str, second_name: str
+) -> list[Pair]:
+    """The inputs first, and then in the reference's order. Inputs and outputs go by position."""
+    inputs, outputs = len(first.input_names), len(first.output_names)
+    if (inputs, outputs) != (len(second.input_names), len(second.output_names)):
         raise InputError(
-            f"{models[0].name} has {a} input(s) and {b} output(s), "
-            f"but {models[1].name} has {c} and {d}"
+            f"{first_name} has {inputs} input(s) and {outputs} output(s), "
+            f"but {second_name} has {len(second.input_names)} and {len(second.output_names)}"
         )
-    inputs, outputs = counts[0]
-    named = {label.name: value for value in activations(second.graph) for label in value.labels}
-    twins = {
-        value: twin
-        for value in activations(first.graph)
-        for label in reversed(value.labels)
-        if value.producer and (twin := named.get(label.name)) and _are_alike(value, twin)
-    }
-    # Where a clamp was merged into its layer, both names are on one tensor: it is the later one.
-    latest = {twin: value for value, twin in twins.items()}
-    ends = dict(zip(first.graph.outputs[:outputs], second.graph.outputs, strict=False))
-    twins = {value: _as_read(value, twin) for twin, value in latest.items()} | ends
     starts = zip(first.graph.inputs[:inputs], second.graph.inputs, strict=False)
-    return [
-        *(Pair(value, _as_read(value, twin)) for value, twin in starts),
-        *(
-            Pair(value, twins[value], value in ends)
-            for value in activations(first.graph)
-            if value in twins and value.producer and value.dtype.kind in "biuf"
-        ),
-    ]
+    ends = dict(zip(first.graph.outputs[:outputs], second.graph.outputs, strict=False))
+    twins = _twins_by_name(first.graph, second.graph) | ends
+    pairs = [Pair(value, _as_read(value, twin)) for value, twin in starts]
+    for value in activations(first.graph):
+        if value in twins and value.producer and value.dtype.kind in "biuf":
+            pairs.append(Pair(value, twins[value], is_output=value in ends))
+    return pairs
+
+
+def _twins_by_name(first: Graph, second: Graph) -> dict[Value, Value]:
+    """For each result in `first`, the tensor of `second` that has one of its names."""
+    named = {label.name: value for value in activations(second) for label in value.labels}
+    matches: dict[Value, Value] = {}
+    for value in activations(first):
+        namesakes = (named[label.name] for label in value.labels if label.name in named)
+        twin = next((each for each in namesakes if _are_alike(value, each)), None)
+        if twin and value.producer:
+            # Where `second` merged a clamp into its layer, two match one twin. The later one wins.
+            matches[twin] = value
+    return {value: _as_read(value, twin) for twin, value in matches.items()}
 
 
 def _as_read(value: Value, twin: Value) -> Value:
-    """A float tensor that only the other model goes on to quantize is judged once it has."""
-    return twin if value.quant or _rounded(value) else _rounded(twin) or twin
+    """If only the other model goes on to quantize a float tensor, compare what it then reads."""
+    if value.quant or _quantized_next(value):
+        return twin
+    return _quantized_next(twin) or twin
 
 
-def _rounded(value: Value) -> Value | None:
+def _quantized_next(value: Value) -> Value | None:
     user = None if value.quant else value.only_user
     return user.output if user and isinstance(user.op, ops.Quantize) else None
 
 
-def _are_alike(a: Value, b: Value) -> bool:
-    """Whether they have one shape, but for axes of size 1 and a free batch."""
-    one, other = (
-        [dim if isinstance(dim, int) else None for dim in value.shape[1:] if dim != 1]
-        for value in (a, b)
-    )
-    return len(one) == len(other) and all(
-        x == y or None in (x, y) for x, y in zip(one, other, strict=True)
+def _are_alike(first: Value, second: Value) -> bool:
+    """Whether they have one shape, but for the batch, free sizes and axes of size 1."""
+    ours = [size for size in first.shape[1:] if size != 1]
+    theirs = [size for size in second.shape[1:] if size != 1]
+    return len(ours) == len(theirs) and all(
+        a == b
+        for a, b in zip(ours, theirs, strict=True)
+        if isinstance(a, int) and isinstance(b, int)
     )

@@ -14,24 +14,13 @@ from nnweave.hints import unknown
 from nnweave.ir import Array, Builder, Node
 from nnweave_quantize.calibration import calibrate
 from nnweave_quantize.data import Dataset, is_minmax
-from nnweave_quantize.layers import (
-    CHOSEN,
-    Plan,
-    has_large_weights,
-    is_layer,
-    layer_output,
-    select_layers,
-)
+from nnweave_quantize.layers import has_large_weights, is_layer, layer_output, select_layers
 from nnweave_quantize.models import AnyModel, Model
+from nnweave_quantize.plan import CHOSEN, Plan
 from nnweave_quantize.recording import read_minmax
 from nnweave_quantize.schemes import SCHEMES, Scheme, SchemeName, is_symmetric, steps_of
 from nnweave_quantize.search import Judge, Metric, fewest_float_layers
-from nnweave_quantize.statistics import (
-    DEFAULT_PERCENTILE,
-    Method,
-    Statistics,
-    check_method,
-)
+from nnweave_quantize.statistics import DEFAULT_PERCENTILE, Method, Range, Statistics, check_method
 from nnweave_quantize.transform import FullQuantizer, WeightQuantizer
 
 
@@ -42,15 +31,16 @@ class Quantized:
     model: Model = field(repr=False)
     imported: ImportedGraph = field(repr=False)
     samples: int
-    """How many it was calibrated on."""
+    """How many samples it was calibrated on."""
     integer_layers: int
     float_layers: Mapping[str, str]
     """Why each stays in float, by the name of its result."""
     drop: float | None
-    """What is left of it, if `max_drop` was given."""
+    """The loss against the float model, in points of the metric, if `max_drop` was given."""
     accuracy: float | None
     """The float model's, in percent, if the drop was measured against labels."""
     data_files: Sequence[Path] = field(repr=False)
+    """The files that it was made from, which `save` must not write over."""
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """As .tflite or .circle."""
@@ -85,48 +75,59 @@ def quantize(
     """
     _check_options(scheme, metric, max_drop, integer_io)
     check_method(method, percentile)
-    model, chosen = Model.of(model), SCHEMES[scheme]
+    model = Model.of(model)
     graph = model.in_float.graph
     kept = {*select_layers(graph, [keep_float] if isinstance(keep_float, str) else keep_float)}
-    if data is None and chosen.activations:
+    if data is None and SCHEMES[scheme].activations:
         raise ConfigError(f'the scheme "{scheme}" needs data to calibrate on')
-    files = [*_files_of(data), *_files_of(validation)]
+    data_files = [*_files_of(data), *_files_of(validation)]
     if data is not None and not isinstance(data, Statistics):
         data = read_minmax(model, data) if is_minmax(data) else Dataset.of(data)
     if max_drop is not None:
-        if validation is None and not isinstance(data, Dataset):
-            raise ConfigError("measuring a drop needs samples: give validation data")
-        validation = Dataset.of(data if validation is None else validation)
-        validation.keep()
+        validation = _validation_set(validation, data)
     elif validation is not None or labels is not None:
         raise ConfigError("validation data and labels serve only to limit the drop: give max_drop")
+
     statistics = calibrate(model, data) if isinstance(data, Dataset) else data
-    recipe = _Recipe(model, chosen, integer_io)
+    recipe = _Recipe(model, SCHEMES[scheme], integer_io)
     if statistics:
         recipe.use(statistics, method, percentile, bias_correction)
-    if not (layers := recipe.layers(kept)[0]):
+    layers, reasons = recipe.layers(kept)
+    if not layers:
         cause = "; it is already quantized" if any(v.quant for v in graph.values()) else ""
         raise UnsupportedError(
             f"{model.name}: it has no float layer to quantize as {scheme}{cause}"
         )
+
     drop = accuracy = None
     if max_drop is not None:
         with model.start(model.in_float) as reference:
             truth = validation.labels() if labels is None else np.array(list(labels))
             judge = Judge(model, reference, validation, metric, truth)
-            more, drop = fewest_float_layers(
+            needed, drop = fewest_float_layers(
                 layers, lambda others: recipe.build({*kept, *others}), judge, max_drop
             )
-        if drop > max_drop:
-            raise ConfigError(
-                f"with every layer in float the drop is still {drop:.3g} points, not at most "
-                f"{max_drop:g}; allow more, or leave the inputs and outputs in float too"
-            )
-        kept, accuracy = kept | more, judge.accuracy
-    layers, reasons = recipe.layers(kept)
-    named = {layer_output(node).name: reason for node, reason in reasons.items()}
-    samples = statistics.samples if statistics else 0
-    return Quantized(model, recipe.build(kept), samples, len(layers), named, drop, accuracy, files)
+        accuracy = judge.accuracy
+        kept |= needed
+        layers, reasons = recipe.layers(kept)
+    return Quantized(
+        model,
+        recipe.build(kept),
+        samples=statistics.samples if statistics else 0,
+        integer_layers=len(layers),
+        float_layers={layer_output(node).name: reason for node, reason in reasons.items()},
+        drop=drop,
+        accuracy=accuracy,
+        data_files=data_files,
+    )
+
+
+def _validation_set(validation: Any, data: Dataset | Statistics | None) -> Dataset:
+    if validation is None and not isinstance(data, Dataset):
+        raise ConfigError("measuring a drop needs samples: give validation data")
+    dataset = Dataset.of(data if validation is None else validation)
+    dataset.keep()
+    return dataset
 
 
 def _files_of(data: Any) -> Iterable[Path]:
@@ -151,7 +152,7 @@ class _Recipe:
     model: Model
     scheme: Scheme
     integer_io: bool
-    ranges: dict[str, tuple[float, float]] = field(default_factory=dict)
+    ranges: dict[str, Range] = field(default_factory=dict)
     means: dict[str, Array] = field(default_factory=dict)
 
     def use(
@@ -184,11 +185,14 @@ class _Recipe:
         return [node for node in nodes if node in plan.integer and is_layer(node)], plan.reasons
 
     def build(self, kept: Collection[Node]) -> ImportedGraph:
-        common = Builder(self.model.runtime.evaluate), self.scheme, self.means
+        b, imported = Builder(self.model.runtime.evaluate), self.model.in_float
         if self.scheme.activations:
-            quantizer = FullQuantizer(*common, self._plan(kept), self.integer_io)
-            return quantizer.rebuild(self.model.in_float)
-        return WeightQuantizer(*common, {*self.layers(kept)[0]}).rebuild(self.model.in_float)
+            plan = self._plan(kept)
+            return FullQuantizer(b, self.scheme, self.means, plan, self.integer_io).rebuild(
+                imported
+            )
+        layers, _ = self.layers(kept)
+        return WeightQuantizer(b, self.scheme, self.means, set(layers)).rebuild(imported)
 
     def _plan(self, kept: Collection[Node]) -> Plan:
         assert self.scheme.activations

@@ -4,7 +4,7 @@ import os
 import tempfile
 from collections import defaultdict
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,16 +15,22 @@ from nnweave_builtin.observers.minmax import MinMaxRecorder, recorded_tensors
 from nnweave_builtin.observers.minmax_file import MinMaxFile, MinMaxRun
 from nnweave_quantize.calibration import checked_samples
 from nnweave_quantize.data import Dataset, is_minmax
+from nnweave_quantize.extremes import RunExtremes
 from nnweave_quantize.models import AnyModel, Model, activations
-from nnweave_quantize.statistics import RunExtremes, Statistics
+from nnweave_quantize.statistics import Statistics
 
-_Place: TypeAlias = tuple[bool, int]
-"""Whether a record is of an input, and the index of that input or of its operator."""
+
+class _Place(NamedTuple):
+    """What a record is of: an input by its position, or an operator by its index."""
+
+    is_input: bool
+    number: int
 
 
 def record_minmax(model: AnyModel, data: Any, path: str | os.PathLike[str]) -> MinMaxRecorder:
     """Run the file as it is and add its runs to a minmax.bin: all of them, or none if one fails."""
-    model, data, target = Model.of(model), Dataset.of(data), MinMaxFile(path)
+    model, data = Model.of(model), Dataset.of(data)
+    target = MinMaxFile(path)
     model.check_target(path, () if is_minmax(path) else data.files())
     if target.path.exists():
         target.append(())  # so that a foreign file is refused before the work
@@ -49,16 +55,16 @@ def read_minmax(model: AnyModel, path: str | os.PathLike[str]) -> Statistics:
     rows_by_name: defaultdict[str, set[int]] = defaultdict(set)
     for site, _ in recorded_tensors(model.imported(simplified=False).graph):
         if site.subgraph == 0:
-            row = row_of.setdefault((site.is_input, site.number), len(row_of))
+            row = row_of.setdefault(_Place(site.is_input, site.number), len(row_of))
             rows_by_name[site.name].add(row)
-    sources = {
-        value.name: min(rows)
-        for value in activations(model.in_float.graph)
-        for label in value.labels
-        if len(rows := rows_by_name[label.name]) == 1
-    }
+    sources: dict[str, int] = {}  # the row of each tensor that is left after simplification
+    for value in activations(model.in_float.graph):
+        for label in value.labels:
+            if len(rows := rows_by_name[label.name]) == 1:
+                (sources[value.name],) = rows
     statistics = Statistics(list(sources), RunExtremes(len(sources)))
-    chosen, unseen = np.array(list(sources.values()), int), set(row_of)
+    chosen = np.array(list(sources.values()), int)
+    unseen = set(row_of)
     for run in MinMaxFile(path):
         places, records = _of_main_graph(run)
         if strays := {*places} - row_of.keys():
@@ -78,19 +84,22 @@ def read_minmax(model: AnyModel, path: str | os.PathLike[str]) -> Statistics:
 def _of_main_graph(run: MinMaxRun) -> tuple[list[_Place], Array]:
     """The records that are not of a subgraph, and the place of each."""
     operators, inputs = (records[records["subgraph"] == 0] for records in run)
-    places = [(False, index) for index in operators["index"].tolist()]
-    places += [(True, index) for index in inputs["index"].tolist()]
+    places = [_Place(False, index) for index in operators["index"].tolist()]
+    places += [_Place(True, index) for index in inputs["index"].tolist()]
     return places, np.concatenate([operators, inputs])
 
 
+def _operator_places(file: MinMaxFile) -> set[_Place]:
+    places: set[_Place] = set()
+    for run in file:
+        places.update(_of_main_graph(run)[0])
+    return {place for place in places if not place.is_input}
+
+
 def _check_same_model(target: MinMaxFile, draft: MinMaxFile, model: Model) -> None:
-    theirs, ours = (
-        {number for run in file for is_input, number in _of_main_graph(run)[0] if not is_input}
-        for file in (target, draft)
-    )
+    theirs, ours = _operator_places(target), _operator_places(draft)
     if theirs and theirs != ours:
-        place = False, min(theirs ^ ours)
-        raise _other_model(target.path, model, place, "a record on only one side")
+        raise _other_model(target.path, model, min(theirs ^ ours), "a record on only one side")
 
 
 def _other_model(

@@ -10,7 +10,7 @@ from typing import Literal, TypeAlias, TypeVar
 import numpy as np
 
 from nnweave import ImportedGraph, Session
-from nnweave.errors import InputError
+from nnweave.errors import ConfigError, InputError
 from nnweave.ir import Array
 from nnweave_cli.console import track
 from nnweave_quantize.data import Dataset
@@ -38,10 +38,11 @@ class Judge:
     def drop(self, candidate: ImportedGraph) -> float:
         """In points of top-1 accuracy or agreement, or in percent of the outputs' magnitude."""
         if self.metric == "error":
-            return self.error(candidate, None)
-        right, lost, samples = 0.0, 0.0, 0
-        for expected, found in self._outputs(candidate, None):
-            before, after = (_classes(outputs[0]) for outputs in (expected, found))
+            return self.error(candidate, limit=None)
+        right = lost = 0.0
+        samples = 0
+        for expected, found in self._outputs(candidate, limit=None):
+            before, after = _classes(expected[0]), _classes(found[0])
             truth = before if self.labels is None else self._label(samples, expected[0])
             right += float(np.mean(before == truth))
             lost += float(np.mean(before == truth) - np.mean(after == truth))
@@ -54,14 +55,15 @@ class Judge:
 
     def error(self, candidate: ImportedGraph, limit: int | None = RANKING_SAMPLES) -> float:
         """The root mean square error of the worst output, in percent of the output's own."""
-        sums = np.zeros((len(self.reference.outputs), 2))
+        noise, signal = np.zeros((2, len(self.reference.outputs)))
         for expected, found in self._outputs(candidate, limit):
-            for row, want, have in zip(sums, expected, found, strict=True):
+            for output, (want, have) in enumerate(zip(expected, found, strict=True)):
                 if want.shape != have.shape:
                     return math.inf
                 want, have = want.astype(float), have.astype(float)
-                row += np.sum((have - want) ** 2), np.sum(want**2)
-        worst = np.max(sums[:, 0] / np.maximum(sums[:, 1], np.finfo(float).tiny))
+                noise[output] += np.sum((have - want) ** 2)
+                signal[output] += np.sum(want**2)
+        worst = np.max(noise / np.maximum(signal, np.finfo(float).tiny))
         return math.inf if np.isnan(worst) else 100 * math.sqrt(worst)
 
     def _outputs(
@@ -76,7 +78,8 @@ class Judge:
         assert self.labels is not None
         if number >= len(self.labels):
             raise InputError(f"there are only {len(self.labels)} labels, but more samples")
-        label, (*places, classes) = np.squeeze(self.labels[number]), scores.shape
+        label = np.squeeze(self.labels[number])
+        *places, classes = scores.shape
         is_whole = label.dtype.kind in "iuf" and np.array_equal(label, np.trunc(label))
         fits = is_whole and label.size in (1, math.prod(places))
         if not (fits and label.min() >= 0 and label.max() < classes):
@@ -118,15 +121,19 @@ def fewest_float_layers(
             layer: judge.error(build({*layers} - {layer}))
             for layer in track(layers, "Ranking layers")
         }
-        for layer in track(
-            sorted(layers, key=lambda layer: -harm[layer]), "Trying layers in float"
-        ):
+        worst_first = sorted(layers, key=lambda layer: -harm[layer])
+        for layer in track(worst_first, "Trying layers in float"):
             kept.append(layer)
             if suffices(kept):
                 break
-        before = None
-        while len(kept) != before:
-            before = len(kept)
+        else:
+            raise ConfigError(
+                f"with every layer in float the drop is still {drop(frozenset(kept)):.3g} points, "
+                f"not at most {max_drop:g}; allow more, or leave the inputs and outputs in float"
+            )
+        count_before = None
+        while len(kept) != count_before:
+            count_before = len(kept)
             for layer in track(kept[::-1], "Sparing layers"):
                 if suffices({*kept} - {layer}):
                     kept.remove(layer)

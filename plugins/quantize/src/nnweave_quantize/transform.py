@@ -15,7 +15,8 @@ from nnweave.ir import Array, Builder, Node, Value
 from nnweave.ir.types import int8
 from nnweave.ops.linear import accumulator_dtype
 from nnweave.passes import simplify
-from nnweave_quantize.layers import Plan, is_real
+from nnweave_quantize.layers import is_real
+from nnweave_quantize.plan import Plan
 from nnweave_quantize.schemes import Scheme, stored, stored_weights
 
 MAX_BIAS_STEPS = {1: 2.0**29, 2: 2.0**44}
@@ -27,7 +28,10 @@ LEAST_WEIGHT_SCALE = 1e-12
 
 @dataclass
 class _Rebuilder:
-    """Copies one graph. `means` has the mean of each input channel, where biases are corrected."""
+    """Copies one graph; subclasses override how an input, a node or an output is copied.
+
+    `means` has the mean of each input channel of the layers whose biases are to be corrected.
+    """
 
     b: Builder
     scheme: Scheme
@@ -35,15 +39,20 @@ class _Rebuilder:
     _copies: dict[Value, Value] = field(default_factory=dict, init=False)
 
     def rebuild(self, imported: ImportedGraph) -> ImportedGraph:
-        old, b, new = imported.graph, self.b, self.b.graph
-        new.states, new.guards = list(old.states), dict(old.guards)
-        for position, value in enumerate(old.inputs):
-            self._copies[value] = self.input(value, position < len(imported.input_names))
+        old, new = imported.graph, self.b.graph
+        new.states = list(old.states)
+        new.guards = dict(old.guards)
+        # The model's own inputs and outputs come first, and those of its states follow.
+        input_count, output_count = len(imported.input_names), len(imported.output_names)
+        for value in old.inputs[:input_count]:
+            self._copies[value] = self.input(value)
+        for state in old.inputs[input_count:]:
+            self._copies[state] = self.b.input(state.type, state.name)
         for node in old.nodes:
-            with b.source(*node.origins):
+            with self.b.source(*node.origins):
                 self._copies.update(zip(node.outputs, self.node(node), strict=True))
-        named = len(imported.output_names)
-        new.set_outputs(self.output(value, n < named) for n, value in enumerate(old.outputs))
+        outputs, states = old.outputs[:output_count], old.outputs[output_count:]
+        new.set_outputs([*map(self.output, outputs), *map(self.find, states)])
         new.prune()
         return replace(imported, graph=new)
 
@@ -52,10 +61,10 @@ class _Rebuilder:
             self._copies[value] = Value(value.type, value.data, labels=list(value.labels))
         return self._copies[value]
 
-    def input(self, value: Value, is_named: bool) -> Value:
+    def input(self, value: Value) -> Value:
         return self.b.input(value.type, value.name)
 
-    def output(self, value: Value, is_named: bool) -> Value:
+    def output(self, value: Value) -> Value:
         return self.find(value)
 
     def node(self, node: Node) -> list[Value]:
@@ -119,16 +128,16 @@ class FullQuantizer(_Rebuilder):
         simplify(rebuilt.graph, self.b.evaluate)
         return rebuilt
 
-    def input(self, value: Value, is_named: bool) -> Value:
-        if not (is_named and self.integer_io and is_real(value)):
-            return super().input(value, is_named)
+    def input(self, value: Value) -> Value:
+        if not (self.integer_io and is_real(value)):
+            return super().input(value)
         self._check_edge(value)
         quantize = self._quantizer(value)
         type_ = replace(value.type, dtype=quantize.dtype, quant=quantize.quant)
         return self.b.add(ops.Dequantize(), self.b.input(type_, value.name))
 
-    def output(self, value: Value, is_named: bool) -> Value:
-        if not (is_named and self.integer_io and is_real(value)):
+    def output(self, value: Value) -> Value:
+        if not (self.integer_io and is_real(value)):
             return self.find(value)
         self._check_edge(value)
         return self._stored(value)
@@ -147,15 +156,14 @@ class FullQuantizer(_Rebuilder):
         return [b.add(ops.Dequantize(), result)]
 
     def _check_edge(self, value: Value) -> None:
-        if self.plan.is_tiny(value):
-            raise UnsupportedError(f"{value} is too small to be an integer input or output")
+        if objection := self.plan.objection(value):
+            raise UnsupportedError(
+                f"{value} cannot be an integer input or output, as it {objection}; "
+                "leave the inputs and outputs in float"
+            )
 
     def _quantizer(self, value: Value) -> ops.Quantize:
-        if (quant := self.plan.quantization(value)) is None:
-            raise UnsupportedError(
-                f"{value} cannot be an integer: it has no finite, measured range"
-            )
-        return ops.Quantize(self.plan.dtype, quant)
+        return ops.Quantize(self.plan.dtype, self.plan.quantization(value))
 
     def _stored(self, value: Value) -> Value:
         quantize = self._quantizer(value)
@@ -173,7 +181,7 @@ class FullQuantizer(_Rebuilder):
         """
         x, bias = self._stored(node.inputs[0]), node.inputs[2].data
         assert x.quant and bias is not None
-        quant = self._quantizer(node.output).quant
+        quant = self.plan.quantization(node.output)
         fitting = np.abs(bias, dtype=float) / MAX_BIAS_STEPS[x.dtype.itemsize]
         least_scales = np.maximum(fitting, MIN_RESCALE * quant.scale) / x.quant.scale
         weights, offsets = self.weights_and_bias(node, least_scales)

@@ -19,7 +19,8 @@ from nnweave_cli.options import (
     seconds_option,
 )
 
-MIN_RUNS, WARM_UP_SHARE = 5, 0.1
+MIN_RUNS = 5
+WARM_UP_SHARE = 0.1
 
 
 @click.command("bench")
@@ -38,13 +39,15 @@ def command(
     as_json: bool,
 ) -> None:
     """Time MODEL from NumPy arrays in to NumPy arrays out, on FILEs or on made-up inputs."""
+    if runs:
+        seconds = 0
     start = perf_counter()
     session = model.load()
     load = perf_counter() - start
     with session, inputs_for(session.inputs, files, images) as arrays:
         (first,) = _times(session, arrays, runs=1)
-        _times(session, arrays, runs=1, seconds=0 if runs else seconds * WARM_UP_SHARE)
-        times = _times(session, arrays, runs or MIN_RUNS, 0 if runs else seconds)
+        _times(session, arrays, runs=1, seconds=seconds * WARM_UP_SHARE)
+        times = _times(session, arrays, runs or MIN_RUNS, seconds)
         shapes = {spec.name: a.shape for spec, a in zip(session.inputs, arrays, strict=True)}
     best, median, p90, p99 = np.percentile(times, [0, 50, 90, 99])
     if as_json:

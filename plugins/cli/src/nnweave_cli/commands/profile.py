@@ -95,26 +95,20 @@ def _shortened(name: str) -> str:
 def _print(session: nnweave.Session, profile: Profile) -> None:
     counters = counter_columns(session, profile.rows)
     numeric = ["time", "share", "GFLOP/s", "bytes", *counters.values()]
-    wide = line_width() >= WIDTH_FOR_KERNELS
+    shows_kernels = line_width() >= WIDTH_FOR_KERNELS
     table = []
     for row in profile.rows:
         numbers, kinds, name = identify(row)
         repeats = f" ×{figure(row.calls)}" if round(row.calls, 2) != 1 else ""
-        table.append(
-            [
-                numbers,
-                kinds + repeats,
-                _shortened(name),
-                row.backend,
-                *["" if row.is_transfer else _shortened(row.name)] * wide,
-                duration(row.time_ns / 1e9),
-                f"{row.share:.1%}",
-                figure(row.gflops or None),
-                size(row.bytes),
-                *(figure(row.counters.get(counter)) for counter in counters),
-            ]
-        )
-    print_table(["#", "operator", "name", "backend", *["kernel"] * wide, *numeric], table, numeric)
+        cells = [numbers, kinds + repeats, _shortened(name), row.backend]
+        if shows_kernels:
+            cells.append("" if row.is_transfer else _shortened(row.name))
+        cells += [duration(row.time_ns / 1e9), f"{row.share:.1%}"]
+        cells += [figure(row.gflops or None), size(row.bytes)]
+        cells += [figure(row.counters.get(counter)) for counter in counters]
+        table.append(cells)
+    textual = ["#", "operator", "name", "backend"] + (["kernel"] if shows_kernels else [])
+    print_table(textual + numeric, table, numeric)
     click.echo(f"\n{profile.summary()}")
     for lane in profile.device_lanes():
         busy = duration(lane.busy_ns / 1e9)

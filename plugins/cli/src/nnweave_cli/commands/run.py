@@ -55,7 +55,8 @@ def command(
         with inputs_for(session.inputs, files, images) as arrays:
             results = session.run(*arrays)
     summaries = list(summarize(session.outputs, results, top, labels))
-    if labels and top and not any("label" in e for s in summaries for e in s.get("top", ())):
+    classes = [entry for summary in summaries for entry in summary.get("top", ())]
+    if labels and top and not any("label" in entry for entry in classes):
         shapes = ", ".join(str(summary["shape"]) for summary in summaries)
         raise InputError(
             f"{labels_file}: it names {len(labels)} classes, but the outputs are {shapes}"

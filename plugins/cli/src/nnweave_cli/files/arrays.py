@@ -19,18 +19,19 @@ from nnweave_cli.files.faults import UnknownFileError, blaming, head_of
 
 ZIP_SIGNATURES = b"PK\x03\x04", b"PK\x05\x06"
 MAX_HEADER_BYTES = 16 << 10
-"""Above the longest that NumPy accepts, which it finds out only by reading it."""
+"""More than NumPy accepts. Left to itself, it reads a header of any length before refusing it."""
 
 
 class StoredArray:
     """An array in a file, of which only the header has been read. Iterating gives its rows."""
 
     def __init__(self, name: str, opener: Callable[[], IO[bytes]], file_bytes: int) -> None:
-        self.name, self._opener = name, opener
+        self.name = name
+        self._opener = opener
         with blaming(name), opener() as file:
             header = io.BytesIO(file.read(MAX_HEADER_BYTES))
-            is_first = npy.read_magic(header) == (1, 0)
-            read = npy.read_array_header_1_0 if is_first else npy.read_array_header_2_0
+            is_version_1 = npy.read_magic(header) == (1, 0)
+            read = npy.read_array_header_1_0 if is_version_1 else npy.read_array_header_2_0
             self.shape, self._is_fortran, self._dtype = read(header)
             self._start = header.tell()
             if self._dtype.hasobject:
@@ -54,7 +55,7 @@ class StoredArray:
         return self._pieces(self.shape[0], self.shape[1:])
 
     def _pieces(self, count: int, shape: tuple[int, ...]) -> Iterator[Array]:
-        """In the machine's byte order and in C order."""
+        """The contents as `count` arrays of `shape`, in C order and the machine's byte order."""
         size = math.prod(shape) * self._dtype.itemsize
         with blaming(self.name), self._opener() as file:
             _check_bytes(size, f"{self._dtype}{list(shape)}")

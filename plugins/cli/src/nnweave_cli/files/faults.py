@@ -13,6 +13,7 @@ class UnknownFileError(InputError):
 
 @contextmanager
 def blaming(name: object) -> Iterator[None]:
+    """Any exception in the block becomes an `nnweave.Error` that starts with `name`."""
     try:
         yield
     except Error as error:

@@ -126,8 +126,11 @@ def _from_inks(image: Image.Image) -> Image.Image:
         return image
     from PIL import ImageCms
 
+    inks = ImageCms.ImageCmsProfile(io.BytesIO(profile))
+    if inks.profile.xcolor_space != "CMYK":  # left over from before the picture was converted
+        return image
     screen = ImageCms.createProfile("sRGB")
-    return ImageCms.profileToProfile(image, io.BytesIO(profile), screen, outputMode="RGB") or image
+    return ImageCms.profileToProfile(image, inks, screen, outputMode="RGB") or image
 
 
 def _eight_bit(image: Image.Image) -> Image.Image:

@@ -6,10 +6,12 @@ import math
 from collections.abc import Iterable, Sequence
 from importlib.resources import files
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 from xml.etree.ElementTree import Element, tostring
 
 from nnweave.files import write_atomically
+
+HUGE = 1e300
 
 
 def tag(name: str, /, *children: Element | str, **attributes: object) -> Element:
@@ -37,19 +39,21 @@ class Figure(NamedTuple):
     bar: float | None = None
 
 
-def cell(content: Element | Figure | str) -> Element:
+Cell: TypeAlias = Element | Figure | str
+
+
+def cell(content: Cell) -> Element:
     if isinstance(content, Element):
         return tag("td", content)
     if isinstance(content, str):
         return tag("td", content, title=content or None)
-    value = math.inf if math.isnan(content.value) else content.value
+    # The page's script sorts by subtracting, so it needs finite numbers. NaN goes last.
+    value = HUGE if math.isnan(content.value) else max(-HUGE, min(content.value, HUGE))
     bar = None if content.bar is None else f"--bar:{100 * content.bar:.1f}%"
-    return tag(
-        "td", content.text, class_="figure", data_value=max(-1e300, min(value, 1e300)), style=bar
-    )
+    return tag("td", content.text, class_="figure", data_value=value, style=bar)
 
 
-def table(header: Sequence[str], rows: Iterable[Sequence[Element | Figure | str]]) -> Element:
+def table(header: Sequence[str], rows: Iterable[Sequence[Cell]]) -> Element:
     """Sorts by a column when its title is clicked."""
     listed = list(rows)
     first = listed[0] if listed else header
@@ -64,7 +68,8 @@ def table(header: Sequence[str], rows: Iterable[Sequence[Element | Figure | str]
 
 class Page:
     def __init__(self, title: str, summary: str) -> None:
-        self._title, self._summary = title, summary
+        self._title = title
+        self._summary = summary
         self._sections: list[tuple[str, Element]] = []
 
     def add(self, title: str, description: str, *content: Element, first: bool = False) -> None:

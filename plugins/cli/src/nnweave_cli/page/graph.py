@@ -1,6 +1,7 @@
 """The graph, drawn with one operator a row and its edges on rails, so that it grows only down."""
 
 import heapq
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from xml.etree.ElementTree import Element
@@ -9,11 +10,14 @@ from nnweave.ir import Origin
 from nnweave.placement.explanation import OperatorPlacement
 from nnweave_builtin.observers import ProfileRow
 from nnweave_cli.console import duration
-from nnweave_cli.page.document import Figure, cell, tag
+from nnweave_cli.page.document import Cell, Figure, cell, tag
 from nnweave_cli.profiling import in_file_order, number
 
 ROW = 24  # as page.css has it
-RAIL, MAX_WIDTH, MARGIN = 16, 280, 14
+RAIL_WIDTH = 16
+MAX_WIDTH = 280
+MARGIN = 14
+TITLES = "#", "operator", "backend", "time", "name", "declined"
 
 
 def graph_view(
@@ -21,47 +25,53 @@ def graph_view(
 ) -> Element:
     placed = {operator.origin: operator for operator in operators}
     inputs = _computed_inputs(placed)
-    rails = dict(_rails(inputs))
     times, leaders = _times(rows)
-    slowest, whole = max(times.values(), default=0) or 1, sum(row.time_ns for row in rows) or 1
-    step = min(RAIL, MAX_WIDTH / (max(rails.values(), default=0) + 1))
-    points = {o: (MARGIN + step * rails[o], ROW * (row + 0.5)) for row, o in enumerate(inputs)}
+    slowest = max(times.values(), default=0) or 1
+    whole = sum(row.time_ns for row in rows) or 1
 
-    edges, dots, lines = [], [], []
-    for origin, (x, y) in points.items():
-        operator, weight = placed[origin], times.get(origin, 0) / slowest
+    dots, lines = {}, []
+    for origin in inputs:
+        operator = placed[origin]
+        weight = times.get(origin, 0) / slowest
         colour = colours[operator.backends[0]]
-        for start_x, start_y in map(points.__getitem__, inputs[origin]):
-            bend = f"c0 {ROW / 2:g} {x - start_x:g} {ROW / 2:g} {x - start_x:g} {ROW}"
-            edges.append(f"M{start_x:g} {start_y:g}V{y - ROW:g}{bend}")
-        dots.append(tag("circle", cx=x, cy=f"{y:g}", r=3 + 7 * weight**0.5, fill=colour))
+        dots[origin] = {"r": 3 + 7 * math.sqrt(weight), "fill": colour}
+        text = ""
         if origin in times:
             text = f"{duration(times[origin] / 1e9)} · {times[origin] / whole:.1%}"
-        else:
-            text = f"fused with {number(leaders[origin])}" if origin in leaders else ""
-        reasons = "; ".join(f"{name}: {why}" for name, why in operator.declined.items())
-        backends = tag(
-            "span", ", ".join(operator.backends), class_="chip", style=f"--colour:{colour}"
-        )
-        cells: tuple[Element | Figure | str, ...] = (
-            number(origin),
-            origin.kind,
-            backends,
-            Figure(weight, text, weight),
-            origin.name,
-            reasons,
-        )
-        lines.append(tag("tr", *map(cell, cells), id=anchor(origin)))
+        elif origin in leaders:
+            text = f"fused with {number(leaders[origin])}"
+        lines.append(_line(operator, colour, Figure(weight, text, bar=weight)))
+    header = tag("tr", *(tag("th", title) for title in TITLES))
+    listing = tag("table", tag("thead", header), tag("tbody", *lines))
+    return tag("div", _drawing(inputs, dots), listing, class_="scroll graph")
 
-    width = 2 * MARGIN + step * max(rails.values(), default=0)
-    drawing = tag(
-        "svg", tag("path", d="".join(edges)), *dots, width=width, height=ROW * len(points)
-    )
-    titles = (
-        tag("th", title) for title in ("#", "operator", "backend", "time", "name", "declined")
-    )
-    listing = tag("table", tag("thead", tag("tr", *titles)), tag("tbody", *lines))
-    return tag("div", drawing, listing, class_="scroll graph")
+
+def _line(operator: OperatorPlacement, colour: str, time: Figure) -> Element:
+    origin = operator.origin
+    backends = tag("span", ", ".join(operator.backends), class_="chip", style=f"--colour:{colour}")
+    reasons = "; ".join(f"{name}: {why}" for name, why in operator.declined.items())
+    cells: list[Cell] = [number(origin), origin.kind, backends, time, origin.name, reasons]
+    return tag("tr", *map(cell, cells), id=anchor(origin))
+
+
+def _drawing(
+    inputs: Mapping[Origin, Sequence[Origin]], dots: Mapping[Origin, Mapping[str, object]]
+) -> Element:
+    """A dot for each operator, with the attributes in `dots`, and the edges between them."""
+    rails = dict(_rails(inputs))
+    last_rail = max(rails.values(), default=0)
+    step = min(RAIL_WIDTH, MAX_WIDTH / (last_rail + 1))
+    points: dict[Origin, tuple[float, float]] = {}
+    edges, circles = [], []
+    for row, (origin, sources) in enumerate(inputs.items()):
+        x, y = points[origin] = MARGIN + step * rails[origin], ROW * (row + 0.5)
+        for source in sources:
+            start_x, start_y = points[source]
+            bend = f"c0 {ROW / 2:g} {x - start_x:g} {ROW / 2:g} {x - start_x:g} {ROW}"
+            edges.append(f"M{start_x:g} {start_y:g}V{y - ROW:g}{bend}")
+        circles.append(tag("circle", cx=x, cy=f"{y:g}", **dots[origin]))
+    width, height = 2 * MARGIN + step * last_rail, ROW * len(inputs)
+    return tag("svg", tag("path", d="".join(edges)), *circles, width=width, height=height)
 
 
 def anchor(origin: Origin) -> str:

@@ -12,7 +12,7 @@ from nnweave.placement.explanation import OperatorPlacement
 from nnweave_builtin.observers import ProfileRow
 from nnweave_cli.console import duration, size
 from nnweave_cli.page import charts
-from nnweave_cli.page.document import Figure, Page, table, tag
+from nnweave_cli.page.document import Cell, Figure, Page, table, tag
 from nnweave_cli.page.graph import anchor, graph_view
 from nnweave_cli.profiling import Profile, counter_columns, figure, identify, number
 
@@ -64,7 +64,7 @@ def _fallbacks(operators: Sequence[OperatorPlacement]) -> Element:
     for operator in operators:
         for refusal in operator.declined.items():
             groups[refusal].append(operator.origin)
-    rows: list[list[Element | Figure | str]] = []
+    rows: list[list[Cell]] = []
     for (backend, reason), origins in sorted(groups.items(), key=lambda item: -len(item[1])):
         links = [tag("a", number(o), href=f"#{anchor(o)}") for o in origins[:MAX_LINKS]]
         listed = tag("span", *links, "…" * (len(origins) > MAX_LINKS), class_="links")

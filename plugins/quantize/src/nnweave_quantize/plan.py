@@ -1,0 +1,196 @@
+"""Decides which nodes of a float graph become integer, and the quantization of each tensor."""
+
+import math
+from collections.abc import Collection, Mapping
+
+from nnweave import ops
+from nnweave.ir import DType, Graph, Node, Quantization, Value
+from nnweave_quantize.layers import (
+    COMPUTING,
+    KEEPING_SCALE,
+    MAX_MAGNITUDE,
+    is_bounded,
+    is_layer,
+    is_real,
+    layer_output,
+)
+from nnweave_quantize.schemes import LEAST_SCALES, covering, steps_of
+from nnweave_quantize.statistics import Range
+from nnweave_tflite.write.elementwise import FIXED_OUTPUTS
+
+MIN_STEPS = 64
+"""Scales have a floor. A tensor that would span fewer steps of it stays in float, unless all 0."""
+MIN_SHARED_STEPS = 8
+"""The parts of a Concat share one scale. It stays in float if one would span fewer steps of it."""
+MAX_RESCALE = 64
+"""A result's steps are at most this much finer than its operands'. Finer ones would add nothing,
+and LiteRT aborts on the ratio that a tensor would get if it was zero throughout calibration."""
+CHOSEN = "chosen"
+"""The reason for a layer that the user, or the search for accuracy, keeps in float."""
+
+
+class Plan:
+    """`integer` are the nodes that will compute on integers; `reasons` say why layers will not."""
+
+    def __init__(
+        self,
+        graph: Graph,
+        dtype: DType,
+        ranges: Mapping[str, Range],
+        kept: Collection[Node],
+        integer_inputs: Collection[Value],
+    ) -> None:
+        self.dtype = dtype
+        self._ranges = ranges
+        self._kept = kept
+
+        self._uneven: set[Value] = set()
+        """Tensors joined from parts of very different ranges, such as boxes and their scores."""
+        for node in graph.nodes:
+            if self._is_uneven(node):
+                self._uneven.add(node.output)
+
+        self._ends: dict[Value, Value] = {}
+        for value in reversed(graph.values()):
+            self._ends[value] = self._end_of(value)
+
+        self.integer: set[Node] = set()
+        self.reasons: dict[Node, str] = {}
+        self._choose_nodes(graph, integer_inputs)
+
+        self._results: dict[Value, Quantization] = {}
+        for node in graph.nodes:
+            if node in self.integer:
+                self._results[node.output] = self._result_of(node)
+
+    def objection(self, value: Value) -> str | None:
+        """Why the tensor cannot be stored as integers, as words to follow its name."""
+        if (span := self._range(value)) is None:
+            return "has no finite, measured range"
+        if value in self._uneven:
+            return "joins parts whose ranges are too far apart for one scale"
+        if 0 < max(map(abs, span)) < MIN_STEPS * LEAST_SCALES[self.dtype.itemsize]:
+            return "is too small for the least scale"
+        return None
+
+    def quantization(self, value: Value, least_scale: float = 0) -> Quantization:
+        """Of an operand or result of an integer node, or of a tensor that has no objection."""
+        if value in self._results:
+            return self._results[value]
+        span = self._range(value)
+        assert span is not None
+        return covering(*span, self.dtype, max(least_scale, LEAST_SCALES[self.dtype.itemsize]))
+
+    def is_clamped_early(self, value: Value) -> bool:
+        """Whether its quantization already does the work of a `Clip` further on."""
+        while value is not self._ends[value] and value.only_user:
+            if isinstance(value.only_user.op, ops.Clip):
+                return True
+            value = value.only_user.output
+        return False
+
+    def _choose_nodes(self, graph: Graph, integer_inputs: Collection[Value]) -> None:
+        """Numbers are moved as integers only where they are, or are about to be, integers."""
+        moves_of_floats = []
+        for node in graph.nodes:
+            if not any(map(is_real, node.outputs)):
+                continue
+            if reason := self._obstacle(node):
+                self.reasons[node] = reason
+                continue
+            x = node.inputs[0]
+            if is_layer(node) or x.producer in self.integer or x in integer_inputs:
+                self.integer.add(node)
+            elif not (x.producer and layer_output(x.producer) is node.output):
+                moves_of_floats.append(node)  # but a float layer's own clamp stays with it
+        for node in reversed(moves_of_floats):
+            if not node.output.is_output and self.integer.issuperset(node.output.users):
+                self.integer.add(node)
+
+    def _obstacle(self, node: Node) -> str | None:
+        op = node.op
+        if node in self._kept:
+            return CHOSEN
+        if not isinstance(op, COMPUTING + KEEPING_SCALE):
+            return f"TFLite has no integer {op.kind}"
+        if isinstance(op, ops.Pad) and op.value:
+            return "it pads with a number other than zero"
+        if isinstance(op, ops.Weighted) and any(v.data is None for v in node.inputs[1:]):
+            return "its weights are not constant"
+        if isinstance(op, COMPUTING) and _must_not_be_zero(layer_output(node)):
+            return "rounding its result to zero would give an infinity"
+        needed = (*node.inputs, *node.outputs) if isinstance(op, COMPUTING) else node.inputs
+        for value in filter(is_real, needed):
+            if isinstance(op, ops.Weighted) and value.data is not None and is_bounded(value.data):
+                continue  # weights and biases have finer scales of their own
+            if objection := self.objection(value):
+                return f'"{value.name}" {objection}' if value.name else f"a constant {objection}"
+        return None
+
+    def _result_of(self, node: Node) -> Quantization:
+        if isinstance(node.op, KEEPING_SCALE):
+            return self.quantization(node.inputs[0])
+        if fixed := FIXED_OUTPUTS.get(type(node.op)):
+            return fixed[self.dtype]
+        operands = node.inputs[:2] if isinstance(node.op, ops.Weighted) else node.inputs
+        scales = [self.quantization(value).scale for value in operands if is_real(value)]
+        multiplies = isinstance(node.op, ops.Linear | ops.Mul)
+        step = math.prod(scales) if multiplies else max(scales)
+        return self.quantization(node.output, least_scale=step / MAX_RESCALE)
+
+    def _is_uneven(self, node: Node) -> bool:
+        """Whether it joins, or passes on, a part that the scale of the whole would round away."""
+        if not isinstance(node.op, (ops.Concat, *KEEPING_SCALE)):
+            return False
+        if not self._uneven.isdisjoint(node.inputs):
+            return True
+        if not isinstance(node.op, ops.Concat) or not is_real(node.output):
+            return False
+        parts = [span for span in map(self._own_range, node.inputs) if span and any(span)]
+        if not parts:
+            return False
+        lows, highs = zip(*parts, strict=True)
+        step = _width((min(lows), max(highs))) / steps_of(self.dtype)
+        return min(map(_width, parts)) < MIN_SHARED_STEPS * step
+
+    def _end_of(self, value: Value) -> Value:
+        """The later tensor whose range it takes, so that no rescaling is needed on the way."""
+        user = value.only_user
+        if user is None or value.data is not None:
+            return value
+        if isinstance(user.op, ops.Concat):
+            passes_on = user not in self._kept and user.output not in self._uneven
+        else:
+            passes_on = isinstance(user.op, ops.Clip | ops.Reshape | ops.Transpose)
+        return self._ends[user.output] if passes_on else value
+
+    def _range(self, value: Value) -> Range | None:
+        if value.data is not None:
+            return self._own_range(value)
+        return self._own_range(self._ends[value]) or self._own_range(value)
+
+    def _own_range(self, value: Value) -> Range | None:
+        """A constant's, or as measured. An unmeasured view has the range of its source."""
+        if (data := value.data) is not None:
+            span = float(data.min(initial=0)), float(data.max(initial=0))
+            return span if is_bounded(data) else None
+        while value.name not in self._ranges and isinstance(value.op, KEEPING_SCALE):
+            value = value.operands[0]
+        measured = self._ranges.get(value.name) if value.data is None else None
+        return measured if measured and max(map(abs, measured)) < MAX_MAGNITUDE else None
+
+
+def _width(span: Range) -> float:
+    """A quantized range always holds zero."""
+    low, high = span
+    return max(high, 0) - min(low, 0)
+
+
+def _must_not_be_zero(value: Value) -> bool:
+    """Such as a variance plus epsilon, from which rounding would take the epsilon again."""
+    return any(
+        isinstance(user.op, ops.Rsqrt | ops.Log)
+        or (isinstance(user.op, ops.Div) and user.inputs[1] is value)
+        or (isinstance(user.op, ops.Sqrt) and _must_not_be_zero(user.output))
+        for user in value.users
+    )
