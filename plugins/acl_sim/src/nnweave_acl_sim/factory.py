@@ -17,16 +17,16 @@ class WorkloadFactory(IWorkloadFactory):
     def create_workload(self, node: Node) -> IWorkload:
         if isinstance(node.op, _PRODUCTS):
             return Product([node], self._memory)
-        return Layer([node], self._memory, len(node.inputs))
+        return Layer([node], self._memory, operands=len(node.inputs))
 
 
 def fuse_activations(part: Graph, memory: DeviceMemory) -> OptimizationViews:
-    pairs = [
-        (node, user)
-        for node in part.nodes
-        if isinstance(node.op, _PRODUCTS) and node.inputs[0].data is None
-        if (user := node.output.only_user) and isinstance(user.op, ops.Clip)
-    ]
+    pairs = []
+    for node in part.nodes:
+        if isinstance(node.op, _PRODUCTS) and node.inputs[0].data is None:
+            user = node.output.only_user
+            if user and isinstance(user.op, ops.Clip):
+                pairs.append((node, user))
     fused = {node for pair in pairs for node in pair}
     return OptimizationViews(
         substitutions=[Substitution(Product(pair, memory), pair) for pair in pairs],

@@ -28,10 +28,11 @@ class ConstantManager:
         self._uses: Counter[Hashable] = Counter()
         self._waiting: list[Tensor] = []
         self._unused: list[Hashable] = []
-        """The garbage collector may add to it at any time, so it is settled later."""
+        """Uses that have ended. They are only noted here, as a finalizer may run at any time."""
 
     def add(self, index: Hashable, tensor: Tensor, uses: int) -> None:
-        self.tensors[index], self._uses[index] = tensor, uses
+        self.tensors[index] = tensor
+        self._uses[index] = uses
         self._waiting.append(tensor)
 
     def mark_unused(self, index: Hashable) -> None:
@@ -45,7 +46,8 @@ class ConstantManager:
 
     def deallocate_unused(self) -> None:
         while self._unused:
-            self._uses[index := self._unused.pop()] -= 1
+            index = self._unused.pop()
+            self._uses[index] -= 1
             if self._uses[index] <= 0:
                 self._free(index)
 
@@ -66,7 +68,9 @@ class PoolManager:
 
     def __init__(self, allocator: IAllocator, planner: Planner, checking: bool) -> None:
         self.tensors: dict[Hashable, Tensor] = {}
-        self._allocator, self._planner, self._checking = allocator, planner, checking
+        self._allocator = allocator
+        self._planner = planner
+        self._checking = checking
         self._clock = count(1)
         self._starts: dict[Tensor, int] = {}
         self._finishes: dict[Tensor, int] = {}
@@ -105,7 +109,8 @@ class PoolManager:
         self._memory = _allocate(self._allocator, self.plan.size, self._checking)
         checker = LifetimeChecker(self.blocks) if self._checking else None
         for tensor, offset in self.offsets.items():
-            tensor.memory, tensor.watch = self._memory[offset : offset + tensor.nbytes], checker
+            tensor.memory = self._memory[offset : offset + tensor.nbytes]
+            tensor.watch = checker
 
     def deallocate(self) -> None:
         for tensor in self.tensors.values():

@@ -35,11 +35,12 @@ class DeviceMemory(ITensorHandleFactory, ITensorManager):
         self._options = context.options
         is_protected = context.allocator.source is MemorySource.PROTECTED
         self._is_shared = context.options.shared_memory and not is_protected
-        new_manager = partial(AclTensorManager, context.options, context.allocator, context.planner)
-        self.tensors = new_manager()
-        self._new_manager = partial(new_manager, self.tensors.constants)
+        settings = context.options, context.allocator, context.planner
+        self.tensors = AclTensorManager(*settings)
+        self._new_manager = partial(AclTensorManager, *settings, constants=self.tensors.constants)
         self._indices: weakref.WeakKeyDictionary[Value, Hashable] = weakref.WeakKeyDictionary()
-        self._numbers, self._lock = count(), fork_safe_lock()
+        self._numbers = count()
+        self._lock = fork_safe_lock()
 
     def create_tensor_manager(self) -> ITensorManager:
         return self
@@ -62,7 +63,7 @@ class DeviceMemory(ITensorHandleFactory, ITensorManager):
         return self._held(self._index(value), user)
 
     def repack(self, value: Value, pack: Callable[[Array], Array], user: object) -> AclTensor:
-        """What `pack` makes of a constant, in its place as far as `user` is concerned."""
+        """Hold `pack(constant)` for `user`, who then no longer keeps the original alive."""
         original = self._index(value)
         packed = self._upload(pack(self._at(original).read()), uses=1)
         self.tensors.constants.mark_unused(original)
@@ -112,27 +113,35 @@ class DeviceMemory(ITensorHandleFactory, ITensorManager):
         """A tensor that may be exported cannot be a view with gaps between its rows."""
         if request.parent is None or not self.exports(request.type):
             return request
-        shape, whole = request.type.static_shape, others[request.parent].type.static_shape
+        shape = request.type.static_shape
+        whole = others[request.parent].type.static_shape
         first = next((axis for axis, size in enumerate(shape) if size > 1), len(shape))
         has_gaps = shape[first + 1 :] != whole[first + 1 :]
         return replace(request, parent=None) if has_gaps else request
 
 
 class _Tensors(list[AclTensor | None]):
+    """One run's tensors, which remember the manager that lent them memory."""
+
     manager: AclTensorManager
 
 
 class _Layout(IMemoryManager):
+    """Gives each run an `AclTensorManager` of its own, and reuses those that are returned."""
+
     def __init__(
         self, new_manager: Callable[[], AclTensorManager], requests: Sequence[TensorRequest]
     ) -> None:
-        self._new_manager, self._requests = new_manager, requests
+        self._new_manager = new_manager
+        self._requests = requests
         manager = self._build()
         self._spare = [manager]
         pool, scratch = manager.nonconstants, manager.internal_buffers
         self.size = pool.plan.size + scratch.plan.size
         self.lower_bound = pool.plan.lower_bound + scratch.plan.lower_bound
-        offsets = pool.offsets | {t: pool.plan.size + at for t, at in scratch.offsets.items()}
+        offsets = dict(pool.offsets)
+        for buffer, offset in scratch.offsets.items():
+            offsets[buffer] = pool.plan.size + offset
         tensors = filter(None, map(manager.at, range(len(requests))))
         self.offsets = [offsets[tensor.root] for tensor in tensors]
 
@@ -158,7 +167,8 @@ class _Layout(IMemoryManager):
         self._spare.append(tensors.manager)
 
     def _build(self) -> AclTensorManager:
-        manager, requests = self._new_manager(), self._requests
+        manager = self._new_manager()
+        requests = self._requests
         for index, request in enumerate(requests):
             shape = request.type.static_shape
             if request.scratch:
@@ -173,8 +183,12 @@ class _Layout(IMemoryManager):
         for index, request in enumerate(requests):
             if request.overwrites is not None:
                 shape = request.type.static_shape
-                manager.build_subtensor(request.overwrites, index, shape, (0,) * len(shape))
+                manager.build_subtensor(request.overwrites, index, shape, start=(0,) * len(shape))
         for _, ends, index in timeline([Block(0, r.first, r.last) for r in requests]):
-            if not requests[index].scratch:
-                (manager.finish_lifetime if ends else manager.start_lifetime)(index)
+            if requests[index].scratch:
+                continue
+            if ends:
+                manager.finish_lifetime(index)
+            else:
+                manager.start_lifetime(index)
         return manager

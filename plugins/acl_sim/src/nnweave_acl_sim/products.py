@@ -77,7 +77,9 @@ class _FullyConnected(Kernel):
         self.scratch_bytes = sizes(layer.node.inputs[0].type.size) * layer.dtype.itemsize
 
     def run(self, operands: Sequence[AclTensor], output: AclTensor, scratch: Any) -> None:
-        x, y, product = operands[0].read(), output.write(), self._product
+        x = operands[0].read()
+        y = output.write()
+        product = self._product
         if y.size:
             rows = scratch.write().view(product.dtype).reshape(x.shape)
             product.multiply(np.subtract(x, product.zero_point, out=rows), y)
@@ -88,7 +90,8 @@ class _Convolution(Kernel):
         super().__init__(layer, sizes)
         op = layer.node.op.resolved(sizes)
         assert isinstance(op, ops.Conv2D)
-        self._product, self._op = layer, op
+        self._product = layer
+        self._op = op
         _, height, width, _ = sizes.shape(layer.node.output.shape)
         self._row_shape = (width, layer.groups, *sizes.shape(layer.node.inputs[1].shape)[1:])
         row_bytes = math.prod(self._row_shape) * layer.dtype.itemsize
@@ -110,9 +113,8 @@ class _Convolution(Kernel):
         op = replace(self._op, pads=((above - top * self._op.strides[0], below), sides))
         pixels = image.reshape(*image.shape[:2], groups, depth)
         unrolled.fill(0)
-        for (i, to_rows, rows), (j, to_columns, columns) in itertools.product(
-            overlaps(op, 0, image.shape[0], down, height),
-            overlaps(op, 1, image.shape[1], across, width),
-        ):
+        vertical = overlaps(op, 0, image.shape[0], down, height)
+        horizontal = overlaps(op, 1, image.shape[1], across, width)
+        for (i, to_rows, rows), (j, to_columns, columns) in itertools.product(vertical, horizontal):
             target = unrolled[to_rows, to_columns, :, i, j]
             np.subtract(pixels[rows, columns], self._product.zero_point, out=target)

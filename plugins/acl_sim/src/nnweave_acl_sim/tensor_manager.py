@@ -38,11 +38,13 @@ class AclTensorManager:
 
     def build_constant(self, index: Hashable, dtype: DType, shape: Shape, uses: int) -> Tensor:
         """`try_deallocate_constants` frees it once it has been marked unused `uses` times."""
-        self.constants.add(index, tensor := self._new(index, dtype, shape), uses)
+        tensor = self._new(index, dtype, shape)
+        self.constants.add(index, tensor, uses)
         return tensor
 
     def build_internal_buffer(self, index: Hashable, size: int) -> Tensor:
-        self.internal_buffers.add(index, tensor := self._new(index, np.dtype(np.uint8), (size,)))
+        tensor = self._new(index, np.dtype(np.uint8), (size,))
+        self.internal_buffers.add(index, tensor)
         return tensor
 
     def build_subtensor(
@@ -67,7 +69,8 @@ class AclTensorManager:
                 break
             if not extend_parent or view.root.memory is not None:
                 raise Error(f"a view of {list(shape)} at {list(start)} reaches outside {outer}")
-            inner.parent.shape, inner = needed, inner.parent
+            inner.parent.shape = needed
+            inner = inner.parent
         self.subtensors[index] = view
         return view
 

@@ -28,7 +28,9 @@ class AclTensor(ITensorHandle):
     """Kernels reach it by `read` and `write`, and the host by `map`; never both at once."""
 
     def __init__(self, dtype: DType, shape: Shape, options: AclOptions) -> None:
-        self.dtype, self.shape, self.options = dtype, shape, options
+        self.dtype = dtype
+        self.shape = shape
+        self.options = options
         self._is_mapped = False
 
     @property
@@ -103,13 +105,15 @@ class Tensor(AclTensor):
         return np.ndarray(self.shape, self.dtype, self.memory.data, strides=self.strides)
 
     def _layout(self) -> tuple[Shape, int]:
+        """The strides and the whole size, in bytes."""
         rank = len(self.shape)
-        strides, size = [0] * rank, self.dtype.itemsize
+        strides = [0] * rank
+        size = self.dtype.itemsize
         padding = self.options.padding if rank > 1 else 0
         for axis in reversed(self.options.axis_order(rank)):
             strides[axis] = size
             size *= self.shape[axis] + padding
-            padding = 0
+            padding = 0  # only the innermost axis has any
         return tuple(strides), size
 
 
@@ -118,7 +122,8 @@ class SubTensor(AclTensor):
 
     def __init__(self, parent: AclTensor, shape: Shape, start: Shape) -> None:
         super().__init__(parent.dtype, shape, parent.options)
-        self.parent, self.start = parent, start
+        self.parent = parent
+        self.start = start
         # Views nest as deep as a model is long, so no use may walk through the parents.
         self._root = parent.root
         self._origin: Shape = (

@@ -58,17 +58,18 @@ class Kernel(IExecutable):
     ) -> Sequence[StepProfile]:
         start = time.perf_counter_ns()
         self.execute(inputs, outputs, scratch)
-        duration, work = time.perf_counter_ns() - start, self.layer.work
+        duration = time.perf_counter_ns() - start
+        work = self.layer.work
         footprint = outputs[0].nbytes if isinstance(outputs[0], Tensor) else 0
         step = StepProfile(
             " + ".join(part.kind for part in work),
             tuple(dict.fromkeys(origin for part in work for origin in part.origins)),
             start,
             duration,
-            sum(part.flops(self.sizes) for part in work),
-            work[0].bytes(self.sizes),
-            LANE,
-            {FOOTPRINT.name: footprint, SCRATCH.name: self.scratch_bytes},
+            flops=sum(part.flops(self.sizes) for part in work),
+            bytes=work[0].bytes(self.sizes),
+            lane=LANE,
+            counters={FOOTPRINT.name: footprint, SCRATCH.name: self.scratch_bytes},
         )
         return [step]
 
@@ -92,10 +93,11 @@ class _Concatenation(Kernel):
         op = layer.node.op
         assert isinstance(op, ops.Concat)
         start = [0] * layer.node.output.rank
-        self.subtensors = starts = list[tuple[int, ...]]()
+        starts = []
         for x in layer.node.inputs:
             starts.append(tuple(start))
             start[op.axis] += sizes(x.shape[op.axis])
+        self.subtensors: Sequence[tuple[int, ...]] = starts
 
     def run(self, operands: Sequence[AclTensor], output: AclTensor, scratch: Any) -> None:
         for x, start in zip(operands, self.subtensors, strict=True):

@@ -23,7 +23,8 @@ def one_sample(graph: Graph) -> Graph:
     for node in graph.nodes:
         for value in node.inputs:
             copies.setdefault(value, Value(value.type, value.data))
-        inputs, result = [copies[value] for value in node.inputs], _sample(node.output.type)
+        inputs = [copies[value] for value in node.inputs]
+        result = _sample(node.output.type)
         single.nodes.append(Node(_sample_op(node.op), inputs, [result], node.origins))
         copies[node.output] = single.nodes[-1].output
     single.set_outputs(copies.get(value, value) for value in graph.outputs)
@@ -31,11 +32,13 @@ def one_sample(graph: Graph) -> Graph:
 
 
 def _keeps_rows_apart(node: Node) -> bool:
-    rank, constants = node.output.rank, [x for x in node.inputs if x.data is not None]
+    rank = node.output.rank
+    constants = [x for x in node.inputs if x.data is not None]
     match op := node.op:
         case ops.Elementwise():
-            is_shared = (x.rank < rank or x.shape[0] == 1 for x in constants)
-            return all(is_shared) and all(x.rank == rank or x in constants for x in node.inputs)
+            rows_share_constants = all(x.rank < rank or x.shape[0] == 1 for x in constants)
+            rows_line_up = all(x.rank == rank for x in node.inputs if x.data is None)
+            return rows_share_constants and rows_line_up
         case ops.FullyConnected():
             return rank > 1
         case ops.Reduce():

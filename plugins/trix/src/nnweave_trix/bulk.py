@@ -34,6 +34,8 @@ class Bulk(ops.Custom):
 
 @dataclass(eq=False)
 class _OnHost:
+    """The function of a `Bulk` operator, for sessions without trix."""
+
     program: bytes
     limits: Limits
 
@@ -61,8 +63,10 @@ class ProgramModel(IModel):
     """Takes any batch if all of the program's inputs and outputs start with an axis of size 1."""
 
     def __init__(self, name: str, program: bytes, limits: Limits) -> None:
-        self._name, self._on_host = name, _OnHost(program, limits)
-        self._header = header = decode(program, limits)[0]
+        self._name = name
+        self._on_host = _OnHost(program, limits)
+        header, _ = decode(program, limits)
+        self._header = header
         for ports in header.inputs, header.outputs:
             names = [port.name for port in ports]
             require(len(set(names)) == len(names), f"the program repeats a name in {names}")
@@ -76,7 +80,8 @@ class ProgramModel(IModel):
         batch = inputs[0].shape[0] if self._has_batch and inputs[0].rank else 1
         with b.source(Origin(0, "Bulk", self._name)):
             for port, x in zip(header.inputs, inputs, strict=True):
-                expected, subject = _type(port, batch), f'the input "{port.name}"'
+                expected = _type(port, batch)
+                subject = f'the input "{port.name}"'
                 same = (x.dtype, x.quant) == (expected.dtype, expected.quant)
                 require(same, f"{subject} must be {expected}, but is {x.type}")
                 require_shape(x.shape, expected.shape, subject)

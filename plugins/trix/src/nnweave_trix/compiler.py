@@ -43,14 +43,14 @@ def compile_regions(
 ) -> Iterator[tuple[Sequence[Node], bytes] | Failure]:
     """A program for each region. A region ends where the device's memory does."""
     for region in _regions(part.nodes):
-        count = _fitting(part, region, device)
+        count = _count_fitting(part, region, device)
         if count:
             graph = _for_device(part.extract(region[:count])[0])
             inputs = [f"input{position}" for position in range(len(graph.inputs))]
             outputs = [f"output{position}" for position in range(len(graph.outputs))]
             yield region[:count], encode(graph, inputs, outputs)
         if count < len(region):
-            reason = _dram_objection(_needs(part, region), device)
+            reason = _dram_objection(_dram_needed(part, region), device)
             assert reason
             yield Failure(reason, region[count:])
 
@@ -60,14 +60,17 @@ def compile_model(model: ImportedGraph, device: DeviceDescription) -> bytes:
     graph, support = model.graph, LayerSupport(device)
     if any(isinstance(node.op, Bulk) for node in graph.nodes):
         raise UnsupportedError("it is compiled already")
-    problems = [f"{node}: trix {r.reason}" for node in graph.nodes if (r := support.check(node))]
+    problems = []
+    for node in graph.nodes:
+        if refusal := support.check(node):
+            problems.append(f"{node}: trix {refusal.reason}")
     problems += [f'the state "{state.name}": a program keeps no state' for state in graph.states]
     if not problems:
         graph = _for_device(graph)
-        edges = zip(
-            (*model.input_names, *model.output_names), (*graph.inputs, *graph.outputs), strict=True
-        )
-        problems = [f'"{name}": trix {why}' for name, x in edges if (why := _edge_objection(x))]
+        names = *model.input_names, *model.output_names
+        for name, value in zip(names, (*graph.inputs, *graph.outputs), strict=True):
+            if reason := _edge_objection(value):
+                problems.append(f'"{name}": trix {reason}')
     if not problems and (reason := _dram_objection(dram_bytes(graph), device)):
         problems = [f"the whole model: trix {reason}"]
     if problems:
@@ -76,10 +79,15 @@ def compile_model(model: ImportedGraph, device: DeviceDescription) -> bytes:
 
 
 def _regions(nodes: Sequence[Node]) -> Iterator[list[Node]]:
-    """No tensor joins nodes with different free batches, so no path leaves a region and returns."""
+    """The nodes between those that are programs already, grouped by their free batch size.
+
+    No tensor joins nodes with different free batches, so no path leaves a region and returns.
+    """
     for is_compiled, run in groupby(nodes, lambda node: isinstance(node.op, Bulk)):
+        if is_compiled:
+            continue
         regions: defaultdict[Dim | None, list[Node]] = defaultdict(list)
-        for node in () if is_compiled else run:
+        for node in run:
             regions[batch_of(node) if node.symbols else None].append(node)
         yield from regions.values()
 
@@ -87,22 +95,24 @@ def _regions(nodes: Sequence[Node]) -> Iterator[list[Node]]:
 def _for_device(graph: Graph) -> Graph:
     """For one sample where the samples are independent, and otherwise for the whole batch."""
     batches = {batch_of(node) for node in graph.nodes}
-    edges = {value.shape[:1] for value in (*graph.inputs, *graph.outputs)}
-    is_batch = len(batches) == 1 and edges == {tuple(batches)}
+    first_axes = {value.shape[:1] for value in (*graph.inputs, *graph.outputs)}
+    is_batch = len(batches) == 1 and first_axes == {(batch,) for batch in batches}
     has_constant_output = any(value.data is not None for value in graph.outputs)
     return one_sample(graph) if is_batch and not has_constant_output else graph
 
 
-def _needs(part: Graph, nodes: Sequence[Node]) -> int:
+def _dram_needed(part: Graph, nodes: Sequence[Node]) -> int:
     return dram_bytes(_for_device(part.extract(nodes)[0]))
 
 
-def _fitting(part: Graph, region: Sequence[Node], device: DeviceDescription) -> int:
+def _count_fitting(part: Graph, region: Sequence[Node], device: DeviceDescription) -> int:
     """How many of the region's first nodes fit."""
-    if _needs(part, region) <= device.dram_bytes:
+    if _dram_needed(part, region) <= device.dram_bytes:
         return len(region)
     counts = range(1, len(region))
-    return bisect_right(counts, device.dram_bytes, key=lambda count: _needs(part, region[:count]))
+    return bisect_right(
+        counts, device.dram_bytes, key=lambda count: _dram_needed(part, region[:count])
+    )
 
 
 def _dram_objection(needed: int, device: DeviceDescription) -> str | None:

@@ -53,14 +53,15 @@ class DevContext:
                 self.devices.append(driver.open(index))
         except Exception as error:
             with suppress(Error):
-                _each(device.close for device in self.devices)
+                _call_all(device.close for device in self.devices)
             raise BackendUnavailable(f"cannot open device {len(self.devices)}: {error}") from error
         if not self.devices:
             raise BackendUnavailable("the driver finds no device")
         self._pool = WorkerPool(len(self.devices), deadline)
         self._models: dict[int, _Model] = {}
         self._ids = count(1)
-        self._registering, self._is_closed = fork_safe_lock(), False
+        self._registering = fork_safe_lock()
+        self._is_closed = False
 
     @property
     def in_service(self) -> list[int]:
@@ -84,7 +85,8 @@ class DevContext:
                     raise
                 kind = type(error) if isinstance(error, Error) else ExecutionError
                 raise kind(f"device {index} cannot load the program: {error}") from error
-            self._models[model_id := next(self._ids)] = model
+            model_id = next(self._ids)
+            self._models[model_id] = model
         return model_id
 
     def unregister_model(self, model_id: int) -> None:
@@ -110,15 +112,13 @@ class DevContext:
         # A request that is given up on may go on, so a device never sees the caller's memory.
         rows = [array.reshape(samples, -1).copy() for array in inputs]
         results = [np.empty((samples, y.size // samples), y.dtype) for y in outputs]
-        fewest = ceil_div(samples, MAX_REQUEST_SAMPLES)
-        cuts = max(min(samples, len(self._pool.in_service)), fewest)
         tasks = [
-            Task(partial(self._run, model, rows, results, slice(*ends)), model)
-            for ends in pairwise(samples * cut // cuts for cut in range(cuts + 1))
+            Task(partial(self._run, model, rows, results, share), owner=model)
+            for share in _shares(samples, len(self._pool.in_service))
         ]
         try:
             with self._pool.lock:
-                self._find(model_id)
+                self._find(model_id)  # it may have been unregistered meanwhile
                 self._pool.submit(tasks)
             self._pool.wait(tasks, checkpoint)
         except BaseException:
@@ -146,7 +146,7 @@ class DevContext:
             with self._pool.lock:
                 models, self._models = self._models.values(), {}
                 unloads = [partial(self._release, model) for model in models]
-                _each([*unloads, *(device.close for device in self.devices)])
+                _call_all([*unloads, *(device.close for device in self.devices)])
         finally:
             self._pool.join_stuck_workers()
 
@@ -163,7 +163,7 @@ class DevContext:
 
     def _release(self, model: _Model) -> None:
         """A device that is out of service may not answer; closing it will release its share."""
-        _each(
+        _call_all(
             partial(self.devices[index].unregister_model, local)
             for index, local in model.ids.items()
             if index in self._pool.in_service
@@ -177,7 +177,8 @@ class DevContext:
         share: slice,
         index: int,
     ) -> Completion:
-        device, start = self.devices[index], time.perf_counter_ns()
+        device = self.devices[index]
+        start = time.perf_counter_ns()
         try:
             buffers = [x[share] for x in inputs], [y[share] for y in outputs]
             request = device.create_request(model.ids[index], *buffers)
@@ -190,6 +191,13 @@ class DevContext:
             raise ExecutionError(f"device {index}: {error}") from error
         duration = time.perf_counter_ns() - start
         return Completion(index, share.stop - share.start, start, duration, layers)
+
+
+def _shares(samples: int, devices: int) -> list[slice]:
+    """Even parts of a batch: one for each device, or more if they would be too large."""
+    parts = max(min(samples, devices), ceil_div(samples, MAX_REQUEST_SAMPLES))
+    ends = (samples * part // parts for part in range(parts + 1))
+    return [slice(start, stop) for start, stop in pairwise(ends)]
 
 
 def _count_samples(header: Header, inputs: Sequence[Array], outputs: Sequence[Array]) -> int:
@@ -214,7 +222,7 @@ def _counts(side: str, ports: Sequence[Port], arrays: Sequence[Array]) -> Iterab
         yield samples
 
 
-def _each(calls: Iterable[Callable[[], None]]) -> None:
+def _call_all(calls: Iterable[Callable[[], None]]) -> None:
     """Make every call, and only then raise what they raised."""
     errors = []
     for call in calls:

@@ -18,26 +18,31 @@ COUNTERS = CYCLES, MAC_USE, TRAFFIC, MEMORY_BOUND
 
 def steps(requests: Sequence[Completion], origins: tuple[Origin, ...] | None) -> list[StepProfile]:
     """`origins`, if given, stand for those of every layer."""
-    return [
-        step for request in requests for step in _split(request, origins, request is requests[0])
-    ]
+    found: list[StepProfile] = []
+    for position, request in enumerate(requests):
+        found += _split(request, origins, is_first=position == 0)
+    return found
 
 
 def _split(
     request: Completion, origins: tuple[Origin, ...] | None, is_first: bool
 ) -> Iterator[StepProfile]:
     """A request's measured time is shared among its layers by their cycles."""
-    lane, start, samples = f"trix:{request.device}", request.start_ns, request.samples
+    lane = f"trix:{request.device}"
+    start = request.start_ns
+    samples = request.samples
     if not (total := sum(layer.cycles for layer in request.layers)):
         yield StepProfile("Bulk", origins or (), start, request.duration_ns, lane=lane)
         return
     for position, layer in enumerate(request.layers):
-        duration, traffic = request.duration_ns * layer.cycles // total, samples * layer.dram_bytes
+        duration = request.duration_ns * layer.cycles // total
+        traffic = samples * layer.dram_bytes
         counters: dict[str, float] = {CYCLES.name: samples * layer.cycles, TRAFFIC.name: traffic}
         if is_first:  # profiles add counters up, and these are the same on every device
             counters[MAC_USE.name] = 100 * layer.mac_use
             counters[MEMORY_BOUND.name] = int(layer.memory_bound)
-        name, flops = f"Bulk[{position}] {layer.name}", samples * layer.flops
+        name = f"Bulk[{position}] {layer.name}"
+        flops = samples * layer.flops
         yield StepProfile(
             name, origins or layer.origins, start, duration, flops, traffic, lane, counters
         )

@@ -27,11 +27,11 @@ class Tiling:
     weight_bytes: int
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class _Grid:
     """A layer as rows and channels of output. A tile is some of each, with all that they need."""
 
-    images: int
+    images: int = 1
     rows: int
     channels: int
     input_rows: int
@@ -42,6 +42,7 @@ class _Grid:
     """Of one channel."""
     stride: int = 1
     reach: int = 1
+    """How many rows of input one row of output needs."""
     is_channelwise: bool = False
     """Whether a channel of output needs only its own share of the input."""
 
@@ -55,10 +56,11 @@ class _Grid:
 
     def tilings(self, channels: int, rows: int) -> Iterator[Tiling]:
         """Either the weights stay while the rows pass, or the other way round."""
-        groups, (full, rest) = ceil_div(self.channels, channels), divmod(self.rows, rows)
+        groups = ceil_div(self.channels, channels)
+        full, rest = divmod(self.rows, rows)
         bands = self.images * ceil_div(self.rows, rows)
-        row_bytes = partial(self.input_bytes, self.channels)
-        inputs = self.images * (full * row_bytes(rows) + (row_bytes(rest) if rest else 0))
+        band_bytes = partial(self.input_bytes, self.channels)
+        inputs = self.images * (full * band_bytes(rows) + (band_bytes(rest) if rest else 0))
         weights = self.channels * self.weight_bytes
         yield Tiling(groups * bands, inputs * (1 if self.is_channelwise else groups), weights)
         yield Tiling(groups * bands, inputs, weights * bands)
@@ -66,7 +68,7 @@ class _Grid:
 
 def tile(node: Node, device: DeviceDescription) -> Tiling | None:
     """The tiling with the least traffic; `None` if even the smallest tile does not fit."""
-    if (grid := _grid(node)) is None:  # it streams, in pieces of any size
+    if (grid := _grid(node)) is None:
         computed = sum(nbytes(value) for value in node.inputs if value.data is None)
         constant = sum(nbytes(value) for value in node.inputs) - computed
         tiles = ceil_div(computed + constant + nbytes(node.output), device.sram_bytes)
@@ -91,13 +93,11 @@ def sram_objection(node: Node, device: DeviceDescription) -> str | None:
 def dram_bytes(graph: Graph) -> int:
     """The constants, the inputs and outputs of one sample, and the most results live at once."""
     steps = {node: step for step, node in enumerate(graph.nodes)}
-    results = [
-        Block(
-            nbytes(node.output), step, max(map(steps.__getitem__, node.output.users), default=step)
-        )
-        for node, step in steps.items()
-        if not node.output.is_output
-    ]
+    results = []
+    for node, step in steps.items():
+        if not node.output.is_output:
+            last_read = max((steps[user] for user in node.output.users), default=step)
+            results.append(Block(nbytes(node.output), step, last_read))
     resident = (value for value in graph.values() if value.is_output or not value.producer)
     return sum(map(nbytes, resident)) + lower_bound(results)
 
@@ -111,20 +111,37 @@ def _channel_counts(channels: int, columns: int) -> Iterator[int]:
 
 
 def _grid(node: Node) -> _Grid | None:
+    """`None` for a layer that streams, and so needs no tiles of a certain shape."""
     op, x, y = node.op, node.inputs[0], node.output
     shape, result = x.type.static_shape, y.type.static_shape
     if isinstance(op, ops.Softmax):
         line = shape[op.axis]
         lines = nbytes(x) // x.dtype.itemsize // line
-        return _Grid(1, lines, 1, lines, line * x.dtype.itemsize, line * y.dtype.itemsize)
+        return _Grid(
+            rows=lines,
+            channels=1,
+            input_rows=lines,
+            input_row_bytes=line * x.dtype.itemsize,
+            output_bytes=line * y.dtype.itemsize,
+        )
     weights = sum(map(nbytes, node.inputs[1:])) // result[-1] if isinstance(op, ops.Weighted) else 0
     if isinstance(op, ops.FullyConnected):
-        rows = nbytes(x) // (row_bytes := shape[-1] * x.dtype.itemsize)
-        return _Grid(1, rows, result[-1], rows, row_bytes, y.dtype.itemsize, weights)
+        row_bytes = shape[-1] * x.dtype.itemsize
+        rows = nbytes(x) // row_bytes
+        return _Grid(
+            rows=rows,
+            channels=result[-1],
+            input_rows=rows,
+            input_row_bytes=row_bytes,
+            output_bytes=y.dtype.itemsize,
+            weight_bytes=weights,
+        )
     if isinstance(op, ops.Conv2D):
-        taps, is_channelwise = node.inputs[1].shape[1], op.groups == shape[3] > 1
+        taps = node.inputs[1].shape[1]
+        is_channelwise = op.groups == shape[3] > 1
     elif isinstance(op, ops.MaxPool2D | ops.AveragePool2D):
-        taps, is_channelwise = op.window[0], True
+        taps = op.window[0]
+        is_channelwise = True
     else:
         return None
     return _Grid(

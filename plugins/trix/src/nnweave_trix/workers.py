@@ -24,7 +24,9 @@ class Task:
     """`work` takes the number of the device that it was given."""
 
     def __init__(self, work: Callable[[int], Any], owner: object) -> None:
-        self.work, self.owner, self.is_done = work, owner, False
+        self.work = work
+        self.owner = owner
+        self.is_done = False
         self.outcome: Any = None
         """What `work` gave or raised, or why it has no result."""
         # A bare lock is much faster than an Event, and Ctrl-C cannot leave it in a bad state.
@@ -32,7 +34,8 @@ class Task:
         self.signal.acquire()
 
     def settle(self, outcome: object) -> None:
-        self.outcome, self.is_done = outcome, True
+        self.outcome = outcome
+        self.is_done = True
         self.signal.release()
 
 
@@ -50,7 +53,8 @@ class WorkerPool:
 
     def __init__(self, devices: int, deadline: float) -> None:
         self.in_service = set(range(devices))
-        self._deadline, self._is_closed = deadline, False
+        self._deadline = deadline
+        self._is_closed = False
         self.restart()
         _pools.add(self)
 
@@ -68,11 +72,13 @@ class WorkerPool:
     def withdraw(self, tasks: Iterable[Task]) -> None:
         """Drop those that no device has taken yet."""
         with self.lock:
-            for task in set(tasks).intersection(self._queue):
-                self._queue.remove(task)
+            dropped = set(tasks).intersection(self._queue)
+            self._queue = deque(task for task in self._queue if task not in dropped)
+            for task in dropped:
                 task.settle(ExecutionError("the request was withdrawn"))
 
     def wait(self, tasks: Iterable[Task], meanwhile: Callable[[], None] = lambda: None) -> None:
+        """Until each is settled. `meanwhile` is called now and then, and may raise to give up."""
         for task in tasks:
             while not (task.is_done or task.signal.acquire(timeout=WATCH_INTERVAL)):
                 self._retire_late_devices()
@@ -92,7 +98,7 @@ class WorkerPool:
         self.wait(self.unfinished())
         for worker in self._workers:
             worker.inbox.put(None)
-        self._join((w for w in self._workers if w.device in self.in_service), None)
+        self._join((w for w in self._workers if w.device in self.in_service), timeout=None)
 
     def join_stuck_workers(self) -> None:
         self._join(self._workers, STUCK_WORKER_GRACE)
@@ -103,6 +109,7 @@ class WorkerPool:
                 worker.thread.join(timeout)
 
     def _dispatch(self) -> None:
+        """With the lock held: give queued tasks to idle workers, or fail them if none is left."""
         while self._queue and (self._is_closed or not self.in_service):
             cause = "the devices are closed" if self._is_closed else "no device is left in service"
             self._queue.popleft().settle(ExecutionError(cause))
@@ -133,7 +140,7 @@ class WorkerPool:
                     worker.task = None
                     self._dispatch()
                     task.settle(outcome)
-            del task, outcome
+            del task, outcome  # or an idle worker would keep the request's buffers alive
         worker.inbox.put(None)  # an interrupted start may have left the device a second thread
 
     def _retire_late_devices(self) -> None:

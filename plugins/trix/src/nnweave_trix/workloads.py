@@ -49,7 +49,9 @@ def _unregister(devices: DevContext, model_id: int) -> None:
 
 
 def _without_waiting(release: Callable[[], None], is_busy: bool) -> None:
-    """A timeout or Ctrl-C can leave a request running. The garbage collector must not wait for
+    """Call `release`, in another thread if it would have to wait for a request.
+
+    A timeout or Ctrl-C can leave a request running. The garbage collector must not wait for
     that, since it may be collecting in the very worker that has the request.
     """
     if is_busy:
@@ -65,7 +67,9 @@ class BulkWorkload(IWorkload, IExecutable):
         self, program: bytes, model: ModelContext, origins: tuple[Origin, ...] | None = None
     ) -> None:
         """`origins` replace those in a program that was compiled from another file."""
-        self._program, self._model, self._origins = program, model, origins
+        self._program = program
+        self._model = model
+        self._origins = origins
         self._devices: DevContext = model.runtime.context
         # The whole cache, not our folder in it, so that the host's kernels are compiled only once.
         cache_dir = model.cache_dir and model.cache_dir.parent

@@ -10,6 +10,7 @@ from nnweave.ir import DType
 
 MAX_NAME_LENGTH = 64
 _IDENTIFIER = re.compile(rf"[A-Za-z][A-Za-z0-9_]{{0,{MAX_NAME_LENGTH - 1}}}")
+_C_TYPES = {"float32": "float", "float64": "double", "bool": "uint8_t"}
 # NAME.o and NAME.h must not take the place of the example's object, or of a header that it needs.
 _TAKEN = ("main", "stdint", "stdio", "stdlib", "stddef", "stdarg", "features", "string", "math")
 
@@ -38,9 +39,7 @@ def comment(text: str) -> str:
 
 
 def c_type(dtype: DType) -> str:
-    return {"float32": "float", "float64": "double", "bool": "uint8_t"}.get(
-        str(dtype), f"{dtype}_t"
-    )
+    return _C_TYPES.get(str(dtype), f"{dtype}_t")
 
 
 def float_literal(number: float) -> str:

@@ -9,17 +9,22 @@ from nnweave_cpu.support import LayerSupport, type_objection
 
 
 def check_operators(imported: ImportedGraph) -> None:
-    graph, places = imported.graph, defaultdict[str, dict[str, None]](dict)
+    graph = imported.graph
+    places: defaultdict[str, list[str]] = defaultdict(list)
     for node in graph.nodes:
         if reason := _objection(node):
-            places[reason].update(dict.fromkeys(map(str, node.origins or [node])))
-    names = (imported.input_names, imported.output_names)
-    for edge_names, values in zip(names, (graph.inputs, graph.outputs), strict=True):
-        for name, value in zip(edge_names, values, strict=False):
-            if reason := type_objection(value):
-                places[f"the cpu backend {reason}"][f'the tensor "{name}"'] = None
+            places[reason] += map(str, node.origins or [node])
+    edges = [
+        *zip(imported.input_names, graph.inputs, strict=False),  # the states follow, unnamed
+        *zip(imported.output_names, graph.outputs, strict=False),
+    ]
+    for name, value in edges:
+        if reason := type_objection(value):
+            places[f"the cpu backend {reason}"].append(f'the tensor "{name}"')
     if places:
-        listed = "".join(f"\n  {', '.join(where)}: {reason}" for reason, where in places.items())
+        listed = "".join(
+            f"\n  {', '.join(dict.fromkeys(where))}: {reason}" for reason, where in places.items()
+        )
         raise UnsupportedError(
             f"these do not run in generated code, so they cannot be exported:{listed}\n"
             "End the model before them with --until TENSOR and do the rest in C, "

@@ -15,8 +15,9 @@ from nnweave_cpu.export.exporter import export
 def _constants(
     _context: click.Context, _option: click.Parameter, texts: list[str]
 ) -> dict[str, Any]:
+    settings = [text.rsplit("=", 1) for text in texts]
     try:
-        return {name: json.loads(value) for name, value in (text.rsplit("=", 1) for text in texts)}
+        return {name: json.loads(value) for name, value in settings}
     except ValueError:
         raise click.BadParameter("expected a setting such as sr=16000 or size=[64,48]") from None
 
@@ -85,4 +86,4 @@ def command(
     for path in written:
         click.echo(printable(f"Wrote {path} ({size(path.stat().st_size)})"))
     if (main := folder / "main.c") not in written:
-        note(printable(f"Kept {main}, which is not an unedited example."))
+        note(f"Kept {main}, which is not an unedited example.")

@@ -25,15 +25,18 @@ class Arena:
 
     state_offsets: Sequence[int]
     state_bytes: int
-    tensors: int
-    local: int
+    tensors_offset: int
+    local_offset: int
     size: int
 
     @staticmethod
     def plan(schedule: Schedule, states: Sequence[State]) -> "Arena":
-        *offsets, end = accumulate((round_up(state.initial.nbytes) for state in states), initial=0)
-        local = 2 * end + round_up(schedule.arena_bytes)
-        return Arena(offsets, end, 2 * end, local, local + round_up(schedule.local_bytes))
+        sizes = [round_up(state.initial.nbytes) for state in states]
+        *state_offsets, state_bytes = accumulate(sizes, initial=0)
+        tensors_offset = 2 * state_bytes
+        local_offset = tensors_offset + round_up(schedule.arena_bytes)
+        size = local_offset + round_up(schedule.local_bytes)
+        return Arena(state_offsets, state_bytes, tensors_offset, local_offset, size)
 
 
 class ObjectWriter:
@@ -48,14 +51,19 @@ class ObjectWriter:
         states: Sequence[State],
     ) -> None:
         self.arena = Arena.plan(schedule, states)
-        self._name, self._target, self._schedule, self._states = name, target, schedule, states
+        self._name = name
+        self._target = target
+        self._schedule = schedule
+        self._states = states
         self._calls = list(_calls(schedule.steps))
         symbols = dict.fromkeys(call.kernel for call in self._calls)
         self._kernels = {symbol: kernels[symbol].write(target) for symbol in symbols}
         self._data: list[ConstantData] = []
 
     def write(self) -> bytes:
-        entries = [self._write_run(), *([self._write_reset()] if self._states else [])]
+        entries = [self._write_run()]
+        if self._states:
+            entries.append(self._write_reset())
         code = bytearray(compile_linked(self._target, entries, self._kernels.values()))
         for data in self._data:
             data.fill(code)
@@ -63,7 +71,8 @@ class ObjectWriter:
 
     def _write_run(self) -> Function:
         schedule, layout = self._schedule, self.arena
-        inputs, outputs = (len(t) - len(self._states) for t in (schedule.inputs, schedule.outputs))
+        inputs = len(schedule.inputs) - len(self._states)
+        outputs = len(schedule.outputs) - len(self._states)
         k = Function(f"{self._name}_run", [Pointer] * (1 + inputs + outputs), int32, self._target)
         arena, *given = k.arguments
         states = [arena + offset for offset in layout.state_offsets]
@@ -71,7 +80,7 @@ class ObjectWriter:
         tensors = [*given[:inputs], *states, *given[inputs:], *successors]
         bases = k.stack_array(int64, FIRST_TENSOR + len(tensors))
         for place, pointer in (
-            (ARENA, arena + layout.tensors),
+            (ARENA, arena + layout.tensors_offset),
             (CONSTANTS, self._embed(k, "weights", schedule.constants)),
             (TABLES, self._embed(k, "tables", schedule.tables)),
             *enumerate(tensors, FIRST_TENSOR),
@@ -81,7 +90,8 @@ class ObjectWriter:
         start = self._embed(k, "parameters", numbers).view(int64)
         offsets = accumulate((len(call.parameters) for call in self._calls), initial=0)
         parameters = (start + offset for offset in offsets)
-        self._write_steps(k, schedule.steps, parameters, bases, arena + layout.local)
+        self._write_steps(k, schedule.steps, parameters, bases, arena + layout.local_offset)
+        # Only a run that has succeeded replaces the states by their successors.
         copy_bytes(arena, arena + layout.state_bytes, layout.state_bytes)
         k.ret(k.constant(0, int32))
         return k
@@ -110,15 +120,15 @@ class ObjectWriter:
         (arena,) = k.arguments
         initial = np.zeros(self.arena.state_bytes, uint8)
         for state, offset in zip(self._states, self.arena.state_offsets, strict=True):
-            np.ndarray(state.initial.shape, state.initial.dtype, initial, offset)[...] = (
-                state.initial
-            )
+            contents = np.frombuffer(state.initial.tobytes(), uint8)
+            initial[offset : offset + contents.size] = contents
         copy_bytes(arena, self._embed(k, "initial_state", initial), initial.size)
         k.ret()
         return k
 
     def _embed(self, k: Function, name: str, contents: Array) -> Pointer:
-        self._data.append(data := ConstantData(k, f"{self._name}.{name}", contents, ALIGNMENT))
+        data = ConstantData(k, f"{self._name}.{name}", contents, ALIGNMENT)
+        self._data.append(data)
         return data.start
 
 

@@ -4,6 +4,7 @@ import zlib
 
 from nnweave_cpu.export.header import Interface, Port
 
+_SEAL = "/* An example from nnweave ({:08x}). Once edited, it is never replaced. */\n"
 _EXAMPLE = """\
 /* Runs {name} once, and prints the start of each output.
  *
@@ -58,12 +59,14 @@ def example(interface: Interface) -> bytes:
             before += _TRANSFER.format(mode="rb", **names)
         else:
             after += _TRANSFER.format(mode="wb", **names) + _PRINT.format(**names)
+    if interface.has_state:
+        before += f"    {name}_reset(arena);\n"
     text = _EXAMPLE.format(
         name=name,
         macro=name.upper(),
         usage=" ".join(f"[{port.variable}.bin]" for port in ports),
         tensors="".join(map(_declaration, ports)),
-        before=before + f"    {name}_reset(arena);\n" * interface.has_state,
+        before=before,
         arguments=", ".join(["arena", *(port.variable for port in ports)]),
         after=after,
     )
@@ -76,11 +79,8 @@ def is_unedited(source: bytes) -> bool:
 
 
 def _sealed(source: bytes) -> bytes:
-    checksum = zlib.crc32(source)
-    return b"/* An example from nnweave (%08x). Once edited, it is never replaced. */\n%b" % (
-        checksum,
-        source,
-    )
+    """Under a first line with its checksum."""
+    return _SEAL.format(zlib.crc32(source)).encode() + source
 
 
 def _declaration(port: Port) -> str:

@@ -38,8 +38,9 @@ class Export:
 
     def save(self, folder: str | os.PathLike[str]) -> list[Path]:
         """Write NAME.o, NAME.h and main.c, unless a main.c is the user's. Gives those written."""
-        name = self.interface.name
-        code, declarations, main = (Path(folder, f) for f in (f"{name}.o", f"{name}.h", "main.c"))
+        code = Path(folder, f"{self.interface.name}.o")
+        declarations = code.with_suffix(".h")
+        main = Path(folder, "main.c")
         files = {code: self.code, declarations: header(self.interface).encode()}
         try:
             Path(folder).mkdir(parents=True, exist_ok=True)
@@ -74,10 +75,11 @@ def export(
 ) -> Export:
     """Compile a model for the triple `target` and the processor `cpu`; by default, this machine.
 
-    `name` starts every name in C. `constants` gives some inputs their values for good. The other
+    `name` starts every name in C. `constants` builds the values of some inputs in. The other
     options are those of `Runtime.load`.
     """
-    machine, runtime = find_target(target, cpu), runtime or Runtime()
+    machine = find_target(target, cpu)
+    runtime = runtime or Runtime()
     path = Path(model if isinstance(model, str | os.PathLike) else "model")
     name = library_name(name, path.stem)
     parsed = runtime.open(model, signature=signature)
@@ -95,10 +97,13 @@ def _compile(imported: ImportedGraph, name: str, target: Target, evaluate: Evalu
     program, kernels = compile_graph(graph, target, evaluate)
     schedule = program.schedule(Bindings({}), interval_colouring)
     writer = ObjectWriter(name, target, schedule, kernels, graph.states)
-    if (size := schedule.constants.nbytes + schedule.tables.nbytes + writer.arena.size) > MAX_BYTES:
+    size = schedule.constants.nbytes + schedule.tables.nbytes + writer.arena.size
+    if size > MAX_BYTES:
         raise LimitError(
             f"its weights and arena take {size:,} bytes, but a library holds {MAX_BYTES:,}; "
             "give smaller shapes, or quantize it"
         )
-    interface = Interface(name, target, inputs, outputs, writer.arena.size, bool(graph.states))
+    interface = Interface(
+        name, target, inputs, outputs, writer.arena.size, has_state=bool(graph.states)
+    )
     return Export(interface, writer.write())

@@ -29,7 +29,8 @@ class Port:
     @property
     def parameter(self) -> str:
         name = "_".join(filter(None, (self.variable, words(self.spec.name).lower())))
-        return f"{'const ' * (self.role == 'input')}{c_type(self.spec.dtype)} *{name}"
+        qualifier = "const " if self.role == "input" else ""
+        return f"{qualifier}{c_type(self.spec.dtype)} *{name}"
 
 
 @dataclass(frozen=True)
@@ -122,7 +123,8 @@ def is_generated(header: bytes) -> bool:
 
 
 def _tensor(port: Port) -> str:
-    spec, count = port.spec, prod(map(int, port.spec.shape))
+    spec = port.spec
+    count = prod(map(int, port.spec.shape))
     facts: dict[str, object] = {"TYPE": c_type(spec.dtype), "RANK": len(spec.shape)}
     if spec.shape:
         facts["SHAPE"] = braces(spec.shape)

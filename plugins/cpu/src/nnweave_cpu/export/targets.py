@@ -14,52 +14,48 @@ def _level(name: str, *features: str, **changes: Any) -> Isa:
     return replace(isa, features=isa.features.union(features), **changes)
 
 
-def _named(isa: Isa, *names: str) -> dict[str, Isa]:
-    return dict.fromkeys(names, isa)
-
-
 _RV64GC = ("m", "a", "f", "d", "c", "unaligned-scalar-mem")
 
-# The first of each architecture is its default: what every such machine runs.
-PROCESSORS = {
-    "x86_64": {
-        **_named(ISAS["portable"], "x86-64", "portable"),
-        **_named(_level("portable", "sse4.1"), "x86-64-v2"),
-        **_named(ISAS["avx2"], "x86-64-v3", "avx2", "haswell", "skylake", "znver2", "znver3"),
-        **_named(ISAS["avxvnni"], "avxvnni", "alderlake"),
-        **_named(ISAS["avx512"], "x86-64-v4", "avx512", "skylake-avx512"),
-        **_named(ISAS["avx512vnni"], "avx512vnni", "cascadelake", "icelake-server"),
-        **_named(ISAS["avx512vnni"], "sapphirerapids", "znver4", "znver5"),
-    },
-    "aarch64": {
-        **_named(ISAS["neon"], "neon", "cortex-a35", "cortex-a53", "cortex-a57", "cortex-a72"),
-        **_named(ISAS["neon"], "cortex-a73"),
-        **_named(ISAS["neon-dot"], "neon-dot", "cortex-a55", "cortex-a75", "cortex-a76"),
-        **_named(ISAS["neon-dot"], "cortex-a77", "cortex-a78", "cortex-x1", "neoverse-n1"),
-        **_named(ISAS["neon-dot"], "apple-m1"),
-        **_named(ISAS["neon-i8mm"], "neon-i8mm", "cortex-a510", "cortex-a710"),
-        **_named(ISAS["neon-i8mm"], "cortex-x2", "neoverse-n2", "neoverse-v1"),
-        **_named(ISAS["neon-i8mm"], "neoverse-v2", "apple-m2"),
-    },
-    "armv7": _named(
-        _level("portable", "neon", "vfp3", dots=(WIDENING,)),
-        *("neon", "cortex-a7", "cortex-a8", "cortex-a9", "cortex-a15", "cortex-a53", "cortex-a72"),
-    ),
+# Each instruction set with the names that --cpu takes for it. The first of an architecture is its
+# default: what every such machine runs.
+_LEVELS = {
+    "x86_64": [
+        (ISAS["portable"], "x86-64 portable"),
+        (_level("portable", "sse4.1"), "x86-64-v2"),
+        (ISAS["avx2"], "x86-64-v3 avx2 haswell skylake znver2 znver3"),
+        (ISAS["avxvnni"], "avxvnni alderlake"),
+        (ISAS["avx512"], "x86-64-v4 avx512 skylake-avx512"),
+        (ISAS["avx512vnni"], "avx512vnni cascadelake icelake-server sapphirerapids znver4 znver5"),
+    ],
+    "aarch64": [
+        (ISAS["neon"], "neon cortex-a35 cortex-a53 cortex-a57 cortex-a72 cortex-a73"),
+        (ISAS["neon-dot"], "neon-dot cortex-a55 cortex-a75 cortex-a76 cortex-a77 cortex-a78"),
+        (ISAS["neon-dot"], "cortex-x1 neoverse-n1 apple-m1"),
+        (ISAS["neon-i8mm"], "neon-i8mm cortex-a510 cortex-a710 cortex-x2"),
+        (ISAS["neon-i8mm"], "neoverse-n2 neoverse-v1 neoverse-v2 apple-m2"),
+    ],
+    "armv7": [
+        (
+            _level("portable", "neon", "vfp3", dots=(WIDENING,)),
+            "neon cortex-a7 cortex-a8 cortex-a9 cortex-a15 cortex-a53 cortex-a72",
+        )
+    ],
     # Without vectors, its 32 registers hold eight groups of four lanes.
-    "riscv64": _named(_level("portable", *_RV64GC, registers=8, dots=(WIDENING,)), "rv64gc"),
-    "wasm32": _named(
-        _level("portable", "simd128", "bulk-memory", "nontrapping-fptoint"), "simd128"
-    ),
+    "riscv64": [(_level("portable", *_RV64GC, registers=8, dots=(WIDENING,)), "rv64gc")],
+    "wasm32": [(_level("portable", "simd128", "bulk-memory", "nontrapping-fptoint"), "simd128")],
 }
-_SPELLINGS = {"amd64": "x86_64", "x86-64": "x86_64", "arm64": "aarch64"} | dict.fromkeys(
-    ("arm", "armv7a", "armv7l", "armhf"), "armv7"
-)
+_SPELLINGS = {
+    "amd64": "x86_64",
+    "x86-64": "x86_64",
+    "arm64": "aarch64",
+    **dict.fromkeys(("arm", "armv7a", "armv7l", "armhf"), "armv7"),
+}
 _BASE_CPUS = {"x86_64": "x86-64", "riscv64": "generic-rv64", "wasm32": "mvp"}
 _TRIPLE = re.compile(r"(x86-64|\w+)(?:-(?:(unknown|pc|apple)-)?([a-z0-9_.-]+))?", re.ASCII)
 
 
 class _Systems(NamedTuple):
-    """Those whose calls and object files are known to suit. LLVM aborts on some others."""
+    """The operating systems that an architecture is exported for. LLVM aborts on some others."""
 
     usual: str
     pattern: str
@@ -90,7 +86,7 @@ def find_target(triple: str | None = None, cpu: str | None = None) -> Target:
     if triple is None and cpu in (None, "native"):
         return host_target()
     architecture, full_triple = _parse(triple or host_target().triple)
-    processors = PROCESSORS[architecture]
+    processors = {name: isa for isa, names in _LEVELS[architecture] for name in names.split()}
     if cpu is not None and cpu not in processors:
         raise ConfigError(f"{architecture} has no cpu {cpu!r}; it has {', '.join(processors)}")
     isa = processors[cpu or next(iter(processors))]
@@ -102,8 +98,8 @@ def _parse(triple: str) -> tuple[str, str]:
     if not (parts := _TRIPLE.fullmatch(triple)):
         raise ConfigError(f"the target must be a triple such as aarch64-linux-gnu, not {triple!r}")
     spelling, vendor, system = parts.groups()
-    if (architecture := _SPELLINGS.get(spelling, spelling)) not in PROCESSORS:
-        raise ConfigError(f"the target {triple}: {unknown('architecture', spelling, PROCESSORS)}")
+    if (architecture := _SPELLINGS.get(spelling, spelling)) not in _LEVELS:
+        raise ConfigError(f"the target {triple}: {unknown('architecture', spelling, _LEVELS)}")
     systems = _SYSTEMS[architecture]
     if not re.fullmatch(systems.pattern, system := system or systems.usual):
         raise ConfigError(f"the target {triple}: {architecture} code is for {systems.description}")

@@ -65,9 +65,11 @@ def _fixed_shapes(
     inputs: Sequence[TensorSpec], given: Mapping[str, Sequence[int]] | None
 ) -> list[tuple[int | str, ...]]:
     """A first axis that the model calls its batch is one, unless it is given."""
-    shapes, free = [], ""
+    shapes = []
+    free = ""
     for spec, declared in zip(inputs, declared_shapes(inputs, given), strict=True):
-        shapes.append(shape := (1, *declared[1:]) if declared[:1] == (BATCH,) else declared)
+        shape = (1, *declared[1:]) if declared[:1] == (BATCH,) else declared
+        shapes.append(shape)
         if any(isinstance(size, str) for size in shape):
             sizes = ",".join("N" if isinstance(size, str) else str(size) for size in shape)
             hint = "SIZES" if shape == ANY_RANK else sizes

@@ -121,7 +121,8 @@ def decode(program: bytes, limits: Limits) -> tuple[Header, Graph]:
     """The verified graph, or a `ModelError`."""
     header, code, weights = unseal(program)
     graph = read_graph(header, code, weights, limits)
-    found, declared = [y.type for y in graph.outputs], [port.type for port in header.outputs]
+    found = [y.type for y in graph.outputs]
+    declared = [port.type for port in header.outputs]
     require(found == declared, f"the program's header promises {declared}, but it gives {found}")
     require(
         header.dram_bytes == (needed := dram_bytes(graph)),
@@ -196,6 +197,7 @@ def _read_node(instruction: Instruction, inputs: Sequence[Value]) -> Node:
 def _adapters(instruction: str) -> dict[str, TypeAdapter[Any]]:
     """From the operator's own annotations. JSON cannot make a symbol, so each size is a number."""
     kind = INSTRUCTIONS[instruction]
-    hints, config = get_type_hints(kind), ConfigDict(arbitrary_types_allowed=True)
+    hints = get_type_hints(kind)
+    config = ConfigDict(arbitrary_types_allowed=True)
     names = {field.name for field in fields(kind)} - {"quant", "dtype"}
     return {name: TypeAdapter(hints[name], config=config) for name in names}

@@ -94,13 +94,14 @@ def complaint(error: ValidationError) -> str:
 def seal(
     inputs: list[Port], outputs: list[Port], dram_bytes: int, code: bytes, weights: bytes
 ) -> bytes:
+    body = code + weights
     header = Header(
         inputs=tuple(inputs),
         outputs=tuple(outputs),
         dram_bytes=dram_bytes,
         code_bytes=len(code),
         weight_bytes=len(weights),
-        sha256=hashlib.sha256(body := code + weights).hexdigest(),
+        sha256=hashlib.sha256(body).hexdigest(),
     )
     text = header.model_dump_json().encode()
     return PREAMBLE.pack(MAGIC, VERSION, len(text), zlib.crc32(text)) + text + body
@@ -130,14 +131,19 @@ def read_header_from(path: Path) -> Header:
     with path.open("rb") as file:
         start = file.read(PREAMBLE.size)
         if start.startswith(MAGIC) and len(start) == PREAMBLE.size:
-            start += file.read(min(PREAMBLE.unpack(start)[2], path.stat().st_size))
+            start += file.read(min(_header_size(start), path.stat().st_size))
     return read_header(start)
+
+
+def _header_size(program: bytes) -> int:
+    _magic, _version, size, _checksum = PREAMBLE.unpack_from(program)
+    return int(size)
 
 
 def unseal(program: bytes) -> tuple[Header, bytes, memoryview]:
     """The header, the code and the weights."""
     header = read_header(program)
-    body = memoryview(program)[PREAMBLE.size + PREAMBLE.unpack_from(program)[2] :]
+    body = memoryview(program)[PREAMBLE.size + _header_size(program) :]
     expected = header.code_bytes + header.weight_bytes
     require(
         len(body) == expected,

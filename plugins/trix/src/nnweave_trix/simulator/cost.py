@@ -36,8 +36,15 @@ def estimate(graph: Graph, device: DeviceDescription) -> Iterator[LayerReport]:
         cycles = max(busy, waiting) + CYCLES_PER_TILE * tiling.tiles
         flops = Work.of(node).flops(Bindings())
         macs = flops // 2 * _passes(node) if isinstance(node.op, ops.Weighted) else 0
-        use = macs / (cycles * device.mac_rows * device.mac_columns)
-        yield LayerReport(node.op.kind, node.origins, flops, cycles, use, traffic, waiting > busy)
+        yield LayerReport(
+            node.op.kind,
+            node.origins,
+            flops,
+            cycles,
+            mac_use=macs / (cycles * device.mac_rows * device.mac_columns),
+            dram_bytes=traffic,
+            memory_bound=waiting > busy,
+        )
 
 
 def _tiling(node: Node, device: DeviceDescription) -> Tiling:
@@ -47,8 +54,7 @@ def _tiling(node: Node, device: DeviceDescription) -> Tiling:
 
 
 def _traffic(node: Node, tiling: Tiling, resident: set[Value]) -> int:
-    at_hand = [value in resident for value in (node.inputs[0], node.output)]
-    if isinstance(node.op, ops.Reshape) and not any(at_hand):
+    if isinstance(node.op, ops.Reshape) and resident.isdisjoint((node.inputs[0], node.output)):
         return 0  # the same bytes of DRAM under another name
     saved = sum(nbytes(value) for value in node.inputs if value in resident)
     written = 0 if node.output in resident else nbytes(node.output)
@@ -61,10 +67,12 @@ def _passes(node: Node) -> int:
 
 
 def _arithmetic_cycles(node: Node, device: DeviceDescription) -> int:
-    op, results = node.op, math.prod(node.output.type.static_shape)
+    op = node.op
+    results = math.prod(node.output.type.static_shape)
     if isinstance(op, ops.Weighted):
         channels, *filter_shape = node.inputs[1].type.static_shape
-        groups, terms = op.groups if isinstance(op, ops.Conv2D) else 1, math.prod(filter_shape)
+        groups = op.groups if isinstance(op, ops.Conv2D) else 1
+        terms = math.prod(filter_shape)
         if groups > 1 and filter_shape[-1] == 1:
             # Depthwise: no two columns share an input, so only one row of the array can be fed.
             per_pixel = terms * ceil_div(channels, device.mac_columns)

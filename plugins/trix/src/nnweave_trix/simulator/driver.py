@@ -64,7 +64,8 @@ class Simulator(IDriver):
 
 class SimulatedDevice(IDevice):
     def __init__(self, simulator: Simulator, index: int) -> None:
-        self._simulator, self._options = simulator, (options := simulator.options)
+        self._simulator = simulator
+        self._options = options = simulator.options
         self.name = (
             f"simulated NPU {index}: {options.mac_rows}×{options.mac_columns} MACs "
             f"at {options.clock_mhz:g} MHz"
@@ -87,19 +88,21 @@ class SimulatedDevice(IDevice):
             raise ExecutionError("an injected failure")
         model = self._simulator.load(program, host)
         _require_room(model.dram_bytes, self.free_bytes)
-        self.models[model_id := next(self._ids)] = model
+        model_id = next(self._ids)
+        self.models[model_id] = model
         return model_id
 
     def unregister_model(self, model: int) -> None:
         del self.models[model]
 
     def create_request(self, model: int, inputs: Sequence[Array], outputs: Sequence[Array]) -> int:
-        request = _Request(self.models[model], inputs, outputs)
-        self.requests[request_id := next(self._ids)] = request
+        request_id = next(self._ids)
+        self.requests[request_id] = _Request(self.models[model], inputs, outputs)
         return request_id
 
     def submit_request(self, request: int) -> Sequence[LayerReport]:
-        start, (model, inputs, outputs) = time.perf_counter(), self.requests[request]
+        start = time.perf_counter()
+        model, inputs, outputs = self.requests[request]
         if self._strikes(self._options.hang_rate):
             self._closed.wait()
             raise ExecutionError("closed while it hung")
