@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -35,7 +36,7 @@ def _power(a: Array, b: Array) -> Any:
     return np.where((b < 0) & (np.abs(a) != 1), 0, powers)
 
 
-# Each takes the array, then the operator's own attributes by name.
+# Each row takes the arrays, then the operator's own attributes by name.
 _UNARY: dict[type[Operator], Callable[..., Any]] = {
     ops.Abs: np.abs,
     ops.Neg: np.negative,
@@ -69,7 +70,7 @@ _UNARY: dict[type[Operator], Callable[..., Any]] = {
     ops.Elu: lambda x, alpha: np.where(x < 0, alpha * np.expm1(x), x),
 }
 
-_BINARY: dict[type[Operator], Callable[[Array, Array], Any]] = {
+_BINARY: dict[type[Operator], Callable[..., Any]] = {
     ops.Add: np.add,
     ops.Sub: np.subtract,
     ops.Mul: np.multiply,
@@ -95,13 +96,13 @@ _BINARY: dict[type[Operator], Callable[[Array, Array], Any]] = {
 }
 
 
+def _with_attributes(row: Callable[..., Any], op: Operator) -> Callable[..., Any]:
+    return partial(row, **{name: value for name, value in op.attributes.items() if name != "quant"})
+
+
 @kernels.of(*_UNARY)
 def unary(op: ops.Unary, call: Call, x: Array) -> Any:
-    attributes = {name: value for name, value in op.attributes.items() if name != "quant"}
-
-    def function(real: Array) -> Any:
-        return _UNARY[type(op)](real, **attributes)
-
+    function = _with_attributes(_UNARY[type(op)], op)
     if not op.quant:
         return function(widened(x))
     table = integer.lookup_table(function, call.inputs[0], call.output)
@@ -110,7 +111,7 @@ def unary(op: ops.Unary, call: Call, x: Array) -> Any:
 
 @kernels.of(*_BINARY)
 def binary(op: Operator, call: Call, a: Array, b: Array) -> Any:
-    function = _BINARY[type(op)]
+    function = _with_attributes(_BINARY[type(op)], op)
     (a_type, b_type), y = call.inputs, call.output
     if not y.quant:
         return function(a, b)
