@@ -105,11 +105,13 @@ def test_many_threads_with_mixed_shapes_are_all_right(executor, backend, hasty_t
         assert all(pool.map(check, range(400)))
 
 
-def test_runs_with_state_never_interleave(hasty_threads):
-    session = load(Model(accumulate, x=(3,)))
+@pytest.mark.parametrize("backend", ["builtin", "cpu"])
+def test_runs_with_state_never_interleave(backend, hasty_threads):
+    """On `cpu` an array takes the native call and a list the ordinary one."""
+    session = nnweave.load(Model(accumulate, x=(3,)), backends=[backend])
     with ThreadPoolExecutor(8) as pool:
-        totals = [-y["y0"][0] for y in pool.map(session.run, [ones(3)] * 500)]
-    assert sorted(totals) == list(range(1, 501))
+        totals = [-y["y0"][0] for y in pool.map(session.run, [ones(3), [1.0] * 3] * 500)]
+    assert sorted(totals) == list(range(1, 1001))
 
 
 class Gate:
@@ -226,13 +228,6 @@ def test_eight_threads_with_mixed_shapes_are_right_on_the_default_backends(threa
 
     with ThreadPoolExecutor(8) as pool:
         assert all(pool.map(check, range(1000)))
-
-
-def test_native_and_ordinary_runs_with_state_take_turns(hasty_threads):
-    session = nnweave.load(Model(accumulate, x=(3,)))
-    with ThreadPoolExecutor(8) as pool:
-        totals = [-y["y0"][0] for y in pool.map(session.run, [ones(3), [1.0] * 3] * 500)]
-    assert sorted(totals) == list(range(1, 1001))
 
 
 def test_closing_frees_the_generated_code():
