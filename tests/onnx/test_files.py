@@ -21,10 +21,8 @@ X = np.array([[1, -2], [3, 4]], np.float32)
 
 
 def test_the_declared_schema_is_part_of_onnxs():
-    pending, seen = (
-        [(schema.message_class("ModelProto").DESCRIPTOR, onnx.ModelProto.DESCRIPTOR)],
-        set(),
-    )
+    pending = [(schema.message_class("ModelProto").DESCRIPTOR, onnx.ModelProto.DESCRIPTOR)]
+    seen = set()
     while pending:
         mine, theirs = pending.pop()
         seen.add(mine.name)
@@ -46,7 +44,8 @@ def test_the_declared_schema_is_part_of_onnxs():
 def test_every_element_type_decodes(element, code, raw):
     dtype = helper.tensor_dtype_to_np_dtype(code)
     assert elements.stored_as(element) == dtype
-    array = np.array([["a", "é", ""]] if element == "object" else [[1, 1, 1]]).astype(dtype)
+    unusual = {"object": ["a", "é", ""], "float8_e8m0fnu": [1, 2, 4]}  # it has no zero
+    array = np.array([unusual.get(element, [1, 0, 0])]).astype(dtype)
     tensor = (
         numpy_helper.from_array(array)
         if raw
@@ -129,10 +128,8 @@ def test_sparse_initializers():
 def test_sparse_initializers_are_held_to_the_limits(count, size, limit):
     model, _ = single("Neg", X)
     for i in range(count):
-        values, indices = (
-            numpy_helper.from_array(X[0], f"w{i}"),
-            numpy_helper.from_array(np.arange(2)),
-        )
+        values = numpy_helper.from_array(X[0], f"w{i}")
+        indices = numpy_helper.from_array(np.arange(2))
         model.graph.sparse_initializer.append(helper.make_sparse_tensor(values, indices, [size]))
     with pytest.raises(LimitError, match=limit):
         load(model, limits={"memory_bytes": 1 << 21})

@@ -40,9 +40,8 @@ def test_magika_runs_unmodified(monkeypatch):
     got = identifier.identify_paths(files)
     assert isinstance(identifier._onnx_session, nnweave_onnx.InferenceSession)
     assert [r.output.label for r in got] == [r.output.label for r in want] == ["python", "toml"]
-    assert [r.score for r in got] == pytest.approx(
-        [r.score for r in want], abs=1e-4
-    )  # float32 sums
+    float32_noise = 1e-4
+    assert [r.score for r in got] == pytest.approx([r.score for r in want], abs=float32_noise)
 
 
 def test_the_backend_runs_a_single_node():

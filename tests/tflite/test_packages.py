@@ -11,7 +11,7 @@ import pytest
 from nnweave.errors import LimitError, ModelError
 from tests.support.corpus import onert_sample
 from tests.tflite import programs
-from tests.tflite.harness import RUNTIME, Case, assert_close, litert, ours, quantized
+from tests.tflite.harness import RUNTIME, Case, assert_close, const, litert, ours, quantized
 from tests.tflite.samples import CHAIN, X, package_files, unzipped, zipped
 
 
@@ -146,6 +146,21 @@ def test_the_unpacked_size_is_limited(package):
     members["neg.tflite"] += bytes(1 << 20)
     with pytest.raises(LimitError, match="package_bytes"):
         ours(package(members), limits={"package_bytes": 1 << 19})
+
+
+def test_the_weights_of_all_models_count_toward_one_limit():
+    zeros = np.zeros(1 << 16, np.float32)
+    model = Case("GATHER", [const(zeros), np.int32([0])]).model()
+
+    def run(count):
+        ports = [f"{index}:0:0" for index in range(count)]
+        manifest = {"models": ["big.tflite"] * count, "pkg-inputs": ports, "pkg-outputs": ports}
+        archive = zipped(package_files(manifest) | {"big.tflite": model})
+        return ours(archive, limits={"memory_bytes": 3 * zeros.nbytes})(*[np.int32([5])] * count)
+
+    assert_close(run(2), [zeros[:1]] * 2)
+    with pytest.raises(LimitError, match="weights of all the models"):
+        run(4)
 
 
 def test_models_whose_variables_have_one_name_do_not_share_them():

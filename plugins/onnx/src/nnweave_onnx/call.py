@@ -122,13 +122,11 @@ class Call(Attributes):
         return compose.transpose(self.b, x, perm)
 
     def along(self, x: Value, axis: int, rank: int) -> Value:
-        """A vector or scalar, shaped to broadcast along one axis of a tensor of `rank`."""
-        require(x.rank <= 1, f"{x} must be a vector")
-        return self.reshape(x, x.type.size, *[1] * (rank - 1 - axis))
+        return compose.along(self.b, x, axis, rank)
 
     def positions(self, shape: Shape, axis: int) -> Value:
         """Each element's index along `axis`, shaped to broadcast over `shape`."""
-        return self.along(self.b.add(ops.Iota(shape[axis])), axis % len(shape), len(shape))
+        return compose.indices_along(self.b, shape, axis)
 
 
 def require_rank(x: Value, rank: int, subject: str) -> None:

@@ -43,7 +43,8 @@ class PackageLoader(ILoader):
 
 class FlatWriter(IWriter):
     def __init__(self, name: str) -> None:
-        self.name, self.suffixes = name, (f".{name}",)
+        self.name = name
+        self.suffixes = (f".{name}",)
 
     def write(self, graph: Graph, input_names: Sequence[str], output_names: Sequence[str]) -> bytes:
         from nnweave_tflite.format.schemas import CIRCLE, TFLITE

@@ -10,6 +10,7 @@ import numpy as np
 from nnweave.ir import Array, TensorType
 from nnweave.ir.types import float32, int32
 
+_CODES, _SCORES = 0, 1
 _CANDIDATES_PER_ROUND = 64  # one round settles ten detections of SSD MobileNet on ordinary photos
 
 
@@ -45,6 +46,7 @@ class PostProcess:
 
     options: Options
     types: tuple[TensorType, TensorType]
+    """Of the box encodings and the scores."""
     divisors: Array
 
     def __call__(self, codes: Array, scores: Array, anchors: Array, best: Array) -> list[Array]:
@@ -60,7 +62,7 @@ class PostProcess:
         count, each = classes.shape
         slots = options.max_detections, options.max_classes_per_detection
         outputs = [np.zeros((*slots, *tail), float32) for tail in ((4,), (), ())]
-        values = boxes.T[:, None], classes, self._real(scores[rows[:, None], classes], 1)
+        values = boxes.T[:, None], classes, self._real(scores[rows[:, None], classes], _SCORES)
         for output, value in zip(outputs, values, strict=True):
             if options.use_regular_nms:
                 output.reshape(-1, 1, *output.shape[2:])[:count] = value
@@ -82,29 +84,32 @@ class PostProcess:
     ) -> tuple[Array, Array]:
         """The rows that greedy suppression keeps, and their boxes."""
         order = np.argsort(_descending(scores), kind="stable")
-        kept, boxes = order[:0], np.empty((4, 0), float32)
+        kept = order[:0]
+        boxes = np.empty((4, 0), float32)
         for start in range(0, len(order), _CANDIDATES_PER_ROUND):
             rows = order[start : start + _CANDIDATES_PER_ROUND]
-            rows = rows[self._real(scores[rows], 1) >= self.options.nms_score_threshold]
+            rows = rows[self._real(scores[rows], _SCORES) >= self.options.nms_score_threshold]
             if not (limit and len(rows)):
                 break
             candidates = self._decode(codes[rows, :4], anchors[rows])
             boxes = np.concatenate([boxes, candidates], axis=1)
             clashes = _overlaps(boxes, candidates) > self.options.nms_iou_threshold
-            chosen, blocked = list(range(len(kept))), np.asarray(clashes[: len(kept)].any(axis=0))
+            chosen = list(range(len(kept)))
+            blocked = np.asarray(clashes[: len(kept)].any(axis=0))
             for place, row in enumerate(clashes[len(kept) :]):
                 if not blocked[place]:
                     chosen.append(len(kept) + place)
                     if len(chosen) == limit:
                         break
                     blocked |= row
-            kept, boxes = np.concatenate([kept, rows])[chosen], boxes[:, chosen]
+            kept = np.concatenate([kept, rows])[chosen]
+            boxes = boxes[:, chosen]
             if len(kept) >= limit:
                 break
         return kept, boxes
 
     def _decode(self, codes: Array, anchors: Array) -> Array:
-        codes, anchors = (self._real(codes, 0) / self.divisors).T, anchors.T
+        codes, anchors = (self._real(codes, _CODES) / self.divisors).T, anchors.T
         centres = codes[:2] * anchors[2:] + anchors[:2]
         halves = 0.5 * np.exp(codes[2:]) * anchors[2:]
         return np.concatenate([centres - halves, centres + halves])
@@ -124,18 +129,22 @@ def soft_suppress(
 ) -> list[Array]:
     """Each box that is taken removes those that overlap it much, and lowers the others' scores."""
     corners = np.sort(boxes.reshape(-1, 2, 2), axis=1).reshape(-1, 4).T
-    indices, taken_scores = np.zeros(int(limit), int32), np.zeros(int(limit), float32)
-    count, rows = 0, np.flatnonzero(scores > threshold)
+    indices = np.zeros(int(limit), int32)
+    taken_scores = np.zeros(int(limit), float32)
+    count = 0
+    rows = np.flatnonzero(scores > threshold)
     scores = scores[rows]
     with np.errstate(all="ignore"):
         while count < limit and rows.size:
             best = scores.argmax()
-            indices[count], taken_scores[count] = rows[best], scores[best]
+            indices[count] = rows[best]
+            taken_scores[count] = scores[best]
             count += 1
             shared = _overlaps(corners[:, rows[best], None], corners[:, rows])[0]
             if sigma > 0:
                 scores = scores * np.exp(-0.5 / sigma * shared * shared)
             alive = (shared < overlap) & (scores > threshold)
             alive[best] = False
-            rows, scores = rows[alive], scores[alive]
+            rows = rows[alive]
+            scores = scores[alive]
     return [indices, taken_scores, np.array(count, int32)]

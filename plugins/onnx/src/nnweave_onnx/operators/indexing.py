@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from nnweave import compose, ops
-from nnweave.ir import Operator, Value, fresh_symbol, require
+from nnweave.ir import Operator, Value, fresh_symbol
 from nnweave.ir.types import float32, int64
 from nnweave_onnx.call import Call, Converter, require_rank
 
@@ -69,12 +69,8 @@ def one_hot(c: Call, indices: Value, depth: Value, values: Value) -> Value:
 
 
 def reverse_sequence(c: Call, x: Value, lengths: Value) -> Value:
-    time, batch = c.axis(x, 0, "time_axis"), c.axis(x, 1, "batch_axis")
-    require(time != batch, "the time and batch axes must differ")
-    steps = c.positions(x.shape, time)
-    ends = c.along(lengths, batch, x.rank)
-    sources = c.where(c.less(steps, ends), c.sub(c.sub(ends, 1), steps), steps)
-    return c.b.add(ops.GatherElements(time), x, compose.expand(c.b, sources, x.shape))
+    time, batch = c.integer("time_axis", 0), c.integer("batch_axis", 1)
+    return compose.reverse_sequence(c.b, x, lengths, time, batch)
 
 
 def non_max_suppression(

@@ -12,7 +12,6 @@ from nnweave.ir.types import float32, int32
 from nnweave_onnx.call import Call, Converter
 from nnweave_onnx.operators.convolutions import filter_taps
 from nnweave_onnx.operators.matrices import matmul
-from nnweave_onnx.operators.movement import pad_with
 from nnweave_onnx.operators.quantization import dynamic_quantize
 from nnweave_onnx.operators.windows import read_window
 
@@ -79,7 +78,7 @@ def conv_integer(
     window = read_window(c, x, taps)
     groups = c.integer("group", 1)
     if x_zero is not None and x_zero.data is None and any(p != (0, 0) for p in window.pads):
-        x = pad_with(c, x, ((0, 0), *window.pads, (0, 0)), x_zero)
+        x = compose.pad_with(c.b, x, ((0, 0), *window.pads, (0, 0)), x_zero)
         window = replace(window, pads=[(0, 0)] * len(taps))
 
     def product(x: Value, w: Value) -> Value:

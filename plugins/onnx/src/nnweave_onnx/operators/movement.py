@@ -1,11 +1,9 @@
 """Operators that rearrange elements."""
 
-import numpy as np
 
 from nnweave import compose
 from nnweave.ir import Value, require, require_equal
 from nnweave.ir.dims import ceil_div, maximum, product
-from nnweave.ops.window import Pads
 from nnweave_onnx.call import Call, Converter, require_rank, require_rank_within
 
 
@@ -78,17 +76,7 @@ def pad(
     pairs = tuple(given.get(axis, (0, 0)) for axis in range(x.rank))
     if mode != "constant" or fill is None or fill.type.size == 0:
         return compose.pad(c.b, x, pairs, mode, c.real("value", 0.0) or None)
-    return pad_with(c, x, pairs, fill)
-
-
-def pad_with(c: Call, x: Value, pads: Pads, fill: Value) -> Value:
-    """Pad with a scalar tensor, which need not be constant."""
-    require(fill.type.size == 1 and fill.dtype == x.dtype, f"{x} cannot be padded with {fill}")
-    if fill.data is not None:
-        return compose.pad(c.b, x, pads, "constant", fill.data.item())
-    plane = [1 if pair == (0, 0) else dim for dim, pair in zip(x.shape, pads, strict=True)]
-    inside = compose.pad(c.b, compose.full(c.b, plane, True, np.dtype(bool)), pads)
-    return c.where(inside, compose.pad(c.b, x, pads), c.reshape(fill))
+    return compose.pad_with(c.b, x, pairs, fill)
 
 
 def _blocks(c: Call, x: Value) -> tuple[int, bool]:

@@ -16,10 +16,15 @@ Record: TypeAlias = dict[str, Any]
 """A table's fields by name. The member of a union also has its table's name under `kind`."""
 
 SCALARS = {
-    name: struct.Struct(f"<{code}")
-    for name, code in zip(
-        ("bool", "i8", "u8", "u16", "i32", "u32", "i64", "u64", "f32"), "?bBHiIqQf", strict=True
-    )
+    "bool": struct.Struct("<?"),
+    "i8": struct.Struct("<b"),
+    "u8": struct.Struct("<B"),
+    "u16": struct.Struct("<H"),
+    "i32": struct.Struct("<i"),
+    "u32": struct.Struct("<I"),
+    "i64": struct.Struct("<q"),
+    "u64": struct.Struct("<Q"),
+    "f32": struct.Struct("<f"),
 }
 _ENUM_STORAGE = "i8"
 _DECODED_BYTES_PER_BYTE = 4  # files may share a table or a string, but only so often
@@ -65,7 +70,8 @@ class Schema:
 
     def fields(self, table: str) -> list[Field]:
         if table not in self._fields:
-            fields, slot = [], 0
+            fields = []
+            slot = 0
             for text in self.tables.get(table, "").split():
                 if text != "_":
                     fields.append(self._parse(text, slot))
@@ -152,7 +158,9 @@ class _Reader:
             return self.number("u16", vtable + 4 + 2 * slot) if slot < slots else 0
 
         found = ((f, offset(f.value_slot), offset(f.slot)) for f in self.schema.fields(name))
-        return [entry for entry in found if entry[1] and entry[2]]
+        return [
+            (field, value_at, tag_at) for field, value_at, tag_at in found if value_at and tag_at
+        ]
 
     def value(self, field: Field, position: int) -> Any:
         if field.form == "scalar":
@@ -168,7 +176,11 @@ class _Reader:
         position = self.follow(position)
         if field.form == "table":
             return self.table(field.target, position)
-        count, start = self.number("u32", position), position + 4
+        return self.vector(field, position)
+
+    def vector(self, field: Field, position: int) -> Any:
+        count = self.number("u32", position)
+        start = position + 4
         item = SCALARS.get(field.target, SCALARS["u8" if field.form == "string" else "u32"])
         end = start + count * item.size
         if end > len(self.data):

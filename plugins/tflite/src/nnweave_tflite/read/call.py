@@ -69,6 +69,7 @@ class Call:
         return tensor
 
     def read(self, reader: Reader, inputs: Sequence[Value | None]) -> Sequence[Value]:
+        """Call a reader, once the inputs are known to fit its parameters."""
         least, most = _arity(reader)
         given = list(inputs)
         while given and given[-1] is None:
@@ -79,7 +80,7 @@ class Call:
         results = reader(self, *given)
         return [results] if isinstance(results, Value) else results
 
-    def add(self, op: Operator, *operands: Value | float) -> Value:
+    def apply(self, op: Operator, *operands: Value | float) -> Value:
         """Apply an operator; Python numbers take the tensors' type."""
         return compose.apply(self.b, op, *operands)
 
@@ -109,6 +110,7 @@ class Call:
         return self.b.dims(x)
 
     def pairs(self, x: Value, count: int, subject: str) -> tuple[tuple[Dim, Dim], ...]:
+        """An amount before and after each of `count` axes."""
         dims = self.dims(x, 2 * count, subject)
         return tuple(zip(dims[::2], dims[1::2], strict=True))
 
@@ -127,6 +129,7 @@ class Call:
         return self.real(x)
 
     def indices(self, x: Value) -> Value:
+        """Any integers as plain int32 or int64."""
         require(x.dtype.kind in "iu", f"indices must be integers, but are {x}")
         x = self.stored(x)
         return x if x.dtype == np.int64 else compose.cast(self.b, x, np.dtype(np.int32))
@@ -138,7 +141,7 @@ class Call:
         return self.b.add(ops.Quantize(like.dtype, like.quant), x)
 
     def activation(self, b: Builder, x: Value) -> Value:
-        """Apply the operator's fused activation."""
+        """Apply the operator's fused activation, in the graph of `b`, such as a loop's body."""
         name = self.operation.options.get("activation", "NONE")
         if name in ACTIVATIONS:
             return b.add(ACTIVATIONS[name], x)
@@ -150,33 +153,6 @@ class Call:
 
     def activated(self, x: Value) -> Value:
         return self.activation(self.b, x)
-
-    def state(self, position: int, x: Value, batch: Dim, width: Dim) -> Value:
-        """A recurrent layer's state `x` as `[batch, width]`.
-
-        The file sizes a variable for one batch. A batch of another size gets a state of its own.
-        """
-        tensor = self.declared(position)
-        is_variable = x is self.variables.get(tensor.name)
-        if is_variable and isinstance(batch, int) and x.type.size != batch * width:
-            require(
-                self.b is self.tracer.root and width != 0 and x.type.size % width == 0,
-                f"the state {x} does not hold {batch} rows of {width}",
-            )
-            shape = batch, fixed(width)
-            self.tracer.limits.check("tensor_bytes", math.prod(shape) * x.dtype.itemsize, x)
-            name = self.tracer.resized[tensor] = f"{tensor.name} (resized)"
-            return self.b.state(name, tensor.initial_state(shape), tensor.quant)
-        return compose.reshape_to(self.b, x, (batch, width))
-
-    def keep(self, position: int, value: Value) -> None:
-        """Store the new value of a `state`, if the file makes it a variable."""
-        tensor = self.declared(position)
-        if tensor in self.tracer.resized:
-            self.b.update_state(self.tracer.resized[tensor], self.requantized(value, tensor))
-        elif tensor.is_variable and tensor.name in self.variables:
-            value = self.requantized(value, tensor)
-            self.variables[tensor.name] = compose.reshape_to(self.b, value, tensor.shape)
 
 
 def in_float(reader: Reader) -> Reader:
@@ -207,6 +183,7 @@ def require_rank(x: Value, rank: int, subject: str) -> None:
 
 @cache
 def _arity(reader: Reader) -> tuple[int, float]:
+    """The least and the most inputs that a reader takes."""
     _, *parameters = inspect.signature(reader).parameters.values()
     named = [p for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD]
     variadic = any(p.kind is p.VAR_POSITIONAL for p in parameters)

@@ -6,7 +6,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from nnweave.ir import Array, DType, require
+from nnweave.ir.dims import ceil_div
 from nnweave_tflite.format.flat import Record
+
+_PADDED_TO = 16  # some writers fill a buffer up to a multiple of this many bytes
 
 
 def elements(raw: Array, dtype: DType, count: int) -> Array:
@@ -19,7 +22,7 @@ def elements(raw: Array, dtype: DType, count: int) -> Array:
 
 def packed_integers(raw: Array, bits: int, dtype: DType, count: int) -> Array:
     """Integers narrower than a byte, which fill each byte from its low end."""
-    _require_bytes(raw, -(-count * bits // 8), f"{count:,} {bits}-bit elements")
+    _require_bytes(raw, ceil_div(count * bits, 8), f"{count:,} {bits}-bit elements")
     at_top = raw[:, None] << np.arange(8 - bits, -1, -bits, dtype=np.uint8)
     return np.asarray(at_top.view(dtype) >> (8 - bits)).ravel()[:count]
 
@@ -51,7 +54,8 @@ def sparse_positions(sparsity: Record, shape: Sequence[int], stored_bytes: int) 
         and len(set(blocked) & set(range(rank))) == len(blocked),
         f"its sparse layout does not fit the shape {list(shape)}",
     )
-    sizes, strides = list(shape), [math.prod(shape[axis + 1 :]) for axis in range(rank)]
+    sizes = list(shape)
+    strides = [math.prod(shape[axis + 1 :]) for axis in range(rank)]
     for inner, axis in enumerate(blocked, rank):
         block = levels[order.index(inner)]["dense_size"]
         require(block > 0 and shape[axis] % block == 0, f"blocks of {block} do not fit axis {axis}")
@@ -91,6 +95,5 @@ def _compressed_rows(level: Record, rows: int, size: int) -> tuple[Array, Array]
 
 
 def _require_bytes(raw: Array, size: int, subject: str, exact: bool = True) -> None:
-    # Some writers pad a buffer to a whole number of words.
-    fits = size <= raw.size and (not exact or raw.size < size + 16)
+    fits = size <= raw.size and (not exact or raw.size < size + _PADDED_TO)
     require(fits, f"{subject} take {size:,} bytes, but its buffer has {raw.size:,}")

@@ -12,6 +12,7 @@ from nnweave_tflite.format.schemas import CIRCLE, OPTIONS_OF, TFLITE
 from nnweave_tflite.read.tensors import Tensor, pick
 
 SCHEMAS = {schema.identifier: schema for schema in (TFLITE, CIRCLE)}
+_CHANNELS_FIRST = 1
 
 
 @dataclass(frozen=True)
@@ -66,7 +67,8 @@ class File:
             identifier in SCHEMAS,
             f"bytes 4 to 7 of a TFLite or Circle file are TFL3 or CIR0, but are {identifier!r}",
         )
-        self.data, self._schema = data, SCHEMAS[identifier]
+        self.data = data
+        self._schema = SCHEMAS[identifier]
         self.model = unpack(self._schema, memoryview(data))
         self.subgraphs = [self._subgraph(entry, namespace) for entry in self.model["subgraphs"]]
         require(self.subgraphs, "the file holds no graph")
@@ -104,7 +106,7 @@ class File:
         return np.frombuffer(self.data, np.uint8, size, offset)
 
     def _subgraph(self, record: Record, namespace: Namespace) -> Subgraph:
-        if record.get("data_format") == 1:
+        if record.get("data_format") == _CHANNELS_FIRST:
             raise UnsupportedError("channels-first Circle graphs are not supported")
         tensors: list[Tensor] = []
         for index, entry in enumerate(record["tensors"]):

@@ -17,8 +17,11 @@ class _Footprint(NamedTuple):
     depth: int
 
 
-def check_footprint(file: File, entry: int, limits: Limits) -> None:
-    """Refuse subgraphs that call each other in a cycle, or that expand past a limit."""
+def check_footprint(file: File, entry: int, limits: Limits) -> int:
+    """Refuse subgraphs that call each other in a cycle, or that expand past a limit.
+
+    Returns the bytes that their constants and variables take.
+    """
     known: dict[int, _Footprint] = {}
 
     def measure(index: int, callers: list[int]) -> _Footprint:
@@ -39,10 +42,10 @@ def check_footprint(file: File, entry: int, limits: Limits) -> None:
     limits.check("nodes", total.nodes, "the model")
     limits.check("depth", total.depth, "the innermost subgraph")
     limits.check("memory_bytes", total.held_bytes, "holding the weights")
+    return total.held_bytes
 
 
 def _held_bytes(subgraph: Subgraph, limits: Limits) -> int:
-    """Of its constants and variables."""
     read = {tensor for operation in subgraph.operations for tensor in operation.inputs}
     read.update(subgraph.outputs)
     held = (t for t in subgraph.tensors if t.is_variable or (t.raw.size and t in read))

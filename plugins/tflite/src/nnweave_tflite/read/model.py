@@ -28,7 +28,8 @@ class FlatModel(IModel):
     """Inputs and outputs go by their tensors' names, or by a signature's if one is asked for."""
 
     def __init__(self, file: File, options: LoadOptions) -> None:
-        self._file, self._limits = file, options.limits
+        self._file = file
+        self._limits = options.limits
         signature = _signature(file, options.signature)
         self._index = signature["subgraph_index"] if signature else 0
         self._entry = file.subgraph(self._index)
@@ -40,13 +41,17 @@ class FlatModel(IModel):
         outputs = self._specs(self._entry.outputs, signature["outputs"] if signature else ())
         self.inputs, self.outputs = metadata.describe(file, self._index, inputs, outputs)
 
+    def check_footprint(self) -> int:
+        """The bytes that the weights and variables will take, which must be within the limits."""
+        return check_footprint(self._file, self._index, self._limits)
+
     def build(self, b: Builder, inputs: Sequence[Value]) -> Mapping[str, Value]:
-        check_footprint(self._file, self._index, self._limits)
+        self.check_footprint()
         tracer = Tracer(self._file, self._reader, self._limits, b)
         variables = declare_variables(b, tracer, self._entry)
         states = list(variables)
-        pairs = zip(inputs, self._entry.inputs, strict=True)
-        results = tracer.trace(self._index, b, [_enter(b, *pair) for pair in pairs], variables)
+        arguments = [_enter(b, x, t) for x, t in zip(inputs, self._entry.inputs, strict=True)]
+        results = tracer.trace(self._index, b, arguments, variables)
         for name in states:
             b.update_state(name, variables[name])
         return {

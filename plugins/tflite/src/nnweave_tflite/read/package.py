@@ -13,6 +13,7 @@ from nnweave.errors import ConfigError, ModelError
 from nnweave.formats import LoadOptions, ModelSource
 from nnweave.ir import Builder, Value, require
 from nnweave.ir.types import float32
+from nnweave.limits import Limits
 from nnweave.model import IModel, TensorSpec
 from nnweave_tflite.plugin import MANIFEST, ZIP_MAGIC
 from nnweave_tflite.read.archive import Archive
@@ -39,18 +40,20 @@ def load_package(source: ModelSource, options: LoadOptions) -> IModel:
     require(paths, f"{MANIFEST} lists no models")
     if len(paths) > 1 and options.signature is not None:
         raise ConfigError("a package of several models has no signatures")
-    files, total = dict[str, bytes](), 0
+    files: dict[str, bytes] = {}
+    total = 0
     for path, count in Counter(paths).items():  # a file counts each time that it is listed
         files[path] = read(path)
         total += count * len(files[path])
         options.limits.check("package_bytes", total, "the package")
-    namespace, members = Namespace(), list[IModel]()
+    namespace = Namespace()
+    members: list[IModel] = []
     for path in paths:
         members.append(_member(path, files[path], namespace, options))
         options.limits.check("nodes", namespace.operations, "the package")
     if len(members) == 1 and not manifest.get("pkg-inputs"):
         return members[0]
-    return Package(members, manifest)
+    return Package(members, manifest, options.limits)
 
 
 def _parsed(manifest: bytes) -> Any:
@@ -100,42 +103,45 @@ def _list(parent: Any, key: str, kind: type) -> list[Any]:
 class Package(IModel):
     """Several models as one graph. Where an edge joins unlike types, it converts between them."""
 
-    def __init__(self, members: Sequence[IModel], manifest: dict[str, Any]) -> None:
-        self._members = members
-        self._fed = [self._port(text, "inputs") for text in _list(manifest, "pkg-inputs", str)]
-        self._given = [self._port(text, "outputs") for text in _list(manifest, "pkg-outputs", str)]
-        require(self._given, f'{MANIFEST} must list "pkg-outputs"')
+    def __init__(self, members: Sequence[IModel], manifest: dict[str, Any], limits: Limits) -> None:
+        self._members, self._limits = members, limits
+        self._input_ports = [
+            self._port(text, "inputs") for text in _list(manifest, "pkg-inputs", str)
+        ]
+        self._output_ports = [
+            self._port(text, "outputs") for text in _list(manifest, "pkg-outputs", str)
+        ]
+        require(self._output_ports, f'{MANIFEST} must list "pkg-outputs"')
         edges = [
             (self._port(target, "inputs"), self._port(edge.get("from"), "outputs"))
             for edge in _list(manifest, "model-connect", dict)
             for target in _list(edge, "to", str)
         ]
         self._sources = dict(edges)
-        feeds = Counter([*self._fed, *(target for target, _ in edges)])
+        feeds = Counter([*self._input_ports, *(target for target, _ in edges)])
         for index, member in enumerate(members):
             for port in (Port(index, position) for position in range(len(member.inputs))):
                 require(feeds[port] == 1, f"input {port} must have one source, not {feeds[port]}")
-        needs: dict[int, set[int]] = {index: set() for index in range(len(members))}
-        for target, source in edges:
-            needs[target.model].add(source.model)
-        try:
-            self._order = list(TopologicalSorter(needs).static_order())
-        except CycleError as error:
-            raise ModelError(f"the models {error.args[1]} feed each other in a cycle") from error
-        self.inputs = self._specs(self._fed, "inputs")
-        self.outputs = self._specs(self._given, "outputs")
+        self._order = _in_running_order(len(members), self._sources)
+        self.inputs = self._specs(self._input_ports, "inputs")
+        self.outputs = self._specs(self._output_ports, "outputs")
 
     def build(self, b: Builder, inputs: Sequence[Value]) -> Mapping[str, Value]:
-        fed = dict(zip(self._fed, inputs, strict=True))
+        held = sum(m.check_footprint() for m in self._members if isinstance(m, FlatModel))
+        self._limits.check("memory_bytes", held, "holding the weights of all the models")
+        fed = dict(zip(self._input_ports, inputs, strict=True))
         results: dict[Port, Value] = {}
         for index in self._order:
-            member, arguments = self._members[index], []
+            member = self._members[index]
+            arguments = []
             for position, spec in enumerate(member.inputs):
                 port = Port(index, position)
                 arguments.append(fed.get(port) or _convert(b, results[self._sources[port]], spec))
             for position, value in enumerate(member.build(b, arguments).values()):
                 results[Port(index, position)] = value
-        return {s.name: results[port] for s, port in zip(self.outputs, self._given, strict=True)}
+        return {
+            s.name: results[port] for s, port in zip(self.outputs, self._output_ports, strict=True)
+        }
 
     def _port(self, text: object, side: str) -> Port:
         match = re.fullmatch(r"(\d{1,9}):0:(\d{1,9})", str(text))
@@ -151,6 +157,16 @@ class Package(IModel):
 
     def _specs(self, ports: Sequence[Port], side: str) -> list[TensorSpec]:
         return distinctly_named(getattr(self._members[p.model], side)[p.position] for p in ports)
+
+
+def _in_running_order(count: int, sources: Mapping[Port, Port]) -> list[int]:
+    needs: dict[int, set[int]] = {index: set() for index in range(count)}
+    for target, source in sources.items():
+        needs[target.model].add(source.model)
+    try:
+        return list(TopologicalSorter(needs).static_order())
+    except CycleError as error:
+        raise ModelError(f"the models {error.args[1]} feed each other in a cycle") from error
 
 
 def _convert(b: Builder, x: Value, spec: TensorSpec) -> Value:

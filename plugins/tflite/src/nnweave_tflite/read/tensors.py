@@ -21,6 +21,7 @@ from nnweave_tflite.read import encodings
 
 _T = TypeVar("_T")
 _MAX_RANK = 32
+_MAX_ELEMENTS = MAX_EXTENT**2 // 16  # so that NumPy can count the bytes of the widest type
 _REAL_TYPES = ("FLOAT", "BFLOAT", "INT", "UINT")
 _NEGLIGIBLE_SCALE = 2.0**-64  # stands for the zero that converters give a channel of zeros
 
@@ -66,7 +67,7 @@ class Tensor:
         require(
             len(shape) <= _MAX_RANK
             and min(shape, default=0) >= 0
-            and math.prod(filter(None, shape)) <= MAX_EXTENT**2 // 16,
+            and math.prod(filter(None, shape)) <= _MAX_ELEMENTS,
             f'"{self.name}" has the impossible shape {list(shape[: _MAX_RANK + 1])}',
         )
         return shape

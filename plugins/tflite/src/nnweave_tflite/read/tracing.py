@@ -20,7 +20,7 @@ _TAKE_COMPLEX_NUMBERS = {
 
 
 class Tracer:
-    """Lasts for one build into `root`, of a file that has passed `check_footprint`."""
+    """Builds a file that has passed `check_footprint` into `root`, once."""
 
     def __init__(
         self, file: File, reader_of: Callable[[Operation], Reader], limits: Limits, root: Builder
@@ -70,9 +70,8 @@ class Tracer:
         operation = call.operation
         self._traced += 1  # a loop's body may be traced many times
         self.limits.check("nodes", self._traced, "the model")
-        if not (operation.is_custom or operation.origin.kind in _TAKE_COMPLEX_NUMBERS) and any(
-            tensor.is_complex for tensor in operation.inputs if tensor
-        ):
+        takes_complex = operation.is_custom or operation.origin.kind in _TAKE_COMPLEX_NUMBERS
+        if not takes_complex and any(tensor.is_complex for tensor in operation.inputs if tensor):
             raise UnsupportedError("it cannot take complex numbers")
         results = call.read(self._reader_of(operation), inputs)
         if len(results) != len(operation.outputs):

@@ -21,7 +21,7 @@ def declare_variables(b: Builder, tracer: Tracer, entry: Subgraph) -> dict[str, 
                 variables[tensor.name] = b.state(tensor.name, initial, tensor.quant)
     assigned = set().union(*(_assigned(tracer.file, subgraph) for subgraph in subgraphs))
     for name, (data, value) in _initial_resources(b, tracer, subgraphs).items():
-        if assigned & {name, None}:
+        if name in assigned or None in assigned:
             variables[name] = b.state(name, data, value.quant)
         else:
             tracer.unchanging[name] = b.constant(data, quant=value.quant)

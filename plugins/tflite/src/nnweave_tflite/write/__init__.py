@@ -1,1 +1,5 @@
-"""From the IR to a file."""
+"""Writes graphs as files.
+
+In reading order: `model` drives, `lowering` turns each IR operator into the format's own by the
+`RULES` of its family's module, `kernels` says which types those take, and `assembly` lays them out.
+"""

@@ -18,7 +18,9 @@ def _types(values: Sequence[Value]) -> list[TensorType]:
     return [value.type for value in values]
 
 
-def if_(w: Lowering, op: ops.If, _: object, condition: Value, *operands: Value) -> Sequence[Value]:
+def if_(
+    w: Lowering, op: ops.If, _results: object, condition: Value, *operands: Value
+) -> Sequence[Value]:
     def branch(graph: Graph) -> Graph:
         return w.function(_types(operands), lambda inner, inputs: inner.inline(graph, inputs))
 
@@ -39,11 +41,11 @@ def _loop(
         "cond_subgraph_index": w.function(types, test),
         "body_subgraph_index": w.function(types, body),
     }
-    return w.native_all("WHILE", types, inputs, None, options)
+    return w.native_all("WHILE", types, inputs, typed_by=None, options=options)
 
 
 def while_(
-    w: Lowering, op: ops.While, _: object, condition: Value, *operands: Value
+    w: Lowering, op: ops.While, _results: object, condition: Value, *operands: Value
 ) -> Sequence[Value]:
     demand(not op.stacked, "WHILE cannot collect a row from each iteration")
 
@@ -56,7 +58,7 @@ def while_(
     return results[1 : 1 + len(op.results)]
 
 
-def scan(w: Lowering, op: ops.Scan, _: object, *operands: Value) -> Sequence[Value]:
+def scan(w: Lowering, op: ops.Scan, _results: object, *operands: Value) -> Sequence[Value]:
     """A counted loop. Rows are gathered from the inputs, and joined to the outputs so far."""
     (steps,) = numbers([op.steps])
     scanned = range(op.carried, op.carried + op.scanned)
@@ -80,13 +82,15 @@ def scan(w: Lowering, op: ops.Scan, _: object, *operands: Value) -> Sequence[Val
         return [compose.apply(inner, ops.Less(), inputs[0], steps)]
 
     def step(inner: Lowering, inputs: list[Value]) -> list[Value]:
-        count, stacked, values = inputs[0], inputs[1 : 1 + len(stacks)], inputs[1 + len(stacks) :]
+        count = inputs[0]
+        stacked = inputs[1 : 1 + len(stacks)]
+        values = inputs[1 + len(stacks) :]
         index = compose.apply(inner, ops.Sub(), steps - 1, count) if op.reverse else count
-        results = run(
-            inner,
-            values,
-            lambda x: inner.native("GATHER", x.type.with_shape(x.shape[1:]), x, index),
-        )
+
+        def row_of(x: Value) -> Value:
+            return inner.native("GATHER", x.type.with_shape(x.shape[1:]), x, index)
+
+        results = run(inner, values, row_of)
         filled = [
             _set_row(inner, stack, row, index)
             for stack, row in zip(stacked, results[op.carried :], strict=True)
@@ -103,11 +107,12 @@ def _set_row(w: Lowering, stack: Value, row: Value, index: Value) -> Value:
     return w.native("DYNAMIC_UPDATE_SLICE", stack.type, stack, row, start)
 
 
-def custom(w: Lowering, op: ops.Custom, _: object, *inputs: Value) -> Sequence[Value]:
+def custom(w: Lowering, op: ops.Custom, _results: object, *inputs: Value) -> Sequence[Value]:
     if not isinstance(op.function, PostProcess):
         raise Inexpressible("it runs as a Python function")
     real = [w.add(ops.Dequantize(), x) if x.quant else x for x in inputs[:3]]
-    return w.native_all(op.name, op.results, real, None, asdict(op.function.options))
+    options = asdict(op.function.options)
+    return w.native_all(op.name, op.results, real, typed_by=None, options=options)
 
 
 RULES: dict[type[Operator], Rule] = {

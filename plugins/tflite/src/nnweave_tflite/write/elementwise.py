@@ -51,7 +51,8 @@ def elu(w: Lowering, op: ops.Elu, y: TensorType, x: Value) -> Value:
 
 def _broadcasting(w: Lowering, name: str, y: TensorType, *inputs: Value, **options: Any) -> Value:
     """Add an operator, at a rank at which its kernel can broadcast. The last input picks it."""
-    shape, most = y.shape, 5 if name in _BROADCAST_FURTHER else 4
+    shape = y.shape
+    most = 5 if name in _BROADCAST_FURTHER else 4
     if y.rank > most and any(x.shape != shape for x in inputs):
         whole = (x if x.type.size == 1 else compose.expand(w, x, shape) for x in inputs)
         inputs = tuple(compose.reshape(w, x, [x.type.size]) for x in whole)
@@ -60,7 +61,8 @@ def _broadcasting(w: Lowering, name: str, y: TensorType, *inputs: Value, **optio
 
 
 def binary(w: Lowering, op: Operator, y: TensorType, a: Value, b: Value) -> Value:
-    name, options = rows.name_in({**rows.BINARY, **rows.COMPARISONS}, op), {}
+    name = rows.name_in({**rows.BINARY, **rows.COMPARISONS}, op)
+    options = {}
     if isinstance(op, ops.Xor) and a.dtype == bool_:
         name = "NOT_EQUAL"
     if isinstance(op, ops.Maximum | ops.Minimum):
@@ -76,13 +78,14 @@ def binary(w: Lowering, op: Operator, y: TensorType, a: Value, b: Value) -> Valu
 
 def shift_right(w: Lowering, op: ops.ShiftRight, y: TensorType, a: Value, b: Value) -> Value:
     """The kernel clamps a shift to the type's width, where the IR shifts every bit out."""
-    f, bits = partial(compose.apply, w), 8 * a.dtype.itemsize
+    apply = partial(compose.apply, w)
+    bits = 8 * a.dtype.itemsize
     if a.dtype.kind == "i":
-        return binary(w, op, y, a, f(ops.Where(), f(ops.Less(), b, 0), bits, b))
+        return binary(w, op, y, a, apply(ops.Where(), apply(ops.Less(), b, 0), bits, b))
     shifted = binary(w, op, y, a, b)
     if b.data is not None and (b.data < bits).all():
         return shifted
-    return f(ops.Where(), f(ops.Less(), b, bits), shifted, 0)
+    return apply(ops.Where(), apply(ops.Less(), b, bits), shifted, 0)
 
 
 def clip(w: Lowering, op: ops.Clip, y: TensorType, x: Value) -> Value:

@@ -9,7 +9,10 @@ from nnweave.ir import Operator, TensorType, Value
 from nnweave_tflite.write.lowering import Lowering, Rule, demand
 
 Apply: TypeAlias = Callable[..., Value]
-_ADD, _SUB, _MUL, _DIV = ops.Add(), ops.Sub(), ops.Mul(), ops.Div()
+_ADD = ops.Add()
+_SUB = ops.Sub()
+_MUL = ops.Mul()
+_DIV = ops.Div()
 
 # Formula 7.1.26 of Abramowitz and Stegun, which is within 1.5e-7 of the error function.
 _ERF_RATE = 0.3275911
@@ -66,7 +69,8 @@ def formula(w: Lowering, op: Operator, y: TensorType, *inputs: Value) -> Value:
 
 
 def normalize(w: Lowering, op: ops.Normalize, y: TensorType, x: Value) -> Value:
-    f, mean = partial(compose.apply, w), ops.ReduceMean((x.rank - 1,))
+    f = partial(compose.apply, w)
+    mean = ops.ReduceMean((x.rank - 1,))
     if op.centre:
         x = f(_SUB, x, f(mean, x))
     return f(_MUL, x, f(ops.Rsqrt(), f(_ADD, f(mean, f(_MUL, x, x)), op.epsilon)))

@@ -1,5 +1,7 @@
 """The element types that LiteRT's kernels take, and the operator version that each needs."""
 
+from collections.abc import Mapping
+
 from nnweave.ir import TensorType
 
 # `f` is float32, `b` bool, `i8` a plain int8 and `q8` a quantized one; `u8` and `qu8` likewise.
@@ -81,10 +83,17 @@ def is_offset_int16(x: TensorType) -> bool:
     return bool(x.quant and x.dtype.itemsize == 2 and any(x.quant.zero_points))
 
 
+def least_version(uses: Mapping[int, bool]) -> int:
+    """The version that an operator needs, given whether it uses what each version added."""
+    return max((version for version, is_used in uses.items() if is_used), default=1)
+
+
 def kernel_version(kind: str, x: TensorType) -> int | None:
     """The least version of an operator that takes `x`, or `None` if none does."""
     if is_offset_int16(x):
         return None
-    letters = ("qu" if x.dtype.kind == "u" else "q") if x.quant else x.dtype.kind
+    letters: str = x.dtype.kind
+    if x.quant:
+        letters = "qu" if letters == "u" else "q"
     code = f"{letters}{8 * x.dtype.itemsize}"
     return _VERSIONS.get((kind, {"f32": "f", "b8": "b"}.get(code, code)))

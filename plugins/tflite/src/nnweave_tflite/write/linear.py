@@ -9,7 +9,9 @@ from nnweave import compose, ops
 from nnweave.ir import Operator, Quantization, TensorType, Value
 from nnweave.ir.types import int8, uint8
 from nnweave.ops.window import NO_PADS, same_pads, span
-from nnweave_tflite.write.lowering import Lowering, Rule, bias_scales, demand, numbers
+from nnweave_tflite.write.kernels import least_version
+from nnweave_tflite.write.lowering import Lowering, Rule, demand, numbers
+from nnweave_tflite.write.widening import bias_scales
 from nnweave_tflite.write.windows import padding_of, window_options
 
 _MATMUL_RANK = 5
@@ -49,9 +51,8 @@ def fully_connected(
 ) -> Value:
     _demand_integer_kernel(x, weights, y)
     is_dynamic = bool(weights.quant and not x.quant)
-    version = 1 if x.rank == 2 else 5
-    if weights.quant and is_dynamic:
-        version = 9 if weights.quant.axis is None else 12
+    by_channel = bool(weights.quant and weights.quant.axis is not None)
+    version = least_version({5: x.rank != 2, 9: is_dynamic, 12: is_dynamic and by_channel})
     return w.native(
         "FULLY_CONNECTED",
         y,
@@ -77,10 +78,10 @@ def conv(
     if op.groups > 1 and weights.shape[3] == 1:
         options["depth_multiplier"] = weights.shape[0] // op.groups
         weights = w.add(ops.Transpose((3, 1, 2, 0)), weights)
-        version = 6 if is_dynamic else 1 if op.dilations == (1, 1) else 2
+        version = least_version({2: op.dilations != (1, 1), 6: is_dynamic})
         return w.native("DEPTHWISE_CONV_2D", y, x, weights, bias, version=version, **options)
     demand(op.groups == 1 or x.dtype != uint8, "uint8 convolutions have no groups")
-    version = 6 if op.groups > 1 else 5 if is_dynamic else 1
+    version = least_version({5: is_dynamic, 6: op.groups > 1})
     return w.native("CONV_2D", y, x, weights, bias, version=version, **options)
 
 

@@ -7,17 +7,18 @@ simpler IR operators.
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import field, replace
+from dataclasses import field
 from typing import Any, NoReturn, TypeAlias
 
 import numpy as np
 
-from nnweave import compose, ops
+from nnweave import ops
 from nnweave.errors import UnsupportedError
 from nnweave.ir import Array, Builder, Dim, Expr, Graph, Node, Operator, TensorType, Value, operator
-from nnweave.ir.types import float32, int32
+from nnweave.ir.types import int32
 from nnweave.ir.verify import infer
 from nnweave_tflite.write.kernels import is_offset_int16, kernel_version
+from nnweave_tflite.write.widening import in_wider_types
 
 Rule: TypeAlias = Callable[..., Value | Sequence[Value]]
 """Takes the `Lowering`, the operator, its output type (a tuple if several) and its inputs."""
@@ -78,12 +79,11 @@ class Lowering(Builder):
             return tuple(Value(type_, np.empty(type_.static_shape, type_.dtype)) for type_ in types)
         is_undefined = isinstance(op, ops.Reduce | ops.Windowed) and inputs[0].type.size == 0
         demand(not is_undefined, "its input is empty")
+        rule = self.rules[type(op)]
         try:
-            results = self.rules[type(op)](
-                self, op, types[0] if len(types) == 1 else types, *inputs
-            )
+            results = rule(self, op, types[0] if len(types) == 1 else types, *inputs)
         except Inexpressible:
-            if not (results := self._in_wider_types(op, types, inputs)):
+            if not (results := in_wider_types(self, op, types, inputs)):
                 raise
         return (results,) if isinstance(results, Value) else tuple(results)
 
@@ -102,6 +102,7 @@ class Lowering(Builder):
         options: dict[str, Any],
         version: int = 1,
     ) -> tuple[Value, ...]:
+        """Add an operator that must have a kernel for `typed_by`, if that is given."""
         if typed_by is not None:
             least = kernel_version(name, typed_by)
             demand(least, f"{name} cannot take {typed_by}")
@@ -150,49 +151,6 @@ class Lowering(Builder):
                 self.refusals.append(f"{node}: {lack}")
                 results = tuple(Value(old.type) for old in node.outputs)
             for old, new in zip(node.outputs, results, strict=True):
-                values[old], new.labels = new, new.labels or list(old.labels)
+                values[old] = new
+                new.labels = new.labels or list(old.labels)
         return list(map(lowered, graph.outputs))
-
-    def _in_wider_types(
-        self, op: Operator, types: Sequence[TensorType], inputs: Sequence[Value]
-    ) -> list[Value]:
-        """Compute quantized tensors in float32, and narrow integers and booleans in int32."""
-        if isinstance(op, ops.Opaque | ops.Scan | ops.Quantize | ops.Dequantize | ops.Reinterpret):
-            return []
-        if any(x.quant for x in inputs):
-            if isinstance(op, ops.Linear) and inputs[0].quant and not op.quant:
-                return []  # float32 cannot hold every sum
-            results = self.add_all(*self._dequantized(op, inputs))
-            return [
-                self.add(ops.Quantize(type_.dtype, type_.quant), y) if type_.quant else y
-                for y, type_ in zip(results, types, strict=True)
-            ]
-        kept = 1 if isinstance(op, ops.Where) else 0  # its condition stays a boolean
-        narrow = [x.dtype.kind in "biu" and x.dtype.itemsize < 4 for x in inputs[kept:]]
-        if not any(narrow) or isinstance(op, ops.Cast | ops.NonZero | ops.Pow):
-            return []
-        wide = [
-            compose.cast(self, x, int32) if is_narrow else x
-            for x, is_narrow in zip(inputs[kept:], narrow, strict=True)
-        ]
-        results = self.add_all(op, *inputs[:kept], *wide)
-        return [compose.cast(self, y, t.dtype) for y, t in zip(results, types, strict=True)]
-
-    def _dequantized(self, op: Operator, inputs: Sequence[Value]) -> tuple[Any, ...]:
-        x = inputs[0]
-        real = [self.add(ops.Dequantize(), value) if value.quant else value for value in inputs]
-        changes: dict[str, Any] = {key: None for key in ("quant", "dtype") if key in op.attributes}
-        if isinstance(op, ops.Weighted) and x.quant:
-            steps, bias = bias_scales(x, inputs[1]), compose.cast(self, inputs[2], float32)
-            if bias.data is None:
-                real[2] = self.add(ops.Mul(), bias, self.constant(steps, float32))
-            else:
-                real[2] = self.constant(bias.data * steps, float32)
-        if isinstance(op, ops.Pad) and x.quant:
-            changes["value"] = (op.value - x.quant.zero_point) * x.quant.scale
-        return replace(op, **changes), *real
-
-
-def bias_scales(x: Value, w: Value) -> Array:
-    assert x.quant and w.quant
-    return np.multiply(x.quant.scale, w.quant.scales)

@@ -44,10 +44,12 @@ def write_model(
             value.labels = [Label(name)]
     file = FileWriter()
     main = _Emitter(file.subgraph("main"), {*input_names, *output_names})
-    inputs, outputs = lowered.inputs[: len(input_names)], lowered.outputs[: len(output_names)]
+    inputs = lowered.inputs[: len(input_names)]
+    outputs = lowered.outputs[: len(output_names)]
     for value in (*inputs, *outputs):
         main.declare(value, value.name)
-    before, after = lowered.inputs[len(inputs) :], lowered.outputs[len(outputs) :]
+    before = lowered.inputs[len(inputs) :]
+    after = lowered.outputs[len(outputs) :]
     handles = main.read_states(graph.states, before)
     main.emit(lowered, inputs, outputs)
     for handle, value in zip(handles, after, strict=True):
@@ -115,9 +117,10 @@ class _Emitter:
                 name: self._subgraph(name, option) if isinstance(option, Graph) else option
                 for name, option in op.options.items()
             }
-            operands, results = ([self.tensor(v) for v in vs] for vs in (node.inputs, node.outputs))
+            operands = list(map(self.tensor, node.inputs))
+            results = list(map(self.tensor, node.outputs))
             self.out.operator(op.name, operands, results, options, op.version)
-        self.out.set_edges(*([self.tensor(v) for v in values] for values in (inputs, outputs)))
+        self.out.set_edges(list(map(self.tensor, inputs)), list(map(self.tensor, outputs)))
 
     def read_states(self, states: Sequence[State], values: Sequence[Value]) -> list[int]:
         """States become resource variables, set up by CALL_ONCE. Returns their handles."""

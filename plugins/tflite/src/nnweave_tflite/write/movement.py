@@ -10,9 +10,14 @@ from nnweave import compose, ops
 from nnweave.ir import Dim, Expr, Operator, TensorType, Value
 from nnweave.ir.dims import product
 from nnweave.ir.types import int32
+from nnweave_tflite.write.kernels import least_version
 from nnweave_tflite.write.lowering import Lowering, Rule, demand, numbers
 
-_SLICE_RANK, _TRANSPOSE_RANK, _BROADCAST_RANK = 5, 6, 8
+# The most axes that the kernels take.
+_SLICE_RANK = 5
+_TRANSPOSE_RANK = 6
+_BROADCAST_RANK = 8
+
 _FOLDED_ELEMENTS = 1 << 16  # a larger fill stays an operator, to keep the file small
 
 
@@ -28,7 +33,8 @@ def transpose(w: Lowering, op: ops.Transpose, y: TensorType, x: Value) -> Value:
     if x.data is not None:
         return Value(y, x.data.transpose(op.perm))
     _demand_rank("TRANSPOSE", x, _TRANSPOSE_RANK)
-    return w.native("TRANSPOSE", y, x, w.ints(op.perm), version={5: 4, 6: 6}.get(x.rank, 1))
+    version = least_version({4: x.rank == 5, 6: x.rank == 6})
+    return w.native("TRANSPOSE", y, x, w.ints(op.perm), version=version)
 
 
 def slice_(w: Lowering, op: ops.Slice, y: TensorType, x: Value) -> Value:
@@ -45,10 +51,10 @@ def slice_(w: Lowering, op: ops.Slice, y: TensorType, x: Value) -> Value:
         sizes = [-1 if whole else size for whole, size in zip(to_end, op.sizes, strict=True)]
         version = 5 if x.rank > 4 else 1
         return w.native("SLICE", y, x, w.ints(starts), w.ints(sizes), version=version)
-    stops: list[Dim] = [
-        -1 if whole else start + (size - 1) * step + (1 if step > 0 else -1)
-        for whole, (_, start, size, step) in zip(to_end, spans, strict=True)
-    ]
+    stops: list[Dim] = []
+    for whole, (_, start, size, step) in zip(to_end, spans, strict=True):
+        past_last = start + (size - 1) * step + (1 if step > 0 else -1)
+        stops.append(-1 if whole else past_last)
     open_ends = sum(1 << axis for axis, stop in enumerate(stops) if stop == -1)
     bounds = map(w.ints, (op.starts, stops, op.steps))
     version = 4 if x.rank > 4 else 1
@@ -74,7 +80,8 @@ def pad(w: Lowering, op: ops.Pad, y: TensorType, x: Value) -> Value:
             x = _on_axis(w, x, axis, partial(w.add, middle))
         return x
     if op.mode == "constant":
-        pads, version = w.constant(pairs, int32), 4 if x.rank > 4 else 1
+        pads = w.constant(pairs, int32)
+        version = 4 if x.rank > 4 else 1
         if op.value == (x.quant.zero_point if x.quant else 0):
             return w.native("PAD", y, x, pads, version=version)
         fill = w.constant(op.value, x.dtype, x.quant)

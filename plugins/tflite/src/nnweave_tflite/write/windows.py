@@ -82,7 +82,8 @@ def _counts(op: ops.AveragePool2D, x: Value, y: TensorType, axis: int) -> Array:
 
 def average_pool(w: Lowering, op: ops.AveragePool2D, y: TensorType, x: Value) -> Value:
     demand(x.quant == y.quant, "AVERAGE_POOL_2D cannot change the scale")
-    is_dense, padding = op.dilations == (1, 1), _named_padding(op, x, op.window)
+    is_dense = op.dilations == (1, 1)
+    padding = _named_padding(op, x, op.window)
     if is_dense and padding and (padding == "VALID" or op.counted_pads == NO_PADS):
         return _pool(w, "AVERAGE_POOL_2D", op, y, x, padding)
     if is_dense and op.counted_pads == op.pads:

@@ -32,13 +32,14 @@ class _MfccOptions:
 
 def spectrogram(call: Call, x: Value) -> Value:
     """From `[samples, channels]` to `[channels, frames, bins]`, under a periodic Hann window."""
-    b, options = call.b, typed_options(call, _SpectrogramOptions)
+    b = call.b
+    options = typed_options(call, _SpectrogramOptions)
     size, stride = options.window_size, options.stride
     require_rank(x, 2, "the sound")
     require(size > 1 and 0 < stride < 2**31, f"it cannot take windows of {size} every {stride}")
     call.tracer.limits.check("tensor_bytes", 8 * size, "its window")
     frames = maximum((x.shape[0] - size) // stride + 1, 0)
-    starts = call.add(ops.Mul(), b.add(ops.Iota(frames, int32)), stride)
+    starts = call.apply(ops.Mul(), b.add(ops.Iota(frames, int32)), stride)
     places = b.add(ops.Add(), compose.unsqueeze(b, starts, [1]), b.add(ops.Iota(size, int32)))
     windows = b.add(ops.Gather(1), b.add(ops.Transpose((1, 0)), x), places)
     windows = b.add(ops.Mul(), windows, b.constant(np.hanning(size + 1)[:-1], float32))
@@ -53,7 +54,8 @@ def spectrogram(call: Call, x: Value) -> Value:
 def _mel_filters(options: _MfccOptions, bins: int, rate: int) -> Array:
     """Triangles that are evenly spaced in mels, as `[channels, bins]`."""
     low, high = options.lower_frequency_limit, options.upper_frequency_limit
-    places, hertz_per_bin = np.arange(bins), rate / 2 / (bins - 1)
+    places = np.arange(bins)
+    hertz_per_bin = rate / 2 / (bins - 1)
     first, last = np.log1p([low / 700, high / 700])
     peaks, spacing = np.linspace(first, last, options.filterbank_channel_count + 2, retstep=True)
     distances = np.abs(np.log1p(places * hertz_per_bin / 700) - peaks[1:-1, None]) / spacing
@@ -62,10 +64,13 @@ def _mel_filters(options: _MfccOptions, bins: int, rate: int) -> Array:
 
 
 def mfcc(call: Call, power: Value, rate: Value) -> Value:
-    b, options = call.b, typed_options(call, _MfccOptions)
+    b = call.b
+    options = typed_options(call, _MfccOptions)
     require_rank(power, 3, "the spectrogram")
-    channels, count = options.filterbank_channel_count, options.dct_coefficient_count
-    bins, rates = fixed(power.shape[2]), call.ints(rate, "the sample rate")
+    channels = options.filterbank_channel_count
+    count = options.dct_coefficient_count
+    bins = fixed(power.shape[2])
+    rates = call.ints(rate, "the sample rate")
     require(
         len(rates) == 1
         and bins > 1

@@ -14,8 +14,10 @@ def _block_shape(call: Call, x: Value, blocks: Value) -> tuple[int, ...]:
 
 def space_to_batch(call: Call, x: Value, blocks: Value, pads: Value) -> Value:
     """Pad the axes that follow the batch, then make each place in a block a batch of its own."""
-    b, block = call.b, _block_shape(call, x, blocks)
-    count, rest = len(block), x.shape[1 + len(block) :]
+    b = call.b
+    block = _block_shape(call, x, blocks)
+    count = len(block)
+    rest = x.shape[1 + len(block) :]
     x = compose.pad(b, x, [(0, 0), *call.pairs(pads, count, "the padding"), *[(0, 0)] * len(rest)])
     sizes = [dim // step for dim, step in zip(x.shape[1:], block, strict=False)]
     pairs = (dim for pair in zip(sizes, block, strict=True) for dim in pair)
@@ -27,9 +29,12 @@ def space_to_batch(call: Call, x: Value, blocks: Value, pads: Value) -> Value:
 
 def batch_to_space(call: Call, x: Value, blocks: Value, crops: Value) -> Value:
     """The inverse of `space_to_batch`."""
-    b, block = call.b, _block_shape(call, x, blocks)
+    b = call.b
+    block = _block_shape(call, x, blocks)
     count = len(block)
-    batch, sizes, rest = x.shape[0] // product(block), x.shape[1 : 1 + count], x.shape[1 + count :]
+    batch = x.shape[0] // product(block)
+    sizes = x.shape[1 : 1 + count]
+    rest = x.shape[1 + count :]
     split = compose.reshape_to(b, x, (*block, batch, *sizes, product(rest)))
     pairs = (axis for place in range(count) for axis in (count + 1 + place, place))
     moved = compose.transpose(b, split, (count, *pairs, 2 * count + 1))

@@ -3,14 +3,14 @@
 from nnweave import compose, ops
 from nnweave.ir import Value, require
 from nnweave_tflite.read.call import Call, Reader, in_float, present, require_rank
-from nnweave_tflite.read.operators.recurrent import optional, time_major
+from nnweave_tflite.read.operators.sequences import optional, time_major
 
 _HALVES, _NEIGHBOURS = 0, 1  # which elements RoPE rotates together: GPT-NeoX's or GPT-J's pairs
 
 
 def _affine(call: Call, x: Value, gain: Value, bias: Value | None) -> Value:
-    x = call.add(ops.Mul(), x, gain)
-    return x if bias is None else call.add(ops.Add(), x, bias)
+    x = call.apply(ops.Mul(), x, gain)
+    return x if bias is None else call.apply(ops.Add(), x, bias)
 
 
 def instance_norm(call: Call, x: Value, gain: Value, bias: Value) -> Value:
@@ -23,11 +23,12 @@ def instance_norm(call: Call, x: Value, gain: Value, bias: Value) -> Value:
 
 
 def rms_norm(call: Call, x: Value, gain: Value, bias: Value | None = None) -> Value:
-    return _affine(call, call.add(ops.Normalize(call["epsilon"], centre=False), x), gain, bias)
+    return _affine(call, call.apply(ops.Normalize(call["epsilon"], centre=False), x), gain, bias)
 
 
 def rope(call: Call, x: Value, sine: Value, cosine: Value) -> Value:
-    b, mode = call.b, call["mode"]
+    b = call.b
+    mode = call["mode"]
     require(mode in (_HALVES, _NEIGHBOURS), f"its mode {mode} is unknown")
     require(x.rank, "the input must not be a scalar")
     half = x.shape[-1] // 2

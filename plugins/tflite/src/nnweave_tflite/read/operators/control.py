@@ -21,12 +21,13 @@ def _flag(b: Builder, values: Sequence[Value]) -> Value:
 
 
 def if_(call: Call, condition: Value, *operands: Value | None) -> list[Value]:
-    arguments, names = present(operands), list(call.variables)
+    arguments = present(operands)
+    names = list(call.variables)
 
     def branch(b: Builder, option: str) -> list[Value]:
         variables = dict(call.variables)
         results = call.tracer.trace(call[option], b, arguments, variables)
-        return [*results, *_threaded(variables, names)]
+        return [*results, *_passed_on(variables, names)]
 
     results = compose.if_(
         call.b,
@@ -40,7 +41,9 @@ def if_(call: Call, condition: Value, *operands: Value | None) -> list[Value]:
 
 
 def while_(call: Call, *operands: Value | None) -> list[Value]:
-    arguments, names = present(operands), list(call.variables)
+    """The loop carries the operands other than resources, and then all variables."""
+    arguments = present(operands)
+    names = list(call.variables)
     moving = [at for at in range(len(arguments)) if call.declared(at).type_name != "RESOURCE"]
 
     def unpacked(carried: Sequence[Value]) -> tuple[list[Value], Variables]:
@@ -50,7 +53,7 @@ def while_(call: Call, *operands: Value | None) -> list[Value]:
 
     def test(b: Builder, values: list[Value], variables: Variables) -> tuple[Value, list[Value]]:
         flag = _flag(b, call.tracer.trace(call["cond_subgraph_index"], b, values, variables))
-        return flag, [*(values[at] for at in moving), *_threaded(variables, names)]
+        return flag, [*(values[at] for at in moving), *_passed_on(variables, names)]
 
     def body(b: Builder, carried: list[Value]) -> tuple[Value, list[Value], list[Value]]:
         values, variables = unpacked(carried)
@@ -64,7 +67,8 @@ def while_(call: Call, *operands: Value | None) -> list[Value]:
     return values
 
 
-def _threaded(variables: Variables, names: list[str]) -> list[Value]:
+def _passed_on(variables: Variables, names: list[str]) -> list[Value]:
+    """The variables' values as they leave a branch or a loop's body."""
     if new := variables.keys() - set(names):
         raise UnsupportedError(f"{min(new)} is first assigned inside a branch or a loop")
     return [variables[name] for name in names]

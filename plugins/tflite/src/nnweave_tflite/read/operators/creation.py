@@ -1,5 +1,7 @@
 """Operators that make a tensor from sizes, or from nothing."""
 
+from typing import Literal
+
 from nnweave import compose, ops
 from nnweave.ir import Shape, Value, require
 from nnweave.ir.dims import maximum
@@ -20,21 +22,18 @@ def broadcast_args(call: Call, first: Value, second: Value) -> Value:
         compose.concat(call.b, [compose.full(call.b, [rank - x.shape[0]], 1, x.dtype), x], 0)
         for x in (first, second)
     )
-    return call.add(ops.Where(), call.add(ops.Equal(), first, 1), second, first)
+    return call.apply(ops.Where(), call.apply(ops.Equal(), first, 1), second, first)
 
 
 def fill(call: Call, shape: Value, value: Value) -> Value:
-    return call.add(ops.Broadcast(call.shape(shape)), compose.reshape(call.b, value, ()))
-
-
-def zeros_like(call: Call, x: Value) -> Value:
-    return compose.full(call.b, x.shape, 0, x.dtype)
+    return call.apply(ops.Broadcast(call.shape(shape)), compose.reshape(call.b, value, ()))
 
 
 def range_(call: Call, start: Value, limit: Value, delta: Value) -> Value:
     b = call.b
     start, limit, delta = (compose.reshape(b, x, ()) for x in (start, limit, delta))
     require(delta.data is None or delta.data != 0, "the step is zero")
+    # The count is a quotient rounded up, which is minus the opposite one rounded down.
     steps_back = b.add(ops.FloorDiv(), b.add(ops.Sub(), start, limit), delta)
     (back,) = b.dims(compose.cast(b, steps_back, int64))
     ramp = b.add(ops.Iota(maximum(-back, 0), start.dtype))
@@ -53,12 +52,8 @@ def _seed(call: Call) -> int | None:
     return (high << 64 | low) or None
 
 
-def random_uniform(call: Call, shape: Value) -> Value:
-    return call.b.add(ops.Random(call.shape(shape), "uniform", _seed(call)))
-
-
-def random_normal(call: Call, shape: Value) -> Value:
-    return call.b.add(ops.Random(call.shape(shape), "normal", _seed(call)))
+def random(distribution: Literal["uniform", "normal"]) -> Reader:
+    return lambda call, shape: call.b.add(ops.Random(call.shape(shape), distribution, _seed(call)))
 
 
 def multinomial(call: Call, logits: Value, samples: Value) -> Value:
@@ -79,10 +74,10 @@ READERS: dict[str, Reader] = {
     "FILL": fill,
     "MULTINOMIAL": multinomial,
     "ONE_HOT": one_hot,
-    "RANDOM_STANDARD_NORMAL": random_normal,
-    "RANDOM_UNIFORM": random_uniform,
+    "RANDOM_STANDARD_NORMAL": random("normal"),
+    "RANDOM_UNIFORM": random("uniform"),
     "RANGE": range_,
     "RANK": lambda call, x: _sizes(call, call.rank(x)),
     "SHAPE": lambda call, x: _sizes(call, x.shape[: call.rank(x)]),
-    "ZEROS_LIKE": zeros_like,
+    "ZEROS_LIKE": lambda call, x: compose.full(call.b, x.shape, 0, x.dtype),
 }

@@ -23,10 +23,12 @@ def _options(call: Call) -> Options:
 
 
 def detection_postprocess(call: Call, codes: Value, scores: Value, anchors: Value) -> list[Value]:
-    b, options = call.b, _options(call)
+    b = call.b
+    options = _options(call)
     require_rank(codes, 3, "the box encodings")
     require_rank(scores, 3, "the scores")
-    count, columns = codes.shape[1], fixed(scores.shape[2])
+    count = codes.shape[1]
+    columns = fixed(scores.shape[2])
     require_shape(codes.shape, (1, count, max(fixed(codes.shape[2]), 4)), "the box encodings")
     require_shape(scores.shape[:2], (1, count), "the scores")
     require_shape(anchors.shape, (count, 4), "the anchors")
@@ -75,8 +77,9 @@ def soft_suppression(
 def suppression(
     call: Call, boxes: Value, scores: Value, limit: Value, overlap: Value, threshold: Value
 ) -> list[Value]:
-    hard = call.b.constant(0, float32)
-    return soft_suppression(call, boxes, scores, limit, overlap, threshold, hard)[::2]
+    sigma = call.b.constant(0, float32)
+    indices, _, count = soft_suppression(call, boxes, scores, limit, overlap, threshold, sigma)
+    return [indices, count]
 
 
 READERS: dict[str, Reader] = {

@@ -19,20 +19,20 @@ _LEAST_RANGE = 1e-30  # of FAKE_QUANT, so that its step is a normal float32
 def unary(name: str) -> Reader:
     def read(call: Call, x: Value) -> Value:
         attributes = {ours: call[theirs] for theirs, ours in rows.ATTRIBUTES.get(name, {}).items()}
-        return call.add(rows.UNARY[name](quant=call.quant, **attributes), x)
+        return call.apply(rows.UNARY[name](quant=call.quant, **attributes), x)
 
     return read
 
 
 def clamp(op: ops.Clip) -> Reader:
-    return lambda call, x: call.add(op, call.requantized(x, call.output))
+    return lambda call, x: call.apply(op, call.requantized(x, call.output))
 
 
 def binary(kind: type[ops.Binary]) -> Reader:
     def read(call: Call, x: Value, y: Value) -> Value:
         if call.output.is_complex and kind is ops.Mul:
             return signal.complex_product(call, x, y)
-        return call.activated(call.add(kind(quant=call.quant), x, y))
+        return call.activated(call.apply(kind(quant=call.quant), x, y))
 
     return read
 
@@ -42,23 +42,24 @@ def comparison(kind: type[ops.Comparison], swapped: bool = False) -> Reader:
         if call.declared(0).type_name == "STRING":
             return text.compare(call, kind, x, y)
         convert = call.stored if x.quant == y.quant else call.real
-        return call.add(kind(), *map(convert, (y, x) if swapped else (x, y)))
+        left, right = (y, x) if swapped else (x, y)
+        return call.apply(kind(), convert(left), convert(right))
 
     return read
 
 
 def right_shift(call: Call, x: Value, by: Value) -> Value:
     """The shift is clamped to the type's width."""
-    by = call.add(ops.Clip(0, 8 * x.dtype.itemsize - 1), by)
-    return call.add(ops.ShiftRight(), x, by)
+    by = call.apply(ops.Clip(0, 8 * x.dtype.itemsize - 1), by)
+    return call.apply(ops.ShiftRight(), x, by)
 
 
 def square(call: Call, x: Value) -> Value:
-    return call.add(ops.Mul(quant=call.quant), x, x)
+    return call.apply(ops.Mul(quant=call.quant), x, x)
 
 
 def add_n(call: Call, first: Value, *others: Value | None) -> Value:
-    return functools.reduce(functools.partial(call.add, ops.Add()), present(others), first)
+    return functools.reduce(functools.partial(call.apply, ops.Add()), present(others), first)
 
 
 def select(call: Call, condition: Value, x: Value, y: Value) -> Value:
@@ -69,7 +70,7 @@ def select(call: Call, condition: Value, x: Value, y: Value) -> Value:
 
 
 def select_v2(call: Call, condition: Value, x: Value, y: Value) -> Value:
-    return call.add(ops.Where(), condition, call.stored(x), call.stored(y))
+    return call.apply(ops.Where(), condition, call.stored(x), call.stored(y))
 
 
 def cast(call: Call, x: Value) -> Value:
@@ -83,7 +84,7 @@ def cast(call: Call, x: Value) -> Value:
         x = compose.cast(call.b, x, float16)
     if x.dtype.kind == "f" and target.dtype.kind in "iu" and target.dtype.itemsize < 4:
         limits = np.iinfo(target.dtype)  # LiteRT saturates where the IR's cast wraps around
-        x = call.add(ops.Clip(limits.min, limits.max), x)
+        x = call.apply(ops.Clip(limits.min, limits.max), x)
     x = compose.cast(call.b, x, target.dtype)
     if target.is_complex and not call.declared(0).is_complex:
         return signal.as_complex(call, x)
@@ -117,12 +118,14 @@ def quantize(call: Call, x: Value) -> Value:
         raise UnsupportedError(f"quantizing to {target.type_name} is not supported")
     if x.dtype == int32 or quant.axis is not None:
         x = call.real_input(0, x)
-    return call.add(ops.Quantize(target.dtype, quant), x)
+    return call.apply(ops.Quantize(target.dtype, quant), x)
 
 
 def fake_quant(call: Call, x: Value) -> Value:
     """The range moves so that zero is on a step. Float32 settles the tie of a symmetric range."""
-    low, high, bits = call["min"], call["max"], call["num_bits"]
+    low = call["min"]
+    high = call["max"]
+    bits = call["num_bits"]
     require(
         _LEAST_RANGE < high - low < 1 / _LEAST_RANGE and 2 <= bits <= 16,
         f"cannot spread {bits} bits from {low} to {high}",
@@ -131,17 +134,18 @@ def fake_quant(call: Call, x: Value) -> Value:
     scale = float(np.float32(high - low) / np.float32(steps))
     zero_point = float(np.float32(-low / scale))
     low = -min(max(math.floor(zero_point + 0.5), 0), steps) * scale
-    shifted = call.add(ops.Sub(), call.add(ops.Clip(low, low + steps * scale), x), low)
-    level = call.add(ops.Floor(), call.add(ops.Add(), call.add(ops.Div(), shifted, scale), 0.5))
-    return call.add(ops.Add(), call.add(ops.Mul(), level, scale), low)
+    shifted = call.apply(ops.Sub(), call.apply(ops.Clip(low, low + steps * scale), x), low)
+    level = call.apply(
+        ops.Floor(), call.apply(ops.Add(), call.apply(ops.Div(), shifted, scale), 0.5)
+    )
+    return call.apply(ops.Add(), call.apply(ops.Mul(), level, scale), low)
 
 
 def bucketize(call: Call, x: Value) -> Value:
     b = call.b
     x = compose.cast(b, x, float32 if x.dtype == float32 else float64)
-    below = b.add(
-        ops.Less(), compose.unsqueeze(b, x, [-1]), b.constant(call["boundaries"], x.dtype)
-    )
+    boundaries = b.constant(call["boundaries"], x.dtype)
+    below = b.add(ops.Less(), compose.unsqueeze(b, x, [-1]), boundaries)
     passed = compose.cast(b, b.add(ops.Not(), below), int32)
     return compose.reduce(b, ops.ReduceSum, passed, [-1], keepdims=False)
 

@@ -10,30 +10,24 @@ from nnweave_tflite.read.call import Call, Reader, fixed, require_rank
 from nnweave_tflite.read.operators.products import signed_weights
 
 
-def _along(call: Call, vector: Value, axis: int, rank: int) -> Value:
-    """A vector laid along one axis of a tensor."""
-    return compose.unsqueeze(call.b, vector, [other for other in range(rank) if other != axis])
-
-
-def _ramp(call: Call, count: Dim, axis: int, rank: int) -> Value:
-    return _along(call, call.b.add(ops.Iota(count, int32)), axis, rank)
-
-
 def gather(call: Call, x: Value, indices: Value) -> Value:
-    batch_axes = call["batch_dims"] + (indices.rank if call["batch_dims"] < 0 else 0)
+    batch_axes = call["batch_dims"]
+    if batch_axes < 0:
+        batch_axes += indices.rank
     axis = compose.axis_index(call["axis"], call.rank(x))
     if x.quant and x.quant.axis is not None:  # the output declares the scales that remain
         x = call.stored(x)
-    return call.add(ops.Gather(axis, batch_axes), x, call.indices(indices))
+    return call.apply(ops.Gather(axis, batch_axes), x, call.indices(indices))
 
 
 def gather_nd(call: Call, x: Value, indices: Value) -> Value:
-    return call.add(ops.GatherND(), x, call.indices(indices))
+    return call.apply(ops.GatherND(), x, call.indices(indices))
 
 
 def embedding_lookup(call: Call, ids: Value, table: Value) -> Value:
     """Only the rows that are picked are dequantized."""
-    b, ids = call.b, call.indices(ids)
+    b = call.b
+    ids = call.indices(ids)
     if not table.quant or call.output.dtype != float32:
         return b.add(ops.Gather(0), table, ids)
     table = signed_weights(call, ids, table)
@@ -56,7 +50,7 @@ def embedding_lookup_sparse(
     bags = call.shape(shape)[:-1]
     places = compose.narrow(b, call.indices(indices), 1, 0, len(bags))
     picked = b.add(ops.Gather(0), table, call.indices(ids))
-    weights = _along(call, weights, 0, picked.rank)
+    weights = compose.along(b, weights, 0, picked.rank)
 
     def total(rows: Value) -> Value:
         zeros = compose.full(b, (*bags, *rows.shape[1:]), 0, rows.dtype)
@@ -69,7 +63,7 @@ def embedding_lookup_sparse(
         divisor = total(weights)
     else:
         divisor = b.add(ops.Sqrt(), total(b.add(ops.Mul(), weights, weights)))
-    empty = call.add(ops.Equal(), divisor, 0)
+    empty = call.apply(ops.Equal(), divisor, 0)
     return b.add(ops.Where(), empty, sums, b.add(ops.Div(), sums, divisor))
 
 
@@ -77,9 +71,8 @@ def scatter_nd(call: Call, indices: Value, updates: Value, shape: Value) -> Valu
     b, dtype = call.b, updates.dtype
     updates = compose.cast(b, call.stored(updates), int32 if dtype == bool_ else dtype)
     zeros = compose.full(b, call.shape(shape), 0, updates.dtype)
-    return compose.cast(
-        b, b.add(ops.ScatterND("add"), zeros, call.indices(indices), updates), dtype
-    )
+    sums = b.add(ops.ScatterND("add"), zeros, call.indices(indices), updates)
+    return compose.cast(b, sums, dtype)
 
 
 def sparse_to_dense(call: Call, indices: Value, shape: Value, values: Value, fill: Value) -> Value:
@@ -98,15 +91,15 @@ def _segments(call: Call, x: Value, ids: Value, count: Dim, combine: Combine) ->
     limits = np.finfo(x.dtype) if x.dtype.kind == "f" else np.iinfo(x.dtype)
     start = {"add": 0, "mul": 1, "max": limits.min, "min": limits.max}[combine]
     initial = compose.full(b, (count + 1, *x.shape[ids.rank :]), start, x.dtype)
-    ids = call.add(ops.Maximum(), compose.cast(b, call.indices(ids), int64), -1)
-    places = compose.unsqueeze(b, call.add(ops.Add(), ids, 1), [-1])
+    ids = call.apply(ops.Maximum(), compose.cast(b, call.indices(ids), int64), -1)
+    places = compose.unsqueeze(b, call.apply(ops.Add(), ids, 1), [-1])
     return compose.narrow(b, b.add(ops.ScatterND(combine), initial, places, x), 0, 1, count)
 
 
 def segment_sum(call: Call, x: Value, ids: Value) -> Value:
     require_rank(ids, 1, "the segment ids")
     last = compose.reduce(call.b, ops.ReduceMax, ids, [0])
-    (highest,) = call.b.dims(call.add(ops.Maximum(), last, -1))
+    (highest,) = call.b.dims(call.apply(ops.Maximum(), last, -1))
     return _segments(call, x, ids, highest + 1, "add")
 
 
@@ -129,32 +122,30 @@ def dynamic_update_slice(call: Call, x: Value, update: Value, start: Value) -> V
     depth = max((axis + 1 for axis, spare in enumerate(room) if spare != 0), default=0)
     if not depth:
         return update
-    start = call.add(ops.Maximum(), call.indices(start), 0)
+    start = call.apply(ops.Maximum(), call.indices(start), 0)
     start = b.add(ops.Minimum(), start, b.from_dims(room, start.dtype))
     grid = update.shape[:depth]
-    ramps = [b.add(ops.Broadcast(grid), _ramp(call, n, at, depth)) for at, n in enumerate(grid)]
+    ramps = [
+        b.add(ops.Broadcast(grid), compose.indices_along(b, grid, axis, int32))
+        for axis in range(depth)
+    ]
     corner = compose.cast(b, compose.narrow(b, start, 0, 0, depth), int32)
     places = b.add(ops.Add(), compose.stack(b, ramps, -1), corner)
     return b.add(ops.ScatterND(), call.stored(x), places, call.stored(update))
 
 
 def reverse_sequence(call: Call, x: Value, lengths: Value) -> Value:
-    b = call.b
-    time, batch = (compose.axis_index(call[axis], x.rank) for axis in ("seq_dim", "batch_dim"))
-    require(time != batch, f"axis {time} cannot be both the sequence's and the batch's")
     require_rank(lengths, 1, "the lengths")
-    lengths = _along(call, compose.cast(b, lengths, int32), batch, x.rank)
-    steps = _ramp(call, x.shape[time], time, x.rank)
-    mirrored = b.add(ops.Sub(), call.add(ops.Sub(), lengths, 1), steps)
-    sources = b.add(ops.Where(), b.add(ops.Less(), steps, lengths), mirrored, steps)
-    return b.add(ops.GatherElements(time), x, b.add(ops.Broadcast(x.shape), sources))
+    lengths = compose.cast(call.b, lengths, int32)
+    return compose.reverse_sequence(call.b, x, lengths, call["seq_dim"], call["batch_dim"])
 
 
 def _with_diagonal(call: Call, diagonal: Value, rest: Value, height: Dim, width: Dim) -> Value:
-    on_diagonal = call.add(ops.Equal(), _ramp(call, height, 0, 2), _ramp(call, width, 1, 2))
+    rows, columns = (compose.indices_along(call.b, (height, width), axis, int32) for axis in (0, 1))
+    on_diagonal = call.apply(ops.Equal(), rows, columns)
     tall = fixed(height - width) >= 0
     spread = compose.unsqueeze(call.b, call.stored(diagonal), [-2 if tall else -1])
-    return call.add(ops.Where(), on_diagonal, spread, call.stored(rest))
+    return call.apply(ops.Where(), on_diagonal, spread, call.stored(rest))
 
 
 def matrix_diag(call: Call, diagonal: Value) -> Value:
@@ -169,7 +160,7 @@ def matrix_set_diag(call: Call, x: Value, diagonal: Value) -> Value:
 
 
 def where(call: Call, x: Value) -> Value:
-    return call.add(ops.NonZero(fresh_symbol()), compose.cast(call.b, call.stored(x), bool_))
+    return call.apply(ops.NonZero(fresh_symbol()), compose.cast(call.b, call.stored(x), bool_))
 
 
 def _unique(x: Array) -> tuple[Array, Array]:

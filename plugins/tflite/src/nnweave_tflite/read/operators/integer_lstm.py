@@ -7,6 +7,7 @@ from nnweave.ir.types import int8, int16
 from nnweave_tflite.read.call import Call
 from nnweave_tflite.read.operators.lstm_weights import LstmWeights, stack_gates
 
+_INPUT, _FORGET, _CELL, _OUTPUT = range(4)
 _GATE = Quantization.of(2.0**-12)
 _UNIT = Quantization.of(2.0**-15)
 # The recurrent part of a gate may exceed the gate's range by as much as the input part takes back.
@@ -40,7 +41,8 @@ def integer_lstm(
             gate = b.add(ops.Add(quant=quant), gate, b.add(ops.Mul(quant=quant), cell, peephole))
         if weights.gains:
             gate = _normalized(b, gate, weights.gains[index], weights.biases[index])
-        return b.add((ops.Tanh if index == 2 else ops.Sigmoid)(quant=_UNIT), gate)
+        activation = ops.Tanh if index == _CELL else ops.Sigmoid
+        return b.add(activation(quant=_UNIT), gate)
 
     def step(b: Builder, state: list[Value], row: list[Value]) -> tuple[list[Value], list[Value]]:
         output, cell = state
@@ -48,16 +50,19 @@ def integer_lstm(
             b, output, recurrent, quant=_RECURRENT_PART, dtype=int16
         )
         gates = compose.split(b, b.add(ops.Add(quant=_GATE), row[0], from_output), 1, 4)
-        forget, candidate = (finish_gate(b, index, gates[index], cell) for index in (1, 2))
+        forget, candidate = (
+            finish_gate(b, index, gates[index], cell) for index in (_FORGET, _CELL)
+        )
         if weights.coupled:
-            admit = b.add(ops.Sub(quant=_UNIT), b.constant(32767, int16, _UNIT), forget)
+            almost_one = b.constant(2**15 - 1, int16, _UNIT)
+            admit = b.add(ops.Sub(quant=_UNIT), almost_one, forget)
         else:
-            admit = finish_gate(b, 0, gates[0], cell)
+            admit = finish_gate(b, _INPUT, gates[_INPUT], cell)
         kept = b.add(ops.Mul(quant=cell.quant), forget, cell)
         added = b.add(ops.Mul(quant=cell.quant), admit, candidate)
         cell = _clipped(b, b.add(ops.Add(quant=cell.quant), kept, added), call["cell_clip"])
         squashed = b.add(ops.Tanh(quant=_UNIT), cell)
-        emit = finish_gate(b, 3, gates[3], cell)
+        emit = finish_gate(b, _OUTPUT, gates[_OUTPUT], cell)
         hidden = b.add(ops.Mul(quant=Quantization.of(hidden_quant.scale)), emit, squashed)
         hidden = b.add(ops.Quantize(int8, hidden_quant), hidden)
         if weights.projection:

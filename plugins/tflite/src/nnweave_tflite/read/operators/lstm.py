@@ -6,11 +6,23 @@ from dataclasses import replace
 from nnweave import compose, ops
 from nnweave.ir import Value, require
 from nnweave_tflite.read.call import Call, Reader, in_float, present, require_rank
-from nnweave_tflite.read.operators import recurrent
 from nnweave_tflite.read.operators.indexing import matrix_diag
 from nnweave_tflite.read.operators.integer_lstm import integer_lstm
 from nnweave_tflite.read.operators.lstm_weights import WEIGHT_COUNT, LstmWeights, stack_gates
 from nnweave_tflite.read.operators.products import signed_weights
+from nnweave_tflite.read.operators.sequences import (
+    both_inputs,
+    both_outputs,
+    keep_state,
+    one_step,
+    optional,
+    read_state,
+    time_major,
+    widened,
+)
+
+_STATES = 2  # the output and the cell
+_GATES = 4
 
 
 def _float_lstm(
@@ -29,7 +41,10 @@ def _float_lstm(
         stack_gates(b, from_output),
         compose.concat(b, weights.biases, 0),
     )
-    first, second, _, third = (p and call.real(*signed([p])) for p in weights.peepholes)
+    to_input, to_forget, _, to_output = (
+        call.real(signed_weights(call, x, peephole)) if peephole else None
+        for peephole in weights.peepholes
+    )
     projection = None
     if weights.projection:
         projection = signed_weights(call, x, weights.projection), weights.projection_bias
@@ -41,7 +56,7 @@ def _float_lstm(
         cell,
         reverse=reverse,
         activations=(compose.activation(ops.Sigmoid()), call.activation, call.activation),
-        peepholes=(first, second, third),
+        peepholes=(to_input, to_forget, to_output),
         coupled="input" if weights.coupled else None,
         cell_clip=call["cell_clip"] if call["cell_clip"] > 0 else None,
         norm_gains=weights.gains,
@@ -61,30 +76,31 @@ def _layer(
     """The outputs for a time-major `x`."""
     output, cell = present(states, "a state")
     require(weights.recurrent[0].rank, "the recurrent weights must not be scalars")
-    output = call.state(states_at, output, x.shape[1], weights.recurrent[0].shape[-1])
-    cell = call.state(states_at + 1, cell, x.shape[1], weights.input[0].shape[0])
+    output = read_state(call, states_at, output, x.shape[1], weights.recurrent[0].shape[-1])
+    cell = read_state(call, states_at + 1, cell, x.shape[1], weights.input[0].shape[0])
     if x.quant:
         require(not reverse, "a bidirectional LSTM cannot be quantized")
         ys, *after = integer_lstm(call, x, weights, output, cell)
     else:
         ys, *after = _float_lstm(call, x, weights, output, cell, reverse)
     for position, state in enumerate(after, states_at):
-        call.keep(position, state)
+        keep_state(call, position, state)
     return ys
 
 
 def _unidirectional(call: Call, x: Value, others: Sequence[Value | None]) -> Value:
-    operands = recurrent.optional(others, WEIGHT_COUNT + 6)
-    weights = LstmWeights.of(operands[:WEIGHT_COUNT], operands[-4:])
-    return _layer(call, x, weights, operands[WEIGHT_COUNT:-4], 1 + WEIGHT_COUNT)
+    """After `x` come the weights, the states, and a normalisation gain for each gate."""
+    operands = optional(others, WEIGHT_COUNT + _STATES + _GATES)
+    weights = LstmWeights.of(operands[:WEIGHT_COUNT], gains=operands[-_GATES:])
+    return _layer(call, x, weights, operands[WEIGHT_COUNT:-_GATES], states_at=1 + WEIGHT_COUNT)
 
 
 def sequence_lstm(call: Call, x: Value, *others: Value | None) -> Value:
-    return recurrent.time_major(call, _unidirectional(call, recurrent.time_major(call, x), others))
+    return time_major(call, _unidirectional(call, time_major(call, x), others))
 
 
 def _full_cell(call: Call, x: Value, *others: Value | None) -> Value:
-    return recurrent.one_step(call, x, lambda xs: _unidirectional(call, xs, others))
+    return one_step(call, x, lambda xs: _unidirectional(call, xs, others))
 
 
 @in_float
@@ -95,16 +111,17 @@ def _basic_cell(
     b = call.b
     require_rank(x, 2, "the input")
     require_rank(w, 2, "the weights")
-    output = call.state(1, output, x.shape[0], w.shape[0] // 4)
-    cell = call.state(4, cell, x.shape[0], w.shape[0] // 4)
+    output_at, cell_at = 1, 4
+    output = read_state(call, output_at, output, x.shape[0], w.shape[0] // _GATES)
+    cell = read_state(call, cell_at, cell, x.shape[0], w.shape[0] // _GATES)
     joined = compose.concat(b, [x, output], 1)
     gates = compose.fully_connected(b, joined, w, bias)
-    admit, candidate, forget, emit = compose.split(b, gates, 1, 4)
+    admit, candidate, forget, emit = compose.split(b, gates, 1, _GATES)
     added = b.add(ops.Mul(), b.add(ops.Sigmoid(), admit), b.add(ops.Tanh(), candidate))
     cell = b.add(ops.Add(), added, b.add(ops.Mul(), b.add(ops.Sigmoid(), forget), cell))
     output = b.add(ops.Mul(), b.add(ops.Sigmoid(), emit), b.add(ops.Tanh(), cell))
-    call.keep(1, output)
-    call.keep(4, cell)
+    keep_state(call, output_at, output)
+    keep_state(call, cell_at, cell)
     return [output, cell, joined, gates]
 
 
@@ -113,23 +130,24 @@ def lstm(call: Call, *inputs: Value | None) -> Sequence[Value]:
 
 
 def bidirectional_lstm(call: Call, x: Value, *others: Value | None) -> list[Value]:
-    states_at = 2 * WEIGHT_COUNT
-    operands = recurrent.optional(others, states_at + 13)
-    auxiliary, *extra = operands[states_at + 4 :]
-    inputs = recurrent.both_inputs(call, x, auxiliary, any(extra))
+    """After `x` come both sides' weights, their states, an auxiliary input, and its weights."""
+    first_state = 2 * WEIGHT_COUNT
+    auxiliary_at = first_state + 2 * _STATES
+    operands = optional(others, auxiliary_at + 1 + 2 * _GATES)
+    auxiliary, *auxiliary_weights = operands[auxiliary_at:]
+    inputs = both_inputs(call, x, auxiliary, is_weighted=any(auxiliary_weights))
     outputs = []
-    for side in (0, 1):
+    for side, reverse in enumerate((False, True)):
         weights = LstmWeights.of(operands[side * WEIGHT_COUNT :][:WEIGHT_COUNT])
-        more = extra[4 * side :][:4]
+        extras = auxiliary_weights[side * _GATES :][:_GATES]
         if weights.coupled:
-            more[0] = more[1]
-        wide = [recurrent.widened(call, x, *pair) for pair in zip(weights.input, more, strict=True)]
-        at = states_at + 2 * side
-        states = operands[at : at + 2]
-        outputs.append(
-            _layer(call, inputs[side], replace(weights, input=wide), states, 1 + at, bool(side))
-        )
-    return recurrent.both_outputs(call, *outputs)
+            extras[0] = extras[1]
+        pairs = zip(weights.input, extras, strict=True)
+        weights = replace(weights, input=[widened(call, x, w, extra) for w, extra in pairs])
+        at = first_state + side * _STATES
+        states = operands[at : at + _STATES]
+        outputs.append(_layer(call, inputs[side], weights, states, 1 + at, reverse))
+    return both_outputs(call, *outputs)
 
 
 READERS: dict[str, Reader] = {

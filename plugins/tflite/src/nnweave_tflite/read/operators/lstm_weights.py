@@ -45,14 +45,14 @@ class LstmWeights:
             return found
 
         weights = LstmWeights(
-            coupled,
-            gates(operands[0:4], "input weights"),
-            gates(operands[4:8], "recurrent weights"),
-            [None if coupled else operands[8], operands[9], None, operands[10]],
-            gates(operands[11:15], "biases"),
-            operands[15],
-            operands[16],
-            gates(gains, "normalisation gains") if any(gains) else None,
+            coupled=coupled,
+            input=gates(operands[0:4], "input weights"),
+            recurrent=gates(operands[4:8], "recurrent weights"),
+            peepholes=[None if coupled else operands[8], operands[9], None, operands[10]],
+            biases=gates(operands[11:15], "biases"),
+            projection=operands[15],
+            projection_bias=operands[16],
+            gains=gates(gains, "normalisation gains") if any(gains) else None,
         )
         require_rank(weights.input[0], 2, "the input weights")
         return weights

@@ -8,7 +8,7 @@ from nnweave.ir.dims import maximum
 from nnweave.ir.types import float32
 from nnweave_tflite.format.flat import Record
 from nnweave_tflite.read.call import Call, Reader, require_rank
-from nnweave_tflite.read.operators.spatial import spread
+from nnweave_tflite.read.operators.spatial import convolve_transposed
 
 _SAME = 1
 _STRIDES = ("stride_w", "stride_h")
@@ -16,7 +16,8 @@ _STRIDES = ("stride_w", "stride_h")
 
 def _options(call: Call, *names: str) -> Record:
     """The padding, and the positive numbers that follow it."""
-    raw, layout = call.operation.custom_options, struct.Struct(f"<{1 + len(names)}i")
+    raw = call.operation.custom_options
+    layout = struct.Struct(f"<{1 + len(names)}i")
     require(raw.size >= layout.size, f"its options must have {layout.size} bytes, not {raw.size}")
     padding, *numbers = layout.unpack_from(raw.data)
     options = dict(zip(names, numbers, strict=True))
@@ -28,11 +29,12 @@ def transpose_conv_bias(call: Call, x: Value, w: Value, bias: Value) -> Value:
     require_rank(x, 4, "the image")
     require_rank(w, 4, "the filter")
     options = _options(call, *_STRIDES)
-    strides, sizes = (options["stride_h"], options["stride_w"]), []
+    strides = (options["stride_h"], options["stride_w"])
+    sizes = []
     for old, taps, stride in zip(x.shape[1:3], w.shape[1:3], strides, strict=True):
         cropped = maximum(taps - (old - 1) % stride - 1, 0) if options["padding"] == "SAME" else 0
         sizes.append((old - 1) * stride + taps - cropped)
-    return spread(call, options, sizes, x, w, bias)
+    return convolve_transposed(call, options, sizes, x, w, bias)
 
 
 def _tile(call: Call, x: Value) -> tuple[int, int]:
@@ -46,7 +48,8 @@ def _tile(call: Call, x: Value) -> tuple[int, int]:
 
 def max_pool_with_positions(call: Call, x: Value) -> list[Value]:
     """Positions count within each window, row by row, and are held as floats."""
-    b, (height, width) = call.b, _tile(call, x)
+    b = call.b
+    height, width = _tile(call, x)
     batch, channels = x.shape[0], x.shape[3]
     rows, columns = x.shape[1] // height, x.shape[2] // width
     tiles = b.add(ops.Reshape((batch, rows, height, columns, width, channels)), x)
@@ -58,13 +61,14 @@ def max_pool_with_positions(call: Call, x: Value) -> list[Value]:
 
 
 def max_unpool(call: Call, x: Value, positions: Value) -> Value:
-    b, (height, width) = call.b, _tile(call, x)
+    b = call.b
+    height, width = _tile(call, x)
     require(positions.type == x.type, f"the positions {positions} do not fit {x}")
     batch, rows, columns, channels = x.shape
     x, positions = (compose.unsqueeze(b, value, [2, 4]) for value in (x, positions))
     places = b.add(ops.Reshape((height, 1, width, 1)), b.add(ops.Iota(height * width, float32)))
     is_place = b.add(ops.Equal(), b.add(ops.Floor(), positions), places)
-    tiles = call.add(ops.Where(), is_place, x, 0)
+    tiles = call.apply(ops.Where(), is_place, x, 0)
     return b.add(ops.Reshape((batch, rows * height, columns * width, channels)), tiles)
 
 

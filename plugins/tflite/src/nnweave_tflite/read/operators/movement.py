@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 from functools import wraps
+from itertools import chain
 
 from nnweave import compose, ops
-from nnweave.ir import Dim, Value, require
+from nnweave.ir import Dim, Value, require, require_at_least
 from nnweave.ir.dims import if_negative, maximum
-from nnweave.ir.types import bool_
 from nnweave_tflite.read.call import Call, Reader, present
 
 
@@ -83,13 +83,12 @@ def split_v(call: Call, x: Value, sizes: Value, axis: Value) -> list[Value]:
 
 def slice_(call: Call, x: Value, begin: Value, size: Value) -> Value:
     starts = call.dims(begin, x.rank, "the start")
+    wanted = call.dims(size, x.rank, "the size")
     sizes = tuple(
-        if_negative(wanted, dim - start, wanted)
-        for dim, start, wanted in zip(
-            x.shape, starts, call.dims(size, x.rank, "the size"), strict=True
-        )
+        if_negative(count, dim - start, count)  # -1 takes the rest
+        for dim, start, count in zip(x.shape, starts, wanted, strict=True)
     )
-    return call.add(ops.Slice(starts, sizes, (1,) * x.rank), x)
+    return call.apply(ops.Slice(starts, sizes, (1,) * x.rank), x)
 
 
 def strided_slice(call: Call, x: Value, begin: Value, end: Value, strides: Value) -> Value:
@@ -107,7 +106,8 @@ def strided_slice(call: Call, x: Value, begin: Value, end: Value, strides: Value
     require(len(ellipses) <= 1 and skipped >= 0, f"its {len(steps)} indices do not fit {x}")
     axis = 0
     ranges: dict[int, tuple[Dim | None, Dim | None, int]] = {}
-    new_axes, dropped = list[int](), list[int]()
+    new_axes: list[int] = []
+    dropped: list[int] = []
     for position, (start, stop, step) in enumerate(zip(starts, stops, steps, strict=True)):
         if position in ellipses:
             axis += skipped
@@ -128,27 +128,24 @@ def strided_slice(call: Call, x: Value, begin: Value, end: Value, strides: Value
     return compose.unsqueeze(call.b, x, new_axes)
 
 
-def _pad_with(call: Call, x: Value, pads: Sequence[tuple[Dim, Dim]], fill: Value | None) -> Value:
-    b = call.b
-    if fill is None:
-        return b.add(ops.Pad(tuple(pads), value=x.quant.zero_points[0] if x.quant else 0), x)
-    require(
-        fill.type.size == 1 and fill.dtype == x.dtype, f"{x} cannot be padded with the value {fill}"
-    )
-    if fill.data is not None:
-        return b.add(ops.Pad(tuple(pads), value=fill.data.item()), x)
-    inside = b.add(ops.Pad(tuple(pads)), compose.full(b, x.shape, True, bool_))
-    fill = compose.reshape(b, call.stored(fill), ())
-    return b.add(ops.Where(), inside, b.add(ops.Pad(tuple(pads)), call.stored(x)), fill)
+def _pad_with(call: Call, x: Value, pads: Sequence[tuple[Dim, Dim]], fill: Value) -> Value:
+    for amount in chain(*pads):  # `compose` would crop
+        require_at_least(amount, 0, "the padding")
+    if fill.data is None:
+        x, fill = call.stored(x), call.stored(fill)
+    return compose.pad_with(call.b, x, pads, fill)
 
 
 def pad(call: Call, x: Value, pads: Value, fill: Value | None = None) -> Value:
-    return _pad_with(call, x, call.pairs(pads, x.rank, "the padding"), fill)
+    pairs = call.pairs(pads, x.rank, "the padding")
+    if fill is None:
+        return call.apply(ops.Pad(pairs, value=x.quant.zero_points[0] if x.quant else 0), x)
+    return _pad_with(call, x, pairs, fill)
 
 
 def mirror_pad(call: Call, x: Value, pads: Value) -> Value:
     pairs = call.pairs(pads, x.rank, "the padding")
-    return call.add(ops.Pad(pairs, "reflect" if call["mode"] == "REFLECT" else "symmetric"), x)
+    return call.apply(ops.Pad(pairs, "reflect" if call["mode"] == "REFLECT" else "symmetric"), x)
 
 
 def dilate(call: Call, x: Value, dilations: Value, fill: Value) -> Value:
@@ -160,7 +157,7 @@ def dilate(call: Call, x: Value, dilations: Value, fill: Value) -> Value:
         pads = [(0, step - 1 if other == axis + 1 else 0) for other in range(x.rank + 1)]
         x = _pad_with(call, compose.unsqueeze(call.b, x, [axis + 1]), pads, fill)
         shape[axis] *= step
-        x = call.add(ops.Reshape(tuple(shape)), x)
+        x = call.apply(ops.Reshape(tuple(shape)), x)
         x = compose.narrow(call.b, x, axis, 0, maximum(shape[axis] - step + 1, 0))
     return x
 
@@ -174,7 +171,7 @@ def reverse(call: Call, x: Value, axes: Value) -> Value:
 
 
 def broadcast_to(call: Call, x: Value, shape: Value) -> Value:
-    return call.add(ops.Broadcast(call.shape(shape)), x)
+    return call.apply(ops.Broadcast(call.shape(shape)), x)
 
 
 READERS: dict[str, Reader] = {

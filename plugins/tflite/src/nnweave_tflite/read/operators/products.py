@@ -15,7 +15,7 @@ _SHUFFLED_TILES = {"SHUFFLED4x16INT8": (4, 16), "SHUFFLED16x1FLOAT32": (16, 1)}
 def signed_weights(call: Call, x: Value, w: Value) -> Value:
     """Early dynamic-range models declare their symmetric int8 weights as uint8."""
     if not x.quant and w.dtype == uint8 and w.quant and not any(w.quant.zero_points):
-        return call.add(ops.Reinterpret(int8, w.quant), w)
+        return call.apply(ops.Reinterpret(int8, w.quant), w)
     return w
 
 
@@ -42,11 +42,11 @@ def _unshuffled(call: Call, w: Value) -> Value:
     """Weights that were stored tile by tile, in row-major order."""
     rows, columns = _SHUFFLED_TILES[call["weights_format"]]
     shape, quant = w.shape, w.quant
-    w = call.add(ops.Reshape((shape[0] // rows, shape[1] // columns, rows, columns)), w)
-    w = call.add(ops.Reshape(shape), call.add(ops.Transpose((0, 2, 1, 3)), w))
+    w = call.apply(ops.Reshape((shape[0] // rows, shape[1] // columns, rows, columns)), w)
+    w = call.apply(ops.Reshape(shape), call.apply(ops.Transpose((0, 2, 1, 3)), w))
     if w.dtype != uint8:
         return w
-    return call.add(ops.Reinterpret(uint8, quant), call.add(ops.Xor(), call.stored(w), 0x80))
+    return call.apply(ops.Reinterpret(uint8, quant), call.apply(ops.Xor(), call.stored(w), 0x80))
 
 
 def fully_connected(call: Call, x: Value, w: Value, bias: Value | None = None) -> list[Value]:
@@ -57,7 +57,8 @@ def fully_connected(call: Call, x: Value, w: Value, bias: Value | None = None) -
         w = _unshuffled(call, w)
     if not call["keep_num_dims"] and x.shape[1:] != w.shape[1:]:
         x = compose.reshape(call.b, x, (-1, w.shape[1]))
-    w, bias = signed_weights(call, x, w), bias_for(call, x, bias)
+    w = signed_weights(call, x, w)
+    bias = bias_for(call, x, bias)
     y = call.activated(compose.fully_connected(call.b, x, w, bias, **result_type(call, x)))
     # Shuffled weights come with a second output, which is only the kernel's scratch space.
     return [y, x] if call["weights_format"] == "SHUFFLED4x16INT8" else [y]

@@ -25,7 +25,7 @@ def reduction(kind: type[ops.Reduce]) -> Reader:
         if kind is ops.ReduceMean and x.dtype.kind in "iu":
             total = reduce(ops.ReduceSum, compose.cast(call.b, x, int64))
             count = call.b.from_dims(product(x.shape[axis] for axis in along))
-            return compose.cast(call.b, call.add(ops.Div(), total, count), x.dtype)
+            return compose.cast(call.b, call.apply(ops.Div(), total, count), x.dtype)
         return reduce(kind, call.real(x) if kind is ops.ReduceProd else x)
 
     return read
@@ -34,7 +34,7 @@ def reduction(kind: type[ops.Reduce]) -> Reader:
 def position(kind: type[ops.ArgExtreme]) -> Reader:
     def read(call: Call, x: Value, axis: Value) -> Value:
         along = compose.axis_index(call.axis(axis), x.rank)
-        found = compose.squeeze(call.b, call.add(kind(along), x), [along])
+        found = compose.squeeze(call.b, call.apply(kind(along), x), [along])
         return compose.cast(call.b, found, call.output.dtype)
 
     return read
@@ -49,41 +49,42 @@ def top_k(call: Call, x: Value, k: Value) -> list[Value]:
 
 def cumsum(call: Call, x: Value, axis: Value) -> Value:
     along = compose.axis_index(call.axis(axis), x.rank)
-    return call.add(ops.CumSum(along, call["exclusive"], call["reverse"]), x)
+    return call.apply(ops.CumSum(along, call["exclusive"], call["reverse"]), x)
 
 
 def softmax(call: Call, x: Value) -> Value:
-    beta, target = call["beta"], call.output
+    beta = call["beta"]
+    target = call.output
     if beta <= 0:
-        return call.add(ops.Softmax(x.rank - 1), call.add(ops.Mul(), call.real(x), beta))
+        return call.apply(ops.Softmax(x.rank - 1), call.apply(ops.Mul(), call.real(x), beta))
     dtype = None if target.dtype == x.dtype else target.dtype
-    return call.add(ops.Softmax(x.rank - 1, beta, quant=target.quant, dtype=dtype), x)
+    return call.apply(ops.Softmax(x.rank - 1, beta, quant=target.quant, dtype=dtype), x)
 
 
 def log_softmax(call: Call, x: Value) -> Value:
-    shifted = call.add(ops.Sub(), x, compose.reduce(call.b, ops.ReduceMax, x, [-1]))
-    total = compose.reduce(call.b, ops.ReduceSum, call.add(ops.Exp(), shifted), [-1])
-    return call.add(ops.Sub(), shifted, call.add(ops.Log(), total))
+    shifted = call.apply(ops.Sub(), x, compose.reduce(call.b, ops.ReduceMax, x, [-1]))
+    total = compose.reduce(call.b, ops.ReduceSum, call.apply(ops.Exp(), shifted), [-1])
+    return call.apply(ops.Sub(), shifted, call.apply(ops.Log(), total))
 
 
 def l2_normalization(call: Call, x: Value) -> Value:
-    squares = compose.reduce(call.b, ops.ReduceSum, call.add(ops.Mul(), x, x), [-1])
-    norm = call.add(ops.Clip(_LEAST_L2_NORM), call.add(ops.Sqrt(), squares))
-    return call.activated(call.add(ops.Div(), x, norm))
+    squares = compose.reduce(call.b, ops.ReduceSum, call.apply(ops.Mul(), x, x), [-1])
+    norm = call.apply(ops.Clip(_LEAST_L2_NORM), call.apply(ops.Sqrt(), squares))
+    return call.activated(call.apply(ops.Div(), x, norm))
 
 
 def local_response_normalization(call: Call, x: Value) -> Value:
     """The sums over neighbouring channels are a pool over an image with channels for rows."""
     require_rank(x, 4, "the image")
     radius = fixed(minimum(call["radius"], x.shape[3]))
-    taps, pads = 2 * radius + 1, ((radius, radius), (0, 0))
-    squares = call.add(
-        ops.Reshape((product(x.shape[:3]), x.shape[3], 1, 1)), call.add(ops.Mul(), x, x)
-    )
-    means = call.add(ops.AveragePool2D((taps, 1), pads, pads=pads), squares)
-    sums = call.add(ops.Mul(), call.add(ops.Reshape(x.shape), means), call["alpha"] * taps)
-    factor = call.add(ops.Pow(), call.add(ops.Add(), sums, call["bias"]), -call["beta"])
-    return call.add(ops.Mul(), x, factor)
+    taps = 2 * radius + 1
+    pads = ((radius, radius), (0, 0))
+    column = (product(x.shape[:3]), x.shape[3], 1, 1)
+    squares = call.apply(ops.Reshape(column), call.apply(ops.Mul(), x, x))
+    means = call.apply(ops.AveragePool2D((taps, 1), pads, pads=pads), squares)
+    sums = call.apply(ops.Mul(), call.apply(ops.Reshape(x.shape), means), call["alpha"] * taps)
+    factor = call.apply(ops.Pow(), call.apply(ops.Add(), sums, call["bias"]), -call["beta"])
+    return call.apply(ops.Mul(), x, factor)
 
 
 def reduce_window(
@@ -91,7 +92,7 @@ def reduce_window(
 ) -> Value:
     """Combine shifted copies, one axis after another."""
     require(call["reduce_function"] in _WINDOW_FUNCTIONS, "its function is unknown")
-    combine = functools.partial(call.add, _WINDOW_FUNCTIONS[call["reduce_function"]]())
+    combine = functools.partial(call.apply, _WINDOW_FUNCTIONS[call["reduce_function"]]())
     geometry = [call.ints(value, "the window") for value in (window, strides, dilations)]
     require(
         all(len(row) == x.rank and min(row, default=1) > 0 for row in geometry)

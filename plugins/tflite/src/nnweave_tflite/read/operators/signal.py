@@ -17,23 +17,23 @@ def _parts(call: Call, position: int, x: Value) -> list[Value]:
 
 def complex_product(call: Call, x: Value, y: Value) -> Value:
     (a, b), (c, d) = _parts(call, 0, x), _parts(call, 1, y)
-    real = call.add(ops.Sub(), call.add(ops.Mul(), a, c), call.add(ops.Mul(), b, d))
-    imaginary = call.add(ops.Add(), call.add(ops.Mul(), a, d), call.add(ops.Mul(), b, c))
+    real = call.apply(ops.Sub(), call.apply(ops.Mul(), a, c), call.apply(ops.Mul(), b, d))
+    imaginary = call.apply(ops.Add(), call.apply(ops.Mul(), a, d), call.apply(ops.Mul(), b, c))
     return compose.stack(call.b, [real, imaginary], -1)
 
 
 def complex_abs(call: Call, x: Value) -> Value:
-    squares = (call.add(ops.Mul(), part, part) for part in _parts(call, 0, x))
-    return call.add(ops.Sqrt(), call.add(ops.Add(), *squares))
+    squares = (call.apply(ops.Mul(), part, part) for part in _parts(call, 0, x))
+    return call.apply(ops.Sqrt(), call.apply(ops.Add(), *squares))
 
 
 def rfft2d(call: Call, x: Value, lengths: Value) -> Value:
     require(x.rank >= 2, f"the input must have two axes or more, but is {x}")
     height, width = call.dims(lengths, 2, "the transform's lengths")
     pads = [*[(0, 0)] * (x.rank - 2), (0, height - x.shape[-2]), (0, width - x.shape[-1])]
-    rows = call.add(ops.Fft(x.rank - 1), as_complex(call, compose.pad(call.b, x, pads)))
+    rows = call.apply(ops.Fft(x.rank - 1), as_complex(call, compose.pad(call.b, x, pads)))
     half = compose.narrow(call.b, rows, x.rank - 1, 0, width // 2 + 1)
-    return half if height == 1 else call.add(ops.Fft(x.rank - 2), half)
+    return half if height == 1 else call.apply(ops.Fft(x.rank - 2), half)
 
 
 READERS: dict[str, Reader] = {

@@ -36,7 +36,8 @@ def _convolve(call: Call, x: Value, w: Value, bias: Value | None) -> Value:
     window = _window(call, x, w.shape[1:-1])
     require(w.shape[-1] != 0, f"the filter {w} has no input channels")
     groups = 1 if x.shape[-1] == w.shape[-1] else max(fixed(x.shape[-1] // w.shape[-1]), 1)
-    w, bias = signed_weights(call, x, w), bias_for(call, x, bias)
+    w = signed_weights(call, x, w)
+    bias = bias_for(call, x, bias)
     return call.activated(compose.conv(call.b, x, w, bias, window, groups, **result_type(call, x)))
 
 
@@ -47,14 +48,14 @@ def conv_2d(call: Call, x: Value, w: Value, bias: Value | None = None) -> Value:
 
 def depthwise_conv_2d(call: Call, x: Value, w: Value, bias: Value | None = None) -> Value:
     require(w.rank == 4 and w.shape[0] == 1, f"the filter must be [1, h, w, channels], not {w}")
-    return _convolve(call, x, call.add(ops.Transpose((3, 1, 2, 0)), w), bias)
+    return _convolve(call, x, call.apply(ops.Transpose((3, 1, 2, 0)), w), bias)
 
 
 def conv_3d(call: Call, x: Value, w: Value, bias: Value | None = None) -> Value:
-    return _convolve(call, x, call.add(ops.Transpose((4, 0, 1, 2, 3)), w), bias)
+    return _convolve(call, x, call.apply(ops.Transpose((4, 0, 1, 2, 3)), w), bias)
 
 
-def spread(
+def convolve_transposed(
     call: Call,
     options: dict[str, Any],
     sizes: Sequence[Dim],
@@ -71,7 +72,8 @@ def spread(
         before = same_pads(new, taps, stride, dilation)[0] if options["padding"] == "SAME" else 0
         pads.append((before, (old - 1) * stride + span(taps, dilation) - before - new))
     window = compose.Window(strides, dilations, tuple(pads))
-    w, bias = signed_weights(call, x, w), bias_for(call, x, bias)
+    w = signed_weights(call, x, w)
+    bias = bias_for(call, x, bias)
     y = compose.conv_transpose(call.b, x, w, bias, window, **result_type(call, x))
     return call.activated(y)
 
@@ -82,7 +84,7 @@ def transpose_conv(
     require_rank(x, 4, "the image")
     require_rank(w, 4, "the filter")
     sizes = call.dims(shape, 4, "the output's shape")[1:-1]
-    return spread(call, call.operation.options, sizes, x, w, bias)
+    return convolve_transposed(call, call.operation.options, sizes, x, w, bias)
 
 
 def conv_3d_transpose(
@@ -90,8 +92,8 @@ def conv_3d_transpose(
 ) -> Value:
     require_rank(x, 5, "the image")
     sizes = call.dims(shape, 5, "the output's shape")[1:-1]
-    w = call.add(ops.Transpose((3, 0, 1, 2, 4)), w)
-    return spread(call, call.operation.options, sizes, x, w, bias)
+    w = call.apply(ops.Transpose((3, 0, 1, 2, 4)), w)
+    return convolve_transposed(call, call.operation.options, sizes, x, w, bias)
 
 
 def max_pool(call: Call, x: Value) -> Value:
@@ -110,7 +112,7 @@ def average_pool(call: Call, x: Value) -> Value:
 
 
 def l2_pool(call: Call, x: Value) -> Value:
-    return call.activated(call.add(ops.Sqrt(), _average(call, call.add(ops.Mul(), x, x))))
+    return call.activated(call.apply(ops.Sqrt(), _average(call, call.apply(ops.Mul(), x, x))))
 
 
 def resize(mode: Literal["nearest", "linear"]) -> Reader:
@@ -118,8 +120,7 @@ def resize(mode: Literal["nearest", "linear"]) -> Reader:
         height, width = call.dims(size, 2, "the size")
         corners, centres = call["align_corners"], call["half_pixel_centers"]
         require(not (corners and centres), "align_corners and half_pixel_centers are both set")
-        op = resize_operator((height, width), mode, corners, centres)
-        return call.add(op, x)
+        return call.apply(resize_operator((height, width), mode, corners, centres), x)
 
     return read
 

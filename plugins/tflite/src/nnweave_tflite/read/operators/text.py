@@ -15,7 +15,8 @@ from nnweave.ops.checks import broadcast, require_shape
 from nnweave_tflite.read.call import Call, Reader, require_rank
 
 _SPARSE, _DENSE = 1, 2
-_MAX_GRAM_WORDS, _MAX_GRAMS_PER_WORD = 64, 1 << 16
+_MAX_GRAM_WORDS = 64
+_MAX_GRAMS_PER_WORD = 1 << 16
 
 
 def _compare(equal: bool, x: Array, y: Array) -> list[Array]:
@@ -27,7 +28,7 @@ def compare(call: Call, kind: type[ops.Comparison], x: Value, y: Value) -> Value
     require(y.dtype == x.dtype, f"{x} cannot be compared with {y}")
     results = (TensorType(bool_, broadcast(x.shape, y.shape)),)
     function = partial(_compare, kind is ops.Equal)
-    return call.add(ops.Custom(call.operation.origin.kind, function, results=results), x, y)
+    return call.apply(ops.Custom(call.operation.origin.kind, function, results=results), x, y)
 
 
 def _skip_grams(size: int, skip: int, include_shorter: bool, text: Array) -> list[Array]:
@@ -48,7 +49,9 @@ def _skip_grams(size: int, skip: int, include_shorter: bool, text: Array) -> lis
 
 
 def skip_gram(call: Call, text: Value) -> Value:
-    size, skip, count = call["ngram_size"], call["max_skip_size"], fresh_symbol()
+    size = call["ngram_size"]
+    skip = call["max_skip_size"]
+    count = fresh_symbol()
     require(call.declared(0).type_name == "STRING" and text.type.size != 0, f"{text} is no text")
     require(
         0 < size <= _MAX_GRAM_WORDS and (abs(skip) + 1) ** (size - 1) <= _MAX_GRAMS_PER_WORD,
@@ -56,7 +59,7 @@ def skip_gram(call: Call, text: Value) -> Value:
     )
     function = partial(_skip_grams, size, skip, call["include_all_ngrams"])
     results = (text.type.with_shape([count]),)
-    return call.add(ops.Custom("SKIP_GRAM", function, results=results, free=(count,)), text)
+    return call.apply(ops.Custom("SKIP_GRAM", function, results=results, free=(count,)), text)
 
 
 def _project(dense: bool, seeds: Array, x: Array, weights: Array | float = 1.0) -> list[Array]:
@@ -85,7 +88,7 @@ def lsh_projection(call: Call, seeds: Value, x: Value, weights: Value | None = N
     dense = call["type"] == _DENSE
     results = (TensorType(int32, (seeds.type.size if dense else seeds.shape[0],)),)
     op = ops.Custom("LSH_PROJECTION", partial(_project, dense), results=results)
-    return call.add(op, seeds, x, *filter(None, [weights]))
+    return call.apply(op, seeds, x, *filter(None, [weights]))
 
 
 READERS: dict[str, Reader] = {"LSH_PROJECTION": lsh_projection, "SKIP_GRAM": skip_gram}
