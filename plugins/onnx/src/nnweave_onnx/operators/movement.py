@@ -1,6 +1,5 @@
 """Operators that rearrange elements."""
 
-
 from nnweave import compose
 from nnweave.ir import Value, require, require_equal
 from nnweave.ir.dims import ceil_div, maximum, product
