@@ -38,6 +38,20 @@ def test_a_vast_padding_is_not_written_out(step, is_declined):
     assert ("padding" in (refusal or "")) == is_declined
 
 
+@pytest.mark.parametrize("columns", [0, 1000])
+def test_a_broadcast_of_free_sizes_counts_against_the_limit(columns):
+    """It takes no memory, so a tiny input could otherwise ask for one endless kernel."""
+    b = Builder(evaluate)
+    x = b.input(TensorType(float32, (N, M)))
+    total = b.add(ops.ReduceSum((0, 1, 2)), b.add(ops.Broadcast((N, N, M)), x))
+    model, limits = GraphModel(b.finish([total])), {"tensor_bytes": 3_000_000}
+    session = nnweave.load(model, backends=["cpu"], strict=True, limits=limits)
+    (found,) = session.run(np.ones((3, 2), float32)).values()
+    assert found.item() == 18
+    with pytest.raises(nnweave.errors.LimitError, match=r"Broadcast.*tensor_bytes"):
+        session.run(np.ones((100 if columns else 1000, columns), float32))
+
+
 @pytest.mark.skipif(not host_target().converts_halves, reason="needs F16C or Arm")
 def test_every_float16_is_widened_and_rounded_as_numpy_does():
     b = Builder(evaluate)

@@ -4,7 +4,7 @@ from functools import partial
 
 from nnweave import ops
 from nnweave.backend import IWorkload, IWorkloadFactory, ModelContext
-from nnweave.ir import Builder, Evaluator, Graph, Node
+from nnweave.ir import Builder, Evaluator, Graph, Node, TensorType
 from nnweave_cpu.lowering.compiler import compile_graph
 from nnweave_cpu.lowering.private_ops import PaddedSelection
 from nnweave_cpu.runtime.library import cached_objects
@@ -14,10 +14,17 @@ from nnweave_cpu.workload import Workload
 
 def compile_part(part: Graph, context: ModelContext) -> Workload:
     target = context.runtime.target
+    broadcasts = _broadcasts(part)
     program, kernels = compile_graph(part, target, context.evaluate)
     sources = {symbol: partial(kernel.write, target) for symbol, kernel in kernels.items()}
     objects = cached_objects(target, sources, context.cache_dir)
-    return Workload(program, dict(zip(sources, objects, strict=True)), context)
+    return Workload(program, dict(zip(sources, objects, strict=True)), context, broadcasts)
+
+
+def _broadcasts(part: Graph) -> dict[str, TensorType]:
+    nodes = (node for graph in part.walk() for node in graph.nodes)
+    broadcasts = (node for node in nodes if isinstance(node.op, ops.Broadcast))
+    return {f"{node}: {node.output}": node.output.type for node in broadcasts}
 
 
 class SelectionFactory(IWorkloadFactory):

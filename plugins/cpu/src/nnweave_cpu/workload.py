@@ -5,7 +5,8 @@ from typing import Any
 
 from nnweave.backend import IExecutable, IWorkload, ModelContext
 from nnweave.concurrency import cached_property
-from nnweave.ir import Bindings
+from nnweave.ir import Bindings, TensorType
+from nnweave.ir.dims import nominal_size
 from nnweave_cpu.program import Program
 from nnweave_cpu.runtime.executable import Executable
 from nnweave_cpu.runtime.library import Library
@@ -16,8 +17,13 @@ class Workload(IWorkload):
     program: Program
     objects: dict[str, bytes]
     context: ModelContext
+    broadcasts: dict[str, TensorType]
+    """By their names in messages. They take no memory, so nothing else bounds the work on them."""
 
     def bind(self, sizes: Bindings) -> IExecutable:
+        for subject, type_ in self.broadcasts.items():
+            nbytes = nominal_size(sizes.shape(type_.shape)) * type_.dtype.itemsize
+            self.context.limits.check("tensor_bytes", nbytes, subject)
         schedule = self.program.schedule(sizes, self.context.planner)
         return Executable(schedule, self._library, self.context.threads)
 

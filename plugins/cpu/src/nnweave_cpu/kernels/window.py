@@ -105,7 +105,8 @@ class Window(Kernel):
 
     @property
     def cycles(self) -> Dim:
-        return product(self.space) * (self._taps + self.formula.cost) // self.lanes * 2 // 3
+        vectors = product(self.space[:3]) * ceil_div(self.space[3], self.lanes)
+        return vectors * (self._taps + self.formula.cost) * 2 // 3
 
     @property
     def _taps(self) -> int:
