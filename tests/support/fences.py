@@ -72,7 +72,8 @@ class _Script:
         for feed in sample.feeds:
             sizes, shapes = sizes_of(sample.graph, feed), [x.shape for x in feed]
             runs.append([_Run(f"{sample.name} of {shapes} at {where}") for where in placements])
-            for run, self._placement in zip(runs[-1], placements, strict=True):
+            for run, placement in zip(runs[-1], placements, strict=True):
+                self._placement = placement
                 self._add_run(run, program, sizes, feed)
         return runs
 

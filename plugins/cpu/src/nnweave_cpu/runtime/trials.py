@@ -26,14 +26,15 @@ def chosen_threads(table: Pointer) -> Iterator[Value]:
         count = load_acquire(table + Header.RUNS)
         store_release(table + Header.RUNS, k.select(count + 1 < stretch * _PERIOD, count + 1, 0))
         with k.when(count.equals(stretch * 2)):
-            shared, alone = (load_acquire(table + Header.SHARED_NS + way) for way in (0, 1))
+            shared = load_acquire(table + Header.SHARED_NS)
+            alone = load_acquire(table + Header.ALONE_NS)
             store_release(table + Header.PREFERS_ALONE, (alone < shared).astype(int64))
         is_trial = (count >= stretch) & (count < stretch * 2)
         is_alone.value = load_acquire(table + Header.PREFERS_ALONE) ^ is_trial.astype(int64)
         start.value = nanoseconds(k)
     yield k.select(is_alone.value.equals(1), 1, table[Header.THREADS])
     with k.when(stretch > 0):
-        note = table + Header.SHARED_NS + is_alone.value
+        note = table + Header.SHARED_NS + is_alone.value  # or `ALONE_NS`, which follows it
         took, known = nanoseconds(k) - start.value, load_acquire(note)
         # It falls at once and rises slowly, so that one interrupted run decides nothing.
         risen = k.select(known.equals(0), took, known + (known >> 3))
