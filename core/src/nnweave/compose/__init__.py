@@ -12,6 +12,7 @@ from nnweave.compose.arithmetic import (
     scalar,
 )
 from nnweave.compose.blocks import depth_to_space, space_to_depth
+from nnweave.compose.channels import local_response_norm, multinomial
 from nnweave.compose.control import if_, scan, while_
 from nnweave.compose.positions import along, indices_along, pad_with, reverse_sequence
 from nnweave.compose.recurrent import Activation, Gates, activation, gru, lstm, rnn
@@ -69,10 +70,12 @@ __all__ = [
     "gru",
     "if_",
     "indices_along",
+    "local_response_norm",
     "lstm",
     "matmul",
     "max_pool",
     "move_axis",
+    "multinomial",
     "narrow",
     "normalize",
     "one_hot",

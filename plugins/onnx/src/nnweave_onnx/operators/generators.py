@@ -67,10 +67,13 @@ def eye_like(c: Call, x: Value) -> Tensor:
     return _typed(c, ones, c.element(0))
 
 
-def noise(c: Call, shape: Shape, distribution: Literal["uniform", "normal"] = "uniform") -> Value:
+def _seed(c: Call) -> int | None:
     seed = c.real("seed", None)
-    bits = None if seed is None else int(np.float32(seed).view(np.uint32))
-    return c.b.add(ops.Random(shape, distribution, bits))
+    return None if seed is None else int(np.float32(seed).view(np.uint32))
+
+
+def noise(c: Call, shape: Shape, distribution: Literal["uniform", "normal"] = "uniform") -> Value:
+    return c.b.add(ops.Random(shape, distribution, _seed(c)))
 
 
 def uniform(c: Call, shape: Shape, element: Element) -> Tensor:
@@ -89,12 +92,7 @@ def bernoulli(c: Call, p: Value) -> Tensor:
 
 
 def multinomial(c: Call, logits: Value) -> Tensor:
-    """The greatest of the logits plus Gumbel noise is a sample of their softmax."""
-    require_rank(logits, 2, "the input")
-    drawn = noise(c, (logits.shape[0], c.integer("sample_size", 1), logits.shape[1]))
-    gumbel = c.apply(ops.Log(), c.apply(ops.Neg(), c.apply(ops.Log(), drawn)))
-    scores = c.sub(compose.unsqueeze(c.b, logits, [1]), c.cast(gumbel, logits.dtype))
-    picks = compose.squeeze(c.b, c.apply(ops.ArgMax(2), scores), [2])
+    picks = compose.multinomial(c.b, logits, c.integer("sample_size", 1), _seed(c))
     return _typed(c, picks, "int32")
 
 

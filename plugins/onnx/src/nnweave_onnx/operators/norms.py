@@ -164,12 +164,14 @@ def lp_normalize(c: Call, x: Value) -> Value:
 def local_response_norm(c: Call, x: Value) -> Value:
     require_rank_within(x, "the image", least=2)
     size = c.integer("size")
-    image = compose.channels_last(c.b, x)
-    window = compose.Window([1], [1], [((size - 1) // 2, size // 2)])
-    squares = c.reshape(c.mul(image, image), product(image.shape[:-1]), image.shape[-1], 1)
-    mean = c.reshape(compose.average_pool(c.b, squares, [size], window, window.pads), *image.shape)
-    base = c.add(c.mul(mean, c.real("alpha", 1e-4)), c.real("bias", 1.0))
-    damped = c.mul(image, c.apply(ops.Pow(), base, -c.real("beta", 0.75)))
+    damped = compose.local_response_norm(
+        c.b,
+        compose.channels_last(c.b, x),
+        ((size - 1) // 2, size // 2),
+        alpha=c.real("alpha", 1e-4),
+        beta=c.real("beta", 0.75),
+        bias=c.real("bias", 1.0),
+    )
     return compose.channels_first(c.b, damped)
 
 

@@ -6,7 +6,7 @@ from nnweave import compose, ops
 from nnweave.ir import Shape, Value, require
 from nnweave.ir.dims import maximum
 from nnweave.ir.types import int32, int64
-from nnweave_tflite.read.call import Call, Reader, fixed, require_rank
+from nnweave_tflite.read.call import Call, Reader, fixed
 
 
 def _sizes(call: Call, dims: Shape | int) -> Value:
@@ -57,16 +57,9 @@ def random(distribution: Literal["uniform", "normal"]) -> Reader:
 
 
 def multinomial(call: Call, logits: Value, samples: Value) -> Value:
-    """Count the classes whose running probability a uniform number has passed."""
-    b = call.b
-    require_rank(logits, 2, "the logits")
     (count,) = call.dims(samples, 1, "the number of samples")
-    running = b.add(ops.CumSum(1), b.add(ops.Softmax(1), logits))
-    running = b.add(ops.Div(), running, compose.narrow(b, running, 1, logits.shape[1] - 1, 1))
-    draws = b.add(ops.Random((logits.shape[0], count, 1), "uniform", _seed(call)))
-    passed = b.add(ops.LessEqual(), compose.unsqueeze(b, running, [1]), draws)
-    passed = compose.cast(b, passed, call.output.dtype)
-    return compose.reduce(b, ops.ReduceSum, passed, [2], keepdims=False)
+    picks = compose.multinomial(call.b, logits, count, _seed(call))
+    return compose.cast(call.b, picks, call.output.dtype)
 
 
 READERS: dict[str, Reader] = {

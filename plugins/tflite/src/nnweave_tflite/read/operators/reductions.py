@@ -74,17 +74,12 @@ def l2_normalization(call: Call, x: Value) -> Value:
 
 
 def local_response_normalization(call: Call, x: Value) -> Value:
-    """The sums over neighbouring channels are a pool over an image with channels for rows."""
     require_rank(x, 4, "the image")
     radius = fixed(minimum(call["radius"], x.shape[3]))
-    taps = 2 * radius + 1
-    pads = ((radius, radius), (0, 0))
-    column = (product(x.shape[:3]), x.shape[3], 1, 1)
-    squares = call.apply(ops.Reshape(column), call.apply(ops.Mul(), x, x))
-    means = call.apply(ops.AveragePool2D((taps, 1), pads, pads=pads), squares)
-    sums = call.apply(ops.Mul(), call.apply(ops.Reshape(x.shape), means), call["alpha"] * taps)
-    factor = call.apply(ops.Pow(), call.apply(ops.Add(), sums, call["bias"]), -call["beta"])
-    return call.apply(ops.Mul(), x, factor)
+    alpha = call["alpha"] * (2 * radius + 1)  # TFLite's weighs the sum, not the mean
+    return compose.local_response_norm(
+        call.b, x, (radius, radius), alpha=alpha, beta=call["beta"], bias=call["bias"]
+    )
 
 
 def reduce_window(
