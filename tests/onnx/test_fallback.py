@@ -174,3 +174,12 @@ def test_a_sequence_cannot_grow_past_the_limit():
     feeds = {"x": np.zeros(1000, np.float32), "yes": True}
     with pytest.raises(LimitError, match="tensor_bytes"):
         ours(model, feeds, limits={"tensor_bytes": 100_000}, **ON)
+
+
+def test_a_split_into_too_many_items_is_refused_at_load():
+    model = parse("""g (float[100000000] x) => (int64 n) {
+        items = SplitToSequence(x)
+        n = SequenceLength(items)
+    }""")
+    with pytest.raises(LimitError, match="sequence"):
+        load(model)

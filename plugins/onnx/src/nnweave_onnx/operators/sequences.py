@@ -57,6 +57,8 @@ def split_to_sequence(c: Call, x: Value, sizes: Value | None = None) -> Tensor:
         return _sequence(c, c.element(0), compose.split(c.b, x, axis, c.b.dims(sizes)))
     part = 1 if sizes is None else c.dim(sizes, "split")
     count = c.fixed(ceil_div(x.shape[axis], part), "the number of parts")
+    # An item costs as much as a node, however small it is.
+    c.scope.file.options.limits.check("nodes", count, "a sequence, whose items count as nodes,")
     if not 0 < count <= MAX_ITEMS:
         raise Declined(f"a split into {count} parts is not compiled")
     parts = compose.split(c.b, x, axis, [*[part] * (count - 1), -1])
