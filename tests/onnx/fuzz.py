@@ -88,10 +88,20 @@ def _outputs(path, feeds, backend):
 
 def _has_one_answer(path):
     """Without its epsilon, a norm of a constant line divides rounding noise by rounding noise."""
-    nodes = damage.nodes_of(parse_model(path.read_bytes()))
+    model = parse_model(path.read_bytes())
+    nodes = damage.nodes_of(model)
     epsilons = [a.f for node in nodes for a in node.attribute if a.name == "epsilon"]
     by_chance = any(node.op_type.startswith(BY_CHANCE) for node in nodes)
-    return not by_chance and all(epsilon >= 1e-6 for epsilon in epsilons)
+    overflows = any(map(_overflows_when_squared, model.graph.initializer))
+    return not (by_chance or overflows) and all(epsilon >= 1e-6 for epsilon in epsilons)
+
+
+def _overflows_when_squared(tensor):
+    """builtin sums squares in float64; cpu and ONNX Runtime overflow in float32."""
+    if tensor.data_type != onnx.TensorProto.FLOAT:
+        return False
+    weights = np.frombuffer(tensor.raw_data, np.float32, len(tensor.raw_data) // 4)
+    return bool((abs(weights[np.isfinite(weights)]) > np.sqrt(np.finfo(np.float32).max)).any())
 
 
 def _assert_close(got, want):
