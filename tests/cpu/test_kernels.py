@@ -26,7 +26,7 @@ from nnweave_cpu.support import LayerSupport
 from tests.support.corpus import corpus_file, sample_inputs
 from tests.support.exports import fixed_shapes
 from tests.support.fences import run_fenced
-from tests.support.kernel_cases import CASES, FLOAT, INT8, Case, dense
+from tests.support.kernel_cases import CASES, FLOAT, INT8, Case, conv, dense
 from tests.support.kernel_sweeps import around_vectors, at_every_size, with_wild_indices
 from tests.support.toolchains import ARM64, HOST, PORTABLE, X86, X86_BY_NAME
 
@@ -188,3 +188,11 @@ def test_the_inner_loop_uses_the_instruction_set_and_never_spills(isa, element):
     assert loop.count(instruction) >= 8
     assert ("%zmm" if isa.lanes == 16 else "%ymm") in loop
     assert not re.search(r"mm\d+, -?\d*\(%r[sb]p\)", loop), loop
+
+
+@pytest.mark.parametrize("machine", PORTABLE, ids=str)
+def test_windows_of_every_width_are_lowered_with_few_registers(machine):
+    for taps in range(1, 35):
+        case = Case("wide", "", FLOAT, (1, 1, 40, 5), conv(5, (1, taps), groups=5))
+        program, _ = compile_graph(case.sample(evaluate).graph, machine.target, evaluate)
+        assert [launch.name for launch in launches(program.steps)] == [f"depthwise 1x{taps}"]

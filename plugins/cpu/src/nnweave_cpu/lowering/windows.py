@@ -75,7 +75,7 @@ def _window(
     )
     if across.taps <= MAX_HELD_TAPS:
         spare_registers = isa.registers - TEMPORARIES - (across.taps if weights else 0)
-        pixels = _tile_width(space[2], most=min(spare_registers, MAX_PIXELS))
+        pixels = _tile_width(space[2], most=min(max(spare_registers, 2), MAX_PIXELS))
     else:
         pixels = _tile_width(space[2], most=CHAINS)
     lanes = isa.lanes_of(fold.dtype)
