@@ -31,8 +31,11 @@ class Tangle:
         for _ in range(self.random.randint(2, 14)):
             x = self.pick(self.values[-1], self.values[-1], self.pick(*self.values))
             y = self.pick(*steps)(self.s, x, self.random.randrange(x.rank))
-            if not all(guard.holds(SIZES) for guard in self.s.graph.guards):
-                break  # a session would build again for these sizes, which the interpreter cannot
+            guards = self.s.graph.guards
+            if broken := [guard for guard in guards if not guard.holds(SIZES)]:
+                for guard in broken:  # a session would build again; here the step is left out
+                    del guards[guard]
+                continue
             if y and 0 < y.rank <= 5 and SIZES(y.type.size) < 2000:
                 self.values.append(y)
         return [self.values[-1], *self.random.sample(self.values, self.pick(0, 0, 1))]
