@@ -1,7 +1,8 @@
 """The conformance kit passes the builtin backend and a sound toy, and fails faulty ones."""
 
 import ctypes
-import threading
+import itertools
+import queue
 from types import SimpleNamespace
 from typing import ClassVar
 
@@ -118,15 +119,16 @@ def clamps_indices(work):
 
 
 def shares_a_buffer():
-    """Each run leaves its result in one place, and reads it back after another has had its turn."""
-    meeting, left = threading.Barrier(2), {}
+    """The first run is slow, and ends up with the result of a run on other inputs."""
+    arrivals, later_results = itertools.count(), queue.SimpleQueue()
 
     def change(result, work):
-        left["result"] = result
-        meeting.wait(timeout=10)
-        mine = left["result"]
-        meeting.wait(timeout=10)
-        return mine
+        if next(arrivals):
+            later_results.put(result)
+            return result
+        while np.array_equal(other := later_results.get(timeout=10), result):
+            pass
+        return other
 
     return spoiled(change)
 
