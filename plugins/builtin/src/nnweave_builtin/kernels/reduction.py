@@ -98,6 +98,7 @@ def normalize(op: ops.Normalize, call: Call, x: Array) -> Any:
 
 @kernels.of(ops.Fft)
 def fft(op: ops.Fft, call: Call, x: Array) -> Array:
-    signal = np.ascontiguousarray(x, np.float64).view(np.complex128)[..., 0]
-    spectrum = (np.fft.ifft if op.inverse else np.fft.fft)(signal, axis=op.axis)
-    return np.stack([spectrum.real, spectrum.imag], -1)
+    parts = np.array(x, np.float64, order="C")  # the one copy, which is transformed in place
+    signal = parts.view(np.complex128)[..., 0]
+    (np.fft.ifft if op.inverse else np.fft.fft)(signal, axis=op.axis, out=signal)
+    return parts
