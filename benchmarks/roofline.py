@@ -17,9 +17,9 @@ from nnweave.ir.types import float32, int64
 from nnweave_builtin.observers import Profiler
 from nnweave_cpu.dsl import Function, Pointer, primitives
 from nnweave_cpu.isa import Dot, host_target
-from nnweave_cpu.runtime.library import load_library
 from nnweave_cpu.runtime.memory import aligned_bytes
 from tests.support import corpus
+from tests.support.native_kernels import load_library
 
 CHAINS = 12
 STEPS = 100_000

@@ -8,7 +8,7 @@ import pytest
 from nnweave.ir.types import int64
 from nnweave_cpu.dsl import Function
 from nnweave_cpu.isa import host_target
-from nnweave_cpu.runtime.library import load_library
+from tests.support.native_kernels import load_library
 
 VARIABLES, MODULUS = 4, 1009
 

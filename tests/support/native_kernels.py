@@ -12,7 +12,7 @@ from nnweave_cpu.dsl import Function, Pointer
 from nnweave_cpu.dsl.system import address
 from nnweave_cpu.isa import host_target
 from nnweave_cpu.runtime.executable import Executable
-from nnweave_cpu.runtime.library import load_library
+from nnweave_cpu.runtime.library import Library, cached_objects
 from nnweave_cpu.runtime.memory import aligned_bytes
 
 X, Y = FIRST_TENSOR, FIRST_TENSOR + 1
@@ -63,6 +63,11 @@ SOURCES = {
     item.__name__: partial(write_kernel, item.__name__, item)
     for item in (add, add_counter, slow_add, checked_copy, mark_thread)
 }
+
+
+def load_library(target, sources, cache_dir):
+    """Link the function that each source writes, whose name is its key."""
+    return Library(cached_objects(target, sources, cache_dir), sources, cache_dir)
 
 
 def load_kernels(cache_dir=None):

@@ -10,9 +10,8 @@ from nnweave_cpu.isa import ISAS, Target, host_target
 from nnweave_cpu.runtime import library as library_module
 from nnweave_cpu.runtime.codegen import compile_object
 from nnweave_cpu.runtime.entries import write_entries
-from nnweave_cpu.runtime.library import load_library
 from nnweave_cpu.runtime.memory import aligned_bytes
-from tests.support.native_kernels import SOURCES, X, Y, executable, execute, step
+from tests.support.native_kernels import SOURCES, X, Y, executable, execute, load_library, step
 
 
 def compiles(folder, target=None):

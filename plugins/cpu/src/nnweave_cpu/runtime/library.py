@@ -36,11 +36,6 @@ class Library:
         return self._addresses[symbol]
 
 
-def load_library(target: Target, sources: Sources, cache_dir: Path | None) -> Library:
-    """Link the function that each source writes, whose name is its key."""
-    return Library(cached_objects(target, sources, cache_dir), sources, cache_dir)
-
-
 def cached_objects(target: Target, sources: Sources, cache_dir: Path | None) -> list[bytes]:
     """The code of each source. Only those that the cache lacks are called."""
     cache, identity = DiskCache(cache_dir), code_identity(target)
