@@ -3,24 +3,20 @@
 from __future__ import annotations
 
 import os
-import weakref
-from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
-from nnweave.errors import ExecutionError, ModelError
+from nnweave.errors import ModelError
 
 Location: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview
 
 HUB_PREFIX = "hf://"
 LFS_POINTER = b"version https://git-lfs"
-SMALL_FILE_BYTES = 1 << 20
-_LARGEST_READ = 1 << 30
 
 
-class _Stamp(NamedTuple):
-    """Tells whether a file is still the one that was read."""
+class FileStamp(NamedTuple):
+    """Tells whether a path still leads to the file that was read, but not what that file holds."""
 
     path: Path
     inode: int
@@ -28,9 +24,9 @@ class _Stamp(NamedTuple):
     modified_ns: int
 
     @staticmethod
-    def of(path: Path, descriptor: int) -> _Stamp:
+    def of(path: Path, descriptor: int) -> FileStamp:
         status = os.fstat(descriptor)
-        return _Stamp(path, status.st_ino, status.st_size, status.st_mtime_ns)
+        return FileStamp(path, status.st_ino, status.st_size, status.st_mtime_ns)
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,7 +40,7 @@ class ModelSource:
     is_folder: bool = False
     companions: dict[str, bytes] = field(default_factory=dict, repr=False)
     """The files that `read` has given so far."""
-    stamps: dict[str | None, _Stamp] = field(default_factory=dict, repr=False)
+    stamps: dict[str | None, FileStamp] = field(default_factory=dict, repr=False)
     """By companion, and under `None` for the file itself."""
 
     def read(self, relative: str) -> bytes:
@@ -94,63 +90,9 @@ def open_source(location: Location) -> ModelSource:
         raise ModelError(f"{name}: there is not enough memory to read it") from error
 
 
-class RetainedSource:
-    """Gives a source back later, without holding the bytes of large files meanwhile.
-
-    Those files stay open, so that deleting or replacing them does no harm.
-    """
-
-    def __init__(self, source: ModelSource) -> None:
-        self._shell = replace(source, data=b"", companions={}, stamps={})
-        self._data = _retain(source.data, source.stamps.get(None))
-        self.companions: dict[str, bytes | _OpenFile] = {}
-        self.keep_companions(source)
-
-    def keep_companions(self, source: ModelSource) -> None:
-        for name, data in source.companions.items():
-            if name not in self.companions:
-                self.companions[name] = _retain(data, source.stamps.get(name))
-
-    def read(self, companion: str) -> bytes:
-        if companion in self.companions:
-            return bytes(self.companions[companion])
-        reader = replace(self._shell, companions={}, stamps={})
-        data = reader.read(companion)
-        self.keep_companions(reader)
-        return data
-
-    def restore(self) -> ModelSource:
-        companions = {name: bytes(held) for name, held in self.companions.items()}
-        return replace(self._shell, data=bytes(self._data), companions=companions, stamps={})
-
-
-class _OpenFile:
-    def __init__(self, path: Path) -> None:
-        self._descriptor = os.open(path, os.O_RDONLY)
-        weakref.finalize(self, os.close, self._descriptor)
-        self.stamp = _Stamp.of(path, self._descriptor)
-
-    def __bytes__(self) -> bytes:
-        path, _, size, _ = self.stamp
-        # Forked processes share the file's position, so each read gives its own.
-        starts = range(0, size, _LARGEST_READ)
-        data = b"".join(os.pread(self._descriptor, min(size, _LARGEST_READ), at) for at in starts)
-        if _Stamp.of(path, self._descriptor) != self.stamp:
-            raise ExecutionError(f"{path} has changed since it was loaded; load it again")
-        return data
-
-
-def _retain(data: bytes, stamp: _Stamp | None) -> bytes | _OpenFile:
-    if stamp and stamp.size == len(data) > SMALL_FILE_BYTES:
-        with suppress(OSError):
-            if (file := _OpenFile(stamp.path)).stamp == stamp:
-                return file
-    return data
-
-
-def _read(path: Path, name: str) -> tuple[bytes, _Stamp]:
+def _read(path: Path, name: str) -> tuple[bytes, FileStamp]:
     with path.open("rb") as file:
-        stamp = _Stamp.of(path, file.fileno())
+        stamp = FileStamp.of(path, file.fileno())
         return _fetched(file.read(), name), stamp
 
 

@@ -16,8 +16,8 @@ from nnweave.model import IModel, TensorSpec
 from nnweave.placement.backends import Devices
 from nnweave.session.compiler import Compiler
 from nnweave.session.recipe import Recipe
+from nnweave.session.retained import RetainedSource
 from nnweave.session.store import ModelStore, open_store
-from nnweave.source import RetainedSource
 
 _Edges: TypeAlias = tuple[tuple[TensorSpec, ...], tuple[TensorSpec, ...]]
 """The inputs and outputs, as the file declares them."""
@@ -42,9 +42,8 @@ class LoadedModel:
         """Held around each build."""
         self._observing = fork_safe_lock()
         self._observed: weakref.WeakSet[object] = weakref.WeakSet()
-        self._source = origin if isinstance(origin, ModelSource) else None
         self._parsed = None if isinstance(origin, ModelSource) else origin
-        self._files = RetainedSource(self._source) if self._source else None
+        self._files = RetainedSource(origin) if isinstance(origin, ModelSource) else None
         self.store: ModelStore | None = None
         self.inputs: tuple[TensorSpec, ...] = ()
         self.declared_outputs: tuple[TensorSpec, ...] = ()
@@ -55,8 +54,8 @@ class LoadedModel:
         """Start the backends, and find the inputs and outputs, from the store if it has them."""
         with naming(self.name):
             self.compiler.open()
-            if self._source and self._files:
-                self.store = open_store(self.compiler, self._source, self._files, self.recipe)
+            if self._files:
+                self.store = open_store(self.compiler, self._files, self.recipe)
             inputs, outputs = self._edges()
             shapes = declared_shapes(inputs, self.recipe.shapes)
             self.inputs = tuple(
@@ -80,26 +79,24 @@ class LoadedModel:
     def portable(self) -> ModelSource | IModel:
         """The model with all its files, for another process."""
         with self.building:
-            if self._files is None:
-                return self.parsed()
-            return replace(self._source or self._files.restore(), path=None, stamps={})
+            return self._files.portable() if self._files else self.parsed()
 
     def parsed(self) -> IModel:
         if self._parsed is None:
             assert self._files
-            self._source = self._source or self._files.restore()
-            self._parsed = self._parse(self._source)
+            self._parsed = self._parse(self._files.source())
         return self._parsed
 
     def retain_files(self) -> None:
         """Note the files that the loader has read by now."""
-        if self._files and self._source:
-            self._files.keep_companions(self._source)
+        if self._files:
+            self._files.retain_companions()
 
     def forget(self) -> None:
         """Let go of the files' contents, until a new shape needs them again."""
         if self._files:
-            self._source = self._parsed = None
+            self._parsed = None
+            self._files.release()
 
     def _edges(self) -> _Edges:
         edges: _Edges | None = self.store.get("edges") if self.store else None

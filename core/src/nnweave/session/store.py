@@ -25,16 +25,14 @@ from nnweave.ir import Array
 from nnweave.memory import ALIGNMENT
 from nnweave.session.compiler import Compiler
 from nnweave.session.recipe import Recipe
-from nnweave.source import ModelSource, RetainedSource
+from nnweave.session.retained import RetainedSource
 
 LIMIT_BYTES = 4 << 30
 _SIZE_BYTES = 8
 _UNCOVERED_OPTIONS = ("custom_operators", "scheduler", "tensor_manager")
 
 
-def open_store(
-    compiler: Compiler, source: ModelSource, retained: RetainedSource, recipe: Recipe
-) -> ModelStore | None:
+def open_store(compiler: Compiler, files: RetainedSource, recipe: Recipe) -> ModelStore | None:
     """`None` where the outcome rests on something that no key can cover, such as users' code."""
     config = compiler.config
     keys = [
@@ -42,33 +40,31 @@ def open_store(
         for active in compiler.backends
     ]
     options = config.portable()
-    is_file = source.path is not None and not source.is_folder
     is_covered = (
         compiler.registry.packages is not None
         and options.keys().isdisjoint(_UNCOVERED_OPTIONS)
         and all(key is not None for _, key, _ in keys)
     )
-    if not (config.cache and is_file and is_covered):
+    if not (config.cache and files.is_file and is_covered):
         return None
     try:
         settings = repr(keys), config.threads, sorted(options.items()), recipe
         digest = hashlib.sha256(pickle.dumps((sys.version, np.__version__, settings)))
     except (pickle.PicklingError, TypeError, AttributeError):
         return None
-    digest.update(source.data)
+    digest.update(files.digest)
     disk = DiskCache(config.cache_dir / "models", LIMIT_BYTES)
-    return ModelStore(disk, digest.hexdigest(), compiler, retained)
+    return ModelStore(disk, digest.hexdigest(), compiler, files)
 
 
 class ModelStore:
     """The entries of one model under one set of options."""
 
     def __init__(
-        self, disk: DiskCache, key: str, compiler: Compiler, source: RetainedSource
+        self, disk: DiskCache, key: str, compiler: Compiler, files: RetainedSource
     ) -> None:
-        self._disk, self._key, self._source = disk, key, source
+        self._disk, self._key, self._files = disk, key, files
         self._packages = str(Path(__file__).parents[1]), *(compiler.registry.packages or ())
-        self._digests: dict[str, bytes] = {}
         backends = compiler.backends
         self._shared: Sequence[object] = [
             HOST,
@@ -85,7 +81,7 @@ class ModelStore:
         try:
             start = _SIZE_BYTES + int.from_bytes(entry[:_SIZE_BYTES].tobytes())
             companions, sizes = pickle.loads(entry[_SIZE_BYTES:start].data)
-            if any(self._digest(file) != digest for file, digest in companions.items()):
+            if any(self._files.digest_of(file) != digest for file, digest in companions.items()):
                 return None
             stream, *buffers = _cut(entry, start, sizes)
             return _Unpickler(io.BytesIO(stream.data), buffers, self._shared).load()
@@ -100,7 +96,7 @@ class ModelStore:
         except Exception:  # it holds what cannot be stored, such as a closure
             return
         parts = [stream.getbuffer(), *(buffer.raw() for buffer in buffers)]
-        companions = {file: self._digest(file) for file in self._source.companions}
+        companions = self._files.companion_digests()
         index = pickle.dumps((companions, [len(part) for part in parts]))
         pieces: list[bytes | memoryview] = [len(index).to_bytes(_SIZE_BYTES), index]
         end = _SIZE_BYTES + len(index)
@@ -112,11 +108,6 @@ class ModelStore:
 
     def _key_of(self, name: object) -> str:
         return repr((self._key, [*map(source_fingerprint, self._packages)], name))
-
-    def _digest(self, companion: str) -> bytes:
-        if companion not in self._digests:
-            self._digests[companion] = hashlib.sha256(self._source.read(companion)).digest()
-        return self._digests[companion]
 
 
 def _cut(entry: Array, start: int, sizes: Sequence[int]) -> list[Array]:
