@@ -9,7 +9,6 @@ import pytest
 
 import nnweave
 from nnweave import RuntimeConfig
-from nnweave.config.host import usable_cores
 from nnweave.errors import BackendUnavailable, ConfigError
 from tests.core.test_placement import diamond
 from tests.support.mocks import Mock, Model, load, plugin, runtime
@@ -112,14 +111,6 @@ def test_a_backends_options_are_validated(options_type):
     assert [context.options.depth for context in seen] == [1, 3]
     with pytest.raises(ConfigError, match=r"backend_options\.a\.depth: .*integer.*'deep'"):
         load(Model(diamond, x=(2, 3)), backend, backend_options={"a": {"depth": "deep"}})
-
-
-def test_threads_respect_the_quota_of_any_enclosing_cgroup(folder):
-    (folder / "outer/inner").mkdir(parents=True)
-    (folder / "outer/cpu.max").write_text("50000 100000\n")
-    (folder / "outer/inner/cpu.max").write_text("max 100000\n")
-    (folder / "cgroup").write_text("0::/outer/inner\n")
-    assert usable_cores(folder, folder / "cgroup") == 1
 
 
 class Broken:

@@ -21,13 +21,13 @@ sys.stdout.buffer.write(session.run(numpy.ones((2, 16, 16, 1)))["digit"].tobytes
 """
 FULL_DISK = "resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))"
 KILLED_WHILE_WRITING = """
-rename = pathlib.Path.replace
+rename = nnweave.platform.replace_file
 def die(draft, target):
     if draft.parent.name == "models":
         os.truncate(draft, 20)
         os.kill(os.getpid(), signal.SIGKILL)
     rename(draft, target)
-pathlib.Path.replace = die
+nnweave.platform.replace_file = die
 """
 
 

@@ -3,12 +3,12 @@
 import hashlib
 import os
 import re
-import stat
 import warnings
 import zlib
 from contextlib import suppress
 from pathlib import Path
 
+from nnweave import platform
 from nnweave.backend import HostAllocator
 from nnweave.files import write_atomically
 from nnweave.fingerprint import source_fingerprint
@@ -42,11 +42,13 @@ class DiskCache:
             return None
         name = _entry_name(key)
         try:
-            with open(f"{self._folder}/{name}", "rb", opener=_open_entry) as file:
-                status = os.fstat(file.fileno())
-                if not (_is_private(status) and _HEADER_BYTES <= status.st_size <= self._limit):
+            with open(platform.open_plain_file(f"{self._folder}/{name}"), "rb") as file:
+                size = os.fstat(file.fileno()).st_size
+                if not (
+                    _HEADER_BYTES <= size <= self._limit and platform.is_private(file.fileno())
+                ):
                     return None
-                payload = HostAllocator().allocate(status.st_size - _HEADER_BYTES, ALIGNMENT)
+                payload = HostAllocator().allocate(size - _HEADER_BYTES, ALIGNMENT)
                 header, count = file.read(_HEADER_BYTES), file.readinto(payload.data)
         except OSError:
             return None
@@ -73,34 +75,18 @@ def _is_trusted(folder: Path) -> bool:
         try:
             if not level.is_dir():
                 level.mkdir(mode=0o700, exist_ok=True)
-            status = level.stat()
+            is_own = level in (folder, folder.parent)
+            is_safe = platform.is_private(level) if is_own else platform.keeps_its_children(level)
         except OSError:
             return False
-        is_safe = _is_private if level in (folder, folder.parent) else _keeps_its_children
-        if not is_safe(status):
+        if not is_safe:
             warnings.warn(
                 f"{level}: other users can write to this folder, so nothing is cached; "
-                "make it yours alone (chmod go-w) or set NNWEAVE_CACHE_DIR",
+                f"make it yours alone ({platform.MAKE_PRIVATE}) or set NNWEAVE_CACHE_DIR",
                 stacklevel=1,
             )
             return False
     return True
-
-
-def _is_private(status: os.stat_result) -> bool:
-    is_ours = status.st_uid in (os.geteuid(), 0)
-    return is_ours and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
-
-
-def _keeps_its_children(status: os.stat_result) -> bool:
-    """For a folder further up, which may be sticky as /tmp is, or open to the user's own group."""
-    others = stat.S_IWOTH | (0 if status.st_gid == os.getegid() else stat.S_IWGRP)
-    return bool(status.st_mode & stat.S_ISVTX) or not status.st_mode & others
-
-
-def _open_entry(path: str, flags: int) -> int:
-    """A link could lead to any file of ours, and opening a pipe would wait for ever."""
-    return os.open(path, flags | os.O_NOFOLLOW | os.O_NONBLOCK)
 
 
 def _sweep(folder: Path, limit: int) -> None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import _imp
-import os
 import sys
 import threading
 import time
@@ -13,8 +12,11 @@ from collections.abc import Callable, Iterable
 from itertools import repeat
 from operator import setitem
 from types import FrameType
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeVar, cast
 
+from nnweave.platform import register_at_fork
+
+_Lock = TypeVar("_Lock")
 _K = TypeVar("_K")
 _V = TypeVar("_V")
 
@@ -25,10 +27,47 @@ _locks: weakref.WeakSet[threading.Lock] = weakref.WeakSet()
 
 
 def fork_safe_lock() -> threading.Lock:
-    """A lock that is free in a forked child, where the thread that held it does not exist."""
+    """A lock that Ctrl-C cannot leave held, and that is free in a forked child."""
     lock = threading.Lock()
     _locks.add(lock)
-    return lock
+    return interrupt_safe(lock)
+
+
+def interrupt_safe(lock: _Lock) -> _Lock:
+    """The lock, such that Ctrl-C cannot come between `with lock:` and the block that it guards."""
+    return cast(_Lock, _GuardedLock(lock)) if sys.version_info >= (3, 14) else lock
+
+
+class _GuardedLock:
+    """From 3.14, Python handles signals as a builtin `__enter__` returns, outside the block.
+
+    It does not as a Python one returns. The other methods stay builtins, as signals are also
+    handled when a Python function starts.
+    """
+
+    __slots__ = ("__exit__", "acquire", "release")
+
+    def __init__(self, lock: Any) -> None:
+        self.__exit__, self.acquire, self.release = lock.__exit__, lock.acquire, lock.release
+
+    def __enter__(self) -> None:
+        acquired: list[bool] = []
+        try:
+            acquired.extend(map(self.acquire, (True,)))  # one builtin both takes it and says so
+        except BaseException:
+            if acquired:
+                self.release()
+            raise
+
+
+def after_fork(reset: Callable[[], object]) -> None:
+    """Have each forked child call this first."""
+    register_at_fork(after_in_child=reset)
+
+
+def around_fork(acquire: Callable[[], object], release: Callable[[], object]) -> None:
+    """Hold something during each fork, and release it in both processes."""
+    register_at_fork(before=acquire, after_in_parent=release, after_in_child=release)
 
 
 def _free_locks() -> None:
@@ -65,10 +104,8 @@ def _imports_for_nnweave(frame: FrameType | None) -> bool:
     return False
 
 
-os.register_at_fork(after_in_child=_free_locks)
-os.register_at_fork(
-    before=_finish_imports, after_in_parent=_imp.release_lock, after_in_child=_imp.release_lock
-)
+after_fork(_free_locks)
+around_fork(_finish_imports, _imp.release_lock)
 
 if TYPE_CHECKING or sys.version_info >= (3, 12):
     from functools import cached_property as cached_property

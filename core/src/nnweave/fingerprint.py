@@ -30,9 +30,11 @@ def _fingerprint(location: str, modules_imported: int) -> str:
     """`modules_imported` is only part of the key, so that each new import has it look again."""
     try:
         on_disk = _digest(location)
-        changes = [os.stat(file).st_ctime_ns for file in _imported_files(location)]  # noqa: PTH116
+        statuses = list(map(os.stat, _imported_files(location)))
     except OSError:
         return _PRIVATE
+    # On Windows, ctime is when the file was made.
+    changes = [stamp for status in statuses for stamp in (status.st_ctime_ns, status.st_mtime_ns)]
     now = time.time_ns()  # a later stamp comes from another machine's clock
     return _PRIVATE if any(_STARTED_NS <= change <= now for change in changes) else on_disk
 

@@ -14,15 +14,24 @@ from pathlib import Path
 from typing import Any, Literal, Self
 
 from nnweave.backend import IAllocator, IBackend
-from nnweave.config.host import absolute, default_cache_dir, usable_cores
 from nnweave.custom import CustomOperator
 from nnweave.hints import nearest
 from nnweave.limits import Limits
 from nnweave.observer import IExecutionObserver
+from nnweave.platform import usable_cores, user_cache_dir
 
 ENV_PREFIX = "NNWEAVE_"
 CONFIG_FILE = Path("nnweave.toml")
 MAX_THREADS = 1024
+
+
+def _default_cache_dir() -> Path:
+    return _absolute(os.environ.get(f"{ENV_PREFIX}CACHE_DIR") or Path(user_cache_dir(), "nnweave"))
+
+
+def _absolute(path: str | Path) -> Path:
+    """Unlike `Path.expanduser`, it does not raise for a user who has no home."""
+    return Path(os.path.expanduser(path)).absolute()  # noqa: PTH111
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,7 +69,7 @@ class Options:
     custom_operators: tuple[CustomOperator, ...] = ()
     limits: Limits = field(default_factory=Limits)
     cache: bool = True
-    cache_dir: Path = field(default_factory=default_cache_dir)
+    cache_dir: Path = field(default_factory=_default_cache_dir)
     progress: Callable[[str], AbstractContextManager[Any]] | None = None
     """Entered, with a description, around each step that may be long."""
 
@@ -117,7 +126,7 @@ class RuntimeConfig(Options):
 
                 value = validate_option(self, name, value, where)
             if isinstance(value, Path):  # the working folder may change
-                value = absolute(value)
+                value = _absolute(value)
             object.__setattr__(self, name, value)
 
 

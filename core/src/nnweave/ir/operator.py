@@ -16,7 +16,7 @@ _T = TypeVar("_T")
 def operator(cls: type[_T]) -> type[_T]:
     """Make a class's annotations the operator's attributes, which are immutable and hashable."""
     # Making a dataclass is slow, and most operators only inherit their attributes.
-    is_new = bool(vars(cls).get("__annotations__"))
+    is_new = bool(cls.__annotations__)  # only its own
     return dataclass(frozen=True, repr=False, eq=False)(cls) if is_new else cls
 
 

@@ -6,15 +6,17 @@ import os
 import threading
 from collections.abc import Callable, Iterable, Mapping
 from heapq import heappop, heappush
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 from typing import TypeAlias
 
-from nnweave.concurrency import fork_safe_lock
+from nnweave.concurrency import fork_safe_lock, interrupt_safe
 from nnweave.execution import Cancellation, IExecutor, Lane, Schedule
 
 # Ctrl-C can leave the lock of a `Queue` or a `Condition` held, but not that of a `SimpleQueue`.
 _Calls: TypeAlias = "SimpleQueue[_Run | None]"
 """Holds a run once for each of its jobs that is ready on a lane. `None` ends a thread's work."""
+_SIGNAL_CHECK_SECONDS = 0.1
+"""On Windows, Ctrl-C does not end a wait."""
 
 
 class DataflowExecutor(IExecutor):
@@ -93,7 +95,7 @@ class _Run:
         """True for each ready job of the calling thread; false when it has no more to wait for."""
         self._cancellation = Cancellation()
         self._errors: list[BaseException] = []
-        self._lock = threading.Lock()
+        self._lock = interrupt_safe(threading.Lock())
         self._ready: dict[Lane | None, list[tuple[int, int]]] = {
             lane: [] for lane in (None, *calls)
         }
@@ -107,13 +109,13 @@ class _Run:
             with self._lock:
                 for _, job in self._schedule.roots:
                     self._offer(job)
-            while self._own_calls.get() and not self._cancellation:
+            while self._await_own_call() and not self._cancellation:
                 self._run_next(None)
         finally:
             with self._lock:
                 self._cancellation.cancel()
             while self._in_workers:
-                self._own_calls.get()
+                self._await_own_call()
             del self._run_job  # the workers' queues may still hold this run
         if self._errors:
             del self._errors[1:]
@@ -130,6 +132,13 @@ class _Run:
             self._in_workers -= 1
             if self._cancellation or not self._unfinished:
                 self._own_calls.put(False)
+
+    def _await_own_call(self) -> bool:
+        while True:
+            try:
+                return self._own_calls.get(timeout=_SIGNAL_CHECK_SECONDS)
+            except Empty:
+                continue
 
     def _run_next(self, lane: Lane | None) -> None:
         try:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import threading
 import time
 import weakref
@@ -12,6 +11,7 @@ from dataclasses import dataclass, field
 from queue import SimpleQueue
 from typing import Any
 
+from nnweave.concurrency import after_fork, interrupt_safe
 from nnweave.errors import ExecutionError
 
 STUCK_WORKER_GRACE = 1.0
@@ -60,7 +60,8 @@ class WorkerPool:
 
     def restart(self) -> None:
         """Threads start on first use, so this also serves a forked child, which has none."""
-        self.lock = threading.RLock()  # the garbage collector may unregister a model at any point
+        # Reentrant, since the garbage collector may unregister a model at any point.
+        self.lock = interrupt_safe(threading.RLock())
         self._workers = [_Worker(device) for device in sorted(self.in_service)]
         self._queue: deque[Task] = deque()
 
@@ -162,4 +163,4 @@ def _restart_pools() -> None:
         pool.restart()
 
 
-os.register_at_fork(after_in_child=_restart_pools)
+after_fork(_restart_pools)

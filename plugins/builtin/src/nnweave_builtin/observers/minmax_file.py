@@ -10,6 +10,7 @@ from typing import BinaryIO, NamedTuple
 import numpy as np
 
 from nnweave.errors import InputError
+from nnweave.files import locked
 from nnweave.ir import Array
 
 MAGIC, VERSION = b"DMMO", 1
@@ -56,7 +57,7 @@ class MinMaxFile:
     def append(self, runs: Iterable[MinMaxRun]) -> int:
         """Add all the runs or none, creating the file if need be. Returns how many it holds."""
         is_new = not os.path.lexists(self.path)
-        with self._naming_faults(), _locked(self.path) as descriptor:
+        with self._naming_faults(), locked(self.path) as descriptor:
             is_new = is_new and not os.fstat(descriptor).st_size  # unless another writer was faster
             try:
                 return self._append(descriptor, runs)
@@ -105,25 +106,6 @@ class MinMaxFile:
 
 class _Fault(Exception):
     """Something wrong with the contents, still without the file's name."""
-
-
-@contextmanager
-def _locked(path: Path) -> Iterator[int]:
-    """A descriptor of the file, which is created if need be and which no other writer has."""
-    import fcntl
-
-    while True:
-        descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX)
-            # The writer that had the lock may have failed, and removed its new file again.
-            if path.exists() and os.path.samestat(path.stat(), os.fstat(descriptor)):
-                yield descriptor
-                return
-        finally:
-            # Closing would not unlock it if a forked child shares the descriptor.
-            fcntl.flock(descriptor, fcntl.LOCK_UN)
-            os.close(descriptor)
 
 
 def _size(file: BinaryIO) -> int:

@@ -1,0 +1,93 @@
+"""Linux and macOS."""
+
+import sys
+
+assert sys.platform != "win32"
+
+import fcntl
+import os
+import stat
+from os import register_at_fork
+from pathlib import Path
+
+from nnweave.platform.cgroups import cpu_quotas
+
+__all__ = [
+    "MAKE_PRIVATE",
+    "OPEN_FILES_CAN_BE_REPLACED",
+    "is_private",
+    "keeps_its_children",
+    "lock_file",
+    "open_plain_file",
+    "open_shared",
+    "register_at_fork",
+    "replace_file",
+    "unlock_file",
+    "usable_cores",
+    "user_cache_dir",
+]
+
+OPEN_FILES_CAN_BE_REPLACED = True
+"""Whether others can rename a file over one that we hold open. Where not, hold none for long."""
+MAKE_PRIVATE = "chmod go-w"
+
+replace_file = os.replace
+
+
+def user_cache_dir() -> str:
+    return os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+
+
+def usable_cores() -> int:
+    """How many threads can compute at full speed at once."""
+    if sys.platform == "darwin":
+        return _performance_cores() or os.cpu_count() or 1
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return min([cores or 1, *cpu_quotas()])
+
+
+def _performance_cores() -> int:
+    """A share of work that lands on an efficiency core holds up all the others. 0 if unknown."""
+    import ctypes
+
+    count = ctypes.c_int()
+    size = ctypes.c_size_t(ctypes.sizeof(count))
+    answer = ctypes.byref(count), ctypes.byref(size)
+    ctypes.CDLL(None).sysctlbyname(b"hw.perflevel0.logicalcpu", *answer, None, ctypes.c_size_t())
+    return count.value
+
+
+def open_shared(path: str | Path, *, create: bool = False) -> int:
+    """A binary descriptor that leaves others free to write, rename and delete the file.
+
+    It only reads, unless `create` is set: then it also writes, and a missing file is made.
+    """
+    return os.open(path, os.O_RDWR | os.O_CREAT if create else os.O_RDONLY, 0o666)
+
+
+def open_plain_file(path: str) -> int:
+    """For reading. A link could lead to any file of ours, and a pipe would wait for ever."""
+    return os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+
+
+def lock_file(descriptor: int) -> None:
+    """Wait until nobody else has locked the file. It does not stop them from using it."""
+    fcntl.flock(descriptor, fcntl.LOCK_EX)
+
+
+def unlock_file(descriptor: int) -> None:
+    fcntl.flock(descriptor, fcntl.LOCK_UN)
+
+
+def is_private(file: Path | int) -> bool:
+    """Whether only this user and the administrator can change a file or a folder's entries."""
+    status = os.stat(file)  # noqa: PTH116 (it may be a descriptor)
+    is_ours = status.st_uid in (os.geteuid(), 0)
+    return is_ours and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
+
+
+def keeps_its_children(folder: Path) -> bool:
+    """Whether others cannot swap our entries in it: it may be sticky, or open to our own group."""
+    status = folder.stat()
+    others = stat.S_IWOTH | (0 if status.st_gid == os.getegid() else stat.S_IWGRP)
+    return bool(status.st_mode & stat.S_ISVTX) or not status.st_mode & others
