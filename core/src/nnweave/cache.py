@@ -42,11 +42,10 @@ class DiskCache:
             return None
         name = _entry_name(key)
         try:
-            with open(platform.open_plain_file(f"{self._folder}/{name}"), "rb") as file:
-                size = os.fstat(file.fileno()).st_size
-                if not (
-                    _HEADER_BYTES <= size <= self._limit and platform.is_private(file.fileno())
-                ):
+            descriptor = platform.open_plain_file(f"{self._folder}/{name}")
+            with os.fdopen(descriptor, "rb") as file:
+                size = os.fstat(descriptor).st_size
+                if not (_HEADER_BYTES <= size <= self._limit and platform.is_private(descriptor)):
                     return None
                 payload = HostAllocator().allocate(size - _HEADER_BYTES, ALIGNMENT)
                 header, count = file.read(_HEADER_BYTES), file.readinto(payload.data)

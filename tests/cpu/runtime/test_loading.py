@@ -8,9 +8,10 @@ from nnweave.ir.types import float32, int64
 from nnweave_cpu.dsl import Function, Pointer
 from nnweave_cpu.dsl.system import call
 from nnweave_cpu.isa import ISAS, Target, host_target
+from nnweave_cpu.platform.code_memory import map_code
+from nnweave_cpu.platform.processor import X86_FEATURES, host_processor
 from nnweave_cpu.runtime import elf
 from nnweave_cpu.runtime.codegen import compile_object, link
-from nnweave_cpu.runtime.host import X86_FEATURES, host_processor
 
 
 def write_ramp(name, slope, target):
@@ -28,7 +29,12 @@ def test_both_loaders_give_working_code(loader):
     if loader == "elf" and target.triple != "x86_64-unknown-linux-gnu":
         pytest.skip("only LLVM loads this system's objects")
     objects = [compile_object(target, write_ramp(*item, target)) for item in slopes.items()]
-    _code, addresses = elf.load(objects) if loader == "elf" else link(objects, list(slopes))
+    if loader == "elf":
+        image, offsets = elf.link(objects)
+        code = map_code(image)
+        addresses = {name: code.address + offset for name, offset in offsets.items()}
+    else:
+        code, addresses = link(objects, list(slopes))
     signature = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64)
     for name, slope in slopes.items():
         numbers = np.ones(4, np.float32)
@@ -40,7 +46,7 @@ def test_both_loaders_give_working_code(loader):
 def test_other_objects_are_left_to_llvm(triple):
     target = Target(triple, "generic", frozenset(), ISAS["portable"])
     with pytest.raises(elf.NeedsLinker):
-        elf.load([compile_object(target, write_ramp("ramp", 2, target))])
+        elf.link([compile_object(target, write_ramp("ramp", 2, target))])
 
 
 @pytest.mark.skipif(host_target().architecture != "x86_64", reason="LLVM misses Arm's features")

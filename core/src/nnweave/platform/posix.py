@@ -15,6 +15,7 @@ from nnweave.platform.cgroups import cpu_quotas
 __all__ = [
     "MAKE_PRIVATE",
     "OPEN_FILES_CAN_BE_REPLACED",
+    "allowed_cpus",
     "is_private",
     "keeps_its_children",
     "lock_file",
@@ -38,23 +39,26 @@ def user_cache_dir() -> str:
     return os.environ.get("XDG_CACHE_HOME") or "~/.cache"
 
 
+def allowed_cpus() -> int:
+    """How many logical processors this process may run on."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 def usable_cores() -> int:
     """How many threads can compute at full speed at once."""
-    if sys.platform == "darwin":
-        return _performance_cores() or os.cpu_count() or 1
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min([cores or 1, *cpu_quotas()])
+    if sys.platform == "darwin":  # work on an efficiency core would hold up the other threads
+        return sysctl("hw.perflevel0.logicalcpu") or allowed_cpus()
+    return min([allowed_cpus(), *cpu_quotas()])
 
 
-def _performance_cores() -> int:
-    """A share of work that lands on an efficiency core holds up all the others. 0 if unknown."""
+def sysctl(name: str) -> int:
+    """A number that macOS gives by name; 0 if this version has none such."""
     import ctypes
 
-    count = ctypes.c_int()
-    size = ctypes.c_size_t(ctypes.sizeof(count))
-    answer = ctypes.byref(count), ctypes.byref(size)
-    ctypes.CDLL(None).sysctlbyname(b"hw.perflevel0.logicalcpu", *answer, None, ctypes.c_size_t())
-    return count.value
+    number = ctypes.c_int()
+    answer = ctypes.byref(number), ctypes.byref(ctypes.c_size_t(ctypes.sizeof(number)))
+    ctypes.CDLL(None).sysctlbyname(name.encode(), *answer, None, ctypes.c_size_t())
+    return number.value
 
 
 def open_shared(path: str | Path, *, create: bool = False) -> int:

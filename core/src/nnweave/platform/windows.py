@@ -19,6 +19,7 @@ from nnweave.platform import windows_acl as acl
 __all__ = [
     "MAKE_PRIVATE",
     "OPEN_FILES_CAN_BE_REPLACED",
+    "allowed_cpus",
     "is_private",
     "keeps_its_children",
     "lock_file",
@@ -66,12 +67,15 @@ def user_cache_dir() -> str:
     return os.environ.get("LOCALAPPDATA") or "~/AppData/Local"
 
 
-def usable_cores() -> int:
+def allowed_cpus() -> int:
     """The masks cover one group of at most 64 cores, so they count only if they differ."""
     allowed, present = c_size_t(), c_size_t()
     this_process = HANDLE(_winapi.GetCurrentProcess())
     _kernel32.GetProcessAffinityMask(this_process, byref(allowed), byref(present))
     return allowed.value.bit_count() if allowed.value != present.value else os.cpu_count() or 1
+
+
+usable_cores = allowed_cpus
 
 
 def open_shared(path: str | Path, *, create: bool = False) -> int:
@@ -115,7 +119,7 @@ def is_private(file: Path | int) -> bool:
 
 
 def keeps_its_children(folder: Path) -> bool:
-    """Others may add entries, as they can to C:\\. Renaming takes DELETE, but no root has a name."""
+    """Others may add entries, as they can to a drive. DELETE would let them rename the folder."""
     _, rights = acl.access_of_others(folder)
     return not rights & (acl.DELETE_CHILD | acl.TAKE_OVER | (acl.DELETE if folder.name else 0))
 

@@ -7,7 +7,7 @@ from nnweave.errors import BackendUnavailable
 from nnweave.ir import DType
 from nnweave.ir.dims import ceil_div
 from nnweave.ir.types import int8, int16, int32, uint8
-from nnweave_cpu.runtime.host import host_processor
+from nnweave_cpu.platform.processor import host_processor
 
 
 @dataclass(frozen=True)
@@ -116,6 +116,11 @@ class Target:
     @property
     def architecture(self) -> str:
         return self.triple.partition("-")[0].replace("arm64", "aarch64")
+
+    @property
+    def system(self) -> str:
+        """Such as "linux", "darwin" or "windows"."""
+        return self.triple.split("-")[2].rstrip("0123456789.")
 
     @property
     def converts_halves(self) -> bool:

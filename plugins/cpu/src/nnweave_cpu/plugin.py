@@ -1,5 +1,6 @@
 """The entry point. LLVM and the compiler are imported only once a model needs them."""
 
+import warnings
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +14,7 @@ from nnweave.backend import (
     ModelContext,
     OptimizationViews,
 )
+from nnweave.errors import BackendUnavailable
 from nnweave.ir import Graph
 
 
@@ -25,7 +27,14 @@ class CpuOptions:
 class Machine(IRuntimeContext):
     def __init__(self, options: CpuOptions) -> None:
         from nnweave_cpu.isa import host_target
+        from nnweave_cpu.runtime.library import check_code_may_run
 
+        try:
+            check_code_may_run(host_target())
+        except BackendUnavailable as error:  # unlike a missing device, nobody would expect it
+            message = f'the backend "cpu" is unavailable, and others may be far slower: {error}'
+            warnings.warn(message, RuntimeWarning, stacklevel=1)
+            raise
         self.target = host_target(options.isa)
         self.devices = (f"{self.target.architecture} with {self.target.isa.name}",)
 

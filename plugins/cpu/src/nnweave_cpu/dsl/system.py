@@ -1,9 +1,7 @@
-"""What the runtime needs beyond arithmetic: calls, atomics, clocks and function attributes."""
+"""What the runtime needs beyond arithmetic: calls, atomics and function attributes."""
 
 from __future__ import annotations
 
-import sys
-import time
 from collections.abc import Mapping
 
 from llvmlite import ir
@@ -79,17 +77,6 @@ def pause(k: Function) -> None:
         k.intrinsic("x86.sse2.pause", None)
     elif k.target.architecture == "aarch64":
         k.intrinsic("aarch64.isb", None, k.constant(15, int32))  # most cores ignore `yield`
-
-
-def nanoseconds(k: Function) -> Value:
-    """The time on the clock of this system's `time.perf_counter_ns`."""
-    if sys.platform == "darwin":
-        clock = time.CLOCK_UPTIME_RAW
-    else:
-        clock = time.CLOCK_MONOTONIC
-    now = k.stack_array(int64, 2)
-    call(k, "clock_gettime", k.constant(clock, int32), now, result=int32)
-    return now[0] * 10**9 + now[1]
 
 
 def module_text(k: Function, attributes: Mapping[str, str]) -> str:

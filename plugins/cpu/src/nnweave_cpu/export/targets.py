@@ -83,6 +83,8 @@ _SYSTEMS = {
 
 def find_target(triple: str | None = None, cpu: str | None = None) -> Target:
     """With neither, this very machine; with a triple alone, any machine of its architecture."""
+    if triple is None and host_target().system == "windows":
+        raise ConfigError("objects for Windows cannot be exported; name another --target")
     if triple is None and cpu in (None, "native"):
         return host_target()
     architecture, full_triple = _parse(triple or host_target().triple)

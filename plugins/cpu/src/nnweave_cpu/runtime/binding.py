@@ -1,9 +1,8 @@
 """Binds the generated entries to one table, by filling in the `Plan` that they read."""
 
 import ctypes
-import sys
 from collections.abc import Callable, Mapping, Sequence
-from functools import cache, partial
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -12,21 +11,19 @@ import numpy as np
 
 from nnweave.backend import DirectCall, checkpoint
 from nnweave.ir import Array, TensorType
-from nnweave_cpu.runtime.layouts import Plan, Tensor
+from nnweave_cpu.runtime.layouts import IDLE_ARENAS, Plan, Tensor
 from nnweave_cpu.runtime.library import Library
 from nnweave_cpu.runtime.memory import aligned_bytes, round_up
+from nnweave_cpu.runtime.object_layout import checked_numpy
 from nnweave_cpu.runtime.process import this_process
 from nnweave_cpu.runtime.table import Table
 
-_NEW_FROM_DESCR, _EQUIVALENT_TYPES = 94, 182
-"""Places in NumPy's table of C functions, which never change."""
-
-_arenas: WeakKeyDictionary[Library, list[Array]] = WeakKeyDictionary()
-"""The runs of all shapes of a model take their arenas from one list."""
+_arenas: WeakKeyDictionary[Library, Array] = WeakKeyDictionary()
+"""The runs of all shapes of a model take their arenas from one pool."""
 
 
 class _Bound(tuple[Any, ...]):
-    """What a builtin is bound to: the plan's words, then all the objects that they point to."""
+    """What a builtin is bound to: the plan's address, its words, and all that they point to."""
 
     fallback: Any = None
 
@@ -44,7 +41,7 @@ def bind_execute(table: Table) -> Callable[..., int]:
 
 def bind_run(table: Table, direct: DirectCall) -> Callable[..., dict[str, Array]] | None:
     """The inputs are the arguments, then the states; the outputs the results, then new states."""
-    if not _can_run_natively(table, direct):
+    if not ((numpy := checked_numpy()) and _can_run_natively(table, direct)):
         return None
     inputs = [_array_fields(type_) for type_ in table.schedule.inputs]
     outputs = [_array_fields(type_) for type_ in table.schedule.outputs]
@@ -62,17 +59,16 @@ def bind_run(table: Table, direct: DirectCall) -> Callable[..., dict[str, Array]
         new[Tensor.DATA] = arena_bytes
         arena_bytes += round_up(state.nbytes)
 
-    arenas = _arenas.setdefault(table.library, [])
     plan = {
         Plan.SCRATCH_BYTES: arena_bytes,
         Plan.STATES: len(direct.states),
         Plan.FALLBACK: direct.fallback,
-        Plan.ARENAS: arenas,
-        Plan.NEW_ARENA: partial(_new_arena, arenas, arena_bytes),
+        Plan.ARENAS: _arenas.setdefault(table.library, _empty_pool()),
+        Plan.NEW_ARENA: partial(aligned_bytes, arena_bytes),
         Plan.DICT_TYPE: dict if len(direct.input_names) == arguments else 0,
         Plan.ARRAY_TYPE: np.ndarray,
-        Plan.NEW_ARRAY: _numpy_function(_NEW_FROM_DESCR),
-        Plan.SAME_DTYPE: _numpy_function(_EQUIVALENT_TYPES),
+        Plan.NEW_ARRAY: numpy.new_array,
+        Plan.SAME_DTYPE: numpy.same_dtype,
     }
     if direct.states:
         plan |= {Plan.ACQUIRE: direct.lock.acquire, Plan.RELEASE: direct.lock.release}
@@ -85,8 +81,7 @@ def _can_run_natively(table: Table, direct: DirectCall) -> bool:
     names = direct.output_names
     states = [(state.dtype, state.shape) for state in direct.states]
     new_states = [(type_.dtype, type_.shape) for type_ in table.schedule.outputs[len(names) :]]
-    has_gil = "t" not in sys.abiflags  # which guards the arenas
-    return has_gil and len(set(names)) == len(names) and states == new_states
+    return len(set(names)) == len(names) and states == new_states
 
 
 def _array_fields(type_: TensorType) -> dict[Tensor, Any]:
@@ -112,16 +107,7 @@ def _bound(
     fields = [plan.get(field, 0) for field in Plan]
     fields += (tensor.get(field, 0) for tensor in tensors for field in Tensor)
     words = np.array([_word(field) for field in fields], np.int64)
-    return _Bound((words, table, *fields))
-
-
-@cache
-def _numpy_function(place: int) -> int:
-    """The address of a function of NumPy's C interface."""
-    signature = ctypes.PYFUNCTYPE(ctypes.POINTER(ctypes.c_int64), ctypes.py_object, ctypes.c_char_p)
-    open_capsule = signature(("PyCapsule_GetPointer", ctypes.pythonapi))
-    functions = open_capsule(np._core._multiarray_umath._ARRAY_API, None)  # type: ignore[attr-defined]
-    return int(functions[place])
+    return _Bound((words.ctypes.data, words, table, *fields))
 
 
 def _word(field: object) -> int:
@@ -131,8 +117,8 @@ def _word(field: object) -> int:
     return field.ctypes.data if isinstance(field, np.ndarray) else id(field)
 
 
-def _new_arena(arenas: list[Array], size: int) -> Array:
-    """Add one to the list, in place of those that are too small."""
-    arena = aligned_bytes(size)
-    arenas[:] = [*(other for other in arenas if other.size >= size), arena]
-    return arena
+def _empty_pool() -> Array:
+    """An array of null references. When it is freed, NumPy releases what runs have left in it."""
+    pool = np.empty(IDLE_ARENAS, object)
+    ctypes.memset(pool.ctypes.data, 0, pool.nbytes)
+    return pool

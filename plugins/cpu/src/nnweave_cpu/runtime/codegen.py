@@ -5,7 +5,6 @@ context and target machine. Generating code is most of a first load, so that ste
 """
 
 import ctypes
-import os
 import threading
 import time
 from collections.abc import Iterable, Sequence
@@ -16,6 +15,7 @@ from typing import Any
 
 import llvmlite.binding as llvm
 
+from nnweave.concurrency import around_fork
 from nnweave_cpu.dsl import Function
 from nnweave_cpu.dsl.system import module_text
 from nnweave_cpu.isa import Target
@@ -55,9 +55,13 @@ def compile_objects(target: Target, functions: Iterable[Function]) -> list[bytes
                 with suppress(RuntimeError):  # no more threads: this one catches up at the end
                     thread.start()
                     threads.append(thread)
-    finally:
         jobs.put(None)
-    generate()
+        generate()
+    except BaseException:
+        jobs.put(None)
+        while _llvm_lock._is_owned():  # Ctrl-C can come between llvmlite's acquire and release
+            _llvm_lock.release()
+        raise
     for thread in threads:
         thread.join()
     return [objects[index] for index in range(count)]
@@ -151,6 +155,4 @@ def _wait_for_llvm() -> None:
         _llvm_lock.acquire()
 
 
-os.register_at_fork(
-    before=_wait_for_llvm, after_in_parent=_llvm_lock.release, after_in_child=_llvm_lock.release
-)
+around_fork(_wait_for_llvm, _llvm_lock.release)

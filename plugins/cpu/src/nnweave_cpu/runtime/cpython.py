@@ -6,19 +6,13 @@ from contextlib import contextmanager
 from nnweave.ir.types import int32, int64
 from nnweave_cpu.dsl import Function, Pointer, Value
 from nnweave_cpu.dsl.system import call
+from nnweave_cpu.runtime.object_layout import DENSE_AND_ALIGNED, HEADER_WORDS, Field
 
-_OBJECT_WORDS = object.__basicsize__ // 8
-_TUPLE_WORDS = tuple.__basicsize__ // 8
 _BUFFER_WORDS = 10  # Py_buffer, which starts with the address, the owner and the length
-_DENSE_AND_ALIGNED = 0x101
 
 
 def type_of(instance: Value) -> Value:
-    return _body(instance)[-1]
-
-
-def reference_count(instance: Value) -> Value:
-    return instance.k.pointer(instance, int32)[0]
+    return _body(instance)[Field.TYPE]
 
 
 def retain(instance: Value) -> None:
@@ -30,14 +24,10 @@ def release(instance: Value) -> None:
     call(instance.k, "Py_DecRef", instance)
 
 
-def tuple_items(instance: Value) -> Pointer:
-    return instance.k.pointer(instance, int64) + _TUPLE_WORDS
-
-
-def list_items(instance: Value) -> tuple[Pointer, Value]:
-    """Where they are, and how many."""
-    body = _body(instance)
-    return instance.k.pointer(body[1], int64), body[0]
+def first_address(items: Value) -> Pointer:
+    """What the int at the start of a tuple points to."""
+    k = items.k
+    return k.pointer(call(k, "PyLong_AsVoidPtr", call(k, "PyTuple_GetItem", items, 0)), int64)
 
 
 def buffer_of(k: Function, instance: Value, writable: Value) -> tuple[Value, Value]:
@@ -79,13 +69,13 @@ class NdArray:
 
     def __init__(self, instance: Value) -> None:
         body = _body(instance)
-        self.data = body[0]
-        self.rank = (body + 1).view(int32)[0].astype(int64)
-        self.shape = instance.k.pointer(body[2], int64)
-        self.dtype = body[5]
-        flags = (body + 6).view(int32)[0]
-        self.is_dense = (flags & _DENSE_AND_ALIGNED).equals(_DENSE_AND_ALIGNED)
+        self.data = body[Field.DATA]
+        self.rank = (body + Field.RANK).view(int32)[0].astype(int64)
+        self.shape = instance.k.pointer(body[Field.SHAPE], int64)
+        self.dtype = body[Field.DTYPE]
+        flags = (body + Field.FLAGS).view(int32)[0]
+        self.is_dense = (flags & DENSE_AND_ALIGNED).equals(DENSE_AND_ALIGNED)
 
 
 def _body(instance: Value) -> Pointer:
-    return instance.k.pointer(instance, int64) + _OBJECT_WORDS
+    return instance.k.pointer(instance, int64) + HEADER_WORDS

@@ -1,13 +1,12 @@
-"""Loading x86-64 ELF objects without LLVM, whose import takes longer than a cached model's load.
+"""Linking x86-64 ELF objects without LLVM, whose import takes longer than a cached model's load.
 
 Our objects hold only code and constants that refer to each other by distance, so this is short.
 """
 
-import ctypes
-import mmap
 import struct
 from collections.abc import Iterable
 
+from nnweave_cpu.platform.code_memory import find_function
 from nnweave_cpu.runtime.memory import round_up
 
 _X86_64 = 62
@@ -20,25 +19,17 @@ _WRITTEN, _LOADED = 1, 2
 _DISTANCE, _CALL = 2, 4  # R_X86_64_PC32 and R_X86_64_PLT32
 _JUMP = b"\xff\x25\0\0\0\0"  # to the address in the next eight bytes
 
-_process = ctypes.CDLL(None)
-
 
 class NeedsLinker(Exception):
     """The objects use something that only a full linker handles."""
 
 
-def load(objects: Iterable[bytes]) -> tuple[mmap.mmap, dict[str, int]]:
-    """Executable memory with the objects in it, and the address of each symbol."""
+def link(objects: Iterable[bytes]) -> tuple[bytes, dict[str, int]]:
+    """One image that runs at any address in this process, and each symbol's offset in it."""
     image, offsets = bytearray(1), dict[str, int]()
     for code in objects:
         offsets |= _append(image, code)
-    pages = mmap.mmap(-1, len(image), flags=mmap.MAP_PRIVATE)
-    pages.write(image)
-    start = ctypes.addressof(ctypes.c_char.from_buffer(pages))
-    extent = ctypes.c_void_p(start), ctypes.c_size_t(len(image))
-    if _process.mprotect(*extent, mmap.PROT_READ | mmap.PROT_EXEC):
-        raise NeedsLinker
-    return pages, {name: start + offset for name, offset in offsets.items()}
+    return bytes(image), offsets
 
 
 def _append(image: bytearray, code: bytes) -> dict[str, int]:
@@ -61,8 +52,10 @@ def _append(image: bytearray, code: bytes) -> dict[str, int]:
     for start, section, offset in _SYMBOL.iter_unpack(contents[table]):
         name = strings[start : strings.index(0, start)].decode()
         if name and not section:
+            if (function := find_function(name)) is None:
+                raise NeedsLinker
             places.append(len(image))
-            image += _JUMP + _process_symbol(name).to_bytes(8, "little")
+            image += _JUMP + function.to_bytes(8, "little")
         else:
             places.append(bases.get(section, 0) + offset)
             defined[name] = places[-1]
@@ -75,10 +68,3 @@ def _append(image: bytearray, code: bytes) -> dict[str, int]:
                 place = bases[patched] + offset
                 struct.pack_into("<i", image, place, places[symbol] + addend - place)
     return defined
-
-
-def _process_symbol(name: str) -> int:
-    try:
-        return ctypes.c_uint64.from_buffer(_process[name]).value
-    except AttributeError as error:
-        raise NeedsLinker from error

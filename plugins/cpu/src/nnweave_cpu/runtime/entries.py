@@ -1,17 +1,28 @@
 """Two generated CPython builtins, which serve every model: `execute` and `run`.
 
-Each is bound to a tuple: an int64 array with its `Plan`, then all that the plan points to.
+Each is bound to a tuple: the address of its `Plan`, then the plan and all that it points to.
 """
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 from nnweave.ir.types import int32, int64, uint8
 from nnweave_cpu.calls import ARENA, FIRST_TENSOR
 from nnweave_cpu.dsl import Function, Index, Pointer, Value
-from nnweave_cpu.dsl.system import address, call, helper, stack_words
+from nnweave_cpu.dsl.system import (
+    address,
+    call,
+    compare_and_swap,
+    helper,
+    load_acquire,
+    stack_words,
+)
 from nnweave_cpu.isa import Target
 from nnweave_cpu.runtime import cpython
 from nnweave_cpu.runtime.cpython import NdArray, call_object, release, retain
 from nnweave_cpu.runtime.layouts import (
     EXECUTE,
+    IDLE_ARENAS,
     INTERRUPTED,
     MISFIT,
     RUN,
@@ -42,7 +53,7 @@ class _Entry:
         self.k = k
         self.bound, vector, self.count, self.keywords = k.arguments
         self.arguments = k.pointer(vector, int64)
-        self.plan = k.pointer(NdArray(cpython.tuple_items(self.bound)[0]).data, int64)
+        self.plan = cpython.first_address(self.bound)
         self.bases = stack_words(k, self.plan[Plan.TENSORS] + FIRST_TENSOR)
         self.addresses = self.bases + FIRST_TENSOR
 
@@ -135,7 +146,7 @@ def _write_run(entry: _Entry) -> None:
         old, new = given + state, tensors - states + state
         size = entry.tensor(old)[Tensor.BYTES]
         call(k, "memcpy", entry.addresses[old], entry.addresses[new], size)
-    release(arena)
+    _put_back(entry, arena)
     with k.when(states > 0), cpython.exception_set_aside(k):
         release(call_object(plan[Plan.RELEASE]))
     entry.check(outcome.equals(INTERRUPTED), results)
@@ -150,9 +161,11 @@ def _run_by_name(entry: _Entry, given: Value) -> None:
         entry.fall_back_if(~call(k, "PyDict_Size", named).equals(given))
         values, found = entry.addresses, k.variable(0)
         with k.loop(given) as index:
-            value = call(k, "PyDict_GetItem", named, entry.tensor(index)[Tensor.NAME])
+            # A reference of our own, as another thread may change the dict during the run.
+            value = call(k, "PyObject_GetItem", named, entry.tensor(index)[Tensor.NAME])
             values[index] = value
-            retain(value)  # another thread may change the dict during the run
+            with k.when(value.equals(0)):
+                call(k, "PyErr_Clear")
             with k.when(~value.equals(0)):
                 found.value += _is_array(entry.plan, value).astype(int64)
         results = k.variable(0)
@@ -209,17 +222,36 @@ def _new_outputs(entry: _Entry, start: Value, stop: Value) -> Value:
 
 
 def _take_arena(entry: _Entry) -> Value:
-    """A new reference to an arena that no other run uses. The GIL guards the list."""
+    """A reference to an arena that no other run has. Those that are too small are dropped."""
     k, plan = entry.k, entry.plan
-    arenas, count = cpython.list_items(plan[Plan.ARENAS])
-    taken, index = k.variable(0), k.variable(0)
-    with k.loop_while(lambda: taken.value.equals(0) & (index.value < count)):
-        arena = arenas[index.value]
-        index.value += 1
-        is_large = NdArray(arena).shape[0] >= plan[Plan.SCRATCH_BYTES]
-        with k.when(is_large & cpython.reference_count(arena).equals(1)):
-            retain(arena)
-            taken.value = arena
+    taken = k.variable(0)
+    with _idle_places(entry, lambda: taken.value.equals(0)) as place:
+        arena = load_acquire(place)
+        with k.when(~arena.equals(0)), k.when(compare_and_swap(place, arena, 0)):
+            is_large = NdArray(arena).shape[0] >= plan[Plan.SCRATCH_BYTES]
+            taken.value = k.select(is_large, arena, 0)
+            with k.when(~is_large):
+                release(arena)
     with k.when(taken.value.equals(0)):
         taken.value = call_object(plan[Plan.NEW_ARENA])
     return taken.value
+
+
+def _put_back(entry: _Entry, arena: Value) -> None:
+    k, held = entry.k, entry.k.variable(arena)
+    with (
+        _idle_places(entry, lambda: ~held.value.equals(0)) as place,
+        k.when(compare_and_swap(place, 0, arena)),
+    ):
+        held.value = k.constant(0)
+    with k.when(~held.value.equals(0)):
+        release(arena)
+
+
+@contextmanager
+def _idle_places(entry: _Entry, goes_on: Callable[[], Value]) -> Iterator[Pointer]:
+    k = entry.k
+    places, index = k.pointer(entry.plan[Plan.ARENAS], int64), k.variable(0)
+    with k.loop_while(lambda: goes_on() & (index.value < IDLE_ARENAS)):
+        yield places + index.value
+        index.value += 1

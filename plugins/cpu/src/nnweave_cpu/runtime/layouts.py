@@ -8,6 +8,8 @@ SUCCESS, MISFIT, INTERRUPTED = -1, -2, -3
 CHECKPOINT_CYCLES = 300_000_000
 """The work between two chances to stop a run, each of which takes the GIL: about 0.1 s."""
 MAX_THREADS = 256
+IDLE_ARENAS = 256
+"""How many a model keeps between runs, if so many have run at once."""
 SLOT_WORDS = 64
 """The memory of each worker."""
 
@@ -65,7 +67,7 @@ class Plan(IntEnum):
     # The rest is for `run`.
     STATES = 6
     FALLBACK = 7
-    ARENAS = 8  # a list of byte arrays; one that only the list refers to is free
+    ARENAS = 8  # `IDLE_ARENAS` places, each null or a reference to a byte array that is free
     NEW_ARENA = 9
     ACQUIRE = 10  # the states' lock
     RELEASE = 11

@@ -1,6 +1,7 @@
 """Kernels in executable memory. LLVM is imported only if the cache lacks one."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
 
@@ -8,13 +9,17 @@ import llvmlite
 
 import nnweave
 from nnweave.cache import DiskCache, source_fingerprint
+from nnweave.errors import BackendUnavailable
 from nnweave_cpu.isa import Target
+from nnweave_cpu.platform.code_memory import map_anonymous, map_code
 from nnweave_cpu.runtime import elf
 
 if TYPE_CHECKING:
     from nnweave_cpu.dsl import Function
 
 Sources: TypeAlias = Mapping[str, Callable[[], "Function"]]
+
+_PROBE = bytes(1)
 
 
 class Library:
@@ -24,16 +29,43 @@ class Library:
         self, objects: Iterable[bytes], symbols: Iterable[str], cache_dir: Path | None
     ) -> None:
         self.cache_dir = cache_dir
-        objects = list(objects)
-        try:
-            self._code, self._addresses = elf.load(objects)
-        except elf.NeedsLinker:
-            from nnweave_cpu.runtime.codegen import link
-
-            self._code, self._addresses = link(objects, list(symbols))
+        with _naming_refusals():
+            self._code, self._addresses = _load(list(objects), list(symbols))
 
     def address(self, symbol: str) -> int:
         return self._addresses[symbol]
+
+
+def _load(objects: list[bytes], symbols: list[str]) -> tuple[object, dict[str, int]]:
+    try:
+        image, offsets = elf.link(objects)
+    except elf.NeedsLinker:
+        from nnweave_cpu.runtime.codegen import link
+
+        map_anonymous(_PROBE)  # LLVM would abort where this raises
+        return link(objects, symbols)
+    code = map_code(image)
+    return code, {name: code.address + offset for name, offset in offsets.items()}
+
+
+def check_code_may_run(target: Target) -> None:
+    """Raise `BackendUnavailable` if this host would let no library for the target be loaded."""
+    with _naming_refusals():
+        if target.architecture == "x86_64" and target.system != "darwin":
+            map_code(_PROBE)
+        else:
+            map_anonymous(_PROBE)
+
+
+@contextmanager
+def _naming_refusals() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise BackendUnavailable(
+            f"this process may not run generated code ({error.strerror}); look for a policy such "
+            "as systemd's MemoryDenyWriteExecute, SELinux's execmem or Arbitrary Code Guard"
+        ) from error
 
 
 def cached_objects(target: Target, sources: Sources, cache_dir: Path | None) -> list[bytes]:

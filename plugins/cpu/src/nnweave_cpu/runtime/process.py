@@ -1,18 +1,18 @@
 """The generated runtime that all models of a process share, and CPython builtins that enter it."""
 
 import ctypes
-import os
-import sys
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+from nnweave.concurrency import after_fork
 from nnweave.ir.types import int64
 from nnweave_cpu.isa import host_target
 from nnweave_cpu.runtime.layouts import EXECUTE, MAX_THREADS, RUN, SLOT_WORDS
 from nnweave_cpu.runtime.library import Library, cached_objects
 from nnweave_cpu.runtime.memory import aligned_bytes
+from nnweave_cpu.runtime.object_layout import HEADER_WORDS
 
 _FASTCALL_WITH_KEYWORDS = 0x82
 _RUN_DOC = b"Run the model on arrays in its order, or on one dict of them; gives a dict."
@@ -47,15 +47,14 @@ class Process:
 
             return write_entries(target)
 
-        # The objects' layouts depend on the interpreter.
-        key = f"entries-{sys.implementation.cache_tag}{sys.abiflags}"
+        key = f"entries-{HEADER_WORDS}"
         objects = cached_objects(target, {key: write}, cache_dir)
         self._library = Library(objects, (EXECUTE, RUN), cache_dir)
         address = self._library.address
         self.execute = Method(b"execute", address(EXECUTE), _FASTCALL_WITH_KEYWORDS, None)
         self.run = Method(b"run", address(RUN), _FASTCALL_WITH_KEYWORDS, _RUN_DOC)
         self.slots = aligned_bytes(MAX_THREADS * SLOT_WORDS * int64.itemsize)
-        os.register_at_fork(after_in_child=partial(self.slots.fill, 0))  # a child has no workers
+        after_fork(partial(self.slots.fill, 0))  # a child has no workers
         # Workers outlive the interpreter's last collection, so none of this is ever freed.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
 

@@ -1,10 +1,10 @@
 """A schedule as the int64 words that native code walks: a header, then rows."""
 
-import os
 from array import array
 from collections.abc import Sequence
 
 from nnweave.ir.dims import ceil_div
+from nnweave.platform import allowed_cpus
 from nnweave_cpu.calls import Call, Loop, Schedule
 from nnweave_cpu.runtime.layouts import CHECKPOINT_CYCLES, MAX_THREADS, Header, Repeat, Row
 from nnweave_cpu.runtime.library import Library
@@ -22,12 +22,6 @@ _TRIAL_RUNS, _TRIAL_CYCLES = 8, 1_500_000
 """The shortest trial that lets a worker wake and the caches settle."""
 
 
-def usable_cpus() -> int:
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
-
-
 class Table:
     """The encoded schedule. It keeps alive all that its words point to."""
 
@@ -37,7 +31,7 @@ class Table:
         self.repeats: list[int] = []
         """How often each of the calls runs."""
         self.cycles = 0
-        cpus = min(usable_cpus(), MAX_THREADS)
+        cpus = min(allowed_cpus(), MAX_THREADS)
         self._threads = min(threads, cpus)
         self._most_shares = 1
         words = [0] * len(Header)

@@ -10,7 +10,8 @@ from contextlib import contextmanager
 
 from nnweave.ir.types import int64
 from nnweave_cpu.dsl import Pointer, Value
-from nnweave_cpu.dsl.system import load_acquire, nanoseconds, store_release
+from nnweave_cpu.dsl.system import load_acquire, store_release
+from nnweave_cpu.platform.system_calls import nanoseconds
 from nnweave_cpu.runtime.layouts import Header
 
 _PERIOD = 64

@@ -3,7 +3,8 @@
 from nnweave.ir.types import int64
 from nnweave_cpu.calls import ARENA, CONSTANTS, FIRST_COUNTER, FIRST_TENSOR, TABLES
 from nnweave_cpu.dsl import Function, Pointer, Value
-from nnweave_cpu.dsl.system import address, helper, load_acquire, nanoseconds
+from nnweave_cpu.dsl.system import address, helper, load_acquire
+from nnweave_cpu.platform.system_calls import nanoseconds
 from nnweave_cpu.runtime import cpython
 from nnweave_cpu.runtime.layouts import (
     CHECKPOINT_CYCLES,

@@ -7,7 +7,7 @@ never wait for each other. Workers know nothing of Python and end with the proce
 from collections.abc import Callable
 from enum import IntEnum
 
-from nnweave.ir.types import int32, int64
+from nnweave.ir.types import int64
 from nnweave_cpu.dsl import Function, Pointer, Value
 from nnweave_cpu.dsl.system import (
     call,
@@ -15,10 +15,10 @@ from nnweave_cpu.dsl.system import (
     function_address,
     helper,
     load_acquire,
-    nanoseconds,
     pause,
     store_release,
 )
+from nnweave_cpu.platform.system_calls import Monitor, nanoseconds, start_thread, yield_core
 
 _SPIN_NS = 500_000
 """How long a worker waits for more before it sleeps: 0.5% of a core at ten runs a second."""
@@ -53,7 +53,7 @@ def spin_until(
         pause(k)
         spins.value += 1
         with k.when((spins.value % _SPINS_PER_YIELD).equals(0)):
-            _posix(k, "sched_yield")
+            yield_core(k)
             now_and_then()
 
 
@@ -106,34 +106,30 @@ def dismiss(slot: Pointer) -> None:
 
 
 def _sleep(slot: Pointer) -> None:
-    k = slot.k
-    _posix(k, "pthread_mutex_lock", slot + Slot.MUTEX)
+    monitor = Monitor(slot + Slot.MUTEX, slot + Slot.CONDITION)
+    monitor.lock()
     store_release(slot + Slot.STATE, _ASLEEP)
-    with k.loop_while(lambda: _is_in(slot, _ASLEEP)):
-        _posix(k, "pthread_cond_wait", slot + Slot.CONDITION, slot + Slot.MUTEX)
-    _posix(k, "pthread_mutex_unlock", slot + Slot.MUTEX)
+    with slot.k.loop_while(lambda: _is_in(slot, _ASLEEP)):
+        monitor.wait()
+    monitor.unlock()
 
 
 def _write_wake(module: Function) -> None:
     k = helper(module, "wake", 1)
     slot = k.pointer(k.arguments[0], int64)
+    monitor = Monitor(slot + Slot.MUTEX, slot + Slot.CONDITION)
     with k.when(_is_in(slot, _UNSTARTED)):
         store_release(slot + Slot.STATE, _AWAKE)
-        _posix(k, "pthread_mutex_init", slot + Slot.MUTEX, 0)
-        _posix(k, "pthread_cond_init", slot + Slot.CONDITION, 0)
+        monitor.initialize()
         # If the system refuses a thread, this is a worker that never takes its share.
-        _posix(k, "pthread_create", k.stack_array(int64, 1), 0, function_address(k, "worker"), slot)
+        start_thread(function_address(k, "worker"), slot)
         k.ret(k.constant(0))
-    _posix(k, "pthread_mutex_lock", slot + Slot.MUTEX)
+    monitor.lock()
     store_release(slot + Slot.STATE, _AWAKE)
-    _posix(k, "pthread_mutex_unlock", slot + Slot.MUTEX)
-    _posix(k, "pthread_cond_signal", slot + Slot.CONDITION)
+    monitor.unlock()
+    monitor.notify()
     k.ret(k.constant(0))
 
 
 def _is_in(slot: Pointer, state: int) -> Value:
     return load_acquire(slot + Slot.STATE).equals(state)
-
-
-def _posix(k: Function, name: str, *arguments: Value | Pointer | int) -> None:
-    call(k, name, *arguments, result=int32)

@@ -18,6 +18,7 @@ from typing import Any
 from nnweave.backend import checkpoint
 from nnweave.errors import Error, ExecutionError, LimitError, ModelError, UnsupportedError
 from nnweave.limits import Limits
+from nnweave_onnx.fallback import platform
 
 _POLL_SECONDS = 0.05
 
@@ -93,9 +94,10 @@ class _Worker:
         try:
             self._connection.send((seconds, limits.memory_bytes))
             self._connection.send_bytes(request)
-            # Starting and preparing outlast a timeout, or a short one would never get past them.
-            while task == "run" and not self._connection.poll(_POLL_SECONDS):
-                checkpoint()
+            while not self._connection.poll(_POLL_SECONDS):
+                # Starting and preparing outlast a timeout, or a short one would never pass them.
+                if task == "run":
+                    checkpoint()
             outcome, value = self._connection.recv()
         except (EOFError, ConnectionError):
             raise _cause_of_death(self._process.wait(), seconds, failure) from None
@@ -112,7 +114,7 @@ class _Worker:
         return value
 
 
-def _start_server(socket: int) -> subprocess.Popen[bytes]:
+def _start_server(pipe: int) -> subprocess.Popen[bytes]:
     """`multiprocessing.Process` would import the user's main script again."""
     if getattr(sys, "frozen", False):  # the executable would start the application again
         raise UnsupportedError(
@@ -125,12 +127,8 @@ def _start_server(socket: int) -> subprocess.Popen[bytes]:
             "PYTHONPATH": os.pathsep.join(map(str, _library_folders())),
             "OPENBLAS_NUM_THREADS": "1",  # each thread's buffers count toward the memory limit
         }
-        return subprocess.Popen(
-            [python, "-P", "-W", "ignore", "-m", f"{__package__}.server"],
-            stdin=socket,
-            env=os.environ | settings,
-            start_new_session=True,  # Ctrl-C at the terminal reaches only this process
-        )
+        command = [os.fsdecode(python), "-P", "-W", "ignore", "-m", f"{__package__}.server"]
+        return platform.start(command, os.environ | settings, pipe)
     except OSError as error:
         raise ExecutionError(f"cannot start a process for onnx.reference: {error}") from error
 
@@ -146,7 +144,7 @@ def _library_folders() -> list[Path]:
 
 
 def _cause_of_death(status: int, seconds: float, failure: type[Error]) -> Error:
-    if status == -signal.SIGPROF:
+    if status == platform.OUT_OF_TIME:
         return LimitError(
             f"onnx.reference did not finish in {seconds:.0f} s of CPU time, far more than a node "
             "of this size needs; the model may be damaged"
