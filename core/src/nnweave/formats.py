@@ -22,7 +22,7 @@ def _no_loaders(source: ModelSource) -> IModel:
 @dataclass(frozen=True, eq=False)
 class LoadOptions:
     signature: str | None = None
-    """Which of the file's entry points to load; `None` for the first."""
+    """Which of the file's entry points to load; `None` for its default one."""
     custom_operators: Mapping[str, CustomOperator] = field(default_factory=dict)
     limits: Limits = field(default_factory=Limits)
     options: Mapping[str, Any] = field(default_factory=dict)

@@ -8,6 +8,9 @@ from nnweave.ir import Builder, DType, Quantization, Value
 
 ANY_RANK = ("...",)
 """The shape of an input whose rank the file leaves open."""
+DEFAULT_SIGNATURE = "serving_default"
+FIRST_GRAPH = ""
+"""As a signature, it names a file's first graph even if the default signature is another."""
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,8 @@ class IModel(ABC):
     inputs: Sequence[TensorSpec]
     outputs: Sequence[TensorSpec]
     """As the file declares them. Output shapes are only reported, never believed."""
+    signatures: Sequence[str] = ()
+    """The names of all the file's entry points. Their sessions share states of the same name."""
 
     @abstractmethod
     def build(self, b: Builder, inputs: Sequence[Value]) -> Mapping[str, Value]:

@@ -16,17 +16,21 @@ from nnweave.formats import IWriter, LoadOptions, ModelSource, choose_loader
 from nnweave.hookspecs import Command
 from nnweave.importing import ImportedGraph, declared_shapes, naming, symbolic, trace
 from nnweave.ir import Evaluator, NeedsSpecialization
-from nnweave.model import IModel
+from nnweave.model import DEFAULT_SIGNATURE, FIRST_GRAPH, IModel
 from nnweave.observer import has_probes
 from nnweave.placement.backends import Devices
 from nnweave.registry import BackendStatus, PluginStatus, Registry
 from nnweave.session import Session
 from nnweave.session.loaded import LoadedModel, name_of
 from nnweave.session.recipe import Recipe, ShapeTable
+from nnweave.session.retained import RetainedSource
+from nnweave.session.states import States
 from nnweave.session.variants import Variants
 from nnweave.source import Location, open_source
 
 Model: TypeAlias = Location | ModelSource | IModel
+
+PICKLE_VERSION = 2
 
 
 class Runtime:
@@ -58,6 +62,13 @@ class Runtime:
         entry points. `shapes` replace the declared ones, a string or `None` being a free size.
         Other options are those of `RuntimeConfig`, for this session alone.
         """
+        return self._load(
+            model, Recipe.of(self._plugins, outputs, signature, shapes), options, States()
+        )
+
+    def _load(
+        self, model: Model, recipe: Recipe, options: dict[str, Any], states: States
+    ) -> Session:
         if options.get("plugins") is not None:
             raise ConfigError("the option `plugins` belongs to the runtime, not to one session")
         config = self.config.with_options(**options)
@@ -65,17 +76,13 @@ class Runtime:
             self._registry.get("observers", observer)() if isinstance(observer, str) else observer
             for observer in config.observers
         ]
-        recipe = Recipe.of(self._plugins, outputs, signature, shapes)
-        parse = partial(self._parse, config=config, signature=signature)
-        loaded = LoadedModel(_origin(model), parse, self._devices, config, recipe)
-        try:
-            loaded.open()
-            session = Session(Variants(loaded, tuple(filter(has_probes, observers))), observers)
-            loaded.compiler.announce_loaded()
-        except BaseException:
-            loaded.unload()
-            raise
-        return session
+        files = model if isinstance(model, IModel) else RetainedSource(_source(model))
+        loaded = LoadedModel(
+            files, partial(self._parse, config=config), self._devices, config, recipe
+        )
+        with loaded.loading():
+            variants = Variants(loaded, tuple(filter(has_probes, observers)))
+            return Session(variants, observers, states, {})
 
     def open(self, model: Model, *, signature: str | None = None) -> IModel:
         """Parse a model, without building or compiling it."""
@@ -83,7 +90,7 @@ class Runtime:
         if isinstance(origin, IModel):
             return origin
         with naming(origin.name):
-            return self._parse(origin, self.config, signature)
+            return self._parse(origin, signature, self.config)
 
     def import_graph(
         self,
@@ -172,7 +179,7 @@ class Runtime:
         return replace(status, devices=tuple(device.context.devices))
 
     def _parse(
-        self, source: ModelSource, config: RuntimeConfig, signature: str | None, depth: int = 0
+        self, source: ModelSource, signature: str | None, config: RuntimeConfig, depth: int = 0
     ) -> IModel:
         offers = self._registry.offers
         config.limits.check("depth", depth, "a package within packages")
@@ -198,12 +205,29 @@ def load(model: Model, **options: Any) -> Session:
     return Runtime(RuntimeConfig(plugins=options.pop("plugins", None))).load(model, **options)
 
 
-def unpickle_session(model: Model, recipe: Recipe, options: dict[str, Any]) -> Session:
+def unpickle_session(
+    model: Model,
+    recipe: Recipe,
+    options: dict[str, Any],
+    version: int = 1,
+    states: States | None = None,
+) -> Session:
+    """In version 1 the states follow by `__setstate__`, and no signature means the first graph."""
+    if version > PICKLE_VERSION:
+        raise ModelError(
+            f"the session was pickled in format {version}, but this nnweave reads up to "
+            f"{PICKLE_VERSION}; upgrade it"
+        )
     runtime = Runtime(RuntimeConfig(**options), recipe.plugins)
-    return runtime.load(
-        model, outputs=recipe.outputs, signature=recipe.signature, shapes=recipe.shapes
-    )
+    is_ambiguous = version == 1 and recipe.signature is None
+    if is_ambiguous and DEFAULT_SIGNATURE in runtime.open(model).signatures:
+        recipe = recipe._replace(signature=FIRST_GRAPH)
+    return runtime._load(model, recipe, {}, states or States())
 
 
 def _origin(model: Model) -> ModelSource | IModel:
-    return model if isinstance(model, ModelSource | IModel) else open_source(model)
+    return model if isinstance(model, IModel) else _source(model)
+
+
+def _source(model: Location | ModelSource) -> ModelSource:
+    return model if isinstance(model, ModelSource) else open_source(model)

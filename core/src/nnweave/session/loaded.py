@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import TypeAlias
 
@@ -19,8 +20,8 @@ from nnweave.session.recipe import Recipe
 from nnweave.session.retained import RetainedSource
 from nnweave.session.store import ModelStore, open_store
 
-_Edges: TypeAlias = tuple[tuple[TensorSpec, ...], tuple[TensorSpec, ...]]
-"""The inputs and outputs, as the file declares them."""
+_Edges: TypeAlias = tuple[tuple[TensorSpec, ...], tuple[TensorSpec, ...], tuple[str, ...]]
+"""The inputs and outputs, as the file declares them, and the names of its signatures."""
 
 
 class LoadedModel:
@@ -28,8 +29,8 @@ class LoadedModel:
 
     def __init__(
         self,
-        origin: ModelSource | IModel,
-        parse: Callable[[ModelSource], IModel],
+        origin: RetainedSource | IModel,
+        parse: Callable[[ModelSource, str | None], IModel],
         devices: Devices,
         config: RuntimeConfig,
         recipe: Recipe,
@@ -37,32 +38,35 @@ class LoadedModel:
         self.recipe, self.config = recipe, config
         self.name = name_of(origin)
         self.compiler = Compiler(devices, config, self.name)
-        self._parse = parse
+        self._parse, self._devices = parse, devices
         self.building = fork_safe_lock()
         """Held around each build."""
         self._observing = fork_safe_lock()
         self._observed: weakref.WeakSet[object] = weakref.WeakSet()
-        self._parsed = None if isinstance(origin, ModelSource) else origin
-        self._files = RetainedSource(origin) if isinstance(origin, ModelSource) else None
+        self._parsed = origin if isinstance(origin, IModel) else None
+        self._files = None if isinstance(origin, IModel) else origin
         self.store: ModelStore | None = None
         self.inputs: tuple[TensorSpec, ...] = ()
         self.declared_outputs: tuple[TensorSpec, ...] = ()
+        self.signatures: tuple[str, ...] = ()
         self.unload = weakref.finalize(self, self.compiler.close)
         self.unload.atexit = False  # other threads may still be running then
 
-    def open(self) -> None:
-        """Start the backends, and find the inputs and outputs, from the store if it has them."""
-        with naming(self.name):
-            self.compiler.open()
-            if self._files:
-                self.store = open_store(self.compiler, self._files, self.recipe)
-            inputs, outputs = self._edges()
-            shapes = declared_shapes(inputs, self.recipe.shapes)
-            self.inputs = tuple(
-                replace(self._as_seen(spec), shape=shape)
-                for spec, shape in zip(inputs, shapes, strict=True)
-            )
-            self.declared_outputs = tuple(map(self._as_seen, outputs))
+    @contextmanager
+    def loading(self) -> Iterator[None]:
+        """Around the first build. If that fails, the backends are unloaded at once."""
+        try:
+            self._open()
+            yield
+            self.compiler.announce_loaded()
+        except BaseException:
+            self.unload()
+            raise
+
+    def with_recipe(self, recipe: Recipe) -> LoadedModel:
+        """Another signature of the same files, as they were when this one was loaded."""
+        assert self._files
+        return LoadedModel(self._files.share(), self._parse, self._devices, self.config, recipe)
 
     def count_observed(self, session: object, observed: bool) -> None:
         """Keep the backends' profiling on while this session or a clone has observers."""
@@ -84,7 +88,7 @@ class LoadedModel:
     def parsed(self) -> IModel:
         if self._parsed is None:
             assert self._files
-            self._parsed = self._parse(self._files.source())
+            self._parsed = self._parse(self._files.source(), self.recipe.signature)
         return self._parsed
 
     def retain_files(self) -> None:
@@ -98,12 +102,28 @@ class LoadedModel:
             self._parsed = None
             self._files.release()
 
+    def _open(self) -> None:
+        """Start the backends, and find the inputs and outputs, from the store if it has them."""
+        with naming(self.name):
+            self.compiler.open()
+            if self._files:
+                self.store = open_store(self.compiler, self._files, self.recipe)
+            inputs, outputs, signatures = self._edges()
+            self.signatures = signatures if self._files else ()
+            shapes = declared_shapes(inputs, self.recipe.shapes)
+            self.inputs = tuple(
+                replace(self._as_seen(spec), shape=shape)
+                for spec, shape in zip(inputs, shapes, strict=True)
+            )
+            self.declared_outputs = tuple(map(self._as_seen, outputs))
+
     def _edges(self) -> _Edges:
         edges: _Edges | None = self.store.get("edges") if self.store else None
         if edges:
             self.forget()
             return edges
-        edges = tuple(self.parsed().inputs), tuple(self.parsed().outputs)
+        model = self.parsed()
+        edges = tuple(model.inputs), tuple(model.outputs), tuple(model.signatures)
         self.retain_files()
         if self.store:
             self.store.put("edges", edges)
@@ -115,5 +135,5 @@ class LoadedModel:
         return replace(spec, dtype=float32, quantization=None) if converted else spec
 
 
-def name_of(origin: ModelSource | IModel) -> str:
-    return origin.name if isinstance(origin, ModelSource) else type(origin).__name__
+def name_of(origin: ModelSource | RetainedSource | IModel) -> str:
+    return type(origin).__name__ if isinstance(origin, IModel) else origin.name

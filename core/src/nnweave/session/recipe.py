@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from numbers import Integral
 from typing import NamedTuple, TypeAlias, TypeGuard
 
@@ -32,6 +32,11 @@ class Recipe(NamedTuple):
             raise ConfigError(f"shapes must map inputs' names to shapes, but is {shapes!r}")
         checked = {name: _shape(name, shape) for name, shape in (shapes or {}).items()}
         return Recipe(plugins, None if outputs is None else _names(outputs), signature, checked)
+
+    @property
+    def key(self) -> Hashable:
+        """Tells apart the recipes for one model in one runtime."""
+        return self.outputs, self.signature, frozenset(self.shapes.items())
 
 
 def _names(outputs: object) -> tuple[str, ...]:

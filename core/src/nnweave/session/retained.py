@@ -31,6 +31,7 @@ class RetainedSource:
     """
 
     def __init__(self, source: ModelSource) -> None:
+        self.name = source.name
         self._empty = replace(source, data=b"", companions={}, stamps={})
         self._source: ModelSource | None = source
         self._model = _retain(source.data, source.stamps.get(None))

@@ -52,12 +52,13 @@ class Runner:
         self,
         variants: Variants,
         observers: Sequence[IExecutionObserver],
+        states: States,
         install: Callable[[Run | None], None],
     ) -> None:
         self._variants: Variants | None = variants
         self.name = variants.model.name
         self.observers = observers
-        self.states = States()
+        self.states = states
         self._install = install
         self._timeout = variants.model.config.timeout
         self._last: Entry | None = None
@@ -128,11 +129,11 @@ class Runner:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """It comes back as a whole session."""
-        from nnweave.runtime import unpickle_session
+        from nnweave.runtime import PICKLE_VERSION, unpickle_session
 
         model = self.variants.model
         parts = model.portable(), model.recipe, model.config.portable()
-        return unpickle_session, parts, self.states.snapshot()
+        return unpickle_session, (*parts, PICKLE_VERSION, self.states)
 
     def _count_call(self, entry: Entry) -> bool:
         """Whether its shape now deserves the direct call: it is the first, or has come often."""

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import os
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -18,8 +17,10 @@ from nnweave.ir import Array
 from nnweave.model import TensorSpec
 from nnweave.observer import IExecutionObserver, has_probes
 from nnweave.placement.explanation import Explanation
+from nnweave.session.loaded import LoadedModel
+from nnweave.session.recipe import Recipe, ShapeTable
 from nnweave.session.runner import Run, Runner
-from nnweave.session.states import Snapshot
+from nnweave.session.states import Snapshot, States
 from nnweave.session.variants import Variants
 
 if TYPE_CHECKING:
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
     from nnweave.session.memory_report import ArenaReport
 
 MIN_BACKGROUND_RUNS = 4
+_starting_background = fork_safe_lock()
 
 
 class Session:
@@ -34,21 +36,35 @@ class Session:
 
     inputs: tuple[TensorSpec, ...]
     outputs: tuple[TensorSpec, ...]
+    signatures: tuple[str, ...]
+    """The names of the file's entry points."""
 
-    def __init__(self, variants: Variants, observers: Sequence[IExecutionObserver]) -> None:
+    def __init__(
+        self,
+        variants: Variants,
+        observers: Sequence[IExecutionObserver],
+        states: States,
+        compiled: dict[Hashable, Variants],
+    ) -> None:
+        """`compiled` holds the file's signatures by recipe. Clones and signatures share it."""
         model = variants.model
         self.name = model.name
         self.inputs = model.inputs
+        self.signatures = model.signatures
         self.config: RuntimeConfig = model.config
         self.backends = tuple(backend.id for backend in model.compiler.backends)
         """In order of preference."""
-        self._runner = Runner(variants, tuple(observers), partial(_install, weakref.ref(self)))
+        install = partial(_install, weakref.ref(self))
+        self._runner = Runner(variants, tuple(observers), states, install)
+        self._compiled = compiled
+        self._signature_sessions: dict[Hashable, Session] = {}
         self._background: Background | None = None
         self._lock = fork_safe_lock()
         entry = variants.load()
         if self.config.strict or self.config.protected:
             variants.representative()  # so that a refusal comes now
         self.outputs = _output_specs(variants)
+        compiled[model.recipe.key] = variants
         if observers:
             model.count_observed(self._runner, True)
         if entry:
@@ -76,13 +92,34 @@ class Session:
         from nnweave.session.background import Background
 
         variants = self._runner.variants  # closing the session now lets this run finish
+        run = partial(self._runner.run_on, variants, inputs, **options)
+        states = self._runner.states
+        with _starting_background:
+            if variants.latest is None or variants.latest.states:
+                background = states.background = states.background or Background(1)
+            else:
+                workers = max(MIN_BACKGROUND_RUNS, self.config.threads)
+                background = self._background = self._background or Background(workers)
+        return background.submit(run)
+
+    def signature(
+        self, name: str, *, outputs: Sequence[str] | None = None, shapes: ShapeTable | None = None
+    ) -> Session:
+        """A session for one of the file's `signatures`, which shares this session's state.
+
+        It has this session's options and observers; `outputs` and `shapes` are as in `load`.
+        Asking again gives the same session, unless that one is closed.
+        """
+        model = self._runner.variants.model
+        recipe = Recipe.of(model.recipe.plugins, outputs, name, shapes)
+        if name not in self.signatures:
+            known = ", ".join(map(repr, self.signatures)) or "none"
+            raise ConfigError(f"{self.name}: the model has no signature {name!r}; it has {known}")
         with self._lock:
-            background = self._background
-            if background is None or background.process != os.getpid():
-                stateless = variants.latest is not None and not variants.latest.states
-                workers = max(MIN_BACKGROUND_RUNS, self.config.threads) if stateless else 1
-                background = self._background = Background(workers)
-        return background.submit(partial(self._runner.run_on, variants, inputs, **options))
+            session = self._signature_sessions.get(recipe.key)
+            if session is None or session._runner.is_closed:
+                session = self._signature_sessions[recipe.key] = self._load_signature(model, recipe)
+            return session
 
     def explain(self) -> Explanation:
         """Each operator's backend, and why each earlier one declined, for the latest shapes."""
@@ -131,21 +168,22 @@ class Session:
         self._observe(lambda present: tuple(other for other in present if other is not observer))
 
     def reset(self) -> None:
-        """Put the state back to what it was after loading."""
+        """Put the state back to what it was after loading, for all signatures that share it."""
         self._runner.states.reset()
 
     def clone(self) -> Session:
         """A session that shares the compiled model and the observers, with a copy of the state."""
-        twin = Session(self._runner.variants, self.observers)
-        twin._runner.states.restore(self._runner.states.snapshot())
-        return twin
+        states = States(self._runner.states.snapshot())
+        return Session(self._runner.variants, self.observers, states, self._compiled)
+
+    __copy__ = clone
 
     def close(self) -> None:
         """Refuse new runs. Memory and devices are released when the last run and clone are done."""
         with suppress(ExecutionError):  # it is closed already
             self._runner.variants.model.count_observed(self._runner, False)
         self._runner.configure(None, self.observers)
-        self._background = None
+        self._background, self._compiled, self._signature_sessions = None, {}, {}
 
     def __enter__(self) -> Self:
         return self
@@ -154,7 +192,10 @@ class Session:
         self.close()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A pickle holds the model's bytes, the options and the state, but no observers."""
+        """A pickle holds the model's bytes, the options and the state, but no observers.
+
+        Signatures that share their state and are pickled together still share it afterwards.
+        """
         return self._runner.__reduce__()
 
     def __setstate__(self, snapshot: Snapshot) -> None:
@@ -177,6 +218,17 @@ class Session:
         caption = escape(f"{self.name} on {', '.join(self.backends)}")
         return f"<table><caption>{caption}</caption>{''.join(rows)}</table>"
 
+    def _load_signature(self, model: LoadedModel, recipe: Recipe) -> Session:
+        def session_on(variants: Variants) -> Session:
+            return Session(variants, self.observers, self._runner.states, self._compiled)
+
+        probers = tuple(filter(has_probes, self.observers))
+        if known := self._compiled.get(recipe.key):
+            return session_on(known if known.probers == probers else Variants(known.model, probers))
+        loaded = model.with_recipe(recipe)
+        with loaded.loading():
+            return session_on(Variants(loaded, probers))
+
     def _observe(
         self, change: Callable[[Sequence[IExecutionObserver]], Sequence[IExecutionObserver]]
     ) -> None:
@@ -186,6 +238,7 @@ class Session:
             if (probers := tuple(filter(has_probes, observers))) != variants.probers:
                 variants = Variants(variants.model, probers)
                 variants.load()
+                self._compiled[variants.model.recipe.key] = variants
             variants.model.count_observed(self._runner, bool(observers))
             self._runner.configure(variants, observers)
 

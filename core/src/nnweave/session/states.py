@@ -1,12 +1,17 @@
 """The tensors that last from one run of a session to the next."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping, Sequence
-from typing import TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
 from nnweave.concurrency import fork_safe_lock, overwrite
 from nnweave.ir import Array, DType, State
+
+if TYPE_CHECKING:
+    from nnweave.session.background import Background
 
 _Key: TypeAlias = tuple[str, tuple[int, ...], DType]
 """Has the shape, so that a batch of another size gets states of its own."""
@@ -15,10 +20,15 @@ Snapshot: TypeAlias = Mapping[_Key, tuple[Array, Array]]
 
 
 class States:
-    def __init__(self) -> None:
+    """The sessions for a file's signatures share one of these; a clone has its own."""
+
+    def __init__(self, snapshot: Snapshot | None = None) -> None:
         self.lock = fork_safe_lock()
         """Held while the arrays are read or written."""
         self._values: dict[_Key, tuple[Array, Array]] = {}
+        self.background: Background | None = None
+        """One queue for all the sessions, which keeps their asynchronous runs in order."""
+        self.restore(snapshot or {})
 
     def arrays(self, states: Sequence[State]) -> tuple[Array, ...]:
         """The present values. Each stays one array for good, as direct calls keep its address."""
@@ -43,3 +53,6 @@ class States:
             for (name, _, _), (present, initial) in snapshot.items():
                 (array,) = self.arrays([State(name, initial)])
                 np.copyto(array, present)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return States, (self.snapshot(),)

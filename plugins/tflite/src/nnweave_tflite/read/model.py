@@ -11,7 +11,7 @@ from nnweave import compose, ops
 from nnweave.errors import ConfigError, UnsupportedError
 from nnweave.formats import LoadOptions
 from nnweave.ir import Array, Builder, DType, TensorType, Value
-from nnweave.model import IModel, TensorSpec
+from nnweave.model import DEFAULT_SIGNATURE, FIRST_GRAPH, IModel, TensorSpec
 from nnweave_tflite.format.flat import Record
 from nnweave_tflite.format.types import DTYPES
 from nnweave_tflite.read import metadata, operators
@@ -30,8 +30,10 @@ class FlatModel(IModel):
     def __init__(self, file: File, options: LoadOptions) -> None:
         self._file = file
         self._limits = options.limits
-        signature = _signature(file, options.signature)
-        self._index = signature["subgraph_index"] if signature else 0
+        self._signatures = {entry["signature_key"]: entry for entry in file.model["signature_defs"]}
+        self.signatures = tuple(self._signatures)
+        signature = None if options.signature is None else self._signatures.get(options.signature)
+        self._index = self._subgraph_of(options.signature)
         self._entry = file.subgraph(self._index)
         self._custom = operators.CUSTOM | {
             name: user_reader(operator) for name, operator in options.custom_operators.items()
@@ -48,7 +50,8 @@ class FlatModel(IModel):
     def build(self, b: Builder, inputs: Sequence[Value]) -> Mapping[str, Value]:
         self.check_footprint()
         tracer = Tracer(self._file, self._reader, self._limits, b)
-        variables = declare_variables(b, tracer, self._entry)
+        others = sorted({*map(self._subgraph_of, (None, *self.signatures))} - {self._index})
+        variables = declare_variables(b, tracer, self._entry, map(self._file.subgraph, others))
         states = list(variables)
         arguments = [_enter(b, x, t) for x, t in zip(inputs, self._entry.inputs, strict=True)]
         results = tracer.trace(self._index, b, arguments, variables)
@@ -58,6 +61,15 @@ class FlatModel(IModel):
             spec.name: _leave(b, value, spec.dtype)
             for spec, value in zip(self.outputs, results, strict=True)
         }
+
+    def _subgraph_of(self, signature: str | None) -> int:
+        key = DEFAULT_SIGNATURE if signature is None else signature
+        if key in self._signatures:
+            return int(self._signatures[key]["subgraph_index"])
+        if signature in (None, FIRST_GRAPH):
+            return 0
+        known = ", ".join(map(repr, self.signatures)) or "none"
+        raise ConfigError(f"the model has no signature {key!r}; it has {known}")
 
     def _specs(self, tensors: list[Tensor], signed: Sequence[Record]) -> list[TensorSpec]:
         names = defaultdict[Tensor, list[str]](list)  # a signature may give one tensor twice
@@ -107,14 +119,6 @@ def distinctly_named(specs: Iterable[TensorSpec]) -> list[TensorSpec]:
             name += f"#{position}"
         named[name] = replace(spec, name=name)
     return list(named.values())
-
-
-def _signature(file: File, key: str | None) -> Record | None:
-    signatures = {entry["signature_key"]: entry for entry in file.model["signature_defs"]}
-    if key is not None and key not in signatures:
-        known = ", ".join(map(repr, signatures)) or "none"
-        raise ConfigError(f"the model has no signature {key!r}; it has {known}")
-    return None if key is None else signatures[key]
 
 
 def _as_parts(x: Array) -> list[Array]:

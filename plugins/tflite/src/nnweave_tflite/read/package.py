@@ -5,6 +5,7 @@ import posixpath
 import re
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from graphlib import CycleError, TopologicalSorter
 from typing import Any, NamedTuple
 
@@ -14,7 +15,7 @@ from nnweave.formats import LoadOptions, ModelSource
 from nnweave.ir import Builder, Value, require
 from nnweave.ir.types import float32
 from nnweave.limits import Limits
-from nnweave.model import IModel, TensorSpec
+from nnweave.model import FIRST_GRAPH, IModel, TensorSpec
 from nnweave_tflite.plugin import MANIFEST, ZIP_MAGIC
 from nnweave_tflite.read.archive import Archive
 from nnweave_tflite.read.file import SCHEMAS, File, Namespace
@@ -46,14 +47,15 @@ def load_package(source: ModelSource, options: LoadOptions) -> IModel:
         files[path] = read(path)
         total += count * len(files[path])
         options.limits.check("package_bytes", total, "the package")
+    is_one_model = len(paths) == 1 and not manifest.get("pkg-inputs")
+    if not is_one_model and options.signature is None:  # ports are those of subgraph 0
+        options = replace(options, signature=FIRST_GRAPH)
     namespace = Namespace()
     members: list[IModel] = []
     for path in paths:
         members.append(_member(path, files[path], namespace, options))
         options.limits.check("nodes", namespace.operations, "the package")
-    if len(members) == 1 and not manifest.get("pkg-inputs"):
-        return members[0]
-    return Package(members, manifest, options.limits)
+    return members[0] if is_one_model else Package(members, manifest, options.limits)
 
 
 def _parsed(manifest: bytes) -> Any:

@@ -5,14 +5,18 @@ as further results, so the IR's subgraphs have no side effects.
 """
 
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 
-from nnweave import compose
-from nnweave.errors import ModelError, UnsupportedError
-from nnweave.ir import Builder, Value, require
+from nnweave import compose, ops
+from nnweave.errors import ExecutionError, ModelError, UnsupportedError
+from nnweave.ir import Array, Builder, Value, require
 from nnweave_tflite.read.call import Call, Reader, Variables, present
-from nnweave_tflite.read.file import File, Operation
+from nnweave_tflite.read.file import Subgraph
+from nnweave_tflite.read.resources import resource_name
+
+_UNASSIGNED = "{} is read before anything is assigned to it"
 
 
 def _flag(b: Builder, values: Sequence[Value]) -> Value:
@@ -21,19 +25,26 @@ def _flag(b: Builder, values: Sequence[Value]) -> Value:
 
 
 def if_(call: Call, condition: Value, *operands: Value | None) -> list[Value]:
-    arguments = present(operands)
+    branches = call["then_subgraph_index"], call["else_subgraph_index"]
+    return _choose(call, condition, present(operands), *branches)
+
+
+def _choose(
+    call: Call, condition: Value, arguments: Sequence[Value], then: int | None, otherwise: int
+) -> list[Value]:
+    """Call one of two subgraphs. `None` is one that does nothing."""
     names = list(call.variables)
 
-    def branch(b: Builder, option: str) -> list[Value]:
+    def branch(b: Builder, index: int | None) -> list[Value]:
         variables = dict(call.variables)
-        results = call.tracer.trace(call[option], b, arguments, variables)
+        results = [] if index is None else call.tracer.trace(index, b, arguments, variables)
         return [*results, *_passed_on(variables, names)]
 
     results = compose.if_(
         call.b,
         _flag(call.b, [condition]),
-        lambda b: branch(b, "then_subgraph_index"),
-        lambda b: branch(b, "else_subgraph_index"),
+        lambda b: branch(b, then),
+        lambda b: branch(b, otherwise),
     )
     count = len(results) - len(names)
     call.variables.update(zip(names, results[count:], strict=True))
@@ -79,12 +90,23 @@ def composite(call: Call, *operands: Value | None) -> list[Value]:
     return call.tracer.trace(index, call.b, present(operands), call.variables)
 
 
-def resource_name(file: File, handle: Operation) -> str:
-    """A file's subgraphs share their variables, but the models of a package do not."""
-    parts = handle.options["container"], handle.options["shared_name"]
-    owner = file.subgraph(0).number
-    name = f"variable {'/'.join(filter(None, parts))!r}"
-    return f"{name} of subgraph {owner}" if owner else name
+def initialized_flag(initializer: Subgraph) -> str:
+    """The state that says whether an initializer has run, if it could not run at load."""
+    return f"subgraph {initializer.number} has run"
+
+
+def assigned_flag(variable: str) -> str:
+    """The state that says whether a variable has a value, if it had none at load."""
+    return f"{variable} is assigned"
+
+
+def call_once(call: Call) -> list[Value]:
+    index = call["init_subgraph_index"]
+    flag = initialized_flag(call.tracer.file.subgraph(index))
+    if flag in call.variables:
+        _choose(call, call.variables[flag], [], None, index)
+        call.variables[flag] = call.b.constant(np.array(True))
+    return []
 
 
 def var_handle(call: Call) -> Value:
@@ -101,18 +123,31 @@ def read_variable(call: Call, handle: Value) -> Value:
     name = _variable_name(handle)
     value = call.variables.get(name) or call.tracer.unchanging.get(name)
     if value is None:
-        raise ModelError(f"{name} is read before anything is assigned to it")
-    return value
+        raise ModelError(_UNASSIGNED.format(name))
+    is_assigned = call.variables.get(assigned_flag(name))
+    if is_assigned is None or is_assigned.data is not None:  # a constant one is true
+        return value
+    check = ops.Custom("ReadVariable", partial(_if_assigned, name), results=(value.type,))
+    return call.b.add(check, is_assigned, value)
+
+
+def _if_assigned(name: str, is_assigned: Array, value: Array) -> list[Array]:
+    if not is_assigned:
+        raise ExecutionError(_UNASSIGNED.format(name))
+    return [value]
 
 
 def assign_variable(call: Call, handle: Value, value: Value) -> list[Value]:
-    call.variables[_variable_name(handle)] = value
+    name = _variable_name(handle)
+    call.variables[name] = value
+    if assigned_flag(name) in call.variables:
+        call.variables[assigned_flag(name)] = call.b.constant(np.array(True))
     return []
 
 
 READERS: dict[str, Reader] = {
     "ASSIGN_VARIABLE": assign_variable,
-    "CALL_ONCE": lambda call: [],  # it ran at load, to give the variables their first values
+    "CALL_ONCE": call_once,
     "IF": if_,
     "READ_VARIABLE": read_variable,
     "STABLEHLO_COMPOSITE": composite,
