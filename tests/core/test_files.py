@@ -4,14 +4,14 @@ import os
 import pickle
 import sys
 import tracemalloc
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import nnweave
-from nnweave import compose, ops
+from nnweave import compose, ops, platform
 from nnweave.errors import ModelError
+from nnweave.execution.program import Program
 from nnweave.files import write_atomically
 from nnweave.formats import ILoader
 from nnweave.source import open_source
@@ -117,24 +117,6 @@ def test_a_bad_file_is_named_with_the_cause(load, tmp_path, name, contents, comp
         load(folder / name)
 
 
-def test_hub_paths_fetch_the_model_and_its_linked_companions(load, tmp_path, monkeypatch):
-    for folder in ("blobs", "snapshot"):
-        (tmp_path / folder).mkdir()
-    (tmp_path / "blobs/m.offs").write_bytes(b"LINKweights")
-    write(tmp_path / "blobs/weights", 3, 4)
-
-    def download(repository, file, revision):
-        assert (repository, revision) == ("owner/repo", "v2")
-        if not (link := tmp_path / "snapshot" / file).exists():
-            link.symlink_to(tmp_path / "blobs" / file)
-        return link
-
-    monkeypatch.setitem(sys.modules, "huggingface_hub", SimpleNamespace(hf_hub_download=download))
-    assert answer(load("hf://owner/repo@v2/m.offs")) == [3, 4]
-    with pytest.raises(ModelError, match="expected hf://owner/repo/file"):
-        open_source("hf://owner/repo")
-
-
 def test_a_pickle_carries_the_files(load, tmp_path):
     weights, model = write(tmp_path / "weights", 3, 4), tmp_path / "m.offs"
     model.write_bytes(b"LINKweights")
@@ -143,6 +125,7 @@ def test_a_pickle_carries_the_files(load, tmp_path):
     assert answer(pickle.loads(cold)) == answer(pickle.loads(warm), batch=2) == [3, 4]
 
 
+@pytest.mark.skipif(not platform.OPEN_FILES_CAN_BE_REPLACED, reason="files stay in memory here")
 def test_large_files_are_let_go_yet_deleting_them_does_no_harm(load, tmp_path):
     write(path := tmp_path / "m.offs", 1, 2)
     answer(load(path))  # imports what a load needs
@@ -152,13 +135,93 @@ def test_large_files_are_let_go_yet_deleting_them_does_no_harm(load, tmp_path):
     held = tracemalloc.get_traced_memory()[0]
     tracemalloc.stop()
     assert held < path.stat().st_size * 1.1, "the backend's copy of the weights, and no other"
-    other = load(path, cache=False)
-    os.link(path, tmp_path / "same")
     path.unlink()
     assert answer(session, batch=2) == [1, 1]
-    write(tmp_path / "same", 5, 6)
-    with pytest.raises(nnweave.Error, match="has changed since it was loaded"):
-        answer(other, batch=2)
+
+
+def overwrite(path, data):
+    """In place, with the same size and times, as `rsync --inplace -t` may."""
+    before = path.stat()
+    with path.open("r+b") as file:
+        file.write(data)
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+
+HARMLESS = {
+    "touch": lambda path, data: os.utime(path, (1, 1)),
+    "chmod": lambda path, data: path.chmod(0o700),
+    "rename": lambda path, data: path.rename(path.with_name("moved")),
+    "delete": lambda path, data: path.unlink(),
+    "replace": write_atomically,
+    "write the same bytes": lambda path, data: path.write_bytes(path.read_bytes()),
+    "overwrite and undo": lambda path, data: [
+        overwrite(path, d) for d in (data, path.read_bytes())
+    ],
+}
+HARMFUL = {"overwrite": overwrite, "truncate": lambda path, data: os.truncate(path, 8)}
+
+
+@pytest.mark.parametrize("change", [*HARMLESS, *HARMFUL])
+@pytest.mark.parametrize("layout", ["one file", "companion"])
+def test_a_changed_file_gives_no_session_other_weights(load, tmp_path, monkeypatch, layout, change):
+    def save(folder, weights):
+        (tmp_path / folder).mkdir()
+        data = write(tmp_path / folder / "weights", *weights)
+        if layout == "companion":
+            data.with_name("m.offs").write_bytes(b"LINKweights")
+        return data.with_name("m.offs") if layout == "companion" else data, data
+
+    def answers(session):
+        return [answer(session, batch=3), answer(pickle.loads(pickle.dumps(session)))]
+
+    monkeypatch.setattr("nnweave.session.retained.SMALL_FILE_BYTES", 0)
+    monkeypatch.setattr("nnweave.session.outcomes.COLLECT_ABOVE_BYTES", 0)
+    monkeypatch.setattr("gc.collect", lambda: 0)  # it would take most of the test's time
+    old, new = (
+        np.random.default_rng([*(layout + change).encode()]).permutation(99)[:4].reshape(2, 2)
+    )
+    model, data = save("live", old)
+    sessions = [load(model), load(model), load(model, cache=False)]  # cold, warm and neither
+    other_model, other_data = save("new", new)
+    (HARMLESS | HARMFUL)[change](data, other_data.read_bytes())
+    for session in sessions:
+        assert answer(session) == old.tolist()
+        if change in HARMLESS or not platform.OPEN_FILES_CAN_BE_REPLACED:
+            assert answers(session) == [old.tolist()] * 2
+        else:
+            with pytest.raises(nnweave.Error, match="has changed since it was loaded"):
+                answers(session)
+    assert answers(load(save("copy", old)[0])) == [old.tolist()] * 2
+    assert answers(load(other_model)) == [new.tolist()] * 2
+
+
+def test_a_companion_replaced_during_a_load_is_cached_as_it_was_read(load, tmp_path, monkeypatch):
+    def replace_and_parse(self, source, options):
+        write(weights, 7, 8)
+        return parse(self, source, options)
+
+    weights, model = write(tmp_path / "weights", 3, 4), tmp_path / "m.offs"
+    model.write_bytes(b"LINKweights")
+    load(model)
+    write(weights, 5, 6)  # the next load reads this to find its entry stale, and then parses
+    loader = sys.modules["tests.core.test_files"].Offsets
+    parse = loader.load
+    with monkeypatch.context() as patch:
+        patch.setattr(loader, "load", replace_and_parse)
+        load(model)
+    write(weights, 5, 6)
+    assert answer(load(model)) == [5, 6]
+
+
+def test_a_bug_in_storing_or_restoring_a_model_is_not_hidden(load, tmp_path, monkeypatch):
+    path = write(tmp_path / "m.offs", 1, 2)
+    monkeypatch.setattr(Program, "__reduce__", lambda self: self.misspelt)
+    with pytest.raises(AttributeError, match="misspelt"):
+        load(path)
+    monkeypatch.setattr(Program, "__reduce__", lambda self: (divmod, (1, 0)))
+    load(path)
+    with pytest.raises(ZeroDivisionError):
+        load(path)
 
 
 def test_a_warm_load_skips_the_loader_until_something_changes(load, tmp_path):

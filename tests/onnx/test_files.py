@@ -1,5 +1,6 @@
 """Reading files: the schema, external data, functions, custom operators and refusals."""
 
+import pickle
 import subprocess
 import sys
 
@@ -105,6 +106,44 @@ def test_bad_external_data(tmp_path, key, value, message):
     path.write_bytes(model.SerializeToString())
     with pytest.raises(ModelError, match=message):
         nnweave.load(path)
+
+
+@pytest.mark.parametrize("change", ["delete", "replace"])
+def test_external_data_that_only_a_later_call_needs_is_that_of_the_load(tmp_path, change):
+    """Nothing is built at load for an input of unknown rank."""
+    path = save_with_external_data(tmp_path / "model")
+    model = onnx.load(path, load_external_data=False)
+    model.graph.input[0].type.tensor_type.ClearField("shape")
+    path.write_bytes(model.SerializeToString())
+    sessions = [nnweave.load(path, cache_dir=tmp_path / "cache") for _ in range(2)]
+    size = path.with_name("w").stat().st_size
+    path.with_name("w").unlink()
+    if change == "replace":
+        path.with_name("w").write_bytes(bytes(size))
+    for session in (*sessions, pickle.loads(pickle.dumps(sessions[1]))):
+        np.testing.assert_array_equal(session.run(X)["y0"], X * 7)
+
+
+def test_external_data_is_found_in_branches_and_functions(tmp_path):
+    model = parse("""g (bool c) => (float[1] y) {
+        y = If(c) <then_branch = t () => (float[1] a) <float[1] w = {1}> { a = Neg(w) },
+                   else_branch = e () => (float[1] b) { b = local.Two() }> }
+        <domain: "local", opset_import: ["": 19]>
+        Two () => (z) { z = Constant<value = float[1] {2}>() }""")
+    model.opset_import.add(domain="local", version=1)
+    branch = next(a.g for a in model.graph.node[0].attribute if a.name == "then_branch")
+    tensors = {"first": branch.initializer[0], "second": model.functions[0].node[0].attribute[0].t}
+    for name, tensor in tensors.items():
+        (tmp_path / name).write_bytes(numpy_helper.to_array(tensor).tobytes())
+        tensor.ClearField("float_data")
+        tensor.data_location = tensor.EXTERNAL
+        tensor.external_data.add(key="location", value=name)
+    (path := tmp_path / "m.onnx").write_bytes(model.SerializeToString())
+    parsed = nnweave.Runtime().open(path)
+    for name in tensors:
+        (tmp_path / name).unlink()
+    session = nnweave.load(parsed)
+    assert [session.run(np.array(c))["y"].item() for c in (True, False)] == [-1, 2]
 
 
 def test_an_input_of_undeclared_rank_takes_any():

@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
+from nnweave import hub
 from nnweave.errors import ModelError
 
 Location: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview
 
-HUB_PREFIX = "hf://"
 LFS_POINTER = b"version https://git-lfs"
 
 
@@ -44,8 +44,12 @@ class ModelSource:
     """By companion, and under `None` for the file itself."""
 
     def read(self, relative: str) -> bytes:
-        """Another file of the model, inside its folder."""
-        name = os.path.normpath(relative)  # or each spelling of one file would take memory
+        """Another file of the model, inside its folder.
+
+        Read each one in `ILoader.load`: by the time of a later `build` it may be another model's.
+        """
+        # One spelling on all systems, or each spelling of one file would take memory.
+        name = Path(os.path.normpath(relative)).as_posix()
         if name not in self.companions:
             try:
                 self.companions[name], self.stamps[name] = _read(self._locate(name), name)
@@ -57,14 +61,15 @@ class ModelSource:
         if self.path is None:
             raise ModelError(f"it needs the file {relative!r} beside it; load it from a path")
         folder = self.path if self.is_folder else self.path.parent
-        if Path(relative).is_absolute() or ".." in Path(relative).parts:
+        if Path(relative).anchor or ".." in Path(relative).parts:
             raise ModelError(f"the path {relative!r} leaves the model's folder")
-        if self.name.startswith(HUB_PREFIX):
-            _download(f"{self.name.rpartition('/')[0]}/{relative}")
-        # In a content-addressed cache the model and its companions all link into one other folder.
-        homes = [folder.resolve()] + ([] if self.is_folder else [self.path.resolve().parent])
+        if self.name.startswith(hub.HUB_PREFIX):
+            hub.download_companion(self.name, self.path, relative)
+        folder, model = folder.resolve(), self.path.resolve()
         target = Path(os.path.realpath(folder / relative, strict=True))
-        if not any(map(target.is_relative_to, homes)):
+        # In a content-addressed cache the model and its companions all link into one other folder.
+        homes = [folder] if self.is_folder else [folder, model.parent]
+        if not (any(map(target.is_relative_to, homes)) or hub.is_blob_of(target, folder, model)):
             raise ModelError(f"{relative!r} links to {target}, outside the model's folder")
         if not target.is_file():
             raise ModelError(f"{relative!r} is not a file")
@@ -78,7 +83,7 @@ def open_source(location: Location) -> ModelSource:
         raise ModelError(f"a model must be a path or bytes, but is {type(location).__name__}")
     name = os.fsdecode(location)
     try:
-        path = _download(name) if name.startswith(HUB_PREFIX) else Path(name).absolute()
+        path = hub.download(name) if name.startswith(hub.HUB_PREFIX) else Path(name).absolute()
         if path.is_dir():
             return ModelSource(name, b"", path, is_folder=True)
         data, stamp = _read(path, name)
@@ -109,18 +114,3 @@ def _fetched(data: bytes, name: str) -> bytes:
             f"{name}: expected a model, but found a Git LFS pointer; fetch it with `git lfs pull`"
         )
     return data
-
-
-def _download(address: str) -> Path:
-    parts = address.removeprefix(HUB_PREFIX).split("/", 2)
-    if len(parts) < 3 or not all(parts):
-        raise ModelError(f"{address}: expected hf://owner/repo/file or hf://owner/repo@rev/file")
-    try:
-        from huggingface_hub import hf_hub_download
-    except ImportError as error:
-        raise ModelError(f"{address}: hf:// paths need `pip install huggingface_hub`") from error
-    repository, _, revision = f"{parts[0]}/{parts[1]}".partition("@")
-    try:
-        return Path(hf_hub_download(repository, parts[2], revision=revision or None))
-    except Exception as error:  # its errors and its HTTP client's share no base
-        raise ModelError(f"{address}: cannot download the model: {error}") from error

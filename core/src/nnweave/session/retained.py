@@ -7,13 +7,13 @@ from __future__ import annotations
 
 import hashlib
 import os
-import sys
 import weakref
 from contextlib import suppress
 from copy import copy
 from dataclasses import replace
 from pathlib import Path
 
+from nnweave import platform
 from nnweave.concurrency import cached_property
 from nnweave.errors import ExecutionError
 from nnweave.source import FileStamp, ModelSource
@@ -102,7 +102,7 @@ class _FileInMemory:
 
 class _OpenFile:
     def __init__(self, path: Path, data: bytes) -> None:
-        self._descriptor = os.open(path, os.O_RDONLY)
+        self._descriptor = platform.open_shared(path)
         weakref.finalize(self, os.close, self._descriptor).atexit = False  # runs may outlast it
         self.stamp = FileStamp.of(path, self._descriptor)
         self._size, self.digest = len(data), hashlib.sha256(data).digest()
@@ -123,8 +123,7 @@ class _OpenFile:
 
 
 def _retain(data: bytes, stamp: FileStamp | None) -> _FileInMemory | _OpenFile:
-    # On Windows `os.replace` fails on a file that is open, whatever its sharing mode.
-    if stamp and stamp.size == len(data) > SMALL_FILE_BYTES and sys.platform != "win32":
+    if stamp and stamp.size == len(data) > SMALL_FILE_BYTES and platform.OPEN_FILES_CAN_BE_REPLACED:
         with suppress(OSError):
             if (file := _OpenFile(stamp.path, data)).stamp == stamp:
                 return file

@@ -15,12 +15,14 @@ import pickle
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from types import FunctionType
 from typing import Any
 
 import numpy as np
 
 from nnweave.backend import HOST, ITensorHandleFactory
 from nnweave.cache import DiskCache, source_fingerprint
+from nnweave.errors import Error
 from nnweave.ir import Array
 from nnweave.memory import ALIGNMENT
 from nnweave.session.compiler import Compiler
@@ -30,6 +32,8 @@ from nnweave.session.retained import RetainedSource
 LIMIT_BYTES = 4 << 30
 _SIZE_BYTES = 8
 _UNCOVERED_OPTIONS = ("custom_operators", "scheduler", "tensor_manager")
+_UNPICKLABLE = pickle.PicklingError, TypeError, ValueError, RecursionError
+"""How pickle refuses a closure, a lock, a ctypes pointer and a long chain of objects."""
 
 
 def open_store(compiler: Compiler, files: RetainedSource, recipe: Recipe) -> ModelStore | None:
@@ -85,7 +89,7 @@ class ModelStore:
                 return None
             stream, *buffers = _cut(entry, start, sizes)
             return _Unpickler(io.BytesIO(stream.data), buffers, self._shared).load()
-        except Exception:  # a companion is gone, or a backend cannot restore its workload
+        except Error:  # a companion is gone, or a backend cannot restore its workload
             return None
 
     def put(self, name: object, value: object) -> None:
@@ -93,7 +97,7 @@ class ModelStore:
         buffers: list[pickle.PickleBuffer] = []
         try:
             _Pickler(stream, buffers, self._shared).dump(value)
-        except Exception:  # it holds what cannot be stored, such as a closure
+        except _UNPICKLABLE:
             return
         parts = [stream.getbuffer(), *(buffer.raw() for buffer in buffers)]
         companions = self._files.companion_digests()
@@ -132,6 +136,9 @@ class _Pickler(pickle.Pickler):
             return _shared, (position,)
         if isinstance(item, ITensorHandleFactory):
             raise pickle.PicklingError("a device's memory does not outlast the session")
+        if isinstance(item, (FunctionType, type)) and "<locals>" in item.__qualname__:
+            # Before Python 3.14, pickle raises an AttributeError, as a bug would.
+            raise pickle.PicklingError(f"{item.__qualname__} cannot be imported")
         return NotImplemented
 
 

@@ -1,12 +1,13 @@
 """A parsed ONNX file with the options it was loaded under."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import TypeAlias
 
 from nnweave.custom import CustomOperator
 from nnweave.errors import ConfigError, UnsupportedError
 from nnweave.formats import LoadOptions, ModelSource
 from nnweave.ir import require
+from nnweave_onnx.decoding import EXTERNAL
 from nnweave_onnx.operators import NEWEST_OPSET, OPERATORS
 from nnweave_onnx.schema import (
     Proto,
@@ -44,6 +45,7 @@ class OnnxFile:
         self.subgraph_numbers: dict[Place, int] = {}
         self._number_subgraphs(self.graph, 0)
         self._check_operators()
+        self._read_external_data(model)
 
     def function(self, node: Proto) -> Proto | None:
         """The file's own definition of the node's operator."""
@@ -59,6 +61,18 @@ class OnnxFile:
                 inner = len(self.subgraph_numbers) + 1
                 self.subgraph_numbers[number, index, attribute] = inner
                 self._number_subgraphs(body, inner)
+
+    def _read_external_data(self, model: Proto) -> None:
+        """Read it all now. A tensor that only some shapes need may be gone or replaced later."""
+        tensors = [*_graph_tensors(model.graph)]
+        for function in model.functions:
+            tensors += _attribute_tensors(function.attribute_proto)
+            tensors += _attribute_tensors(a for node in function.node for a in node.attribute)
+        for tensor in tensors:
+            if tensor.data_location == EXTERNAL:
+                entries = {entry.key: entry.value for entry in tensor.external_data}
+                if "location" in entries:
+                    self.source.read(entries["location"])
 
     def _check_operators(self) -> None:
         """Refuse at once whatever cannot run, and a file whose functions expand without bound."""
@@ -94,6 +108,23 @@ class OnnxFile:
 
         schema = find_schema(node, opsets)
         return schema is not None and route(schema, self.use_reference) is not None
+
+
+def _graph_tensors(graph: Proto) -> Iterator[Proto]:
+    yield from graph.initializer
+    for sparse in graph.sparse_initializer:
+        yield from (sparse.values, sparse.indices)
+    yield from _attribute_tensors(attribute for node in graph.node for attribute in node.attribute)
+
+
+def _attribute_tensors(attributes: Iterable[Proto]) -> Iterator[Proto]:
+    for attribute in attributes:
+        if attribute.HasField("t"):
+            yield attribute.t
+        if attribute.HasField("sparse_tensor"):
+            yield from (attribute.sparse_tensor.values, attribute.sparse_tensor.indices)
+        if attribute.HasField("g"):
+            yield from _graph_tensors(attribute.g)
 
 
 def _use_reference(options: LoadOptions) -> bool:
