@@ -4,6 +4,7 @@ from nnweave import ops
 from nnweave.ir import Evaluator, Graph, Rule, apply_rules
 from nnweave.passes import (
     activations,
+    angles,
     cleanup,
     norms,
     pieces,
@@ -15,6 +16,7 @@ from nnweave.passes import (
     weights,
 )
 from nnweave.passes.duplicates import merge_duplicates
+from nnweave.passes.edges import bodies_before_edges
 from nnweave.passes.layout import layout_rule
 from nnweave.passes.matching import is_constant
 from nnweave.passes.sizes import size_arithmetic, sparing
@@ -29,6 +31,7 @@ _IN_PLACE = (
     *transposes.RULES,
     *quantized.RULES,
     *activations.RULES,
+    *angles.RULES,
     *norms.RULES,
     *weights.RULES,
     *tables.RULES,
@@ -37,12 +40,21 @@ _IN_PLACE = (
 # These would pull apart the patterns that the rules above look for, so they join later.
 _SINKING = (transposes.sink_transpose, *reshapes.RULES)
 _EVALUATING = (cleanup.fold_constants, quantized.dequantize_constant)
+# These look for edges ahead, but cannot see out of a subgraph.
+_MERGING = (
+    scalars.merge_affines,
+    weights.fold_into_previous,
+    weights.fold_into_next,
+    weights.scale_before_matmul,
+)
 
 
 def simplify(graph: Graph, evaluate: Evaluator, *, checked: bool = False) -> None:
     """Simplify a graph and its subgraphs in place. `checked` verifies it after every rewrite."""
 
     def settle(*rules: Rule) -> None:
+        if bodies := bodies_before_edges(graph):
+            rules = tuple(sparing(bodies, rule) if rule in _MERGING else rule for rule in rules)
         if spared := size_arithmetic(graph):
             rules = tuple(rule if rule in _EVALUATING else sparing(spared, rule) for rule in rules)
         apply_rules(graph, rules, evaluate, checked=checked)

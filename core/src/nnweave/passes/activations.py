@@ -6,6 +6,7 @@ import numpy as np
 
 from nnweave import compose, ops
 from nnweave.ir import Array, Builder, Node, Operator, Value, rewrite
+from nnweave.passes.edges import sum_meets_edge
 from nnweave.passes.matching import as_affine, either_order, is_float, number
 
 _DEPTH = 6
@@ -79,6 +80,8 @@ def gated_activation(b: Builder, node: Node) -> Value | None:
             line, found = _polynomial(scaled, x), _gated(x, gate, core)
             if found and line is not None and not line[0] and x.shape == node.output.shape:
                 activation, multiple = found
+                if isinstance(core.op, ops.Clip) and sum_meets_edge(node.output):
+                    return None  # the file's steps are often exact, and the operator's are not
                 return compose.apply(b, ops.Mul(), b.add(activation, x), multiple * line[1])
     return None
 

@@ -48,6 +48,17 @@ def number(value: Value) -> float | None:
     return float(data.item()) if data is not None and data.size == 1 and is_float(value) else None
 
 
+def is_square(node: Node | None) -> bool:
+    if node is None:
+        return False
+    match node.op, node.inputs:
+        case ops.Mul(), (left, right):
+            return left is right
+        case ops.Pow(), (_, exponent):
+            return number(exponent) == 2
+    return isinstance(node.op, ops.SquaredDifference)
+
+
 def unshaped(value: Value) -> Value:
     """The value as it was before a `Reshape`."""
     return value.operands[0] if isinstance(value.op, ops.Reshape) else value

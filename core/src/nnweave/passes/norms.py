@@ -7,7 +7,8 @@ from nnweave import compose, ops
 from nnweave.ir import Builder, Node, Operator, Value, rewrite
 from nnweave.ir.dims import product
 from nnweave.passes.axes import permuted
-from nnweave.passes.matching import as_affine, either_order, is_float, number, unshaped
+from nnweave.passes.edges import sum_meets_edge
+from nnweave.passes.matching import as_affine, either_order, is_float, is_square, number, unshaped
 
 
 class _Norm(NamedTuple):
@@ -151,6 +152,9 @@ def sum_as_mean(b: Builder, node: Node) -> Value | None:
     count = product(permuted(total.operands[0].shape, total.op.axes))
     if not isinstance(count, int) or not math.isclose(affine.scale.item() * count, 1, rel_tol=1e-7):
         return None
+    is_variance = is_square(total.operands[0].producer)
+    if isinstance(node.op, ops.Mul) and not is_variance and sum_meets_edge(node.output):
+        return None  # a mean divides, which rounds differently
     mean = b.add(ops.ReduceMean(total.op.axes), *total.operands)
     return compose.reshape_to(b, mean, node.output.shape)
 

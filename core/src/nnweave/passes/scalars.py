@@ -1,11 +1,10 @@
 """Cheaper forms of float arithmetic with constants."""
 
-import itertools
-
 import numpy as np
 
 from nnweave import compose, ops
 from nnweave.ir import Array, Builder, DType, Node, Value, rewrite
+from nnweave.passes.edges import last_bit_matters
 from nnweave.passes.matching import as_affine, is_float, number, op_of
 
 MAX_CANCELLED = 16
@@ -13,25 +12,7 @@ MAX_CANCELLED = 16
 MIN_SCALE = 1e-6
 """A smaller factor is not moved into a softmax or ahead of a product, where it might underflow."""
 
-_LOOKAHEAD = 64
 _LOOKBACK = 4
-_ROUNDING = ops.Floor | ops.Ceil | ops.Round | ops.FloorDiv | ops.FloorMod | ops.Rem
-_STEPS = _ROUNDING | ops.Sign | ops.Cast | ops.Reinterpret | ops.Comparison
-_BLURS = ops.Linear | ops.Normalize | ops.Softmax | ops.Sigmoid | ops.Tanh | ops.Erf | ops.Quantize
-"""Nobody can count on the last bit of what these give."""
-
-
-def last_bit_matters(value: Value) -> bool:
-    """Whether a step function may see the value, as in `floor(x / 49)`, which must stay exact."""
-    reached = [value]
-    looks = itertools.count()
-    for current in reached:
-        for user in current.users:
-            if isinstance(user.op, _STEPS) or user.subgraphs or next(looks) > _LOOKAHEAD:
-                return True
-            if not isinstance(user.op, _BLURS):
-                reached += [output for output in user.outputs if output not in reached]
-    return False
 
 
 def narrowed(constant: Array, dtype: DType) -> Array | None:

@@ -21,12 +21,12 @@ def size_arithmetic(root: Graph) -> set[Node]:
     return {node for node in found if any(v.quant or v.dtype.kind == "f" for v in node.outputs)}
 
 
-def sparing(nodes: Container[Node], rule: Rule) -> Rule:
-    """The rule for all other nodes."""
+def sparing(spared: Container[Node | Graph], rule: Rule) -> Rule:
+    """The rule for all but these nodes, and those of these graphs."""
 
     @wraps(rule.function)
     def elsewhere(b: Builder, node: Node) -> Replacement:
-        return None if node in nodes else rule.function(b, node)
+        return None if node in spared or b.graph in spared else rule.function(b, node)
 
     return Rule(rule.kinds, elsewhere)
 

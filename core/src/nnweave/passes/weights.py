@@ -5,6 +5,7 @@ import numpy as np
 from nnweave import compose, ops
 from nnweave.ir import Array, Builder, Node, Operator, Value, rewrite
 from nnweave.ops.window import NO_PADS
+from nnweave.passes.edges import last_bit_matters, sum_meets_edge
 from nnweave.passes.matching import (
     Affine,
     as_affine,
@@ -13,7 +14,7 @@ from nnweave.passes.matching import (
     op_of,
     real_constant,
 )
-from nnweave.passes.scalars import MAX_CANCELLED, MIN_SCALE, last_bit_matters, narrowed
+from nnweave.passes.scalars import MAX_CANCELLED, MIN_SCALE, narrowed
 
 MAX_SHIFT_STEP = 2**-10
 """An offset so large that floats lie further apart there may be meant to round the sum."""
@@ -69,7 +70,9 @@ def fold_into_previous(b: Builder, node: Node) -> Value | None:
     if (np.abs(shift) * np.finfo(x.dtype).eps > MAX_SHIFT_STEP).any():
         return None
     if (scale == 1).all():
-        return _reweighted(b, op, x, w, offsets + shift)
+        # A kernel starts its sum from the bias, and may fuse the first product with it.
+        is_safe = not sum_meets_edge(node.output)
+        return _reweighted(b, op, x, w, offsets + shift) if is_safe else None
     if (weights := _own_floats(w)) is None or last_bit_matters(node.output):
         return None
     scaled = weights * scale.astype(w.dtype).reshape(-1, *[1] * (w.rank - 1))

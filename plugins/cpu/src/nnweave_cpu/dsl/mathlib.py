@@ -16,6 +16,11 @@ _PI_LOW = math.sin(math.pi)  # what float64 misses of pi
 _TURNS_PER_RADIAN = (0x517CC1, 0xB72722, 0x0A94FE, 0x13ABE8, 0xFA9A6E, 0xE06DB1, 0x4ACC9E)
 """The binary digits of 1 / pi."""
 _EXPONENT_ROUNDER = 1.5 * 2**23 + 127
+_WIDE_EXPONENT_ROUNDER = 1.5 * 2**52 + 1023
+
+# Taylor series, to about 1e-11.
+_WIDE_LOG = tuple(2 / n for n in range(1, 15, 2))
+_WIDE_EXP = tuple(1 / math.factorial(n) for n in range(10))
 
 _EXPM1_TAIL = (0.499999982, 0.166665435, 0.0416672004, 0.00836653815, 0.00138825181)
 _LOG_TAIL = (0.666667767, 0.399775026, 0.298728681)
@@ -66,21 +71,25 @@ def softplus(x: Value) -> Value:
 
 
 def log(x: Value) -> Value:
-    exponent, tail = _split_logarithm(x)
+    exponent, mantissa = _split_float(x)
+    s = (mantissa - 1) / (mantissa + 1)
+    tail = muladd(s * s * s, _polynomial(s * s, _LOG_TAIL), s + s)
     result = muladd(exponent, _LN2_HIGH, muladd(exponent, _LN2_LOW, tail))
     return _with_log_limits(x, result)
 
 
 def power(a: Value, b: Value) -> Value:
+    """Computed in float64, so that a result which float32 holds, such as `10 ** 2`, is exact."""
     k, size = a.k, absolute(a)
-    exponent, tail = _split_logarithm(size)
-    # The product is large, so float32 would lose the digits that become the result's mantissa.
-    logarithm = exponent.astype(float64) * math.log(2) + tail.astype(float64)
-    product = _with_log_limits(size.astype(float64), logarithm) * b.astype(float64)
-    rounded = product.astype(float32)
-    rest = k.select(absolute(rounded) < 128, (product - rounded.astype(float64)).astype(float32), 0)
+    exponent, mantissa = (part.astype(float64) for part in _split_float(size))
+    s = (mantissa - 1) / (mantissa + 1)
+    logarithm = muladd(exponent, math.log(2), s * _polynomial(s * s, _WIDE_LOG))
+    product = clamp(_with_log_limits(size.astype(float64), logarithm) * b.astype(float64), -105, 89)
+    shifted = muladd(product, 1 / math.log(2), _WIDE_EXPONENT_ROUNDER)
+    rest = muladd(shifted - _WIDE_EXPONENT_ROUNDER, -math.log(2), product)
+    magnitude = _polynomial(rest, _WIDE_EXP) * (shifted.view(int64) << 52).view(float64)
     whole, odd = rint(b).equals(b), ~rint(b * 0.5).equals(b * 0.5)
-    result = k.select(size.equals(1) & ~b.is_nan(), 1, exp(rounded) * (rest + 1))
+    result = k.select(size.equals(1) & ~b.is_nan(), 1, magnitude.astype(float32))
     result = k.select(whole & odd, with_sign(result, a), result)
     result = k.select((a < 0) & (size < math.inf) & ~whole, math.nan, result)
     return k.select(b.equals(0) | a.equals(1), 1, result)
@@ -137,15 +146,13 @@ def _power_of_two(biased: Value) -> Value:
     return (biased << 23).view(float32)
 
 
-def _split_logarithm(x: Value) -> tuple[Value, Value]:
-    """`n` and `t` such that `log(x) = n * log(2) + t`, for a positive, finite `x`."""
+def _split_float(x: Value) -> tuple[Value, Value]:
+    """`n` and `m` such that `x = 2**n * m`, for a positive, finite `x`."""
     k, subnormal = x.k, x < 2.0**-126
     bits = k.select(subnormal, x * 2.0**23, x).view(int32)
     exponent = (bits - 0x3F3504F3) >> 23  # leaves a mantissa between sqrt(1/2) and sqrt(2)
     mantissa = (bits - (exponent << 23)).view(float32)
-    s = (mantissa - 1) / (mantissa + 1)
-    tail = muladd(s * s * s, _polynomial(s * s, _LOG_TAIL), s + s)
-    return k.select(subnormal, exponent - 23, exponent).astype(float32), tail
+    return k.select(subnormal, exponent - 23, exponent).astype(float32), mantissa
 
 
 def _with_log_limits(x: Value, result: Value) -> Value:
