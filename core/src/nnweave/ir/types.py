@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from nnweave.ir.dims import Dim, Expr, Shape, product
+from nnweave.ir.dims import MAX_EXTENT, Dim, Expr, Shape, bounds, product
 from nnweave.ir.guards import require
 
 Array: TypeAlias = NDArray[Any]
@@ -28,6 +28,11 @@ float64: DType = np.dtype(np.float64)
 
 # Type rules write their complaints before they know of a fault, and NumPy is slow to name a type.
 _dtype_name = lru_cache(maxsize=64)(str)
+
+
+def index_dtype(size: Dim) -> DType:
+    """The narrower type that is sure to hold every position on an axis of this size."""
+    return int32 if bounds(size)[1] <= MAX_EXTENT else int64
 
 
 @dataclass(frozen=True)

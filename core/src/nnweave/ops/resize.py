@@ -9,7 +9,7 @@ import numpy as np
 from nnweave.ir.dims import MAX_EXTENT, Dim, minimum
 from nnweave.ir.guards import require, require_at_least
 from nnweave.ir.operator import Operator, operator
-from nnweave.ir.types import Array, TensorType, float32, float64, int32
+from nnweave.ir.types import Array, TensorType, float32, float64, index_dtype
 from nnweave.ops.checks import require_choice, require_one_scale, require_rank, require_storable
 
 Mode: TypeAlias = Literal["nearest", "linear", "cubic"]
@@ -30,6 +30,9 @@ _ROUND: dict[Rounding, Callable[[Array], Any]] = {
     "floor": np.floor,
     "ceil": np.ceil,
 }
+_MAX_DENOMINATOR = 2**16
+_TIE_TOLERANCE = 1e-6
+"""Under a scale that was rounded, ONNX Runtime takes a position this near a half for a tie."""
 
 
 @operator
@@ -48,7 +51,7 @@ class Resize2D(Operator):
     scales: tuple[float, float] | None = None
     """Output pixels for each input pixel, where that is not the ratio of the sizes."""
     by_step: bool = False
-    """Multiply by `old / new` instead of dividing by `new / old`; near ties they round apart."""
+    """Multiply by `old / new` in float32, as TFLite does, whichever way that tips a tie."""
     cubic_a: float = -0.75
     exclude_outside: bool = False
     antialias: bool = False
@@ -71,7 +74,7 @@ class Resize2D(Operator):
         return x.with_shape((x.shape[0], *self.size, x.shape[3]))
 
     def taps(self, axis: int, old: int, new: int) -> tuple[Array, Array]:
-        """Source indices (int32, in range) and weights (float32), both `[new, taps]`.
+        """Source indices (in range) and weights (float32), both `[new, taps]`.
 
         `axis` is 0 for height and 1 for width; `old` and `new` are its sizes.
         """
@@ -89,7 +92,7 @@ class Resize2D(Operator):
             if self.exclude_outside or self.antialias:
                 totals = weights.sum(1, keepdims=True)
                 weights /= np.where(totals == 0, 1, totals)
-        return np.clip(indices, 0, old - 1).astype(int32), weights.astype(float32)
+        return np.clip(indices, 0, old - 1).astype(index_dtype(old)), weights.astype(float32)
 
     def outside(self, axis: int, old: int, new: int) -> Array:
         """Which rows or columns hold `fill` in place of what `taps` gives."""
@@ -118,33 +121,62 @@ class Resize2D(Operator):
 
     @np.errstate(all="ignore")
     def _positions(self, axis: int, old: int, new: int) -> Array:
-        """Where each output lies in the input, in the float32 steps that other runtimes take."""
+        """Where each output lies in the input."""
+        crop = self.crop[axis] if self.crop else (0, 1)
+        has_ties = (self.mode == "nearest" or self.crop) and old and new and not self.by_step
+        if has_ties and (exact := self._exact_positions(axis, old, new, crop)) is not None:
+            return exact
         index, scale = np.arange(new, dtype=float32), self._scale(axis, old, new)
+        places = self._place(index, old, new, scale, *np.array(crop, float32))
+        places = np.asarray(np.nan_to_num(places), float64)
+        if self.mode == "nearest" and not self.by_step:
+            halves = np.floor(places) + 0.5
+            places = np.where(np.abs(places - halves) <= _TIE_TOLERANCE, halves, places)
+        return places
 
-        def shrunk(place: Array) -> Any:
+    def _exact_positions(
+        self, axis: int, old: int, new: int, crop: tuple[float, float]
+    ) -> Array | None:
+        """If the scale and crop are simple fractions: 0.75 or 2 / 3, but no float32 near 0.6."""
+        from fractions import Fraction
+
+        given = (self.scales[axis] if self.scales else 1, *crop)
+        scale, *ends = (Fraction(number).limit_denominator(_MAX_DENOMINATOR) for number in given)
+        if tuple(map(float, (scale, *ends))) != given:
+            return None
+        scale = scale if self.scales else Fraction(new, old)
+        first, second = (self._place(Fraction(i), old, new, scale, *ends) for i in (0, 1))
+        # Whole numbers up to a single division, which is exact at a tie.
+        unit = math.lcm(first.denominator, second.denominator)
+        numerators = np.arange(new) * float((second - first) * unit) + float(first * unit)
+        return numerators / float(unit)
+
+    def _place(self, index: Any, old: int, new: int, scale: Any, *crop: Any) -> Any:
+        """For fractions, or for float32 arrays in the steps that other runtimes take."""
+        half = type(scale)(0.5)
+        start, end = crop
+
+        def shrunk(place: Any) -> Any:
             return place * (np.float32(old) / new) if self.by_step else place / scale
 
         match self.coordinates:
             case "align_corners" | "pytorch_half_pixel" if new == 1:
-                places = index
+                return index
             case "align_corners" if self.by_step:
-                places = index * (np.float32(old - 1) / (new - 1))
+                return index * (np.float32(old - 1) / (new - 1))
             case "align_corners":
-                places = index * (old - 1) / (new - 1)
+                return index * (old - 1) / (new - 1)
             case "asymmetric":
-                places = shrunk(index)
+                return shrunk(index)
             case "tf_half_pixel_for_nn":
-                places = shrunk(index + 0.5)
+                return shrunk(index + half)
             case "half_pixel_symmetric":
-                places = old / 2 * (1 - new / (scale * old)) + shrunk(index + 0.5) - 0.5
+                return old * half * (1 - new / (scale * old)) + shrunk(index + half) - half
             case "tf_crop_and_resize" if new == 1:
-                places = index + sum(self.crop[axis]) / 2 * (old - 1)
+                return index + (start + end) * half * (old - 1)
             case "tf_crop_and_resize":
-                start, end = np.array(self.crop[axis], float32)
-                places = start * (old - 1) + index * (end - start) * (old - 1) / (new - 1)
-            case _:
-                places = shrunk(index + 0.5) - 0.5
-        return np.asarray(np.nan_to_num(places), float64)
+                return start * (old - 1) + index * (end - start) * (old - 1) / (new - 1)
+        return shrunk(index + half) - half
 
     def _filter(self, distance: Array) -> Any:
         if self.mode == "linear":

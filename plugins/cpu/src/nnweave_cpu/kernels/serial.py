@@ -8,7 +8,7 @@ from operator import mul
 
 from nnweave.ir import Dim, Shape
 from nnweave.ir.dims import product
-from nnweave.ir.types import int32, int64
+from nnweave.ir.types import index_dtype, int64
 from nnweave_cpu.dsl import Index, Pointer, Value, primitives
 from nnweave_cpu.kernels.fold import Fold
 from nnweave_cpu.kernels.formula import checked_index
@@ -93,14 +93,15 @@ class ArgExtreme(LineKernel):
         extremes = LineFold(k, Fold("max" if self.largest else "min", source.dtype), lanes)
         extremes.take(extent, partial(source.vector, lanes))
         extreme = extremes.total()
-        among = Fold("max" if self.last else "min", int32)  # the places that hold the extreme
+        dtype = index_dtype(self.space[-1])
+        among = Fold("max" if self.last else "min", dtype)  # the places that hold the extreme
 
         def places_of_extreme(index: Index, count: Index) -> Value:
             values = source.vector(lanes, index, count)
             is_extreme = values.equals(extreme)
             if values.dtype.kind == "f":
                 is_extreme |= values.is_nan()  # if there is one, the extreme is NaN
-            places = k.lane_numbers(lanes) + k.as_value(index).astype(int32)
+            places = k.lane_numbers(lanes, dtype) + k.as_value(index).astype(dtype)
             return k.select(is_extreme, places, among.identity(k, lanes))
 
         found = LineFold(k, among, lanes, partials=1)

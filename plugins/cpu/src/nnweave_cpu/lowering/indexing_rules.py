@@ -7,7 +7,7 @@ import numpy as np
 
 from nnweave import compose, ops
 from nnweave.ir import Array, Builder, Dim, DType, Node, Shape, Value, rewrite
-from nnweave.ir.types import float32, int32
+from nnweave.ir.types import float32, index_dtype
 from nnweave_cpu.lowering.integer_rules import centre, store
 from nnweave_cpu.lowering.private_ops import Pick, table
 
@@ -82,7 +82,7 @@ def pick_mirrored(b: Builder, node: Node) -> Value | None:
             b,
             partial(_padded_positions, op.mode),
             (x.shape[axis], *op.pads[axis]),
-            int32,
+            index_dtype(x.shape[axis]),
             _along(node.output.shape[axis], axis, x.rank),
         )
         for axis in axes
@@ -111,7 +111,7 @@ def pick_taps(b: Builder, node: Node) -> Value:
         taps = range(RESIZE_TAPS[op.mode])
         return [table(b, partial(contents, op, axis, tap), sizes, dtype, shape) for tap in taps]
 
-    rows, columns = (tables(_tap_indices, int32, axis) for axis in (0, 1))
+    rows, columns = (tables(_tap_indices, index_dtype(x.shape[1 + a]), a) for a in (0, 1))
 
     def pixel(row: Value, column: Value) -> Value:
         return _pick(b, x, [1, 2], _without(x.shape, [1, 2]), [row, column], checked=False)

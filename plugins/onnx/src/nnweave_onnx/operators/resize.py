@@ -98,12 +98,12 @@ def _scaled(c: Call, sizes: Sequence[Dim], scales: Sequence[float]) -> list[_Tar
 
 
 def _proportional(
-    c: Call, old: Sequence[Dim], new: Sequence[Dim], policy: Callable[[list[float]], float]
+    c: Call, old: Sequence[Dim], new: Sequence[Dim], policy: Callable[[list[Fraction]], Fraction]
 ) -> list[_Target]:
     before, after = ([c.fixed(dim, "the size") for dim in dims] for dims in (old, new))
     require(all(before), "an empty image has no aspect ratio")
-    scale = policy([b / a for a, b in zip(before, after, strict=True)])
-    return [_Target(math.floor(scale * size + 0.5), scale) for size in before]
+    scale = policy([Fraction(b, a) for a, b in zip(before, after, strict=True)])
+    return [_Target(math.floor(scale * size + Fraction(1, 2)), float(scale)) for size in before]
 
 
 def _resample(c: Call, x: Value, op: ops.Resize2D, targets: dict[int, _Target]) -> Value:
