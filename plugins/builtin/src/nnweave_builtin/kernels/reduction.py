@@ -93,6 +93,8 @@ def normalize(op: ops.Normalize, call: Call, x: Array) -> Any:
     deviations = x.astype(np.float64)
     if op.centre:
         deviations -= mean(deviations)
+        if x.dtype == np.float64:  # its mean was rounded, which a constant row would show
+            deviations -= mean(deviations)
     return deviations / np.sqrt(mean(deviations * deviations) + op.epsilon)
 
 

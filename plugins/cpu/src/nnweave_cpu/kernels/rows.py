@@ -20,6 +20,9 @@ Reader: TypeAlias = Callable[[Index, Index], Value]
 Folder: TypeAlias = Callable[[Fold, Reader], Value]
 """Folds a whole line, and gives each lane its line's result."""
 
+FLAT_VARIANCE = 2.0**-20
+"""Relative to the squared mean. The error of a float32 mean accounts for up to 2**-28."""
+
 
 @dataclass(frozen=True)
 class Statistic(ABC):
@@ -55,18 +58,36 @@ class Normalize(Statistic):
     centre: bool
 
     def prepare(self, k: Writer, size: Index, read: Reader, fold: Folder, stride: int) -> Reader:
-        total, count = Fold("sum", float32), k.as_value(size).astype(float32)
-        mean = fold(total, read) / count if self.centre else None
+        count = k.as_value(size).astype(float32)
 
-        def deviation(index: Index, used: Index) -> Value:
-            return read(index, used) if mean is None else read(index, used) - mean
+        def average(reader: Reader) -> Value:
+            return fold(Fold("sum", float32), reader) / count
 
-        def square(index: Index, used: Index) -> Value:
-            value = deviation(index, used)
-            return value * value
+        def about(centre: Value) -> Reader:
+            return lambda index, used: read(index, used) - centre
 
-        scale = 1.0 / primitives.sqrt(fold(total, square) / count + self.epsilon)
+        if self.centre:
+            first_mean = average(read)
+            first_variance = average(_squared(about(first_mean)))
+            mean, variance = k.variable(first_mean), k.variable(first_variance)
+            # On a flat line the mean's rounding error would pass for a deviation, so take it out.
+            is_flat = first_variance <= first_mean * first_mean * FLAT_VARIANCE
+            with k.when(primitives.any_lane(is_flat)):
+                mean.value += k.select(is_flat, average(about(first_mean)), 0)
+                variance.value = average(_squared(about(mean.value)))
+            deviation, mean_square = about(mean.value), variance.value
+        else:
+            deviation, mean_square = read, average(_squared(read))
+        scale = 1.0 / primitives.sqrt(mean_square + self.epsilon)
         return lambda index, used: deviation(index, used) * scale
+
+
+def _squared(read: Reader) -> Reader:
+    def square(index: Index, used: Index) -> Value:
+        value = read(index, used)
+        return value * value
+
+    return square
 
 
 @dataclass(frozen=True)

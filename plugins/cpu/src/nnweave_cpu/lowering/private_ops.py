@@ -15,7 +15,7 @@ from nnweave.ir import (
     operator,
 )
 from nnweave.ir.dims import Bindings, symbols_of
-from nnweave.ir.types import float32, int32, int64
+from nnweave.ir.types import float32, float64, int32, int64
 from nnweave.ops.checks import broadcast
 from nnweave.ops.window import Pair
 from nnweave_cpu.kernels.winograd import Blocking
@@ -97,9 +97,19 @@ class WinogradConv(ops.Weighted):
     folds = False
     size: Shape
     blocking: Blocking
+    window: Pair
+    strides: Pair
+    """Both as in the model, before the strides were moved into the channels."""
 
     def infer(self, x: TensorType, w: TensorType, bias: TensorType) -> TensorType:
         return TensorType(bias.dtype, (x.shape[0], *self.size, w.shape[0]))
+
+
+@operator
+class WidenedConv(ops.Conv2D):
+    """A convolution whose filter has gaps, marked by -0.0, which even an infinity cannot cross."""
+
+    folds = False
 
 
 @operator
@@ -110,6 +120,16 @@ class IntegerSum(ops.Reduce):
 
     def infer(self, x: TensorType) -> TensorType:
         return TensorType(float32, self.shape(x))
+
+
+@operator
+class Float64Sum(ops.Reduce):
+    """The sum of float32 numbers, as a float64."""
+
+    folds = False
+
+    def infer(self, x: TensorType) -> TensorType:
+        return TensorType(float64, self.shape(x))
 
 
 @operator

@@ -10,12 +10,14 @@ from nnweave import compose, integer, ops
 from nnweave.ir import Array, Builder, Node, Value, rewrite
 from nnweave.ir.dims import ceil_div, product
 from nnweave.ir.types import float32
+from nnweave_cpu.lowering.fusion import VIEWS
 from nnweave_cpu.lowering.integer_rules import scaled, store
-from nnweave_cpu.lowering.private_ops import IntegerSum, SumPool2D, table
+from nnweave_cpu.lowering.private_ops import Float64Sum, IntegerSum, SumPool2D, table
 
 FEW_CHANNELS = (1, 2, 3)
 MAX_SHIFTS = 16
 """Along one axis of a pool that runs as shifted copies."""
+MAX_STEPS_TO_SUBTRACTION = 4
 
 
 def _averaged(b: Builder, node: Node, sums: Value, counts: Value) -> Value:
@@ -25,13 +27,28 @@ def _averaged(b: Builder, node: Node, sums: Value, counts: Value) -> Value:
     return store(b, b.add(ops.Div(), scaled(b, sums, integer.ratio(x.type, y)), counts), y)
 
 
+def _may_cancel(mean: Value, steps: int = MAX_STEPS_TO_SUBTRACTION) -> bool:
+    """Whether a mean is soon subtracted, as in a variance or a spelled-out normalisation."""
+    for user in mean.users if steps else ():
+        if isinstance(user.op, ops.Sub | ops.SquaredDifference):
+            return True
+        passes_on = isinstance(user.op, (*VIEWS, ops.Mul))
+        if passes_on and _may_cancel(user.output, steps - 1):
+            return True
+    return False
+
+
 @rewrite(ops.ReduceMean)
 def mean_by_sum(b: Builder, node: Node) -> Value:
     (x,), op = node.inputs, node.op
     assert isinstance(op, ops.ReduceMean)
-    sums = b.add(IntegerSum(op.axes) if x.quant else ops.ReduceSum(op.axes), x)
+    kind: type[ops.Reduce] = IntegerSum if x.quant else ops.ReduceSum
+    if x.dtype == float32 and _may_cancel(node.output):
+        kind = Float64Sum  # then the mean of equal numbers is that number
+    sums = b.add(kind(op.axes), x)
     count = product(x.shape[axis] for axis in op.axes)
-    return _averaged(b, node, sums, table(b, np.array, (count,), sums.dtype, ()))
+    mean = _averaged(b, node, sums, table(b, np.array, (count,), sums.dtype, ()))
+    return compose.cast(b, mean, node.output.dtype)
 
 
 def _tap_counts(op: ops.AveragePool2D, *sizes: int) -> Array:

@@ -9,6 +9,7 @@ import numpy as np
 from nnweave import ops
 from nnweave.ir import Dim
 from nnweave.ir.dims import ceil_div, product
+from nnweave.ir.types import float64
 from nnweave_cpu.kernels.fold import Fold
 from nnweave_cpu.kernels.formula import Formula
 from nnweave_cpu.kernels.kernel import Kernel
@@ -17,6 +18,7 @@ from nnweave_cpu.kernels.rows import AlongRows, DownColumns, Normalize, Softmax
 from nnweave_cpu.lowering.arithmetic import magnitude, sum_dtype
 from nnweave_cpu.lowering.context import Context
 from nnweave_cpu.lowering.fusion import Group
+from nnweave_cpu.lowering.private_ops import Float64Sum
 from nnweave_cpu.views import (
     Encoding,
     Local,
@@ -73,6 +75,8 @@ def _reduction_fold(c: Context, group: Group, source: View, count: Dim) -> tuple
     (x,), op = group.head.inputs, group.head.op
     if isinstance(op, ops.ReduceProd):
         return Fold("product", x.dtype), c.epilogue(group, source.encoding)
+    if isinstance(op, Float64Sum):
+        return Fold("sum", float64), c.epilogue(group, Encoding(float64))
     if isinstance(op, ops.ReduceExtreme):
         is_max = isinstance(op, ops.ReduceMax)
         fold, formula = extreme_fold(c, group, source, "max" if is_max else "min")
