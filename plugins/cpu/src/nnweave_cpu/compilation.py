@@ -15,7 +15,7 @@ from nnweave_cpu.workload import Workload
 def compile_part(part: Graph, context: ModelContext) -> Workload:
     target = context.runtime.target
     broadcasts = _broadcasts(part)
-    program, kernels = compile_graph(part, target, context.evaluate)
+    program, kernels = compile_graph(part, target, context.evaluate, context.options.winograd)
     sources = {symbol: partial(kernel.write, target) for symbol, kernel in kernels.items()}
     objects = cached_objects(target, sources, context.cache_dir)
     return Workload(program, dict(zip(sources, objects, strict=True)), context, broadcasts)

@@ -22,6 +22,9 @@ from nnweave.ir import Graph
 class CpuOptions:
     isa: str | None = None
     """A lower instruction set than the best that this machine has, such as "avx2"."""
+    winograd: bool = True
+    """Whether float convolutions may use Winograd's algorithm, whose rounding errors follow the
+    largest value nearby."""
 
 
 class Machine(IRuntimeContext):

@@ -47,6 +47,11 @@ def _constants(
     help="Build an input's value in, such as sr=16000. Repeat for more.",
 )
 @click.option(
+    "--winograd/--no-winograd",
+    default=True,
+    help="Whether float convolutions may use Winograd's algorithm. Default: they may.",
+)
+@click.option(
     "-o",
     "--output",
     "folder",
@@ -62,6 +67,7 @@ def command(
     name: str | None,
     outputs: tuple[str, ...],
     constants: dict[str, Any],
+    winograd: bool,
     folder: Path,
 ) -> None:
     """Compile MODEL to NAME.o and NAME.h, with an example main.c, for a device with no Python."""
@@ -73,6 +79,7 @@ def command(
         shapes=model.shapes(),
         constants=constants,
         outputs=outputs or None,
+        winograd=winograd,
         **model.options,
     )
     interface = exported.interface

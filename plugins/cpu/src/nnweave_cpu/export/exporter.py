@@ -71,12 +71,13 @@ def export(
     outputs: Sequence[str] | None = None,
     signature: str | None = None,
     float_io: bool = False,
+    winograd: bool = True,
     runtime: Runtime | None = None,
 ) -> Export:
     """Compile a model for the triple `target` and the processor `cpu`; by default, this machine.
 
-    `name` starts every name in C. `constants` builds the values of some inputs in. The other
-    options are those of `Runtime.load`.
+    `name` starts every name in C. `constants` builds the values of some inputs in. `winograd`
+    is the cpu backend's option, and the others are those of `Runtime.load`.
     """
     machine = find_target(target, cpu)
     runtime = runtime or Runtime()
@@ -86,15 +87,17 @@ def export(
     with naming(path.name):
         fixed = WithConstants(parsed, constants or {})
         imported = trace_fixed(fixed, runtime, shapes, outputs, float_io)
-        return _compile(imported, name, machine, runtime.evaluate)
+        return _compile(imported, name, machine, runtime.evaluate, winograd)
 
 
-def _compile(imported: ImportedGraph, name: str, target: Target, evaluate: Evaluator) -> Export:
+def _compile(
+    imported: ImportedGraph, name: str, target: Target, evaluate: Evaluator, winograd: bool
+) -> Export:
     check_operators(imported)
     graph = imported.graph
     inputs = tuple(map(spec_of, imported.input_names, graph.inputs))
     outputs = tuple(map(spec_of, imported.output_names, graph.outputs))
-    program, kernels = compile_graph(graph, target, evaluate)
+    program, kernels = compile_graph(graph, target, evaluate, winograd)
     schedule = program.schedule(Bindings({}), interval_colouring)
     writer = ObjectWriter(name, target, schedule, kernels, graph.states)
     size = schedule.constants.nbytes + schedule.tables.nbytes + writer.arena.size

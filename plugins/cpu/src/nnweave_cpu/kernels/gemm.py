@@ -10,7 +10,14 @@ from nnweave_cpu.dsl import Index, Pointer, Value, may_hold, primitives
 from nnweave_cpu.kernels.epilogue import finish_tile, is_long
 from nnweave_cpu.kernels.formula import Formula, Scope
 from nnweave_cpu.kernels.kernel import Kernel, Writer, lanes_in_use
-from nnweave_cpu.kernels.tile import MAX_UNROLL, Prefetch, Reduction, Repeats, multiply
+from nnweave_cpu.kernels.tile import (
+    MAX_UNROLL,
+    Prefetch,
+    Reduction,
+    Repeats,
+    multiply,
+    without_gaps,
+)
 from nnweave_cpu.views import Access
 
 MAIN_UNROLL = 3
@@ -74,6 +81,8 @@ class Gemm(Kernel):
     packed: bool = False
     """Whether each panel's weights lie together, padded to whole vectors."""
     excess: Excess | None = None
+    has_gaps: bool = False
+    """Whether packed weights of -0.0 stand for no weight at all."""
 
     @property
     def name(self) -> str:
@@ -166,6 +175,9 @@ class Gemm(Kernel):
                     prefetch=self._prefetch(k, weights, (row - top) // height) if is_main else None,
                     repeats=repeats,
                 )
+                if self.has_gaps:
+                    initial = self._initial(k, panel)
+                    sums = without_gaps(k, sums, self.reduction, rows, weights, initial)
                 finish_tile(k, scope.shift(row_axis, row), sums, panel.counts)
             start = stop
 

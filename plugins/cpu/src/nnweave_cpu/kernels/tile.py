@@ -2,13 +2,14 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
+from itertools import chain
 from typing import TypeAlias
 
 from nnweave.ir import Dim
 from nnweave.ir.dims import ceil_div, product
-from nnweave.ir.types import int64
+from nnweave.ir.types import int32, int64
 from nnweave_cpu.dsl import Index, Pointer, Value, Variable, primitives
 from nnweave_cpu.isa import Dot
 from nnweave_cpu.kernels.kernel import Writer
@@ -21,6 +22,7 @@ Sums: TypeAlias = list[list[Value]]
 CHAINS = 8
 """Independent sums that keep two multiply-add units with a latency of four busy."""
 MAX_UNROLL = 4
+_GAP_BITS = -(2**31)
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,8 @@ class Reduction:
     """Over the activations."""
     weight_step: Dim
     """The distance in the weights from one step to the next."""
+    skips_gaps: bool = False
+    """Whether a weight of -0.0 adds nothing even for an activation that is not finite."""
 
     @property
     def steps(self) -> Dim:
@@ -90,7 +94,7 @@ def multiply(
         factors = _factors(k, reduction, [row + offset for row in rows], unroll)
         for step in range(unroll):
             step_weights = k.advance(weights, step, reduction.weight_step)
-            _accumulate(k, dot, tiles[step % copies], factors, step, step_weights, counts)
+            _accumulate(k, reduction, tiles[step % copies], factors, step, step_weights, counts)
     if repeats:
         _repeat_steps(k, reduction, tiles[0], rows, repeats, counts)
 
@@ -99,6 +103,24 @@ def multiply(
 
     sums = [[total(r, v) for v in range(width)] for r in range(height)]
     return _unpaired(sums)[: len(rows)] if dot.rows == 2 else sums
+
+
+def without_gaps(
+    k: Writer,
+    sums: Sums,
+    reduction: Reduction,
+    rows: Sequence[Pointer],
+    weights: Pointer,
+    initial: Sequence[Value],
+) -> Sums:
+    """`sums` from `multiply`, with each NaN computed again, since a gap may have caused it."""
+    kept = [[k.variable(total) for total in row] for row in sums]
+    with k.when(primitives.any_lane(reduce(Value.__add__, chain(*sums)).is_nan())):
+        counts, careful = [value.lanes for value in initial], replace(reduction, skips_gaps=True)
+        again = multiply(k, careful, rows, weights, counts, initial, unroll=1)
+        for total, other in zip(chain(*kept), chain(*again), strict=True):
+            total.value = k.select(total.value.is_nan(), other, total.value)
+    return [[total.value for total in row] for row in kept]
 
 
 def _unrolling(reduction: Reduction, registers: int, most: int) -> tuple[int, int]:
@@ -160,7 +182,7 @@ def _repeat_steps(
         offset = sum(index * stride for index, stride in zip(position, strides, strict=True))
         factors = _factors(k, reduction, [row + offset for row in rows], steps=1)
         weights = k.advance(repeats.weights, done.value, reduction.weight_step)
-        _accumulate(k, reduction.dot, sums, factors, step=0, weights=weights, counts=counts)
+        _accumulate(k, reduction, sums, factors, step=0, weights=weights, counts=counts)
         done.value += 1
 
 
@@ -207,7 +229,7 @@ def _factors(
 
 def _accumulate(
     k: Writer,
-    dot: Dot,
+    reduction: Reduction,
     sums: list[list[Variable]],
     factors: Sequence[_Factors | _PairedFactors],
     step: int,
@@ -215,6 +237,7 @@ def _accumulate(
     counts: Sequence[Index],
 ) -> None:
     """One step. The shorter side of the tile stays in registers while the longer streams by."""
+    dot = reduction.dot
     width = dot.lanes(k.isa) * dot.group // dot.rows
 
     def weight(v: int) -> Value:
@@ -222,6 +245,8 @@ def _accumulate(
 
     def add(r: int, v: int, x: Value, w: Value) -> None:
         total = sums[r][v]
+        if reduction.skips_gaps:
+            x = k.select(w.view(int32).equals(_GAP_BITS), 0, x)
         if dot.rows == 2:
             total.value = primitives.matrix_dot(total.value, x, w)
         else:

@@ -44,6 +44,16 @@ class Transform:
         """A."""
         return self._powers(self.outputs).T
 
+    @property
+    def recovery_points(self) -> list[int]:
+        """Enough of the products' points to determine a filter."""
+        return [*range(self.taps - 1), self.size - 1]
+
+    @property
+    def for_recovery(self) -> Array:
+        """Gives `w` from `G @ w` at the `recovery_points`."""
+        return np.linalg.inv(self.for_filter[self.recovery_points])
+
     def spread(self, x: Sequence[Value]) -> list[Value]:
         """`B @ x`. The rows of opposite points share their even and odd halves."""
         matrix, results = self.for_input, list[Value]()

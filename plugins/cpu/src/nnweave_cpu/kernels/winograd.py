@@ -6,12 +6,13 @@ from dataclasses import dataclass
 from nnweave.ir import Dim, Shape
 from nnweave.ir.dims import ceil_div, product
 from nnweave.ir.types import uint8
-from nnweave_cpu.dsl import Index, Pointer, may_hold
+from nnweave_cpu.dsl import Index, Pointer, Truth, Value, may_hold
 from nnweave_cpu.isa import Dot
 from nnweave_cpu.kernels.formula import Formula, Scope
 from nnweave_cpu.kernels.kernel import Kernel, Writer
-from nnweave_cpu.kernels.tile import Prefetch, Reduction, multiply
+from nnweave_cpu.kernels.tile import Prefetch, Reduction, Sums, multiply
 from nnweave_cpu.kernels.transforms import Transform
+from nnweave_cpu.kernels.winograd_check import DirectTile, TileCheck
 from nnweave_cpu.runtime.memory import round_up
 from nnweave_cpu.views import Access, Walk
 
@@ -53,6 +54,8 @@ class Winograd(Kernel):
     lanes: int
     blocking: Blocking
     formula: Formula
+    direct: DirectTile | None
+    """For the float tiles that fail their check. Integers are exact."""
 
     @property
     def name(self) -> str:
@@ -204,14 +207,45 @@ class Winograd(Kernel):
             values = [(plane + y * self._product_plane).load(lanes) for y in range(down.size)]
             for y, value in enumerate(down.gather(values)):
                 (half + column * lanes + y * across.size * lanes).store(value)
+        whole = isinstance(width, int) and width % across.outputs == 0
+        rows = k.minimum(height - top, down.outputs)
+
+        def is_present(x: int) -> Truth:
+            return whole or x == 0 or left + x < width
+
+        def place(row: Index, x: int) -> Pointer:
+            return half + row * (across.size * lanes) + x * lanes
+
+        def gather_row(row: Index) -> list[Value]:
+            return across.gather([place(row, x).load(lanes) for x in range(across.size)])
+
+        if self.direct:
+            check = TileCheck(k, lanes)
+            with k.loop(rows) as row:
+                for x, total in enumerate(gather_row(row)):
+                    check.take(total, is_present(x))
+                    place(row, x).store(total)
+            with k.when(check.fails()):
+                for y, sums in enumerate(self._convolve_directly(k, corner, channel)):
+                    for x, total in enumerate(sums):
+                        place(y, x).store(total)
+
         bias = (k.start(self.bias) + channel).load(lanes)
         scope = root.at(0, n).at(3, channel, used).shift(2, left)
-        whole = isinstance(width, int) and width % across.outputs == 0
-        with k.loop(k.minimum(height - top, down.outputs)) as row:
-            line, start = scope.at(1, top + row), half + row * (across.size * lanes)
-            sums = across.gather([(start + x * lanes).load(lanes) for x in range(across.size)])
+        with k.loop(rows) as row:
+            line = scope.at(1, top + row)
+            if self.direct:
+                sums = [place(row, x).load(lanes) for x in range(across.outputs)]
+            else:
+                sums = gather_row(row)
             for x, total in enumerate(sums):
-                is_present = whole or x == 0 or left + x < width
-                if may_hold(is_present):
-                    with k.when(is_present):
+                if may_hold(is_wanted := is_present(x)):
+                    with k.when(is_wanted):
                         line.at(2, x).finish((total >> self.shift if self.shift else total) + bias)
+
+    def _convolve_directly(self, k: Writer, corner: Sequence[Index], channel: Index) -> Sums:
+        assert self.direct
+        lane = channel % self._panel
+        weights = k.start(self.weights) + (channel - lane) * (self.blocking.points * self.depth)
+        source = k.start(self.image, corner)
+        return self.direct.convolve(k, source, self.image, weights + lane, self._panel, self.lanes)

@@ -23,6 +23,7 @@ from nnweave_cpu.lowering.pipelines import chains, lower_chain
 from nnweave_cpu.lowering.private_ops import PaddedSelection, SumPool2D, Table, WinogradConv
 from nnweave_cpu.lowering.reductions import lower_reduction, lower_rows
 from nnweave_cpu.lowering.serial import lower_lines, lower_scatter, lower_selection
+from nnweave_cpu.lowering.transposed import convolve_by_phase
 from nnweave_cpu.lowering.widening import widening_rule
 from nnweave_cpu.lowering.windows import lower_depthwise, lower_pool
 from nnweave_cpu.lowering.winograd import lower_winograd
@@ -48,7 +49,7 @@ _LOWERINGS: dict[type[Operator], Callable[[Context, Group], Kernel]] = {
 
 
 def compile_graph(
-    graph: Graph, target: Target, evaluate: Evaluator
+    graph: Graph, target: Target, evaluate: Evaluator, winograd: bool = True
 ) -> tuple[Program, dict[str, Signature]]:
     """Rewrites `graph`, whose nodes the backend must have accepted. Gives the kernels too."""
     _unshare_bodies(graph)
@@ -58,7 +59,7 @@ def compile_graph(
         for region, value in enumerate(edges, FIRST_TENSOR)
     ]
     estimate = typical_sizes(graph)
-    apply_rules(graph, _rules(target.isa, estimate), evaluate)
+    apply_rules(graph, _rules(target.isa, estimate, winograd), evaluate)
     assets, inputs = Assets(), len(graph.inputs)
     c = Context(graph, views[:inputs], views[inputs:], target, estimate, assets)
     _lower_graph(c)
@@ -67,15 +68,16 @@ def compile_graph(
     return program, assets.kernels
 
 
-def _rules(isa: Isa, estimate: Estimate) -> list[Rule]:
+def _rules(isa: Isa, estimate: Estimate, winograd: bool) -> list[Rule]:
     """In the order in which a node tries them."""
     return [
         dynamic_range_rule(isa),
         *linear_rules.RULES,
+        convolve_by_phase,
         *reduction_rules.RULES,
         *indexing_rules.RULES,
         *integer_rules.RULES,
-        winograd_rule(isa, estimate),
+        winograd_rule(isa, estimate, floats=winograd),
         widening_rule(isa, estimate),
         linear_rules.pad_first,
     ]

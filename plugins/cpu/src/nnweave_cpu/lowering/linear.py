@@ -16,6 +16,7 @@ from nnweave_cpu.lowering.arithmetic import choose_dot, encoding_for, real_weigh
 from nnweave_cpu.lowering.context import Context
 from nnweave_cpu.lowering.fusion import Group
 from nnweave_cpu.lowering.packing import split_excess, storage_dtype, tiled
+from nnweave_cpu.lowering.private_ops import WidenedConv
 from nnweave_cpu.lowering.tiling import ProductSize, choose_tiling
 from nnweave_cpu.views import Access, Encoding, View, Walk, merge_leading_axes, walks
 
@@ -171,7 +172,8 @@ def _with_packed_weights(c: Context, node: Node, work: _Product) -> Gemm:
     steps = runs * run_steps
 
     work, group_strides = _as_rows(work, (1, *[0] * (len(work.space) - 1)))
-    stored = storage_dtype(values, dot, c.estimate(product(work.space[:-1])), c.target)
+    has_gaps, rows = isinstance(node.op, WidenedConv), c.estimate(product(work.space[:-1]))
+    stored = dot.weight if has_gaps else storage_dtype(values, dot, rows, c.target)
     size = ProductSize.of(work.space, steps, c.estimate)
     tiling = choose_tiling(c.target.isa, dot, size, packed_itemsize=stored.itemsize)
 
@@ -205,4 +207,5 @@ def _with_packed_weights(c: Context, node: Node, work: _Product) -> Gemm:
         formula=work.formula,
         packed=True,
         excess=excess,
+        has_gaps=has_gaps,
     )

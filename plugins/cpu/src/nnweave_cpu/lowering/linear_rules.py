@@ -5,8 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from nnweave import compose, ops
-from nnweave.ir import Array, Builder, Node, Quantization, Value, rewrite
-from nnweave.ir.dims import ceil_div, maximum
+from nnweave.ir import Builder, Node, Value, rewrite
 from nnweave.ops.window import NO_PADS
 
 
@@ -63,57 +62,8 @@ def pad_first(b: Builder, node: Node) -> Value | None:
     return b.add(replace(op, pads=NO_PADS), padded, w, bias)
 
 
-def _by_phase(op: ops.ConvTranspose2D, w: Value) -> Array:
-    """The filter as `[row phase, column phase, channel, row tap, column tap, depth]`."""
-    assert w.data is not None
-    channels, *window, depth = w.data.shape
-    reach = [(taps - 1) * step + 1 for taps, step in zip(window, op.dilations, strict=True)]
-    rows, columns = (ceil_div(n, stride) for n, stride in zip(reach, op.strides, strict=True))
-    spread = np.zeros((channels, rows * op.strides[0], columns * op.strides[1], depth), w.dtype)
-    if w.quant:
-        spread[...] = w.quant.arrays(4)[1]
-    spread[:, : reach[0] : op.dilations[0], : reach[1] : op.dilations[1]] = w.data
-    phases = spread.reshape(channels, rows, op.strides[0], columns, op.strides[1], depth)
-    return phases[:, ::-1, :, ::-1].transpose(2, 4, 0, 1, 3, 5)
-
-
-@rewrite(ops.ConvTranspose2D)
-def convolve_by_phase(b: Builder, node: Node) -> Value:
-    """Output pixels at one offset within the stride are an ordinary convolution of the input."""
-    (x, w, bias), op, y = node.inputs, node.op, node.output
-    assert isinstance(op, ops.ConvTranspose2D) and bias.data is not None
-    phases = _by_phase(op, w)
-    down, across, channels, *window, depth = phases.shape
-    by_phase = np.arange(down * across * channels).reshape(down * across, op.groups, -1)
-    order = by_phase.transpose(1, 0, 2).ravel()  # each group's channels must stay together
-    quant = w.quant
-    if quant and quant.axis is not None:
-        scales, zeros = (np.take(part, order, mode="wrap") for part in quant.arrays(4))
-        quant = Quantization.of(scales, zeros, axis=0)
-    # Enough pixels for the result to start at or before the crop and to reach its end.
-    pads, starts = [], []
-    for axis, (stride, taps) in enumerate(zip(op.strides, window, strict=True)):
-        crop = op.pads[axis][0]
-        early = maximum(-(crop // stride), 0)
-        blocks = ceil_div(crop + y.shape[1 + axis], stride)
-        pads.append((taps - 1 + early, maximum(blocks - x.shape[1 + axis], 0)))
-        starts.append(crop + early * stride)
-    blocked = b.add(
-        ops.Conv2D(pads=tuple(pads), groups=op.groups, quant=op.quant, dtype=op.dtype),
-        x,
-        b.constant(phases.reshape(-1, *window, depth)[order], quant=quant),
-        b.constant(np.take(bias.data, order, mode="wrap")),
-    )
-    batch, height, width, _ = blocked.shape
-    apart = (batch, height, width, op.groups, down, across, channels // op.groups)
-    pixels = compose.transpose(b, compose.reshape_to(b, blocked, apart), (0, 1, 4, 2, 5, 3, 6))
-    image = compose.reshape_to(b, pixels, (batch, height * down, width * across, channels))
-    return compose.cut(b, image, {1 + a: (starts[a], y.shape[1 + a], 1) for a in (0, 1)})
-
-
 RULES = (
     add_computed_bias,
     multiply_by_computed_weights,
     repeat_channels,
-    convolve_by_phase,
 )

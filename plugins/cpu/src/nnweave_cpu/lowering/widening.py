@@ -3,8 +3,6 @@
 An audio model's filter has one channel, and would otherwise use one lane of each vector.
 """
 
-from dataclasses import replace
-
 import numpy as np
 
 from nnweave import compose, ops
@@ -14,6 +12,7 @@ from nnweave.ir.types import float32
 from nnweave_cpu.isa import Isa
 from nnweave_cpu.lowering.arithmetic import choose_dot
 from nnweave_cpu.lowering.estimates import Estimate, tile_cycles, tiles
+from nnweave_cpu.lowering.private_ops import WidenedConv
 from nnweave_cpu.lowering.tiling import MAX_ROWS
 
 MAX_VECTORS = 3
@@ -30,7 +29,7 @@ def widening_rule(isa: Isa, estimate: Estimate) -> Rule:
         assert isinstance(op, ops.Conv2D)
         if w.data is None or bias.data is None or op.groups != 1 or op.dilations[1] != 1:
             return None
-        if x.dtype != float32 or len(w.data) > isa.lanes:
+        if x.dtype != float32 or len(w.data) > isa.lanes or isinstance(op, WidenedConv):
             return None
         width = estimate(node.output.shape[2])
         most = max(min(MAX_VECTORS * isa.lanes // len(w.data), width // MIN_BLOCKS), 1)
@@ -48,14 +47,19 @@ def _widened(b: Builder, node: Node, pixels: int) -> Value:
     batch, height, width, channels = node.output.shape
     stride = op.strides[1]
     last_shift = (pixels - 1) * stride
+    taps = w.data + 0  # which leaves no -0.0, the mark of a gap
     shifted = [
-        np.pad(w.data, ((0, 0), (0, 0), (shift, last_shift - shift), (0, 0)))
+        np.pad(taps, ((0, 0), (0, 0), (shift, last_shift - shift), (0, 0)), constant_values=-0.0)
         for shift in range(0, last_shift + 1, stride)
     ]
     left, right = op.pads[1]
     needed_width = (ceil_div(width, pixels) * pixels - 1) * stride + w.shape[2]
     right = maximum(needed_width - left - x.shape[2], right)
-    wide = replace(op, strides=(op.strides[0], stride * pixels), pads=(op.pads[0], (left, right)))
+    wide = WidenedConv(
+        strides=(op.strides[0], stride * pixels),
+        dilations=op.dilations,
+        pads=(op.pads[0], (left, right)),
+    )
     y = b.add(wide, x, b.constant(np.concatenate(shifted)), b.constant(np.tile(bias.data, pixels)))
     y = compose.reshape_to(b, y, (batch, height, y.shape[2] * pixels, channels))
     return compose.cut(b, y, {2: (0, width, 1)})

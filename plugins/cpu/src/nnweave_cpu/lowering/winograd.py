@@ -1,9 +1,12 @@
 """Lowers Winograd's convolution, transforming and packing its filter."""
 
+import math
+
 import numpy as np
 
 from nnweave.ir.types import float32, float64
 from nnweave_cpu.kernels.winograd import Winograd
+from nnweave_cpu.kernels.winograd_check import DirectTile
 from nnweave_cpu.lowering.arithmetic import choose_dot, real_weights
 from nnweave_cpu.lowering.context import Context
 from nnweave_cpu.lowering.fusion import Group
@@ -43,4 +46,15 @@ def lower_winograd(c: Context, group: Group) -> Winograd:
         lanes=lanes,
         blocking=op.blocking,
         formula=c.epilogue(group, Encoding(dot.accumulator)),
+        direct=None if x.quant else _direct_tile(c, op, depth),
     )
+
+
+def _direct_tile(c: Context, op: WinogradConv, depth: int) -> DirectTile:
+    down, across = op.blocking.down, op.blocking.across
+    rows, columns = (
+        transform.for_recovery[np.arange(taps) // stride]
+        for transform, taps, stride in zip((down, across), op.window, op.strides, strict=True)
+    )
+    recovery = c.constant(np.kron(rows, columns).astype(float32)).access
+    return DirectTile(down, across, op.window, op.strides, depth // math.prod(op.strides), recovery)

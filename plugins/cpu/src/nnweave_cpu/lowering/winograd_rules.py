@@ -9,11 +9,12 @@ from nnweave.ir import Builder, Node, Rule, Shape, Value, rewrite
 from nnweave.ir.dims import ceil_div, maximum
 from nnweave.ir.types import float32, int64
 from nnweave.ops.window import NO_PADS
+from nnweave.passes.edges import has_one_signed_channel, sum_meets_edge
 from nnweave_cpu.isa import Isa
 from nnweave_cpu.kernels.winograd import Blocking
 from nnweave_cpu.lowering.arithmetic import magnitude, real_weights
 from nnweave_cpu.lowering.estimates import Estimate
-from nnweave_cpu.lowering.private_ops import WinogradConv
+from nnweave_cpu.lowering.private_ops import WidenedConv, WinogradConv
 from nnweave_cpu.lowering.winograd_costs import best_blocking
 from nnweave_cpu.runtime.memory import round_up
 
@@ -22,12 +23,16 @@ MIN_DILATED_GAIN = 1.5
 """Higher, to pay for taking the image apart into phases and putting it together again."""
 
 
-def winograd_rule(isa: Isa, estimate: Estimate) -> Rule:
+def winograd_rule(isa: Isa, estimate: Estimate, floats: bool) -> Rule:
+    """Integer layers are exact, so only those of `floats` can be turned off."""
+
     @rewrite(ops.Conv2D)
     def use_winograd(b: Builder, node: Node) -> Value | None:
         (x, w, _), op = node.inputs, node.op
         assert isinstance(op, ops.Conv2D)
-        if op.groups != 1 or w.data is None or w.shape[1:3] == (1, 1) or not _is_exact_enough(node):
+        if op.groups != 1 or w.data is None or w.shape[1:3] == (1, 1):
+            return None
+        if not (_fits_int32(node) if x.quant else floats and _tolerates_rounding(node)):
             return None
         is_dilated = op.dilations != (1, 1)
         if op.strides != (1, 1) and (x.quant or is_dilated):
@@ -40,11 +45,18 @@ def winograd_rule(isa: Isa, estimate: Estimate) -> Rule:
     return use_winograd
 
 
-def _is_exact_enough(node: Node) -> bool:
-    """Floats must be finite. Integer sums come out four times too large, and must fit int32."""
+def _tolerates_rounding(node: Node) -> bool:
+    """Errors of either sign must do no harm: a sum of squares, say, must not turn negative."""
     x, w, _ = node.inputs
-    if not x.quant:
-        return bool(x.dtype == float32 and np.isfinite(real_weights(w)).all())
+    if x.dtype != float32 or isinstance(node.op, WidenedConv) or sum_meets_edge(node.output):
+        return False
+    weights = real_weights(w)
+    return bool(np.isfinite(weights).all()) and not has_one_signed_channel(weights)
+
+
+def _fits_int32(node: Node) -> bool:
+    """Integer sums come out four times too large."""
+    x, w, _ = node.inputs
     if node.output.quant or x.dtype.itemsize > 1 or w.dtype.itemsize > 1:
         return False
     greatest = np.abs(real_weights(w).astype(int64)).sum((1, 2, 3)).max() * magnitude(x.type)
@@ -61,13 +73,13 @@ def _on_whole_tiles(b: Builder, node: Node, blocking: Blocking) -> Value:
         for extent, transform, stride in zip(size, transforms, op.strides, strict=True)
     )
     x = _padded_to(b, x, op, needed)
+    _, height, width, _ = w.type.static_shape
     if op.strides != (1, 1):
         down, across = op.strides
-        _, height, width, _ = w.type.static_shape
         w = compose.pad(b, w, ((0, 0), (0, -height % down), (0, -width % across), (0, 0)))
         x = _strides_into_channels(b, _cropped(b, x, needed), down, across)
         w = _strides_into_channels(b, w, down, across)
-    return b.add(WinogradConv(size, blocking), x, w, bias)
+    return b.add(WinogradConv(size, blocking, (height, width), op.strides), x, w, bias)
 
 
 def _by_phases(b: Builder, node: Node) -> Value:

@@ -1,0 +1,93 @@
+"""Finds the float tiles that Winograd's algorithm gets wrong, and convolves them directly.
+
+The algorithm mixes all pixels of a tile, and relies on their cancelling. So an infinity spoils the
+results outside its window, and the rounding errors of large results drown a zero beside them.
+"""
+
+import itertools
+import math
+from dataclasses import dataclass
+
+from nnweave.ir.types import float32
+from nnweave.ops.window import Pair
+from nnweave_cpu.dsl import Index, Pointer, Truth, Value, primitives
+from nnweave_cpu.kernels.kernel import Writer
+from nnweave_cpu.kernels.transforms import Transform
+from nnweave_cpu.views import Access
+
+NOISE = 2.0**-14
+"""A result below this share of its tile's total magnitude may be nothing but rounding error."""
+
+
+class TileCheck:
+    """Watches the results of one tile, for one vector of channels."""
+
+    def __init__(self, k: Writer, lanes: int) -> None:
+        self._k = k
+        self._total = k.variable(k.constant(0, float32, lanes))
+        self._least = k.variable(k.constant(math.inf, float32, lanes))
+
+    def take(self, result: Value, is_present: Truth) -> None:
+        k, size = self._k, primitives.absolute(result)
+        self._total.value += size
+        self._least.value = k.minimum(self._least.value, k.select(is_present, size, math.inf))
+
+    def fails(self) -> Value:
+        """Whether a result is not finite, or every channel has one that is lost in the noise.
+
+        One channel often has such a result by chance. A window of zeros gives one to all.
+        """
+        least = primitives.across(self._least.value, self._k.maximum)
+        return primitives.any_lane(~(self._total.value * NOISE - least <= 0))
+
+
+@dataclass(frozen=True)
+class DirectTile:
+    """The plain convolution of one tile.
+
+    It recovers each tap from the transformed filter, so that the weights are stored only once.
+    """
+
+    down: Transform
+    across: Transform
+    window: Pair
+    strides: Pair
+    """Both as in the model, before the strides were moved into the channels."""
+    depth: int
+    """Input channels, likewise."""
+    recovery: Access
+    """For each tap, the Kronecker product of its rows of `Transform.for_recovery`."""
+
+    def convolve(
+        self, k: Writer, corner: Pointer, image: Access, weights: Pointer, panel: int, lanes: int
+    ) -> list[list[Value]]:
+        """The results by row and column. `weights` go by point, then depth, in steps of `panel`."""
+        down, across = self.down, self.across
+        step_down, step_across = self.strides
+        _, row_stride, column_stride, _ = image.strides
+        point_stride = step_down * step_across * self.depth * panel
+        points = [
+            column * down.size + row
+            for row, column in itertools.product(down.recovery_points, across.recovery_points)
+        ]
+
+        def moved(pixel: Pointer, y: Index, x: Index) -> Pointer:
+            return k.advance(k.advance(pixel, y, row_stride), x, column_stride)
+
+        zero = k.constant(0, float32, lanes)
+        sums = [[k.variable(zero) for _ in range(across.outputs)] for _ in range(down.outputs)]
+        with k.loop(math.prod(self.window)) as tap:
+            i, j = k.position(tap, self.window)
+            factors = k.start(self.recovery, [tap])
+            first = (i % step_down * step_across + j % step_across) * self.depth
+            with k.loop(first + self.depth, start=first) as channel:
+                transformed, weight = weights + channel * panel, zero
+                for n, point in enumerate(points):
+                    part = (transformed + point * point_stride).load(lanes)
+                    weight = primitives.muladd(part, factors[n], weight)
+                pixel = moved(corner + channel, i // step_down, j // step_across)
+                for y, row in enumerate(sums):
+                    for x, total in enumerate(row):
+                        value = moved(pixel, y, x).load()
+                        total.value = primitives.muladd(weight, value, total.value)
+        return [[total.value for total in row] for row in sums]
