@@ -235,3 +235,12 @@ def test_a_signature_takes_outputs_and_shapes():
     assert (weight.tolist(), y.tolist()) == ([5] * 3, [[5] * 3] * 2)
     with pytest.raises(ConfigError, match="no signature 'save'; it has 'infer', 'restore'"):
         session.signature("save")
+
+
+def test_a_standalone_signature_folds_the_variables_that_only_others_assign():
+    runtime = nnweave.Runtime()
+    assert [state.name for state in runtime.import_graph(trainable()).graph.states] == [
+        "variable 'w'"
+    ]
+    assert not runtime.import_graph(trainable(), standalone=True).graph.states
+    assert runtime.import_graph(trainable(), signature="train", standalone=True).graph.states

@@ -29,6 +29,8 @@ class LoadOptions:
     """The user's `format_options` under this loader's name."""
     load: Callable[[ModelSource], IModel] = _no_loaders
     """Parses a member of a package with whichever loader knows it."""
+    standalone: bool = False
+    """Whether no other signature will run, so a variable that only others assign is constant."""
 
 
 class ILoader(ABC):

@@ -84,13 +84,19 @@ class Runtime:
             variants = Variants(loaded, tuple(filter(has_probes, observers)))
             return Session(variants, observers, states, {})
 
-    def open(self, model: Model, *, signature: str | None = None) -> IModel:
-        """Parse a model, without building or compiling it."""
+    def open(
+        self, model: Model, *, signature: str | None = None, standalone: bool = False
+    ) -> IModel:
+        """Parse a model, without building or compiling it.
+
+        `standalone` is for a signature that is to run without the file's others: the variables that
+        only they assign become constants.
+        """
         origin = _origin(model)
         if isinstance(origin, IModel):
             return origin
         with naming(origin.name):
-            return self._parse(origin, signature, self.config)
+            return self._parse(origin, signature, self.config, standalone)
 
     def import_graph(
         self,
@@ -101,12 +107,13 @@ class Runtime:
         shapes: ShapeTable | None = None,
         float_io: bool = False,
         simplified: bool = True,
+        standalone: bool = False,
     ) -> ImportedGraph:
         """The model in the IR, for writers and tools. The graph is the caller's to change."""
         origin = _origin(model)
         recipe = Recipe.of(self._plugins, outputs, signature, shapes)
         with naming(name_of(origin)):
-            parsed = self.open(origin, signature=signature)
+            parsed = self.open(origin, signature=signature, standalone=standalone)
             pattern = [symbolic(shape) for shape in declared_shapes(parsed.inputs, recipe.shapes)]
             try:
                 imported = trace(
@@ -179,7 +186,12 @@ class Runtime:
         return replace(status, devices=tuple(device.context.devices))
 
     def _parse(
-        self, source: ModelSource, signature: str | None, config: RuntimeConfig, depth: int = 0
+        self,
+        source: ModelSource,
+        signature: str | None,
+        config: RuntimeConfig,
+        standalone: bool = False,
+        depth: int = 0,
     ) -> IModel:
         offers = self._registry.offers
         config.limits.check("depth", depth, "a package within packages")
@@ -196,6 +208,7 @@ class Runtime:
             limits=config.limits,
             options=config.format_options.get(loader.name, {}),
             load=partial(self._parse, config=config, signature=None, depth=depth + 1),
+            standalone=standalone,
         )
         return loader.load(source, options)
 

@@ -95,7 +95,10 @@ class Model:
     @cached_property
     def in_float(self) -> ImportedGraph:
         """Simplified and named, with float weights in float layers. Shared, so copy it to edit."""
-        imported, evaluate = self.imported(simplified=False), self.runtime.evaluate
+        runtime, evaluate = self.runtime, self.runtime.evaluate
+        imported = runtime.import_graph(
+            self.source, **self._form, simplified=False, standalone=True
+        )
         apply_rules(imported.graph, [_dequantize_weights], evaluate)
         simplify(imported.graph, evaluate)
         name_tensors(imported.graph)

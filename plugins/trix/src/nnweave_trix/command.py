@@ -44,6 +44,7 @@ def compile_(model: ModelChoice, output: Path, tensors: Sequence[str]) -> None:
         outputs=tensors or None,
         signature=model.options.get("signature"),
         shapes=model.shapes(),
+        standalone=True,
     )
     with naming(model.path):
         program = compile_model(imported, device)

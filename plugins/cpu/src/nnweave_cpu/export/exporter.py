@@ -83,7 +83,7 @@ def export(
     runtime = runtime or Runtime()
     path = Path(model if isinstance(model, str | os.PathLike) else "model")
     name = library_name(name, path.stem)
-    parsed = runtime.open(model, signature=signature)
+    parsed = runtime.open(model, signature=signature, standalone=True)
     with naming(path.name):
         fixed = WithConstants(parsed, constants or {})
         imported = trace_fixed(fixed, runtime, shapes, outputs, float_io)

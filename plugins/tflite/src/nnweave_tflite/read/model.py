@@ -29,7 +29,7 @@ class FlatModel(IModel):
 
     def __init__(self, file: File, options: LoadOptions) -> None:
         self._file = file
-        self._limits = options.limits
+        self._limits, self._standalone = options.limits, options.standalone
         self._signatures = {entry["signature_key"]: entry for entry in file.model["signature_defs"]}
         self.signatures = tuple(self._signatures)
         signature = None if options.signature is None else self._signatures.get(options.signature)
@@ -50,7 +50,8 @@ class FlatModel(IModel):
     def build(self, b: Builder, inputs: Sequence[Value]) -> Mapping[str, Value]:
         self.check_footprint()
         tracer = Tracer(self._file, self._reader, self._limits, b)
-        others = sorted({*map(self._subgraph_of, (None, *self.signatures))} - {self._index})
+        keys = () if self._standalone else (None, *self.signatures)
+        others = sorted({*map(self._subgraph_of, keys)} - {self._index})
         variables = declare_variables(b, tracer, self._entry, map(self._file.subgraph, others))
         states = list(variables)
         arguments = [_enter(b, x, t) for x, t in zip(inputs, self._entry.inputs, strict=True)]

@@ -49,7 +49,7 @@ def load_package(source: ModelSource, options: LoadOptions) -> IModel:
         options.limits.check("package_bytes", total, "the package")
     is_one_model = len(paths) == 1 and not manifest.get("pkg-inputs")
     if not is_one_model and options.signature is None:  # ports are those of subgraph 0
-        options = replace(options, signature=FIRST_GRAPH)
+        options = replace(options, signature=FIRST_GRAPH, standalone=True)
     namespace = Namespace()
     members: list[IModel] = []
     for path in paths:
