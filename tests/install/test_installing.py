@@ -1,14 +1,13 @@
-"""Installing in clean environments. Wheels go by path, so no index is asked for our names."""
+"""Installing in clean environments, without asking an index for our names."""
 
 import json
-import shutil
+import sys
 import zipfile
-from pathlib import Path
 
 import pytest
 
 from tests.support.corpus import REPOSITORY
-from tests.support.environments import Environment, call, uv
+from tests.support.environments import Environment, call, logging_index, uv
 
 pytestmark = pytest.mark.xdist_group("wheels")
 
@@ -21,6 +20,10 @@ data = numpy.load(data)
 session = nnweave.load(model, **({"backends": backends} if backends else {}))
 print((session.run(data["image"])["digit"].argmax(axis=1) == data["label"]).mean())
 """
+SLOW = pytest.mark.slow
+OLDEST_PIP = "pip==23.0"
+INSTALLERS = ["uv", pytest.param(OLDEST_PIP, marks=SLOW), pytest.param("pip", marks=SLOW)]
+WITHOUT_LLVM = [REPOSITORY / folder for folder in ("core", "plugins/builtin", "plugins/tflite")]
 
 
 @pytest.fixture(scope="module")
@@ -56,12 +59,6 @@ def test_wheels_are_typed_and_name_no_folder(wheels):
                 assert any(member.endswith("/py.typed") for member in wheel.namelist())
 
 
-def test_everything_from_wheels(wheels, tmp_path):
-    environment = Environment(tmp_path)
-    environment.pip("install", *wheels.values())
-    assert_complete(environment)
-
-
 def test_the_core_alone_says_what_to_install(wheels, tmp_path):
     environment = Environment(tmp_path)
     environment.pip("install", wheels["nnweave_core"])
@@ -83,35 +80,78 @@ def test_without_llvm_and_with_each_backend_by_itself(wheels, tmp_path):
     classify(environment)
 
 
-@pytest.mark.parametrize("installer", ["uv", pytest.param("pip", marks=pytest.mark.slow)])
-def test_the_last_commit_from_a_git_url(installer, tmp_path):
+def install(installer, folder, *requirements):
+    """A new environment with these. Any index that the installer consults sees each name."""
+    if installer == OLDEST_PIP and sys.version_info >= (3, 12):
+        pytest.skip("pip 23.0 is older than this Python")
+    folder.mkdir(exist_ok=True)
+    environment = Environment(folder)
+    with logging_index() as (index, asked):
+        arguments = "install", "--extra-index-url", index, *requirements
+        if installer == "uv":
+            environment.pip(*arguments)
+        else:
+            environment.pip("install", installer)
+            environment.run("pip", *arguments, "--no-compile")
+    assert "numpy" in asked
+    assert not [name for name in asked if "nnweave" in name]
+    return environment
+
+
+@pytest.fixture
+def git_url():
     if not (REPOSITORY / ".git").exists():
         pytest.skip("this is not a git checkout")
-    environment, url = Environment(tmp_path, with_pip=installer == "pip"), REPOSITORY.as_uri()
-    if installer == "pip":
-        log = environment.run("pip", "install", "-vv", f"git+{url}").stdout
-    else:
-        log = environment.pip("install", "-v", f"git+{url}").stderr
-    assert "/simple/nnweave" not in log
+    return f"git+{REPOSITORY.as_uri()}"
+
+
+@pytest.mark.parametrize("installer", INSTALLERS)
+def test_the_last_commit_from_a_git_url(installer, git_url, tmp_path):
+    assert_complete(install(installer, tmp_path, git_url))
+
+
+@SLOW
+@pytest.mark.parametrize("installer", INSTALLERS)
+def test_a_pinned_commit_twice(installer, git_url, tmp_path):
+    """The second time, the root's wheel comes from the cache and pip's clone is gone."""
+    commit = call("git", "rev-parse", "HEAD", cwd=REPOSITORY).stdout.strip()
+    for folder in "first", "second":
+        assert_complete(install(installer, tmp_path / folder, f"{git_url}@{commit}"))
+
+
+@pytest.mark.parametrize("installer", INSTALLERS)
+def test_the_checkout(installer, tmp_path):
+    assert_complete(install(installer, tmp_path, REPOSITORY))
+
+
+@pytest.mark.parametrize("installer", INSTALLERS)
+def test_all_wheels(installer, wheels, tmp_path):
+    assert_complete(install(installer, tmp_path, *wheels.values()))
+
+
+@SLOW
+def test_a_wheelhouse_installs_offline(tmp_path):
+    environment = Environment(tmp_path)
+    environment.pip("install", "pip")
+    environment.run("pip", "wheel", "--wheel-dir=wheels", REPOSITORY)
+    environment.run("pip", "install", "--no-index", "--find-links=wheels", "nnweave")
     assert_complete(environment)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("version", ["3.11", "3.12", "3.13"])
-def test_each_python(version, wheels, tmp_path):
-    found = Path.home().glob(f".pyenv/versions/{version}.*/bin/python")
-    if not (python := next(found, None) or shutil.which(f"python{version}")):
-        pytest.skip(f"Python {version} is not installed")
-    environment = Environment(tmp_path, python)
-    environment.pip("install", *wheels.values())
-    assert_complete(environment)
+@SLOW
+@pytest.mark.parametrize("installer", INSTALLERS)
+@pytest.mark.parametrize("flags", [(), ("-e",)], ids=["copied", "editable"])
+def test_some_folders(installer, flags, tmp_path):
+    requirements = [word for folder in reversed(WITHOUT_LLVM) for word in (*flags, folder)]
+    classify(install(installer, tmp_path, *requirements))
 
 
-@pytest.mark.slow
+@SLOW
 def test_the_readmes_first_command_in_a_fresh_clone(tmp_path):
     call("git", "clone", REPOSITORY, "clone", cwd=tmp_path)
     readme = (REPOSITORY / "README.md").read_text("utf-8")
     command = next(
         line for line in readme.splitlines() if line.startswith("python3 dev.py nnweave")
     )
-    assert call(*command.split(), cwd=tmp_path / "clone").stdout.split("class ")[1].startswith("7")
+    done = call(sys.executable, *command.split()[1:], cwd=tmp_path / "clone")
+    assert done.stdout.split("class ")[1].startswith("7")

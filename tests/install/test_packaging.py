@@ -40,10 +40,14 @@ def imports(member):
     return {name for name in names if name.partition(".")[0] not in own}
 
 
+def requirements(member):
+    extras = project(member).get("optional-dependencies", {}).values()
+    return chain(project(member)["dependencies"], *extras)
+
+
 def declared(member):
     """Its requirements, with those of the members that it requires, whose APIs hold their types."""
-    extras = project(member).get("optional-dependencies", {}).values()
-    names = set(map(normalized, chain(project(member)["dependencies"], *extras)))
+    names = set(map(normalized, requirements(member)))
     required = [project(other) for other in MEMBERS if project(other)["name"] in names]
     return names | {normalized(each) for other in required for each in other["dependencies"]}
 
@@ -63,3 +67,16 @@ def test_imports_are_declared_and_public(member, providers):
         r for r in roots if not declared(member) & set(map(normalized, providers.get(r, [r])))
     ]
     assert not missing
+
+
+@pytest.mark.parametrize("member", MEMBERS, ids=lambda member: member.name)
+def test_requirements_are_bounded_and_ours_cannot_come_from_pypi(member):
+    root = project(REPOSITORY)
+    assert "+" in root["version"]  # PyPI refuses such a version
+    for field in "version", "requires-python", "classifiers":
+        assert project(member)[field] == root[field]
+    for requirement in requirements(member):
+        if requirement.startswith("nnweave"):
+            assert requirement.endswith(f"=={root['version']}")
+        else:
+            assert ">=" in requirement
