@@ -3,14 +3,22 @@ import pytest
 
 from nnweave.testing import Rig
 from nnweave_builtin.kernels import evaluate
-from nnweave_cpu.isa import host_target
+from nnweave_cpu import isa
 from nnweave_cpu.lowering.compiler import compile_graph
 from tests.support.kernel_cases import FLOAT, Case, M, N, chain, conv, repeated
 
 
-def columns_of_the_products(sample):
-    _, kernels = compile_graph(sample.graph.copy(), host_target(), evaluate)
-    return [s.kernel.space[-1] for symbol, s in kernels.items() if symbol.startswith("gemm")]
+@pytest.fixture(params=["avx512", "avx2", "neon", "portable"])
+def target(request, imitate):
+    imitate(list(isa.ISAS).index(request.param))
+    return isa.host_target()
+
+
+def columns_of_the_products(sample, target):
+    """A widened filter may have enough channels for Winograd."""
+    _, kernels = compile_graph(sample.graph.copy(), target, evaluate)
+    products = ("gemm", "winograd")
+    return [s.kernel.space[-1] for symbol, s in kernels.items() if symbol.startswith(products)]
 
 
 @pytest.mark.parametrize(
@@ -23,12 +31,12 @@ def columns_of_the_products(sample):
         ((1, N, M, 1), chain(repeated(1, 1, 7, 1), conv(2, (1, 40), stride=2))),
     ],
 )
-def test_a_long_filter_with_few_channels_fills_its_vectors(shape, build):
+def test_a_long_filter_with_few_channels_fills_its_vectors(shape, build, target):
     sample = Case("narrow", "", FLOAT, shape, build).sample(evaluate)
-    assert np.min(columns_of_the_products(sample)) >= host_target().isa.lanes
+    assert np.min(columns_of_the_products(sample, target)) >= target.isa.lanes
     assert Rig("cpu").check(sample) is None
 
 
-def test_a_filter_of_one_tap_has_nothing_to_share():
+def test_a_filter_of_one_tap_has_nothing_to_share(target):
     sample = Case("pointwise", "", FLOAT, (1, 1, 200, 9), conv(1)).sample(evaluate)
-    assert columns_of_the_products(sample) == [1]
+    assert columns_of_the_products(sample, target) == [1]
