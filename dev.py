@@ -2,27 +2,35 @@
 
 python3 dev.py nnweave run examples/digits/digits.tflite examples/digits/7.png
 python3 dev.py pytest -n auto
+
+On Windows, write `py` for `python3`.
 """
 
 import os
 import shutil
+import signal
 import subprocess
 import sys
+import sysconfig
 import venv
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent
 ENVIRONMENT = ROOT / ".venv"
-PROGRAMS = ENVIRONMENT / ("Scripts" if os.name == "nt" else "bin")
+WINDOWS = os.name == "nt"
+PROGRAMS = ENVIRONMENT / ("Scripts" if WINDOWS else "bin")
+PYTHON, UV = (PROGRAMS / (f"{name}.exe" if WINDOWS else name) for name in ("python", "uv"))
+# Some peers have no wheels for free-threaded builds, which a requirement's marker cannot say.
+GROUP = "tools" if sysconfig.get_config_var("Py_GIL_DISABLED") else "dev"
 
 
 def set_up(with_tools: bool) -> None:
-    if not shutil.which("uv", path=PROGRAMS):
+    if not UV.exists():
         print(f"Setting up {ENVIRONMENT}", file=sys.stderr)
-        venv.create(ENVIRONMENT, with_pip=True, symlinks=os.name != "nt")
-        subprocess.run([PROGRAMS / "python", "-m", "pip", "install", "-q", "uv"], check=True)
-    install = [PROGRAMS / "uv", "pip", "install", "-q", "--python", ENVIRONMENT, "-e", "."]
-    subprocess.run([*install, *["--group", "dev"] * with_tools], cwd=ROOT, check=True)
+        venv.create(ENVIRONMENT, with_pip=True, symlinks=not WINDOWS)
+        subprocess.run([PYTHON, "-m", "pip", "install", "-q", "uv"], check=True)
+    install = [UV, "pip", "install", "-q", "--python", ENVIRONMENT, "-e", "."]
+    subprocess.run([*install, *["--group", GROUP] * with_tools], cwd=ROOT, check=True)
 
 
 def main(command: list[str]) -> int | str:
@@ -38,6 +46,7 @@ def main(command: list[str]) -> int | str:
     os.environ["PATH"] = f"{PROGRAMS}{os.pathsep}{os.environ['PATH']}"
     if not (program := shutil.which(command[0])):
         return f"{command[0]}: no such command"
+    signal.signal(signal.SIGINT, lambda *_: None)  # the command gets Ctrl-C too, and decides
     return subprocess.call([program, *command[1:]])
 
 
