@@ -1,5 +1,6 @@
 """Every corpus model gives the answers of the runtime that its format belongs to."""
 
+import platform
 from functools import cache
 from typing import NamedTuple
 
@@ -13,9 +14,31 @@ from tests.support.corpus import corpus_file, manifest, model_names, sample_inpu
 BACKENDS = {"default": {}, "builtin": {"backends": ["builtin"]}}
 TURNS = range(2)  # the second run shows that state carries over and that memory is reused well
 
-# Relative L2 errors. Float sums differ only in their order. Integer kernels each round within a
-# step of the others, and dynamic quantization turns such a step into another scale for a tensor.
-FLOAT, QUANTIZED, DYNAMIC = 1e-3, 0.05, 0.15
+# Tolerances are relative L2 errors. What we reach is the worst of cpu and builtin on x86-64, with
+# our kernels and the peers' on AVX2 and on AVX-512 VNNI.
+FLOAT = 3e-5
+"""Sums differ only in their order. The worst float model reaches 6e-6, so this is five times it."""
+REACHED = {
+    "ad_autoencoder_int8.tflite": 0,
+    "dtln_lstm_int8.tflite": 0.0033,
+    "hello_world_int8.tflite": 0,
+    "ic_resnet8_int8.tflite": 0,
+    "kws_dscnn_dynrange.tflite": 4.2e-5,
+    "kws_dscnn_int8.tflite": 0,
+    "micro_speech_int8.tflite": 0,
+    "mobilenetv2_int8.tflite": 0.021,
+    "mobilenetv2_uint8.tflite": 0,
+    "ssd_mobilenetv1_uint8.tflite": 0,
+    "vww_mobilenetv1_int8.tflite": 0,
+}
+MARGIN = 1.5
+"""Small, because these figures are the same with each instruction set."""
+UNMEASURED = 0.05
+"""For quantized models on other processors, where the peers' kernels round in other ways."""
+DYNAMIC = 0.15
+"""One activation that rounds the other way changes later scales, and a long sentence's result by
+up to 0.13, also between ONNX Runtime's own optimization levels. Short ones get a strict test."""
+IS_X86 = platform.machine() in ("x86_64", "AMD64")
 
 
 def home_runtime(name):
@@ -24,6 +47,7 @@ def home_runtime(name):
 
 CHECKED = [name for name in model_names() if home_runtime(name) in manifest()[name]["runs_in"]]
 ALL_INTEGER = [name for name in model_names() if manifest()[name]["precision"] in ("int8", "uint8")]
+DYNAMIC_INT8 = [name for name in CHECKED if manifest()[name]["precision"] == "dynamic int8"]
 
 
 def together(names):
@@ -51,10 +75,13 @@ def our_answers(name, backends):
     return Ours(outputs, zeros, session.explain().operators)
 
 
+def start_peer(name):
+    return peers.STARTERS[home_runtime(name)](corpus_file(name))
+
+
 @cache
-def peer_answers(name, **options):
-    pytest.importorskip(peers.MODULES[home_runtime(name)])
-    return answers(peers.STARTERS[home_runtime(name)](corpus_file(name), **options), name)
+def peer_answers(name):
+    return answers(start_peer(name), name)
 
 
 def distance(got, want, zero):
@@ -63,16 +90,14 @@ def distance(got, want, zero):
     return np.linalg.norm(got - want) / max(np.linalg.norm(want), floor)
 
 
-def tolerances(name, zeros):
-    entry = manifest()[name]
-    base = {"dynamic int8": DYNAMIC}.get(
-        entry["precision"], QUANTIZED if "int8" in entry["precision"] else FLOAT
-    )
-    if home_runtime(name) == "onert" or entry.get("needs_delegate"):
-        return [base] * len(zeros)
-    # A model that amplifies rounding shows it between the peer's own two sets of kernels.
-    spreads = map(distance, peer_answers(name, optimized=False), peer_answers(name), zeros)
-    return [np.clip(3 * spread, base, 0.5) for spread in spreads]
+def tolerance(name, dtype):
+    if name in DYNAMIC_INT8:
+        return DYNAMIC
+    if "int8" not in manifest()[name]["precision"]:
+        return FLOAT
+    if not (IS_X86 and name in REACHED):
+        return UNMEASURED
+    return max(MARGIN * REACHED[name], FLOAT if dtype.kind == "f" else 0)
 
 
 def assert_finds(found, wanted):
@@ -93,9 +118,23 @@ def test_agrees_with_the_home_runtime(name, backends):
         assert want[2].max() > 0.55
         assert_finds(got, want)
         assert_finds(want, got)
-        return
-    errors = list(map(distance, got, want, zeros))
-    assert all(np.less_equal(errors, tolerances(name, zeros))), errors
+        if not (IS_X86 and name in REACHED):
+            return
+    for ours, theirs, zero in zip(got, want, zeros, strict=True):
+        assert distance(ours, theirs, zero) <= tolerance(name, ours.dtype)
+
+
+@pytest.mark.parametrize("backends", BACKENDS)
+@pytest.mark.parametrize("name", together(DYNAMIC_INT8))
+def test_most_short_sentences_round_as_in_the_home_runtime(name, backends):
+    """With few activations, it is rare for one to lie where float rounding decides its integer."""
+    shapes = [(1, 4)] * len(manifest()[name]["inputs"])
+    runs = start_peer(name), peers.start_nnweave(corpus_file(name), **BACKENDS[backends])
+    errors = []
+    for turn in range(15):
+        (want,), (got,) = (run(sample_inputs(name, turn, shapes)) for run in runs)
+        errors.append(distance(got, want, 0))
+    assert np.median(errors) <= FLOAT, errors
 
 
 @pytest.mark.parametrize("name", together(ALL_INTEGER))

@@ -16,13 +16,10 @@ def start_nnweave(path, shapes=None, threads=1, **options):
     return lambda arrays: session.run(*arrays).values()
 
 
-def start_litert(path, shapes=None, threads=1, optimized=True):
-    from ai_edge_litert.interpreter import Interpreter, OpResolverType
+def start_litert(path, shapes=None, threads=1):
+    from ai_edge_litert.interpreter import Interpreter
 
-    kernels = "AUTO" if optimized else "BUILTIN_WITHOUT_DEFAULT_DELEGATES"
-    interpreter = Interpreter(
-        str(path), num_threads=threads, experimental_op_resolver_type=OpResolverType[kernels]
-    )
+    interpreter = Interpreter(str(path), num_threads=threads)
     sources = [detail["index"] for detail in interpreter.get_input_details()]
     results = [detail["index"] for detail in interpreter.get_output_details()]
     for index, shape in zip(sources, shapes or (), strict=False):
@@ -38,14 +35,12 @@ def start_litert(path, shapes=None, threads=1, optimized=True):
     return run
 
 
-def start_onnxruntime(path, shapes=None, threads=1, optimized=True):
+def start_onnxruntime(path, shapes=None, threads=1):
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
     options.log_severity_level = 3
-    if not optimized:
-        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     session = onnxruntime.InferenceSession(str(path), options, providers=["CPUExecutionProvider"])
     names = [source.name for source in session.get_inputs()]
     return lambda arrays: session.run(None, dict(zip(names, arrays, strict=False)))
