@@ -138,7 +138,8 @@ def test_constants_do_not_pile_up_over_rebuilds():
         b.known(b.from_dims(x.shape), "the shape")  # so each shape is built anew
         return conv(b, x)
 
-    session = load(function, allocators={"acl_sim": (own := CheckingAllocator())})
+    own = CheckingAllocator()
+    session = load(function, shape=("batch", *X.shape[1:]), allocators={"acl_sim": own})
     counts = []
     for first in 1, 1 + 2 * MAX_VARIANTS:
         for batch in range(first, first + 2 * MAX_VARIANTS):

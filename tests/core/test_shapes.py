@@ -72,9 +72,9 @@ def test_a_stream_in_which_a_free_size_broadcasts_is_built_once_more():
 def test_the_operator_that_fixes_a_size_is_named():
     model = Model(lambda b, x: named(b, 7, "flatten", ops.Reshape((1, 6)), x), x=(1, 2, 3))
     session = load(model)
-    with pytest.raises(InputError, match=r'node 7 \(RESHAPE "flatten"\)'):
-        session.run(ones(2, 2, 3))
-    assert session.run(ones(1, 3, 2))["y0"].shape == (1, 6)
+    for shape in [(1, 4, 3), (1, 3, 2)]:
+        with pytest.raises(InputError, match=r'node 7 \(RESHAPE "flatten"\)'):
+            session.run(ones(*shape))
 
 
 def test_a_guard_inside_a_branch_specialises_the_model():

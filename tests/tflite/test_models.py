@@ -97,9 +97,10 @@ def test_any_batch_and_size_just_run(fields):
         assert_close(run(x), oracle(x))
 
 
-def test_the_operator_that_fixes_a_size_is_named():
-    with pytest.raises(nnweave.Error, match=r"node 2 \(RESHAPE"):
-        ours(_convnet([1, 3]))(floats(2, 8, 8, 2))
+def test_a_batch_that_a_reshape_fixes_runs_sample_by_sample():
+    model, x = _convnet([1, 3]), floats(2, 8, 8, 2)
+    oracle = litert(model)
+    assert_close(ours(model)(x), [np.concatenate([oracle(image[None])[0] for image in x])])
 
 
 def test_shapes_computed_by_the_graph_follow_the_input():

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 
 from nnweave.errors import ConfigError, Error, InputError, ModelError
 from nnweave.hints import unknown
@@ -71,8 +72,33 @@ def trace(
 ) -> ImportedGraph:
     """A pinned input stays an input of the graph, but the model gets a constant in its place.
 
-    With `stretch`, a size that depends on data may be 1 and broadcast.
+    With `stretch`, a size that depends on data may be 1 and broadcast. A size that the file fixes
+    may differ where the graph carries it through. A batch that it does not carry becomes a loop
+    over the samples, and any other such size is an `InputError`.
     """
+    convert = partial(_convert, model, evaluate, limits, outputs, float_io, stretch)
+    pairs = zip(model.inputs, shapes, strict=True)
+    sizes = (pair for spec, shape in pairs for pair in zip(spec.shape, shape, strict=False))
+    if all(isinstance(declared, str) or declared == given for declared, given in sizes):
+        graph, names = convert(shapes, pinned or {})
+    else:
+        from nnweave.resizing import trace_resized
+
+        graph, names = trace_resized(convert, model.inputs, shapes, pinned or {}, evaluate)
+        limits.check_graph(graph)
+    return ImportedGraph(graph, tuple(spec.name for spec in model.inputs), names)
+
+
+def _convert(
+    model: IModel,
+    evaluate: Evaluator,
+    limits: Limits,
+    outputs: Sequence[str] | None,
+    float_io: bool,
+    stretch: bool,
+    shapes: Sequence[Shape],
+    pinned: Mapping[int, Array],
+) -> tuple[Graph, tuple[str, ...]]:
     from nnweave import ops
 
     b = _TracingBuilder(evaluate, limits)
@@ -82,7 +108,7 @@ def trace(
         quant = None if float_io else spec.quantization
         converts = quant != spec.quantization
         value = b.input(TensorType(float32 if converts else spec.dtype, shape, quant), spec.name)
-        if pinned and position in pinned:
+        if position in pinned:
             value = b.constant(pinned[position], quant=quant)
         if converts and spec.quantization:
             value = b.add(ops.Quantize(spec.dtype, spec.quantization), value)
@@ -99,7 +125,7 @@ def trace(
     values = [b.add(ops.Dequantize(), v) if float_io and v.quant else v for v in results.values()]
     graph = b.finish(values)
     limits.check_graph(graph)
-    return ImportedGraph(graph, tuple(spec.name for spec in model.inputs), tuple(results))
+    return graph, tuple(results)
 
 
 def declared_shapes(

@@ -34,6 +34,7 @@ class NeedsSpecialization(Exception):
     def __init__(self, inputs: frozenset[int] = frozenset(), sizes: bool = False) -> None:
         super().__init__(inputs, sizes)
         self.inputs, self.sizes = inputs, sizes
+        self.origin: Origin | None = None
 
 
 class Builder:
@@ -72,6 +73,9 @@ class Builder:
             if not origins:
                 raise
             raise type(error)(f"{origins[0]}: {error}") from error
+        except NeedsSpecialization as need:
+            need.origin = need.origin or next(iter(origins), None)
+            raise
         finally:
             self.origins = outer
 

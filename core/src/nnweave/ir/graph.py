@@ -92,6 +92,11 @@ class Node:
         return output
 
     @property
+    def origin(self) -> Origin | None:
+        """The operator of the file to name in a message."""
+        return self.origins[0] if self.origins else None
+
+    @property
     def subgraphs(self) -> list[Graph]:
         return [graph for graph in vars(self.op).values() if isinstance(graph, Graph)]
 
@@ -119,7 +124,7 @@ class Node:
             value.users.pop(self, None)
 
     def __repr__(self) -> str:
-        return str(self.origins[0]) if self.origins else self.op.kind
+        return str(self.origin or self.op.kind)
 
 
 @dataclass(frozen=True, eq=False)

@@ -6,7 +6,7 @@ from contextlib import nullcontext
 from typing import NamedTuple, TypeAlias
 
 from nnweave.concurrency import BoundedCache
-from nnweave.errors import ModelError
+from nnweave.errors import InputError, ModelError
 from nnweave.execution.plan import check_guards
 from nnweave.execution.program import Program
 from nnweave.ir import Array, Bindings, Guard, Origin, State
@@ -85,7 +85,7 @@ class Outcomes:
             return self._known.put(key, outcome)
         try:
             outcome = self._known.put(key, self._build(request, sizes))
-        except ModelError:
+        except (InputError, ModelError):
             if not is_fixed(request.pattern):
                 self._known.put(key, Needs())  # later calls go straight to fixed sizes
             raise

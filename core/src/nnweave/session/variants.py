@@ -71,7 +71,7 @@ class Variants:
                 variant = self.as_declared or self._variant(self._declared, None, {})
             except LimitError:
                 raise
-            except ModelError:
+            except (InputError, ModelError):
                 # The fault may lie in building with symbols, rather than in the model.
                 if is_fixed(self._declared) or not self._sample():
                     raise
@@ -130,7 +130,7 @@ class Variants:
                 entry = self._entry(variant, values)
             except LimitError:
                 raise
-            except (GuardFailure, ModelError):
+            except (GuardFailure, InputError, ModelError):
                 continue
             is_empty = any(0 in shape for shape in shapes)
             if pattern is not self._declared and not is_empty:
@@ -143,7 +143,7 @@ class Variants:
             variant = self._variant(shapes, arrays, {}, stretch)
         except (UnsupportedError, LimitError):
             raise
-        except ModelError as error:
+        except (InputError, ModelError) as error:
             found = ", ".join(str(list(shape)) for shape in shapes)
             expected = ", ".join(map(str, self.model.inputs))
             raise InputError(
