@@ -13,16 +13,16 @@ kernels = KernelTable()
 
 
 def random_generator(op: Operator) -> np.random.Generator | None:
-    """A generator at the start of a `Random` operator's series; `None` for other operators."""
-    if not isinstance(op, ops.Random):
+    """A generator at the start of a seeded `Random`'s series; `None` for other operators."""
+    if not isinstance(op, ops.Random) or op.seed is None:
         return None
-    return np.random.default_rng(None if op.seed is None else op.seed % 2**64)
+    return np.random.default_rng(op.seed % 2**64)
 
 
 @kernels.of(ops.Random)
 def random(op: ops.Random, call: Call) -> Array:
-    generator = call.generator or random_generator(op)
-    assert generator
+    # Without a seed, each call takes one from the system: forked children would share a kept one.
+    generator = call.generator or random_generator(op) or np.random.default_rng()
     draw = generator.random if op.distribution == "uniform" else generator.standard_normal
     return draw(static(op.shape), np.float32)
 
