@@ -108,6 +108,16 @@ def test_group_query_attention_over_a_padded_prompt():
     agree(*fused("GroupQueryAttention", *operands, num_heads=4, kv_num_heads=2, outputs=3))
 
 
+@pytest.mark.parametrize("interleaved", [0, 1])
+@pytest.mark.parametrize("width", [4, 8])
+def test_rotary_embedding_uses_the_first_columns_of_wider_tables(width, interleaved):
+    """ONNX Runtime accepts such tables but misreads their rows, so it gets them cut to size."""
+    options = {"num_heads": 1, "rotary_embedding_dim": width, "interleaved": interleaved}
+    model = partial(fused, "RotaryEmbedding", X, IDS.astype(np.int64) + 3, **options)
+    cut = [Const(table.array[:, : width // 2]) for table in TABLES]
+    assert_same(ours(*model(*TABLES)), peer(*model(*cut)))
+
+
 def packed_weights(bits, depth, block, zeros):
     rng, count = np.random.default_rng(4), -(-depth // block)
     packed = rng.integers(0, 256, (6, count, block * bits // 8), np.uint8)

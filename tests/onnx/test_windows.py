@@ -111,6 +111,26 @@ def test_pools_follow_the_standard(pool, seed):
 
 
 @pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("pool", POOLS)
+def test_a_window_may_be_larger_than_the_image_by_less_than_a_stride(pool, seed):
+    rng, (kind, extra, _) = np.random.default_rng(seed), POOLS[pool]
+    sizes, strides = rng.integers(1, 4, 2), rng.integers(2, 4, 2)
+    window = {"kernel_shape": (sizes + rng.integers(0, strides)).tolist()}
+    window |= {"strides": strides.tolist(), "auto_pad": ("NOTSET", "VALID")[seed % 2]}
+    agree(*single(kind, noise(rng, 1, 2, *sizes) - 3, symbolic=seed % 3 == 0, **window, **extra))
+
+
+@pytest.mark.parametrize("mode", ["SAME_UPPER", "SAME_LOWER"])
+@pytest.mark.parametrize("size", range(5, 9))
+def test_same_padding_never_crops(size, mode):
+    """As in TensorFlow, where the mode comes from. ONNX Runtime crops, or refuses the node."""
+    x = noise(np.random.default_rng(size), 1, 1, size)
+    options = {"kernel_shape": [1], "strides": [4], "auto_pad": mode}
+    for kind, *w in (["MaxPool"], ["AveragePool"], ["Conv", np.ones((1, 1, 1), "f")]):
+        assert_same(ours(*single(kind, x, *w, **options)), [x[..., ::4]])
+
+
+@pytest.mark.parametrize("seed", range(12))
 def test_max_pool_indices_take_the_first_of_equals(seed):
     rng, sizes, taps, attributes = geometry(seed)
     x = rng.integers(-3, 1, (2, 2, *sizes)).astype(np.float32)

@@ -17,9 +17,9 @@ from nnweave_onnx.declarations import declared_spec
 from nnweave_onnx.decoding import Decoder
 from nnweave_onnx.elements import Tensor, constant, held_as
 from nnweave_onnx.file import FALLBACK_OPTION, OnnxFile
-from nnweave_onnx.operators import BOXED_INPUTS, OPERATORS, TAKE_ANY_ELEMENT
+from nnweave_onnx.operators import BOXED_INPUTS, OPERATORS, TAKE_ANY_ELEMENT, legacy
 from nnweave_onnx.ordering import in_dependency_order
-from nnweave_onnx.schema import Proto, opsets_of
+from nnweave_onnx.schema import Proto, opsets_of, standard_domain
 
 
 @dataclass(frozen=True)
@@ -121,9 +121,12 @@ class Scope:
         inputs = [tensor.value if tensor else None for tensor in c.inputs]
         while inputs and inputs[-1] is None:
             inputs.pop()
+        is_legacy = c.opset < legacy.FIRST_MODERN_OPSET and not standard_domain(c.node.domain)
+        if is_legacy:
+            legacy.refuse_unsupported(c)
         _check_arity(converter, tuple(value is not None for value in inputs))
         try:
-            return converter(c, *inputs)
+            return legacy.convert(c, converter, *inputs) if is_legacy else converter(c, *inputs)
         except (IndexError, OverflowError, ZeroDivisionError) as error:
             raise ModelError(f"its attributes do not fit its inputs {inputs}: {error}") from error
 
@@ -154,9 +157,14 @@ def _decline_uncompiled_types(c: Call) -> None:
         if tensor is None:
             continue
         if tensor.boxed is not None and position not in BOXED_INPUTS.get(c.name, ()):
-            raise Declined(f"{c.name} of a sequence, map or optional is not compiled")
+            raise Declined(f"{c.name} of {_kind_of_box(tensor)} is not compiled")
         if c.name not in TAKE_ANY_ELEMENT and tensor.value.dtype.kind in "Oc":
             raise Declined(f"{c.name} of strings or complex numbers is not compiled")
+
+
+def _kind_of_box(tensor: Tensor) -> str:
+    is_tensor = tensor.boxed is not None and tensor.boxed.HasField("tensor_type")
+    return "a tensor of unknown rank" if is_tensor else "a sequence, map or optional"
 
 
 def _like_input(value: Value, c: Call) -> Tensor:

@@ -56,6 +56,7 @@ BOXED_INPUTS: dict[str, Container[int]] = {
     **dict.fromkeys(("ConcatFromSequence", "SequenceAt", "SequenceInsert", "SequenceLength"), (0,)),
     "Identity": (0,),
     "Loop": range(2, sys.maxsize),
+    "SequenceMap": range(sys.maxsize),
 }
 """The positions at which operators take sequences, maps and optionals."""
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from nnweave import compose, ops
 from nnweave.errors import ModelError
-from nnweave.ir import Dim, Value, require_equal
+from nnweave.ir import Dim, Value, require, require_equal
 from nnweave.ir.dims import maximum
 from nnweave_onnx.call import Call, Converter, Declined, Results, require_rank, require_rank_within
 from nnweave_onnx.operators.integer_products import matmul_integer_to_float
@@ -65,8 +65,12 @@ def _attend(
     penalty = c.real("mask_filter_value", -1e4)
     if mask is not None:
         scores = c.add(scores, c.mul(c.cast(_padding(c, mask, scores), scores.dtype), penalty))
-    if c.flag("unidirectional") and query.shape[2] != 1:
+    length, total = scores.shape[2:]
+    if c.flag("unidirectional") and length != 1:
         now = c.add(c.positions(scores.shape, 2), c.b.from_dims(past_length))
+        if total != past_length + length:  # ONNX Runtime hides no key from the last query
+            is_earlier = c.less(c.positions(scores.shape, 2), c.b.from_dims(length - 1))
+            now = c.where(is_earlier, now, c.b.from_dims(total))
         scores = c.where(c.less(now, c.positions(scores.shape, 3)), _LOWEST, scores)
     return _merged(c, matmul(c, c.apply(ops.Softmax(3), scores), value))
 
@@ -160,7 +164,10 @@ def _rotated(
 
 def rotary_embedding(c: Call, x: Value, positions: Value, cos: Value, sin: Value) -> Value:
     _only_default(c, is_packed_batching=0)
-    c.ignore("scale", "rotary_embedding_dim")  # the tables hold both
+    c.ignore("scale")  # the tables hold it
+    if width := c.integer("rotary_embedding_dim", 0):  # the tables may be as wide as a whole head
+        cos, sin = (compose.narrow(c.b, table, -1, 0, width // 2) for table in (cos, sin))
+        require(c.integer("num_heads", 0) or x.rank == 4, "rotary_embedding_dim needs num_heads")
     heads = _heads(c, x, c.integer("num_heads", 0) or x.shape[-1] // (2 * cos.shape[-1]))
     if positions.rank < 2:  # the first position
         positions = c.add(c.reshape(positions, 1, 1), c.positions(heads.shape[2:3], 0))
@@ -188,7 +195,7 @@ def group_query_attention(
     """
     _only_default(c, qk_output=0, causal=1, sliding_window_cache=0, kv_cache_bit_width=0)
     _only_default(c, k_quant_type="NONE", v_quant_type="NONE")
-    c.ignore("qk_norm_epsilon")  # it concerns inputs that are refused
+    c.ignore("qk_norm_epsilon", "q_norm_epsilon", "k_norm_epsilon")  # for inputs that are refused
     if c.integer("smooth_softmax", 0) == 1:
         raise Declined("smooth_softmax is not supported")
     count, shared = c.integer("num_heads"), c.integer("kv_num_heads")
@@ -207,9 +214,8 @@ def group_query_attention(
     if c.flag("do_rotary"):
         if cos is None or sin is None:
             raise ModelError("do_rotary needs cos_cache and sin_cache")
-        query, key = (
-            _rotated(c, x, positions or rows, cos, sin, interleaved) for x in (query, key)
-        )
+        turns = rows if positions is None else _given_positions(c, positions, length, total)
+        query, key = (_rotated(c, x, turns, cos, sin, interleaved) for x in (query, key))
     rows = c.reshape(rows, batch, 1, length, 1)
     size = c.dim(total, "total_sequence_length")
     key = _cached(c, past_key, key, rows, size)
@@ -219,9 +225,21 @@ def group_query_attention(
     if cap := c.real("softcap", 0.0):
         scores = c.mul(c.apply(ops.Tanh(), c.div(scores, cap)), cap)
     newest = c.apply(ops.Minimum(), rows, c.reshape(ends, -1, 1, 1, 1))  # padding is never seen
-    scores = _causal(c, c.add_optional(scores, score_bias), newest)
+    if score_bias is not None:  # it need not cover the room that the cache has to spare
+        require_rank(score_bias, 4, "attention_bias")
+        spare = key.shape[2] - score_bias.shape[3]
+        scores = c.add(scores, compose.pad(c.b, score_bias, [(0, 0)] * 3 + [(0, spare)]))
+    scores = _causal(c, scores, newest)
     weights = c.reshape(c.apply(ops.Softmax(3), scores), *grouped.shape[:3], key.shape[2])
     return _merged(c, c.reshape(matmul(c, weights, value), *query.shape)), key, value
+
+
+def _given_positions(c: Call, positions: Value, length: Dim, total: Value) -> Value:
+    """On a first prompt, which has no past, every row counts on from the very first position."""
+    first = compose.narrow(c.b, c.reshape(positions, 1, -1), 1, 0, 1)
+    counted = c.add(first, c.positions((length,), 0))
+    is_first = c.apply(ops.Equal(), c.cast(c.reshape(total), np.int64), c.b.from_dims(length))
+    return c.where(is_first, counted, positions)
 
 
 def _causal(c: Call, scores: Value, newest: Value) -> Value:

@@ -1,7 +1,7 @@
 """DFT and STFT. A signal's last axis holds its real part and perhaps its imaginary part."""
 
 from nnweave import compose, ops
-from nnweave.ir import Dim, Value, require
+from nnweave.ir import Dim, Value, require, require_equal
 from nnweave_onnx.call import Call, Converter, require_rank
 
 
@@ -50,6 +50,8 @@ def stft(
     require(hop > 0, f"frame_step must be positive, but is {hop}")
     if window is not None:
         size = window.type.size
+        if length is not None:
+            require_equal(c.dim(length, "frame_length"), size, "with this window, frame_length")
     else:
         size = x.shape[1] if length is None else c.dim(length, "frame_length")
     grid = ((x.shape[1] - size) // hop + 1, size)

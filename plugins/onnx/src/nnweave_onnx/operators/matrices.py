@@ -7,7 +7,7 @@ from nnweave import compose, ops
 from nnweave.ir import Value, require, require_equal
 from nnweave.ir.dims import product
 from nnweave_onnx.call import Call, Converter, require_rank
-from nnweave_onnx.operators.activations import named_activation
+from nnweave_onnx.operators.activations import find_activation
 from nnweave_onnx.operators.elementwise import as_float
 
 
@@ -48,9 +48,10 @@ def gemm(c: Call, a: Value, b: Value, bias: Value | None = None) -> Value:
 
 
 def fused_gemm(c: Call, a: Value, b: Value, bias: Value | None = None) -> Value:
-    given = (c.real(f"activation_{name}", None) for name in ("alpha", "beta", "gamma"))
-    activation = named_activation(c.text("activation"), [x for x in given if x is not None])
-    return activation(c.b, gemm(c, a, b, bias))
+    function, defaults = find_activation(c.text("activation"))
+    parameters = {name: c.real(f"activation_{name}", usual) for name, usual in defaults.items()}
+    c.ignore("activation_alpha", "activation_beta", "activation_gamma")  # those it has no use for
+    return function(c.b, gemm(c, a, b, bias), **parameters)
 
 
 def fused_matmul(c: Call, a: Value, b: Value) -> Value:

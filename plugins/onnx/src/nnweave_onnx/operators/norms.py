@@ -7,7 +7,7 @@ from nnweave.errors import ModelError
 from nnweave.ir import Dim, Value, require
 from nnweave.ir.dims import product
 from nnweave_onnx.call import Call, Converter, Results, require_rank, require_rank_within
-from nnweave_onnx.elements import Tensor
+from nnweave_onnx.elements import Tensor, held_as
 from nnweave_onnx.operators.quantization import dequantize
 from nnweave_onnx.operators.reductions import Axes, average, norm
 
@@ -77,7 +77,7 @@ def normalized(
     c: Call, x: Value, gain: Value, bias: Value | None, epsilon: float, centre: bool = True
 ) -> list[Value | Tensor | None]:
     """Layer or RMS normalisation, with the mean and inverse deviation if the node names more."""
-    c.ignore("stash_type")  # never less than float32 here
+    stash = c.element_attribute("stash_type", "float32")  # never computed in less than float32
     axes = tuple(range(c.axis(x, -1), x.rank))
     epsilon = c.real("epsilon", epsilon)
     unit = c.cast(compose.normalize(c.b, x, axes, epsilon, centre), gain.dtype)
@@ -86,7 +86,7 @@ def normalized(
         return [y, None, None]
     mean, variance = _moments(c, x, axes, centre)
     statistics = mean, c.apply(ops.Rsqrt(), c.add(variance, epsilon))
-    return [y, *(Tensor(c.cast(value, np.float32), "float32") for value in statistics)]
+    return [y, *(Tensor(c.cast(value, held_as(stash)), stash) for value in statistics)]
 
 
 def rms_norm(c: Call, x: Value, gain: Value) -> Results:

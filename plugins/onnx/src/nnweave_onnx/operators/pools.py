@@ -19,20 +19,23 @@ MAX_INDEXED_TAPS = 1024
 
 
 def _geometry(c: Call, image: Value) -> tuple[Sequence[int], compose.Window, compose.Window]:
-    """The taps, the window with the padding that `ceil_mode` adds, and the window without."""
+    """The taps, the window with the padding that its last position needs, and the one declared."""
     require_rank_within(image, "the image", least=3)
     require(c.integers("kernel_shape"), "kernel_shape must not be empty")
     taps = per_axis(c, "kernel_shape", image.rank - 2, default=1)
     window = read_window(c, image, taps)
-    if not c.flag("ceil_mode") or auto_pad(c) != "NOTSET":
-        return taps, window, window
-    # Rounding up is a stride's worth of padding more, but no window may start in the padding.
-    pads = [
-        (before, minimum(after + stride - 1, span(count, dilation) - 1))
-        for count, stride, dilation, (before, after) in zip(
-            taps, window.strides, window.dilations, window.pads, strict=True
-        )
-    ]
+    rounds_up = c.flag("ceil_mode") and not auto_pad(c).startswith("SAME")
+    pads = []
+    for axis, (before, after) in enumerate(window.pads):
+        reach, stride = span(taps[axis], window.dilations[axis]), window.strides[axis]
+        overhang = reach - (before + image.shape[1 + axis] + after)
+        if rounds_up:  # a stride's worth of padding more, but no window may start in the padding
+            after = minimum(after + stride - 1, reach - 1)
+        elif isinstance(overhang, int) and 0 < overhang < stride:
+            # ONNX's shape inference rounds toward zero, which leaves one window. A dynamic
+            # dimension this small fails the pool's guard, and comes back here as a number.
+            after += overhang
+        pads.append((before, after))
     return taps, replace(window, pads=pads), window
 
 

@@ -129,7 +129,8 @@ def pool(function: Callable[[Call, Value], Value]) -> Converter:
 
 
 def _softmax(c: Call, x: Value) -> Value:
-    return reductions.over_lines(c, x, reductions.softmax, flattened=c.integer("opset") < 13)
+    flattened = c.integer("opset") < 13
+    return reductions.over_lines(c, x, reductions.softmax, c.axis(x, -1), flattened)
 
 
 OPERATORS: dict[str, Converter] = {

@@ -100,15 +100,15 @@ def along_axis(function: Callable[[Call, Value, int], Value]) -> Converter:
     """Before opset 13, these work on all axes from `axis` on, as if they were one."""
 
     def converter(c: Call, x: Value) -> Value:
-        return over_lines(c, x, function, flattened=c.opset < 13)
+        flattened = c.opset < 13
+        return over_lines(c, x, function, c.axis(x, 1 if flattened else -1), flattened)
 
     return converter
 
 
 def over_lines(
-    c: Call, x: Value, function: Callable[[Call, Value, int], Value], flattened: bool
+    c: Call, x: Value, function: Callable[[Call, Value, int], Value], axis: int, flattened: bool
 ) -> Value:
-    axis = c.axis(x, 1 if flattened else -1)
     if not flattened or axis == x.rank - 1:
         return function(c, x, axis)
     lines = c.reshape(x, *x.shape[:axis], product(x.shape[axis:]))
