@@ -17,9 +17,9 @@ from nnweave_onnx.decoding import EXTERNAL, Decoder
 from nnweave_onnx.elements import Element, Tensor, box, element_of, held_as, stored_as
 from nnweave_onnx.fallback import lists
 from nnweave_onnx.fallback.inference import has_rank, output_types
+from nnweave_onnx.fallback.trust import require_trusted
 from nnweave_onnx.fallback.worker import Program
 from nnweave_onnx.onnx_types import type_proto
-from nnweave_onnx.ordering import names_read
 from nnweave_onnx.schema import Proto
 from nnweave_onnx.standard import find_schema, resolved_node
 
@@ -58,11 +58,11 @@ def through_reference(c: Call, reason: Declined) -> list[Tensor | None]:
     schema = find_schema(c.node, c.scope.opsets)
     if schema is None:
         raise UnsupportedError(str(reason)) from reason
+    require_trusted(c.node, c.opset, reason)
     c.ignore(*schema.attributes)
     node = resolved_node(c)
     _inline_external_data(node, c.decoder)
     inputs = dict(zip(node.input, c.inputs, strict=True))
-    inputs |= {name: c.scope.find(name) for name in names_read(node) if name not in inputs}
     present = {name: tensor for name, tensor in inputs.items() if tensor}
     model = _model_of(c, node, present)
     limits = c.scope.file.options.limits
