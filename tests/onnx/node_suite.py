@@ -22,7 +22,7 @@ from tests.onnx.models import RUNTIME
 
 SHORTFALLS = Path(__file__).with_name("node_suite_shortfalls.txt")
 LISTED_VERSION = "1.24"
-NATIVE, REFERENCE, FAILS = "native", "reference", "fails"
+NATIVE, REFERENCE, REFUSED, DIFFERS = "native", "reference", "refused", "differs"
 
 
 @cache
@@ -55,7 +55,7 @@ def _compare(got, want, case):
 
 
 def _complaint(case, backends, fallback):
-    """Why the case does not pass. Any exception but ours or a mismatch is a bug, and escapes."""
+    """How and why the case fails. Any exception but ours or a mismatch is a bug, and escapes."""
     options = {"onnx": {"reference_fallback": fallback}}
     try:
         model = backend.prepare(
@@ -65,7 +65,8 @@ def _complaint(case, backends, fallback):
             outputs = model.run(list(map(plain, inputs)))
             _compare(list(outputs), expected, case)
     except (nnweave.Error, AssertionError) as error:
-        return f"{type(error).__name__}: {' '.join(str(error).split())}"
+        how = REFUSED if isinstance(error, nnweave.Error) else DIFFERS
+        return how, f"{type(error).__name__}: {' '.join(str(error).split())}"
     return None
 
 
@@ -73,9 +74,9 @@ def outcome(case, backends):
     """How the case fares, and why not better."""
     if (native := _complaint(case, backends, fallback=False)) is None:
         return NATIVE, ""
-    if (fallback := _complaint(case, backends, fallback=True)) is None:
-        return REFERENCE, native
-    return FAILS, fallback
+    if native[0] == DIFFERS:
+        return native
+    return _complaint(case, backends, fallback=True) or (REFERENCE, native[1])
 
 
 def main():
