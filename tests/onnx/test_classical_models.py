@@ -71,7 +71,7 @@ def forest(rng, prefix, targets, low=-1.0, trees=4):
 def test_binary_trees_have_one_score(low, transform, seed):
     """As forests are exported, and as boosted trees are, with and without their link."""
     rng = np.random.default_rng(seed)
-    attributes = forest(rng, "class", [0], low) | labels(rng, 2, "classlabels_int64s")
+    attributes = forest(rng, "class", [int(seed == 2)], low) | labels(rng, 2, "classlabels_int64s")
     attributes |= {"base_values": [0.05] if seed % 2 else None, "post_transform": transform}
     agree("TreeEnsembleClassifier", samples(rng), outputs=2, **attributes)
 
@@ -118,6 +118,18 @@ def test_regression_trees(targets, transform, aggregate):
     attributes |= {"aggregate_function": aggregate, "post_transform": transform}
     attributes["base_values"] = [0.01] * targets if rng.integers(2) else None
     agree("TreeEnsembleRegressor", samples(rng), n_targets=targets, **attributes)
+
+
+def test_a_lone_score_is_transformed_too():
+    """ONNX Runtime skips `post_transform` for it."""
+    rng = np.random.default_rng(0)
+    trees = forest(rng, "target", [0]) | {"n_targets": 1}
+    line, x = {"coefficients": [1.0, 2.0, -1.0]}, noise(rng, 9, 3)
+    machine = line | {"rho": [0.5], "n_supports": 0, "kernel_params": [0.0] * 3}
+    for kind, options in (("TreeEnsemble", trees), ("Linear", line), ("SVM", machine)):
+        (raw,) = peer(*ml(f"{kind}Regressor", x, **options))
+        got = ours(*ml(f"{kind}Regressor", x, post_transform="LOGISTIC", **options), **ON)
+        assert_same(got, [1 / (1 + np.exp(-raw))])
 
 
 def test_thresholds_in_tensors_keep_their_digits():

@@ -94,7 +94,7 @@ def svm_regressor(
     post_transform: str = "NONE",
 ) -> Kernel:
     affine, transform = _affine(coefficients, rho[:1]), TRANSFORMS[post_transform]
-    features = as_rows
+    features: Callable[[Array], Array] = as_rows
     if n_supports:
         features = _similarities(support_vectors, n_supports, kernel_type, kernel_params)
 

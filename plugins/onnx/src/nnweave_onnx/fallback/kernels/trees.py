@@ -55,8 +55,8 @@ class _Forest:
     def check(self, describe: Callable[[int], str]) -> None:
         """The time allowed would end an endless walk too, but in a large forest after hours."""
         branches = np.flatnonzero(self.modes != _LEAF)
-        if min(self.features[branches].min(initial=0), self.children.min(initial=0)) < 0:
-            raise ValueError("a node has a negative feature or child")
+        if any(np.any(ids < 0) for ids in (self.features[branches], self.children, self.roots)):
+            raise ValueError("a feature or node has a negative number")
         if not np.all((self.vote_targets >= 0) & (self.vote_targets < self.target_count)):
             raise ValueError(f"a leaf names none of the {self.target_count} targets")
         leads_to = zip(branches.tolist(), self.children.T[branches].tolist(), strict=True)
@@ -181,10 +181,11 @@ def classifier(
     is_chance = post_transform in ("NONE", "PROBIT") and bool(np.all(forest.vote_weights >= 0))
 
     def binary(x: Array) -> list[Array]:
-        """The one score is the second class's, whichever class the leaves name."""
+        """The one score is the second class's. Exporters name the first, to have both filled in."""
         score = forest.scores(as_rows(x), "SUM")[0][:, columns] + base
         winners = score[:, 0] > (0.5 if is_chance else 0)
-        return [labels[winners.astype(int)], transform(both_classes(score, is_chance))]
+        both = np.pad(score, [(0, 0), (1, 0)]) if columns[0] else both_classes(score, is_chance)
+        return [labels[winners.astype(int)], transform(both)]
 
     def general(x: Array) -> list[Array]:
         sums, voted = forest.scores(as_rows(x), "SUM")
