@@ -2,9 +2,9 @@
 
 import numpy as np
 import pytest
-from numpy.testing import assert_allclose
+from numpy.testing import assert_allclose, assert_array_equal
 
-from tests.onnx.models import parse
+from tests.onnx.models import noise, parse, single
 
 ANGLE_TOLERANCE = 1e-6
 """A few float32 roundings near pi."""
@@ -44,3 +44,11 @@ def test_another_formula_is_taken_literally(run, old, new, expected):
     feeds = {"y": np.float32([0]), "x": np.float32([-1])}
     (found,) = run(model(EXPORTERS["torchscript"].replace(old, new)), feeds)
     assert_allclose(found, expected, atol=ANGLE_TOLERANCE)
+
+
+@pytest.mark.parametrize("size", [2, 20, 22, 400, 2 * 509])
+def test_the_real_bins_of_a_spectrum_have_a_phase_of_0_or_pi(run, size):
+    signals = noise(np.random.default_rng(size), 30, size, 1)
+    (spectra,) = run(*single("DFT", signals, onesided=1))
+    real, imaginary = spectra[:, [0, -1]].T
+    assert_array_equal(np.arctan2(imaginary, real), np.float32(np.pi) * (real < 0))

@@ -102,5 +102,10 @@ def normalize(op: ops.Normalize, call: Call, x: Array) -> Any:
 def fft(op: ops.Fft, call: Call, x: Array) -> Array:
     parts = np.array(x, np.float64, order="C")  # the one copy, which is transformed in place
     signal = parts.view(np.complex128)[..., 0]
+    is_real = ~signal.imag.any(op.axis)
     (np.fft.ifft if op.inverse else np.fft.fft)(signal, axis=op.axis, out=signal)
+    # Two bins of a real signal are real. Noise there would give a phase of pi a random sign.
+    bins = np.moveaxis(signal.imag, op.axis, 0)
+    real_bins = bins[:1] if len(bins) % 2 else bins[:: max(len(bins) // 2, 1)]
+    np.copyto(real_bins, 0, where=is_real)
     return parts
