@@ -7,10 +7,12 @@ from numpy.testing import assert_allclose, assert_array_equal
 import nnweave
 from nnweave import ops
 from nnweave_builtin.kernels import evaluate
+from nnweave_cpu.export import export
 from nnweave_cpu.isa import host_target
 from nnweave_cpu.lowering.compiler import compile_graph
 from tests.support.interpreter import interpret
 from tests.support.rewriting import Sketch
+from tests.support.toolchains import HOST, Job
 
 SUM_TOLERANCE = 2e-4
 """Winograd's error is near 1e-5 of the largest sum, and the weights keep sums under 10."""
@@ -96,6 +98,18 @@ def test_the_option_turns_winograd_off():
     (expected,) = interpret(graph, [x])
     assert not np.array_equal(runner(graph)(x), expected)
     assert_array_equal(runner(graph, backend_options={"cpu": {"winograd": False}})(x), expected)
+
+
+@pytest.mark.parametrize("winograd", [True, False])
+def test_exported_code_has_the_check_and_the_option(winograd, tmp_path):
+    HOST.require()
+    graph, x = convolution(*WINOGRAD["3x3"], reweigh=lambda w: np.round(w * 100) + 0.5)
+    x = scattered(np.random.default_rng(2), np.round(x), [np.inf, np.nan])
+    (expected,) = interpret(graph, [x])
+    exported = export(nnweave.GraphModel(graph), winograd=winograd)
+    (((found,),),) = HOST.run([Job.of(exported, [[x]])], tmp_path, fences=["end"])
+    assert_allclose(found, expected, atol=100 * SUM_TOLERANCE)
+    assert np.array_equal(found, expected, equal_nan=True) != winograd
 
 
 def first_channel(change):

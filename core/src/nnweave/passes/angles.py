@@ -14,7 +14,7 @@ def _is_half_turn_from(angle: Value, turned: Value, direction: int) -> bool:
     affine = as_affine(turned)
     if not affine or affine.x is not angle or affine.shift.size != 1 or (affine.scale != 1).any():
         return False
-    return abs(affine.shift.item() - direction * math.pi) < _PI_TOLERANCE
+    return math.isclose(affine.shift.item(), direction * math.pi, abs_tol=_PI_TOLERANCE)
 
 
 @rewrite(ops.Where)

@@ -37,7 +37,8 @@ def convolve_by_phase(b: Builder, node: Node) -> Value:
         crop, old = op.pads[axis][0], x.shape[1 + axis]
         early = maximum(-(crop // stride), 0)
         late = maximum(ceil_div(crop + y.shape[1 + axis], stride) - old, 0)
-        runs.append(_runs(is_used.any((1 - axis, 2, 4 - axis, 5)), early, old, late))
+        used_on_axis = np.asarray(is_used.any((1 - axis, 2, 4 - axis, 5)))
+        runs.append(_runs(used_on_axis, early, old, late))
         starts.append(crop + early * stride)
     bands = [[_convolve(b, node, filters, down, across) for across in runs[1]] for down in runs[0]]
     pixels = compose.concat(b, [compose.concat(b, band, 4) for band in bands], 2)
