@@ -222,7 +222,7 @@ def group_query_attention(
     value = _cached(c, past_value, value, rows, size)
     grouped = c.reshape(query, batch, shared, count // shared * length, width)
     scores = c.reshape(_scores(c, grouped, key), batch, count, length, key.shape[2])
-    if cap := c.real("softcap", 0.0):
+    if (cap := c.real("softcap", 0.0)) > 0:
         scores = c.mul(c.apply(ops.Tanh(), c.div(scores, cap)), cap)
     newest = c.apply(ops.Minimum(), rows, c.reshape(ends, -1, 1, 1, 1))  # padding is never seen
     if score_bias is not None:  # it need not cover the room that the cache has to spare
@@ -247,6 +247,7 @@ def _causal(c: Call, scores: Value, newest: Value) -> Value:
     ages = c.sub(newest, c.positions(scores.shape, 3))
     scores = c.where(c.less(ages, 0), _LOWEST, scores)
     window = c.integer("local_window_size", -1)
+    require(window, "local_window_size must not be 0, which would hide every key")
     return scores if window < 0 else c.where(c.less(ages, window), scores, _LOWEST)
 
 

@@ -17,9 +17,12 @@ _FUSED_EPSILON = 1e-12
 
 
 def _moments(c: Call, x: Value, axes: Axes, centre: bool = True) -> tuple[Value, Value]:
-    """The mean, and the mean square about it (or about zero)."""
+    """The centre, which is the mean or else zero, and the mean square about it."""
+    if not centre:
+        square = average(c, c.mul(x, x), axes)
+        return compose.full(c.b, square.shape, 0, square.dtype), square
     mean = average(c, x, axes)
-    offsets = c.sub(x, mean) if centre else x
+    offsets = c.sub(x, mean)
     return mean, average(c, c.mul(offsets, offsets), axes)
 
 
