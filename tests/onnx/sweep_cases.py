@@ -253,7 +253,7 @@ case("RMSNormalization", X, weight(4), **LAYER)
 case("SimplifiedLayerNormalization", X, weight(4), **LAYER, outputs=2)
 case("LpNormalization", X, axis=AXIS, p=ON)
 case("LRN", IMAGE, fixed={"size": 3}, alpha=[0.5], beta=[0.3], bias=[2.0])
-SUM = {"outputs": ["y", "", "", "sum"], "epsilon": EPSILON}
+SUM = {"outputs": 4, "epsilon": EPSILON}
 case(MS + "SkipLayerNormalization", X, X * X, weight(4), maybe(weight(4)), maybe(weight(4)), **SUM)
 case(MS + "SkipSimplifiedLayerNormalization", X, X * X, weight(4), maybe(weight(4)), **SUM)
 IDS, PREFIXES = whole(0, 2, 2, 3, dtype=np.int32), np.int32([[1, 1, 0], [1, 1, 1]])
@@ -337,7 +337,7 @@ for batch, length, past, room in ((2, 3, 0, 0), (2, 1, 4, 4), (1, 2, 3, 3), (2, 
         fixed={"num_heads": 4, "kv_num_heads": 2, "do_rotary": 1},
         outputs=3,
         scale=[0.1],
-        softcap=[2.0],
+        softcap=[2.0, -1.0],
         local_window_size=[2],
         rotary_interleaved=ON,
         qk_norm_epsilon=EPSILON,
