@@ -4,6 +4,7 @@ llvmlite lets one thread at a time into LLVM, but LLVM itself only asks that eac
 context and target machine. Generating code is most of a first load, so that step leaves the lock.
 """
 
+import _thread
 import ctypes
 import threading
 import time
@@ -20,7 +21,7 @@ from nnweave_cpu.dsl import Function
 from nnweave_cpu.dsl.system import module_text
 from nnweave_cpu.isa import Target
 
-_GENERATORS = 3
+_GENERATORS = 4
 """More threads would only wait for the one that writes the functions."""
 
 _llvm_lock = llvm.ffi.lib._lock._lock
@@ -31,39 +32,51 @@ _this_thread = threading.local()
 
 def compile_object(target: Target, function: Function) -> bytes:
     """A relocatable object with `function` and the rest of its module."""
-    return _generate(target, _parsed(target, function), as_object=True)
+    return _generate(target, _parsed(target, _text(function)), as_object=True)
 
 
 def compile_objects(target: Target, functions: Iterable[Function]) -> list[bytes]:
-    """The object of each. Other threads generate code while this one draws the next function."""
-    # No ThreadPoolExecutor: it refuses work once the main thread has ended, and others may load.
-    jobs: SimpleQueue[tuple[int, Any] | None] = SimpleQueue()
+    """The object of each. Other threads compile while this one writes the next function.
+
+    That also keeps Ctrl-C out of llvmlite, where it could leave a lock held or crash the process.
+    """
+    jobs: SimpleQueue[tuple[int, str] | None] = SimpleQueue()
+    finished: SimpleQueue[None] = SimpleQueue()
     objects: dict[int, bytes] = {}
+    failures: list[BaseException] = []
 
     def generate() -> None:
-        for index, module in iter(jobs.get, None):
-            objects[index] = _generate(target, module, as_object=True)
-        jobs.put(None)  # for the next thread
+        try:
+            while (job := jobs.get()) and not failures:
+                index, text = job
+                objects[index] = _generate(target, _parsed(target, text), as_object=True)
+        except Exception as error:
+            failures.append(error)
+        finally:
+            jobs.put(None)  # for the next thread
+            finished.put(None)
 
-    threads, count = [], 0
+    threads = count = 0
     try:
-        for function in functions:
-            jobs.put((count, _parsed(target, function)))
-            count += 1
+        for count, function in enumerate(functions, 1):
+            jobs.put((count - 1, _text(function)))
             if count <= _GENERATORS:
-                thread = threading.Thread(target=generate, name="nnweave-codegen")
-                with suppress(RuntimeError):  # no more threads: this one catches up at the end
-                    thread.start()
-                    threads.append(thread)
+                # Ctrl-C can break `Thread.start`, and a pool refuses work once `main` has ended.
+                with suppress(RuntimeError):  # the system has no more threads
+                    _thread.start_new_thread(generate, ())
+                    threads += 1
         jobs.put(None)
-        generate()
-    except BaseException:
+        for _ in range(threads):
+            finished.get()
+    except BaseException as error:
+        failures.append(error)
         jobs.put(None)
-        while _llvm_lock._is_owned():  # Ctrl-C can come between llvmlite's acquire and release
-            _llvm_lock.release()
+        _wait_for_llvm()  # which must not be at work when the process exits
+        _llvm_lock.release()
         raise
-    for thread in threads:
-        thread.join()
+    generate()  # what no thread could be started for
+    if failures:
+        raise failures[0]
     return [objects[index] for index in range(count)]
 
 
@@ -72,7 +85,7 @@ def compile_linked(
 ) -> bytes:
     """One object with all these functions, of which only the entries can be seen from outside."""
     context, names = llvm.create_context(), {entry.llvm.name for entry in entries}
-    module, *others = (_parsed(target, function, context) for function in (*entries, *callees))
+    module, *others = (_parsed(target, _text(k), context) for k in (*entries, *callees))
     for other in others:
         module.link_in(other)
     for function in module.functions:
@@ -82,7 +95,7 @@ def compile_linked(
 
 
 def assembly(target: Target, function: Function) -> str:
-    return _generate(target, _parsed(target, function), as_object=False).decode()
+    return _generate(target, _parsed(target, _text(function)), as_object=False).decode()
 
 
 def link(objects: Iterable[bytes], symbols: Sequence[str]) -> tuple[Any, dict[str, int]]:
@@ -119,12 +132,13 @@ def _machine(target: Target) -> Any:
     return machines[key]
 
 
-def _parsed(target: Target, function: Function, context: Any = None) -> Any:
+def _text(k: Function) -> str:
+    return module_text(k, {"prefer-vector-width": "512"} if k.isa.lanes == 16 else {})
+
+
+def _parsed(target: Target, text: str, context: Any = None) -> Any:
     """Kernels are written as they should run, so no optimising pass follows."""
-    attributes = {"prefer-vector-width": "512"} if target.isa.lanes == 16 else {}
-    module = llvm.parse_assembly(
-        module_text(function, attributes), context or llvm.create_context()
-    )
+    module = llvm.parse_assembly(text, context or llvm.create_context())
     module._owned = True  # by its context, so that they may be collected in any order
     module.data_layout = str(_machine(target).target_data)
     module.verify()

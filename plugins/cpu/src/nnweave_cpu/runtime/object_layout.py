@@ -43,7 +43,7 @@ class NumPyFunctions(NamedTuple):
 def checked_numpy() -> NumPyFunctions | None:
     """`None` if known arrays do not look as generated code expects."""
     unaligned = np.zeros(9, np.uint8)[1:].view(np.float32)
-    samples = np.zeros((2, 3, 5), np.int16), np.zeros((7, 4))[:, ::2], unaligned
+    samples: list[Array] = [np.zeros((2, 3, 5), np.int16), np.zeros((7, 4))[:, ::2], unaligned]
     if not all(map(_has_expected_fields, samples)):
         return None
     table = _function_table()
