@@ -57,7 +57,7 @@ def test_a_busy_worker_ends_with_its_parent(matcher, python):
     assert (done.stdout, done.stderr) == ("True\n", "")
 
 
-@pytest.mark.parametrize("encoding", ["ascii", "cp1252", "cp932"])
+@pytest.mark.parametrize("encoding", ["cp437", "cp1252", "cp932"])
 def test_the_command_prints_in_any_encoding(python, tmp_path, encoding):
     model = shutil.copy(DIGITS, tmp_path / "цифры é 数.tflite")
     env = os.environ | {"PYTHONIOENCODING": encoding}

@@ -77,7 +77,7 @@ def _linux_x86_features() -> frozenset[str] | None:
 
 def _listed_flags() -> list[str]:
     try:
-        with Path("/proc/cpuinfo").open() as lines:
+        with Path("/proc/cpuinfo").open(encoding="utf-8") as lines:
             return next((line for line in lines if line.startswith("flags")), "").split()
     except OSError:
         return []

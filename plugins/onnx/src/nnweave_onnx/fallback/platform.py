@@ -1,6 +1,7 @@
 """All that differs between Linux, macOS and Windows in starting and limiting a worker process.
 
-`start` runs in the parent. The others run in the worker.
+A task may stay in C code and keep the GIL, so no thread of the worker could limit it. On Windows
+the parent's `Process` does; elsewhere the worker's `Confinement` does, by signals.
 """
 
 import ctypes
@@ -12,22 +13,20 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-_PARENT_CHECK_SECONDS = 1.0
-
 if sys.platform == "win32":
     import _winapi
     import msvcrt
-    import threading
-    import time
-    from ctypes import c_size_t, c_void_p
+    import weakref
+    from ctypes import byref, c_size_t, c_void_p
     from multiprocessing.connection import PipeConnection
 
     OUT_OF_TIME = 1816
     """The exit status of a worker that has used up its CPU time: ERROR_NOT_ENOUGH_QUOTA."""
 
-    _EXTENDED_LIMITS = 9
-    _LIMIT_TIME_AND_MEMORY = 0x102  # JOB_OBJECT_LIMIT_PROCESS_TIME and _PROCESS_MEMORY
+    _STARTUP_SECONDS = 30
     _TICKS_PER_SECOND = 10**7
+    _EXTENDED_LIMITS = 9
+    _LIMIT_MEMORY, _KILL_ON_CLOSE = 0x100, 0x2000
     _kernel32 = ctypes.WinDLL("kernel32")
     _kernel32.CreateJobObjectW.restype = c_void_p
 
@@ -35,56 +34,56 @@ if sys.platform == "win32":
         """JOBOBJECT_EXTENDED_LIMIT_INFORMATION."""
 
         _fields_ = (
-            ("process_time", ctypes.c_int64),
-            ("job_time", ctypes.c_int64),
+            ("times", ctypes.c_int64 * 2),
             ("flags", ctypes.c_uint32),
             ("unused", c_size_t * 11),
             ("process_memory", c_size_t),
             ("also_unused", c_size_t * 3),
         )
 
-    def start(command: Sequence[str], env: Mapping[str, str], pipe: int) -> subprocess.Popen[bytes]:
-        """A process with the pipe as its standard input, which Ctrl-C does not reach."""
-        this = _winapi.GetCurrentProcess()
-        copy = _winapi.DuplicateHandle(this, pipe, this, 0, False, _winapi.DUPLICATE_SAME_ACCESS)
-        flags = subprocess.CREATE_NEW_PROCESS_GROUP | subprocess.CREATE_NO_WINDOW
-        with os.fdopen(msvcrt.open_osfhandle(copy, 0), "rb", buffering=0) as stdin:
-            # Its own parent may be a virtual environment's launcher, so it is told ours.
-            command = [*command, str(os.getpid())]
-            return subprocess.Popen(command, stdin=stdin, env=env, creationflags=flags)
+    class Process(subprocess.Popen[bytes]):
+        """It reads the pipe, gets no Ctrl-C, and is in a job that ends when its parent does."""
 
-    def connect() -> Any:
-        return PipeConnection(msvcrt.get_osfhandle(0))
+        _handle: int
 
-    class Confinement:
-        """Ends this process when its parent ends, or when a task takes too long.
-
-        The job's limits hold even inside C code. But Windows looks at a job's time only every few
-        seconds, so a thread does too.
-        """
-
-        def __init__(self) -> None:
+        def __init__(self, command: Sequence[str], env: Mapping[str, str], pipe: int) -> None:
+            python, *arguments = command
+            if python == sys.executable:  # a virtual environment's only launches the real one
+                python = sys._base_executable  # type: ignore[attr-defined]
+                env = {**env, "__PYVENV_LAUNCHER__": sys.executable}
+            us = _winapi.GetCurrentProcess()
+            copy = _winapi.DuplicateHandle(us, pipe, us, 0, False, _winapi.DUPLICATE_SAME_ACCESS)
+            flags = subprocess.CREATE_NEW_PROCESS_GROUP | subprocess.CREATE_NO_WINDOW
+            with os.fdopen(msvcrt.open_osfhandle(copy, 0), "rb", buffering=0) as stdin:
+                super().__init__([python, *arguments], stdin=stdin, env=env, creationflags=flags)
             self._job = c_void_p(_kernel32.CreateJobObjectW(None, None))
-            _kernel32.AssignProcessToJobObject(self._job, c_void_p(_winapi.GetCurrentProcess()))
-            self._deadline = float("inf")
-            handle = _winapi.OpenProcess(_winapi.SYNCHRONIZE, False, int(sys.argv[1]))
-            threading.Thread(target=self._watch, args=[handle], daemon=True).start()
+            weakref.finalize(self, _kernel32.CloseHandle, self._job).atexit = False
+            _kernel32.AssignProcessToJobObject(self._job, c_void_p(self._handle))
+            self._deadline = 0.0
 
         def allow(self, seconds: float, memory_bytes: int) -> None:
-            self._deadline = time.process_time() + seconds
-            limits = _JobLimits(flags=_LIMIT_TIME_AND_MEMORY)
-            limits.process_time = min(int(self._deadline * _TICKS_PER_SECOND), 2**62)
+            self._deadline = seconds + (self._cpu_seconds() if self._deadline else _STARTUP_SECONDS)
+            limits = _JobLimits(flags=_LIMIT_MEMORY | _KILL_ON_CLOSE)
             limits.process_memory = min(memory_bytes, sys.maxsize)
-            size = ctypes.sizeof(limits)
-            _kernel32.SetInformationJobObject(
-                self._job, _EXTENDED_LIMITS, ctypes.byref(limits), size
-            )
+            information = _EXTENDED_LIMITS, byref(limits), ctypes.sizeof(limits)
+            _kernel32.SetInformationJobObject(self._job, *information)
 
-        def _watch(self, parent: int) -> None:
-            while _winapi.WaitForSingleObject(parent, int(1000 * _PARENT_CHECK_SECONDS)):
-                if time.process_time() > self._deadline:
-                    os._exit(OUT_OF_TIME)
-            os._exit(0)
+        def end_if_late(self) -> None:
+            if self._cpu_seconds() > self._deadline:
+                with suppress(PermissionError):  # it is ending already
+                    _winapi.TerminateProcess(self._handle, OUT_OF_TIME)
+
+        def _cpu_seconds(self) -> float:
+            _, _, in_kernel, in_user = times = [ctypes.c_uint64() for _ in range(4)]
+            _kernel32.GetProcessTimes(c_void_p(self._handle), *map(byref, times))
+            return (in_kernel.value + in_user.value) / _TICKS_PER_SECOND
+
+    class Confinement:
+        def allow(self, seconds: float, memory_bytes: int) -> None:
+            """The parent sees to it."""
+
+    def connect_to_parent() -> Any:
+        return PipeConnection(msvcrt.get_osfhandle(0))
 
 else:
     from multiprocessing.connection import Connection
@@ -92,14 +91,20 @@ else:
     OUT_OF_TIME = -signal.SIGPROF
     """The exit status of a worker that has used up its CPU time."""
 
+    _PARENT_CHECK_SECONDS = 1.0
     _TASK_INFO, _TASK_INFO_WORDS = 4, 12  # macOS's PROC_PIDTASKINFO, and its proc_taskinfo
 
-    def start(command: Sequence[str], env: Mapping[str, str], pipe: int) -> subprocess.Popen[bytes]:
-        """A process with the pipe as its standard input, which Ctrl-C does not reach."""
-        return subprocess.Popen(command, stdin=pipe, env=env, start_new_session=True)
+    class Process(subprocess.Popen[bytes]):
+        """It reads the pipe, and gets no Ctrl-C."""
 
-    def connect() -> Any:
-        return Connection(0)
+        def __init__(self, command: Sequence[str], env: Mapping[str, str], pipe: int) -> None:
+            super().__init__(command, stdin=pipe, env=env, start_new_session=True)
+
+        def allow(self, seconds: float, memory_bytes: int) -> None:
+            """The worker sees to it."""
+
+        def end_if_late(self) -> None:
+            """The worker sees to it."""
 
     class Confinement:
         """Ends this process when its parent ends, or when a task takes too long."""
@@ -116,15 +121,15 @@ else:
         def allow(self, seconds: float, memory_bytes: int) -> None:
             import resource  # not in the parent, whose script may have a resource.py beside it
 
-            signal.setitimer(signal.ITIMER_PROF, seconds)  # it ends the process even inside C code
+            signal.setitimer(signal.ITIMER_PROF, seconds)
             _, ceiling = resource.getrlimit(resource.RLIMIT_DATA)
             most = sys.maxsize if ceiling == resource.RLIM_INFINITY else ceiling
             allowed = min(self._reserved_bytes + memory_bytes, most)
-            # macOS refuses a limit that is passed already. The one before then stays.
-            with suppress(ValueError):
+            with suppress(ValueError):  # macOS refuses a limit that is passed; the last one stays
                 resource.setrlimit(resource.RLIMIT_DATA, (allowed, ceiling))
 
         def _end_if_orphaned(self, *_: object) -> None:
+            """A closed connection is too little: a task may take hours, and forks keep it open."""
             if os.getppid() != self._parent:
                 os._exit(0)
 
@@ -134,3 +139,6 @@ else:
         query = os.getpid(), _TASK_INFO, ctypes.c_uint64(), info, ctypes.sizeof(info)
         ctypes.CDLL(None).proc_pidinfo(*query)
         return int(info[0])
+
+    def connect_to_parent() -> Any:
+        return Connection(0)

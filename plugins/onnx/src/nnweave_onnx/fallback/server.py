@@ -5,9 +5,6 @@ from contextlib import suppress
 
 from nnweave_onnx.fallback import platform, tasks
 
-_OWN_BYTES = 1 << 29
-"""For Python and its libraries, on top of the model's limit."""
-
 
 def _reply(request: bytes) -> bytes:
     try:
@@ -20,12 +17,10 @@ def _reply(request: bytes) -> bytes:
 
 
 def main() -> None:
-    # A closed connection does not suffice to end it: a task may take hours, and forks keep it open.
-    confinement, connection = platform.Confinement(), platform.connect()
+    confinement, connection = platform.Confinement(), platform.connect_to_parent()
     with suppress(EOFError, ConnectionError):  # the parent has ended
         while True:
-            seconds, memory_bytes = connection.recv()
-            confinement.allow(seconds, memory_bytes + _OWN_BYTES)
+            confinement.allow(*connection.recv())
             connection.send_bytes(_reply(connection.recv_bytes()))
 
 

@@ -5,7 +5,6 @@ import multiprocessing.spawn
 import os
 import pickle
 import signal
-import subprocess
 import sys
 import weakref
 from collections.abc import Iterator
@@ -21,6 +20,8 @@ from nnweave.limits import Limits
 from nnweave_onnx.fallback import platform
 
 _POLL_SECONDS = 0.05
+_OWN_BYTES = 1 << 29
+"""For a worker's Python and libraries, on top of the model's limit."""
 
 # The CPU time that a call may take. Healthy nodes need a small share of it.
 LEAST_SECONDS = 5.0
@@ -92,9 +93,12 @@ class _Worker:
         request = pickle.dumps((task, arguments), pickle.HIGHEST_PROTOCOL)
         seconds = LEAST_SECONDS + seconds_per_byte * len(request)
         try:
-            self._connection.send((seconds, limits.memory_bytes))
+            allowance = seconds, limits.memory_bytes + _OWN_BYTES
+            self._process.allow(*allowance)
+            self._connection.send(allowance)
             self._connection.send_bytes(request)
             while not self._connection.poll(_POLL_SECONDS):
+                self._process.end_if_late()
                 # Starting and preparing outlast a timeout, or a short one would never pass them.
                 if task == "run":
                     checkpoint()
@@ -114,7 +118,7 @@ class _Worker:
         return value
 
 
-def _start_server(pipe: int) -> subprocess.Popen[bytes]:
+def _start_server(pipe: int) -> platform.Process:
     """`multiprocessing.Process` would import the user's main script again."""
     if getattr(sys, "frozen", False):  # the executable would start the application again
         raise UnsupportedError(
@@ -128,7 +132,7 @@ def _start_server(pipe: int) -> subprocess.Popen[bytes]:
             "OPENBLAS_NUM_THREADS": "1",  # each thread's buffers count toward the memory limit
         }
         command = [os.fsdecode(python), "-P", "-W", "ignore", "-m", f"{__package__}.server"]
-        return platform.start(command, os.environ | settings, pipe)
+        return platform.Process(command, os.environ | settings, pipe)
     except OSError as error:
         raise ExecutionError(f"cannot start a process for onnx.reference: {error}") from error
 
