@@ -3,8 +3,10 @@
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from nnweave import compose, integer, ops
-from nnweave.ir import DType, Operator, Quantization, TensorType, Value
+from nnweave.ir import Array, DType, Operator, Quantization, TensorType, Value
 from nnweave.ir.types import bool_, int8, int16, int32, uint8
 from nnweave_tflite import rows
 from nnweave_tflite.format.types import TYPE_NAMES
@@ -126,25 +128,46 @@ def reinterpret(w: Lowering, op: ops.Reinterpret, y: TensorType, x: Value) -> Va
 
 def quantize(w: Lowering, op: ops.Quantize, y: TensorType, x: Value) -> Value:
     demand(kernel_version("DEQUANTIZE", y), f"QUANTIZE cannot give {y}")
-    if x.quant and {x.dtype, y.dtype} == {uint8, int16}:
+    per_channel = any(quant and quant.axis is not None for quant in (x.quant, y.quant))
+    if x.quant and (per_channel or {x.dtype, y.dtype} == {uint8, int16}):
         x = w.add(ops.Dequantize(), x)
-    return w.native("QUANTIZE", y, x, version=1 if op.quant.axis is None else 3)
+    if op.quant.axis is None:
+        return w.native("QUANTIZE", y, x)
+    scales, _ = op.quant.arrays(x.rank)
+    steps = w.add(ops.Div(), x, w.constant(scales, x.dtype))
+    unit, offsets = _in_steps(y)
+    if offsets.any():
+        steps = w.add(ops.Add(), steps, w.constant(offsets, x.dtype))
+    return w.add(ops.Reinterpret(y.dtype, y.quant), w.add(ops.Quantize(y.dtype, unit), steps))
 
 
 def dequantize(w: Lowering, op: ops.Dequantize, y: TensorType, x: Value) -> Value:
     quant = integer.quantization(x.type)
-    if _has_conversions(x.type):
-        return w.native("DEQUANTIZE", y, x, version=1 if quant.axis is None else 5)
-    if x.data is not None:
+    has_kernel = kernel_version("DEQUANTIZE", x.type)
+    if has_kernel and quant.axis is None:
+        return w.native("DEQUANTIZE", y, x)
+    scales, offsets = quant.arrays(x.rank)
+    if has_kernel:
+        unit, offsets = _in_steps(x.type)
+        steps = w.add(ops.Dequantize(), w.add(ops.Reinterpret(x.dtype, unit), x))
+    elif x.data is not None:
         return w.constant(integer.dequantize(x.data, x.type))
-    scales, zeros = (w.constant(part, y.dtype) for part in quant.arrays(x.rank))
-    stored = compose.cast(w, w.add(ops.Reinterpret(x.dtype), x), y.dtype)
-    return w.add(ops.Mul(), w.add(ops.Sub(), stored, zeros), scales)
+    else:
+        steps = compose.cast(w, w.add(ops.Reinterpret(x.dtype), x), y.dtype)
+    if np.any(offsets):
+        steps = w.add(ops.Sub(), steps, w.constant(offsets, y.dtype))
+    return w.add(ops.Mul(), steps, w.constant(scales, y.dtype))
 
 
-def _has_conversions(x: TensorType) -> bool:
-    by_channel = integer.quantization(x).axis is not None
-    return bool(kernel_version("DEQUANTIZE", x)) and not (by_channel and x.dtype == int16)
+def _in_steps(x: TensorType) -> tuple[Quantization, Array]:
+    """A quantization of scale 1, and how far each channel's zero point is from its one.
+
+    TFLite Micro takes a per-channel QUANTIZE or DEQUANTIZE, but uses the first channel's scale for
+    all. So the channels' scales are applied in float.
+    """
+    quant = integer.quantization(x)
+    first = quant.zero_points[0]
+    return Quantization.of(1, first), np.asarray(quant.arrays(x.rank)[1] - first)
 
 
 RULES: dict[type[Operator], Rule] = {

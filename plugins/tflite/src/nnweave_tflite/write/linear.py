@@ -1,6 +1,8 @@
 """Rules for convolutions and matrix products."""
 
+from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,7 +12,14 @@ from nnweave.ir import Operator, Quantization, TensorType, Value
 from nnweave.ir.types import int8, uint8
 from nnweave.ops.window import NO_PADS, same_pads, span
 from nnweave_tflite.write.kernels import least_version
-from nnweave_tflite.write.lowering import Lowering, Rule, demand, numbers
+from nnweave_tflite.write.lowering import (
+    Lowering,
+    Rule,
+    demand,
+    is_dequantized_constant,
+    is_native,
+    numbers,
+)
 from nnweave_tflite.write.widening import bias_scales
 from nnweave_tflite.write.windows import padding_of, window_options
 
@@ -131,6 +140,21 @@ def _as_convolution(
     return w.add(plain, compose.pad(w, x, [(0, 0), *pads, (0, 0)]), weights, bias)
 
 
+def _scaling_results(
+    rule: Rule, w: Lowering, op: ops.Weighted, y: TensorType, x: Value, weights: Value, bias: Value
+) -> Value | Sequence[Value]:
+    """Move the scales of per-channel dequantized weights to the result's channels.
+
+    LiteRT packs the DEQUANTIZE of a constant once, but would compute a product of it in each run.
+    """
+    if is_native(weights, "MUL") and is_dequantized_constant(weights.operands[0]):
+        steps, scales = weights.operands
+        if scales.data is not None and scales.shape == (steps.shape[0], *[1] * (steps.rank - 1)):
+            sums = w.add(op, x, steps, w.constant(np.zeros(scales.data.size), bias.dtype))
+            return w.add(ops.Add(), w.add(ops.Mul(), sums, w.constant(scales.data.ravel())), bias)
+    return rule(w, op, y, x, weights, bias)
+
+
 def matmul(w: Lowering, op: ops.MatMul, y: TensorType, a: Value, b: Value) -> Value:
     demand(a.dtype == b.dtype == y.dtype, f"BATCH_MATMUL cannot give {y} from {a.type}")
     if y.rank <= _MATMUL_RANK:
@@ -141,8 +165,8 @@ def matmul(w: Lowering, op: ops.MatMul, y: TensorType, a: Value, b: Value) -> Va
 
 
 RULES: dict[type[Operator], Rule] = {
-    ops.Conv2D: conv,
-    ops.ConvTranspose2D: conv_transpose,
-    ops.FullyConnected: fully_connected,
+    ops.Conv2D: partial(_scaling_results, conv),
+    ops.ConvTranspose2D: partial(_scaling_results, conv_transpose),
+    ops.FullyConnected: partial(_scaling_results, fully_connected),
     ops.MatMul: matmul,
 }

@@ -40,6 +40,14 @@ class Native(Operator):
         return self.results
 
 
+def is_native(value: Value, name: str) -> bool:
+    return isinstance(value.op, Native) and value.op.name == name
+
+
+def is_dequantized_constant(value: Value) -> bool:
+    return is_native(value, "DEQUANTIZE") and value.operands[0].data is not None
+
+
 class Inexpressible(Exception):
     """The format has no such operator, or no kernel for these types."""
 
@@ -115,15 +123,27 @@ class Lowering(Builder):
         return self.constant(np.array(numbers(dims), int32).reshape(shape))
 
     def function(
-        self, types: Sequence[TensorType], body: Callable[[Lowering, list[Value]], Sequence[Value]]
+        self,
+        types: Sequence[TensorType],
+        body: Callable[[Lowering, list[Value]], Sequence[Value]],
+        states: int = 0,
+        is_branch: bool = False,
     ) -> Graph:
-        """A graph of its own, whose outputs are all distinct and computed."""
+        """A graph of its own, whose outputs are distinct and computed, except the last `states`.
+
+        A branch gives constants as they are. LiteRT would fold a copy of one ahead of the run, and
+        then lose it as it points the branch's outputs to those of the IF.
+        """
         inner = Lowering(self.rules, self.refusals)
         outputs: list[Value] = []
-        for value in body(inner, [inner.input(type_) for type_ in types]):
-            is_own = value.producer and value not in outputs
-            outputs.append(value if is_own else inner.copy(value))
-        return inner.finish(outputs)
+        results = body(inner, [inner.input(type_) for type_ in types])
+        for value in results[: len(results) - states]:
+            if is_branch and value.data is not None:
+                outputs.append(Value(value.type, value.data))
+            else:
+                is_own = value.producer and value not in outputs
+                outputs.append(value if is_own else inner.copy(value))
+        return inner.finish([*outputs, *results[len(outputs) :]])
 
     def copy(self, x: Value) -> Value:
         return self.reshaped(x, x.type)

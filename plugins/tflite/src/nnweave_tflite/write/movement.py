@@ -11,7 +11,7 @@ from nnweave.ir import Dim, Expr, Operator, TensorType, Value
 from nnweave.ir.dims import product
 from nnweave.ir.types import int32
 from nnweave_tflite.write.kernels import least_version
-from nnweave_tflite.write.lowering import Lowering, Rule, demand, numbers
+from nnweave_tflite.write.lowering import Lowering, Rule, demand, is_dequantized_constant, numbers
 
 # The most axes that the kernels take.
 _SLICE_RANK = 5
@@ -32,6 +32,8 @@ def reshape(w: Lowering, op: ops.Reshape, y: TensorType, x: Value) -> Value:
 def transpose(w: Lowering, op: ops.Transpose, y: TensorType, x: Value) -> Value:
     if x.data is not None:
         return Value(y, x.data.transpose(op.perm))
+    if is_dequantized_constant(x):
+        return w.add(ops.Dequantize(), w.add(op, *x.operands))
     _demand_rank("TRANSPOSE", x, _TRANSPOSE_RANK)
     version = least_version({4: x.rank == 5, 6: x.rank == 6})
     return w.native("TRANSPOSE", y, x, w.ints(op.perm), version=version)
