@@ -21,8 +21,8 @@ from nnweave_cli.files import (
     check_target,
     read_input,
     read_inputs,
-    save_arrays,
 )
+from nnweave_cli.files.outputs import OutputFile
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (6, 8, 3), np.uint8)
 GREY = PIXELS[..., 0]
@@ -360,7 +360,7 @@ class TestMatchingFilesWithInputs:
 
 def test_outputs_of_any_name_are_saved(tmp_path):
     arrays = {"file": PIXELS, "model/dense:0": WAVE, "words": np.array(["é", "b"], object)}
-    save_arrays(tmp_path / "out.npz", arrays)
+    OutputFile(tmp_path / "out.npz", ()).save(arrays)
     with np.load(tmp_path / "out.npz") as saved:
         assert {k: v.tolist() for k, v in saved.items()} == {
             k: v.tolist() for k, v in arrays.items()

@@ -24,7 +24,7 @@ def test_from_a_folder_of_pictures_to_a_file_that_classifies(cli, images):
     for name in ("0.png", "3.png", "7.png", "train.py"):
         shutil.copy(name, "pictures")
     assert "Skipped 1 file" in cli("calibrate", MODEL, "pictures", "--range", "0,1").stderr
-    report = cli.json("calibrate", MODEL, DATA)
+    report = cli.json("calibrate", MODEL, DATA, "--append")
     assert (report["samples"], report["runs_in_file"]) == (300, 303)
     assert report["ranges"]["image"] == [images.min(), images.max()]
     report = cli.json("quantize", MODEL, "minmax.bin", "-o", "q.circle", "--keep-float", "SOFTMAX")
@@ -125,7 +125,7 @@ def test_a_minmax_file_kept_among_the_samples_is_no_sample(cli, images):
     Path("samples").mkdir()
     np.save("samples/a.npy", images[0])
     for runs in (1, 2):
-        report = cli.json("calibrate", MODEL, "samples", "-o", "samples/minmax.bin")
+        report = cli.json("calibrate", MODEL, "samples", "-o", "samples/minmax.bin", "--append")
         assert (report["runs_in_file"], report["skipped"]) == (runs, runs - 1)
 
 

@@ -20,7 +20,7 @@ CHAIN_INPUTS = [-4, -1, 0, 2], [10, 20, 30, 40], [0.5, 0.25, -8, 1]
 
 
 def record(model, path, *samples, **options):
-    recorder = MinMaxRecorder(path)
+    recorder = MinMaxRecorder(path, append=True)
     with nnweave.load(model, observers=[recorder], **options) as session:
         for arrays in samples:
             session.run(*arrays)

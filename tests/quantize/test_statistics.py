@@ -88,7 +88,7 @@ def test_statistics_from_separate_processes_merge(digits, images):
 
 def test_a_minmax_file_stands_in_for_its_data(tmp_path, digits, images):
     for part in (images[:16], images[16:40]):
-        nq.record_minmax(digits, part, tmp_path / "m")
+        nq.record_minmax(digits, part, tmp_path / "m", append=True)
     stored, direct = nq.read_minmax(digits, tmp_path / "m"), nq.calibrate(digits, images[:40])
     for method in ("minmax", "percentile", "moving_average"):
         found = stored.ranges(method)
@@ -107,6 +107,6 @@ def test_onerts_minmax_file_serves_its_own_model_and_no_other(tmp_path, digits, 
         with pytest.raises(nnweave.Error, match=r"not recorded from .* operator 3"):
             nq.quantize(model, path)
     with pytest.raises(nnweave.Error, match="not recorded from"):
-        nq.record_minmax(chain, noise(1, 4), ours)
+        nq.record_minmax(chain, noise(1, 4), ours, append=True)
     with pytest.raises(nnweave.Error, match="of another model"):
         nq.quantize(digits, nq.read_minmax(chain, theirs))

@@ -1,8 +1,11 @@
 """What a loader makes of a file."""
 
+from __future__ import annotations
+
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from types import MappingProxyType
 
 from nnweave.ir import Builder, DType, Quantization, Value
 
@@ -25,6 +28,8 @@ class TensorSpec:
     """The mean and standard deviation for pixels of 0 to 255, where the file gives them."""
     labels: tuple[str, ...] | None = None
     """The names of the classes, where the file gives them."""
+    sample_rate: int | None = None
+    """Of a waveform, in Hz, where the file gives it."""
 
     def __str__(self) -> str:
         return f'"{self.name}" {self.dtype}[{", ".join(map(str, self.shape))}]'
@@ -38,6 +43,12 @@ class IModel(ABC):
     """As the file declares them. Output shapes are only reported, never believed."""
     signatures: Sequence[str] = ()
     """The names of all the file's entry points. Their sessions share states of the same name."""
+    properties: Mapping[str, str] = MappingProxyType({})
+    """Texts that the file's author has stored under names, which a writer carries over."""
+
+    def other_graphs(self) -> Sequence[IModel]:
+        """A model for each graph that the file's other signatures run."""
+        return ()
 
     @abstractmethod
     def build(self, b: Builder, inputs: Sequence[Value]) -> Mapping[str, Value]:

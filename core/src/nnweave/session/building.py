@@ -69,4 +69,4 @@ def _output_spec(inferred: TensorSpec, declared: TensorSpec | None) -> TensorSpe
             name if isinstance(size, str) and isinstance(name, str) else size
             for size, name in zip(shape, declared.shape, strict=True)
         )
-    return replace(inferred, shape=shape, labels=declared.labels)
+    return replace(inferred, shape=shape, labels=declared.labels, sample_rate=declared.sample_rate)

@@ -13,6 +13,7 @@ from nnweave.ir import Array
 from nnweave.model import ANY_RANK, TensorSpec
 from nnweave_cli.console import note
 from nnweave_cli.files import ImageOptions, read_inputs
+from nnweave_cli.files.fitting import at_rate
 from nnweave_cli.files.matching import split_argument
 
 IMAGE_SIDE = 224
@@ -27,11 +28,11 @@ def paths_of(files: Sequence[str], specs: Sequence[TensorSpec]) -> list[Path]:
 
 @contextmanager
 def inputs_for(
-    specs: Sequence[TensorSpec], files: Sequence[str], images: ImageOptions
+    specs: Sequence[TensorSpec], files: Sequence[str], images: ImageOptions, rate: int | None = None
 ) -> Iterator[list[Array]]:
     """The files' arrays, or else made-up ones, in which case errors in the block say so."""
     if files or not specs:
-        arrays = list(read_inputs(files, specs, images).values())
+        arrays = list(read_inputs(files, at_rate(specs, rate), images).values())
         for spec, array in zip(specs, arrays, strict=True):
             if spec.quantization and array.dtype.kind == "f":
                 raise InputError(f"{spec} is quantized, but got {array.dtype}; add --float-io")

@@ -21,6 +21,8 @@ from nnweave_cli.files import ImageOptions, model_files
 Function: TypeAlias = Callable[..., Any]
 NamedShape: TypeAlias = tuple[str, tuple[int, ...]]
 
+MAX_SAMPLE_RATE = 10_000_000
+PAGE_SUFFIXES = ".html", ".htm"
 OUTPUT_FILE = click.Path(dir_okay=False, path_type=Path)
 
 
@@ -89,6 +91,15 @@ def _numbers(text: str) -> tuple[float, ...]:
     if not all(map(math.isfinite, numbers)):
         raise ValueError
     return numbers
+
+
+def _ends(text: str) -> tuple[float, ...]:
+    if len({*(ends := _numbers(text))}) != 2 or len(ends) != 2:
+        raise ValueError
+    return ends
+
+
+two_ends = _parsed(_ends, "two different numbers, LOW,HIGH")
 
 
 def _shape(text: str) -> NamedShape:
@@ -207,6 +218,14 @@ def image_options(command: Function) -> Function:
             "--raw-pixels", is_flag=True, help="Read an image's bytes as int8, unshifted."
         ),
     )
+
+
+rate_option = click.option(
+    "--rate",
+    type=click.IntRange(1, MAX_SAMPLE_RATE),
+    metavar="HZ",
+    help="The model's sample rate, to which audio is resampled.  [default: as in its metadata]",
+)
 
 
 def json_option(command: Function) -> Function:

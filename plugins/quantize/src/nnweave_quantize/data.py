@@ -20,6 +20,7 @@ from nnweave_builtin.observers.minmax_file import MinMaxFile
 from nnweave_cli.console import track
 from nnweave_cli.files import ImageOptions, StoredArray, UnknownFileError, open_arrays, read_input
 from nnweave_cli.files.faults import blaming
+from nnweave_cli.files.fitting import at_rate
 from nnweave_cli.files.matching import LABEL_KEYS, choose_arrays
 from nnweave_cli.files.reading import listed
 from nnweave_quantize.samples import Sample, check_shapes, is_batch
@@ -31,19 +32,28 @@ class Dataset:
     """Samples for a model.
 
     `source` is an .npy or .npz, an array or a mapping of arrays by input name, all with a first
-    axis that counts samples; a file or folder of arrays, images or WAVs, one a sample; or any
+    axis that counts samples; a file or folder of arrays, images or audio, one a sample; or any
     iterable of samples, each an array, a file, or a tuple or mapping of those.
 
     A model's state is reset before each sample, unless they are `continuous` steps of one stream.
+    Audio is resampled to `rate`, or else to the rate in the model's metadata.
     """
 
     def __init__(
-        self, source: Any, *, images: ImageOptions | None = None, continuous: bool = False
+        self,
+        source: Any,
+        *,
+        images: ImageOptions | None = None,
+        rate: int | None = None,
+        continuous: bool = False,
     ) -> None:
         self._source = Path(source) if isinstance(source, str | os.PathLike) else source
         if not isinstance(self._source, Path | Iterable):
             raise InputError(f"data must be a path or an iterable, not {type(source).__name__}")
         self._images = images or ImageOptions()
+        if rate is not None and not rate >= 1:
+            raise InputError(f"the sample rate must be at least 1 Hz, but is {rate}")
+        self._rate = rate
         self._continuous = continuous
         self.name = str(self._source) if isinstance(self._source, Path) else "the data"
         self._is_folder = isinstance(self._source, Path) and os.path.isdir(self._source)  # noqa: PTH112
@@ -79,6 +89,7 @@ class Dataset:
         """With a `description`, a terminal shows a progress bar."""
         self.skipped = 0
         self.first_skipped = []
+        specs = at_rate(specs, self._rate)
         given = 0
         items, total = self._items(specs)
         for name, item in track(items, description, total):
@@ -105,7 +116,7 @@ class Dataset:
 
     def describe_skipped(self) -> str:
         examples = f", such as {', '.join(self.first_skipped)}" if self.first_skipped else ""
-        return f"{self.skipped} file(s) that are hidden or no array, image or WAV{examples}"
+        return f"{self.skipped} file(s) that are hidden or no array, image or audio{examples}"
 
     def _columns(self) -> Mapping[str, Any] | None:
         """Arrays whose rows are the samples, if the source has that form."""

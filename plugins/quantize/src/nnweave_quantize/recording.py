@@ -11,7 +11,7 @@ import numpy as np
 from nnweave.errors import InputError, UnsupportedError
 from nnweave.ir import Array
 from nnweave.ir.types import float32
-from nnweave_builtin.observers.minmax import MinMaxRecorder, recorded_tensors
+from nnweave_builtin.observers.minmax import MinMaxRecorder, recorded_tensors, start_anew
 from nnweave_builtin.observers.minmax_file import MinMaxFile, MinMaxRun
 from nnweave_quantize.calibration import checked_samples
 from nnweave_quantize.data import Dataset, is_minmax
@@ -27,12 +27,17 @@ class _Place(NamedTuple):
     number: int
 
 
-def record_minmax(model: AnyModel, data: Any, path: str | os.PathLike[str]) -> MinMaxRecorder:
-    """Run the file as it is and add its runs to a minmax.bin: all of them, or none if one fails."""
+def record_minmax(
+    model: AnyModel, data: Any, path: str | os.PathLike[str], *, append: bool = False
+) -> MinMaxRecorder:
+    """Run the file as it is and write its runs to a minmax.bin: all of them, or none if one fails.
+
+    An earlier file is moved to another name, with a warning, unless `append` asks to add to it.
+    """
     model, data = Model.of(model), Dataset.of(data)
     target = MinMaxFile(path)
-    model.check_target(path, () if is_minmax(path) else data.files())
-    if target.path.exists():
+    model.check_target(path, () if is_minmax(path) else data.files(), [".bin", ".minmax"])
+    if target.path.exists() and (append or not is_minmax(path)):
         target.append(())  # so that a foreign file is refused before the work
     with tempfile.TemporaryDirectory() as folder:
         draft = MinMaxFile(Path(folder, "minmax.bin"))
@@ -42,7 +47,9 @@ def record_minmax(model: AnyModel, data: Any, path: str | os.PathLike[str]) -> M
                 sample.run(session)
         if not recorder.ranges():
             raise UnsupportedError(f"{model.name}: it has no float tensors to record")
-        if target.path.exists():
+        if not append:
+            start_anew(target)
+        elif target.path.exists():
             _check_same_model(target, draft, model)
         target.append(draft)
     return recorder

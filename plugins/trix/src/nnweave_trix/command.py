@@ -35,7 +35,7 @@ def compile_(model: ModelChoice, output: Path, tensors: Sequence[str]) -> None:
     """Compile MODEL to one program, for the device that --option trix.KEY=VALUE describes."""
     if model.options.get("float_io"):
         raise click.UsageError("a program takes and gives integers: use --float-io when running it")
-    check_target(output, model.files())
+    check_target(output, model.files(), [".trix"])
     config = nnweave.RuntimeConfig(backend_options=model.options.get("backend_options"))
     runtime = nnweave.Runtime(config)
     device = backend_options(config, runtime.backends["trix"])

@@ -71,16 +71,26 @@ class _Table:
         return [MinMaxRun(*(rows[part & kept].view(RECORD) for part in b)) for b in self._blocks]
 
 
+def start_anew(file: MinMaxFile) -> None:
+    if earlier := file.set_aside():
+        warnings.warn(f"{file.path.name} starts anew; its runs are kept in {earlier}", stacklevel=1)
+
+
 class MinMaxRecorder(IExecutionObserver):
     """Appends each subgraph execution to the minmax.bin at `path`, if any, as soon as it ends.
+
+    The format cannot tell which weights its runs are of, so a file that holds some is first moved
+    to another name, with a warning. With `append` it is added to, as by several processes at once.
 
     NaN is skipped and infinities are kept. A tensor with no finite value gets no record; it is
     named in a warning and in `not_finite`. An operator has a record for each float output.
     """
 
-    def __init__(self, path: str | os.PathLike[str] | None = None) -> None:
+    def __init__(self, path: str | os.PathLike[str] | None = None, *, append: bool = False) -> None:
         self._file = None if path is None else MinMaxFile(path)
         if self._file:
+            if not append:
+                start_anew(self._file)
             self._file.append(())  # so that a foreign file is refused before any run
         self.runs = 0
         """Executions of the model, not counting its subgraphs'."""

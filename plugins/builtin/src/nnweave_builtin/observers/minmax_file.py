@@ -1,5 +1,6 @@
 """onert's `minmax.bin`, version 1: a header that counts runs, then each run's records."""
 
+import itertools
 import os
 import struct
 from collections.abc import Iterable, Iterator
@@ -68,6 +69,18 @@ class MinMaxFile:
                     else:
                         self._append(descriptor, ())  # drops what a full disk or Ctrl-C has left
                 raise
+
+    def set_aside(self) -> Path | None:
+        """Move a file that holds runs to a new name, such as minmax.1.bin, and return that."""
+        path = Path(os.path.realpath(self.path))  # a link stays, and leads to the next file
+        if not path.exists():
+            return None
+        with self._naming_faults(), locked(path) as descriptor:
+            with os.fdopen(descriptor, "rb", closefd=False) as file:
+                if not (_size(file) and _read_count(file)):
+                    return None
+            names = (path.with_stem(f"{path.stem}.{number}") for number in itertools.count(1))
+            return path.rename(next(name for name in names if not os.path.lexists(name)))
 
     def _append(self, descriptor: int, runs: Iterable[MinMaxRun]) -> int:
         with os.fdopen(descriptor, "r+b", closefd=False) as file:

@@ -16,6 +16,7 @@ from nnweave_cli.options import (
     image_options,
     json_option,
     model_options,
+    rate_option,
     seconds_option,
 )
 
@@ -27,6 +28,7 @@ WARM_UP_SHARE = 0.1
 @model_options
 @files_argument
 @image_options
+@rate_option
 @seconds_option
 @click.option("--runs", type=click.IntRange(1), metavar="N", help="Time this many runs instead.")
 @json_option
@@ -34,6 +36,7 @@ def command(
     model: ModelChoice,
     files: Sequence[str],
     images: ImageOptions,
+    rate: int | None,
     seconds: float,
     runs: int | None,
     as_json: bool,
@@ -44,7 +47,7 @@ def command(
     start = perf_counter()
     session = model.load()
     load = perf_counter() - start
-    with session, inputs_for(session.inputs, files, images) as arrays:
+    with session, inputs_for(session.inputs, files, images, rate) as arrays:
         (first,) = _times(session, arrays, runs=1)
         _times(session, arrays, runs=1, seconds=seconds * WARM_UP_SHARE)
         times = _times(session, arrays, runs or MIN_RUNS, seconds)

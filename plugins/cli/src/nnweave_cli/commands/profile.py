@@ -12,10 +12,12 @@ from nnweave_cli.files import ImageOptions, check_target
 from nnweave_cli.inputs import files_argument, inputs_for, paths_of
 from nnweave_cli.options import (
     OUTPUT_FILE,
+    PAGE_SUFFIXES,
     ModelChoice,
     image_options,
     json_option,
     model_options,
+    rate_option,
     seconds_option,
 )
 from nnweave_cli.profiling import Profile, counter_columns, figure, identify, measure
@@ -28,6 +30,7 @@ WIDTH_FOR_KERNELS = 150
 @model_options
 @files_argument
 @image_options
+@rate_option
 @seconds_option
 @click.option(
     "--sort",
@@ -43,6 +46,7 @@ def command(
     model: ModelChoice,
     files: Sequence[str],
     images: ImageOptions,
+    rate: int | None,
     seconds: float,
     sort: str,
     trace: Path | None,
@@ -55,9 +59,10 @@ def command(
         raise click.UsageError("--trace and --html name the same file")
     with model.load() as session:
         timings = session.config.timings_path if save_timings else None
-        for target in trace, html:
-            check_target(target, chain([timings], paths_of(files, session.inputs), model.files()))
-        with inputs_for(session.inputs, files, images) as arrays:
+        for target, suffixes in (trace, [".json", ".trace"]), (html, PAGE_SUFFIXES):
+            sources = chain([timings], paths_of(files, session.inputs), model.files())
+            check_target(target, sources, suffixes)
+        with inputs_for(session.inputs, files, images, rate) as arrays:
             profile = measure(session, arrays, seconds)
         # Files come first, as the reader of the table may close the pipe.
         if trace:

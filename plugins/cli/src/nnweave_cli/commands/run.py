@@ -1,16 +1,28 @@
 """`nnweave run`."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 
 import click
 
+from nnweave import Session, TensorSpec
 from nnweave.errors import InputError
 from nnweave_cli.console import note, print_json, printable
-from nnweave_cli.files import ImageOptions, check_target, read_lines, save_arrays
+from nnweave_cli.files import ImageOptions, check_target, read_lines
+from nnweave_cli.files.fitting import at_rate
+from nnweave_cli.files.outputs import OUTPUT_SUFFIXES, OutputFile
 from nnweave_cli.inputs import files_argument, inputs_for, paths_of
-from nnweave_cli.options import OUTPUT_FILE, ModelChoice, image_options, json_option, model_options
+from nnweave_cli.options import (
+    OUTPUT_FILE,
+    ModelChoice,
+    image_options,
+    json_option,
+    model_options,
+    rate_option,
+    two_ends,
+)
 from nnweave_cli.summary import as_text, summarize
 
 
@@ -18,7 +30,19 @@ from nnweave_cli.summary import as_text, summarize
 @model_options
 @files_argument
 @image_options
-@click.option("-o", "--output", type=OUTPUT_FILE, help="Save the outputs as .npz, or one as .npy.")
+@rate_option
+@click.option(
+    "-o",
+    "--output",
+    type=OUTPUT_FILE,
+    help="Save the outputs as .npz or .json, or one as .npy, .bin, .csv, an image or audio.",
+)
+@click.option(
+    "--output-range",
+    metavar="LOW,HIGH",
+    callback=two_ends,
+    help="The values that are black and white in a saved image.  [default: by the values]",
+)
 @click.option(
     "--tensor",
     "tensors",
@@ -38,21 +62,27 @@ def command(
     model: ModelChoice,
     files: Sequence[str],
     images: ImageOptions,
+    rate: int | None,
     output: Path | None,
+    output_range: tuple[float, ...] | None,
     tensors: Sequence[str],
     top: int,
     labels_file: Path | None,
     as_json: bool,
 ) -> None:
-    """Run MODEL on .npy, .npz, raw .bin, image or WAV files, and summarise its outputs.
+    """Run MODEL on .npy, .npz, raw .bin, image or audio files, and summarise its outputs.
 
     Give one file for each input, in order or as NAME=FILE, or one .npz that holds them all. An
     image is resized to its input; for a float input, say how to scale it.
     """
     labels = read_lines(labels_file) if labels_file else []
     with model.load(outputs=list(tensors) or None) as session:
-        check_target(output, chain([labels_file], paths_of(files, session.inputs), model.files()))
-        with inputs_for(session.inputs, files, images) as arrays:
+        sources = chain([labels_file], paths_of(files, session.inputs), model.files())
+        check_target(output, sources, OUTPUT_SUFFIXES)
+        target = output and OutputFile(output, _with_rates(session, rate), output_range)
+        if target:
+            target.check()
+        with inputs_for(session.inputs, files, images, rate) as arrays:
             results = session.run(*arrays)
     summaries = list(summarize(session.outputs, results, top, labels))
     classes = [entry for summary in summaries for entry in summary.get("top", ())]
@@ -61,11 +91,17 @@ def command(
         raise InputError(
             f"{labels_file}: it names {len(labels)} classes, but the outputs are {shapes}"
         )
-    if output:
-        save_arrays(output, results)
-        note(f"Saved {output}")
+    if target:
+        remark = target.save(results)
+        note(f"Saved {output} {remark}".rstrip())
     if as_json:
         print_json({"outputs": summaries})
         return
     for summary in summaries:
         click.echo("\n".join(map(printable, as_text(summary))))
+
+
+def _with_rates(session: Session, rate: int | None) -> list[TensorSpec]:
+    """An output that names no sample rate has that of the input."""
+    fed = next(filter(None, (spec.sample_rate for spec in at_rate(session.inputs, rate))), rate)
+    return [replace(spec, sample_rate=spec.sample_rate or fed) for spec in session.outputs]

@@ -58,7 +58,7 @@ class StoredArray:
         """The contents as `count` arrays of `shape`, in C order and the machine's byte order."""
         size = math.prod(shape) * self._dtype.itemsize
         with blaming(self.name), self._opener() as file:
-            _check_bytes(size, f"{self._dtype}{list(shape)}")
+            check_bytes(size, f"{self._dtype}{list(shape)}")
             file.read(self._start)  # seeking would turn off an archive's checksum
             for _ in range(count):
                 piece = np.frombuffer(file.read(size), self._dtype)
@@ -66,7 +66,7 @@ class StoredArray:
                 yield piece.astype(self._dtype.newbyteorder("="), "C", copy=False)
 
 
-def _check_bytes(size: int, subject: str) -> None:
+def check_bytes(size: int, subject: str) -> None:
     """Only a size past the default limit is worth reading the configuration for."""
     if size > Limits().tensor_bytes:
         RuntimeConfig().limits.check("tensor_bytes", size, subject)

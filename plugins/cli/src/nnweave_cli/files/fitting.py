@@ -1,6 +1,8 @@
 """Fits numbers to the type and shape of a model's input."""
 
 import math
+from collections.abc import Iterable
+from dataclasses import replace
 
 from nnweave.errors import InputError
 from nnweave.integer import dequantize, quantize
@@ -22,6 +24,11 @@ def to_real(values: Array, spec: TensorSpec) -> Array:
     if not spec.quantization:
         return values
     return dequantize(values, TensorType(spec.dtype, values.shape, spec.quantization))
+
+
+def at_rate(specs: Iterable[TensorSpec], rate: int | None) -> list[TensorSpec]:
+    """With the user's sample rate, if any, in place of the model's."""
+    return [replace(spec, sample_rate=rate or spec.sample_rate) for spec in specs]
 
 
 def shape_of_sequence(count: int, spec: TensorSpec) -> tuple[int, ...] | None:

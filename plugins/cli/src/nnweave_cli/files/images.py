@@ -18,6 +18,8 @@ if TYPE_CHECKING:
     from PIL import Image
 
 MODES = {1: "L", 3: "RGB", 4: "RGBA"}
+ROUNDING_STEPS = 2
+"""Publishers round a scale of 1/127.5 to 1/128, and its zero point either way."""
 NOT_PICTURES = "BUFR", "EPS", "GRIB", "HDF5", "MPEG", "WMF"
 """Pillow knows these, but cannot decode them, or would hand them to another program."""
 
@@ -49,7 +51,7 @@ class ImageOptions:
 
 
 @dataclass(frozen=True)
-class _Layout:
+class ImageLayout:
     height: int | str
     width: int | str
     channels: int
@@ -84,7 +86,11 @@ def image_suffixes() -> list[str]:
 def fit_image(image: Image.Image, spec: TensorSpec, options: ImageOptions) -> Array:
     from PIL import Image, ImageOps
 
-    layout = _layout(spec)
+    if (layout := image_layout(spec)) is None:
+        raise InputError(
+            f"it is an image, but {spec} does not show the height, width and 1, 3 or 4 "
+            "channels of one; give an .npy file, or fix the free sizes with --shape"
+        )
     ImageOps.exif_transpose(image, in_place=True)
     image = _eight_bit(_from_inks(image))
     if layout.channels != 4:
@@ -100,24 +106,21 @@ def fit_image(image: Image.Image, spec: TensorSpec, options: ImageOptions) -> Ar
     return np.ascontiguousarray(values.reshape((1, *values.shape)[-len(spec.shape) :]))
 
 
-def _layout(spec: TensorSpec) -> _Layout:
+def image_layout(spec: TensorSpec) -> ImageLayout | None:
     """Where a grey picture has no channel axis, a leading one doubles as its batch of one."""
     shape = spec.shape
     if len(shape) == 4 and (shape[0] == 1 or isinstance(shape[0], str)):
         shape = shape[1:]
     match shape:
         case (height, width, int(channels)) if channels in MODES and width != 1 != height:
-            return _Layout(height, width, channels, channels_first=False)
+            return ImageLayout(height, width, channels, channels_first=False)
         case (int(channels), height, width) if channels in MODES and width != 1 != height:
-            return _Layout(height, width, channels, channels_first=True)
+            return ImageLayout(height, width, channels, channels_first=True)
         case (str(), int(height), int(width)) if len(spec.shape) == 3 and height > 1:
-            return _Layout(height, width, 1, channels_first=True)
+            return ImageLayout(height, width, 1, channels_first=True)
         case (int(height), int(width)) if height > 1:
-            return _Layout(height, width, 1, channels_first=True)
-    raise InputError(
-        f"it is an image, but {spec} does not show the height, width and 1, 3 or 4 "
-        "channels of one; give an .npy file, or fix the free sizes with --shape"
-    )
+            return ImageLayout(height, width, 1, channels_first=True)
+    return None
 
 
 def _from_inks(image: Image.Image) -> Image.Image:
@@ -155,13 +158,34 @@ def _opaque(image: Image.Image, background: str | None) -> Image.Image:
     return Image.alpha_composite(Image.new("RGBA", image.size, background), image)
 
 
+def _takes_plain_pixels(spec: TensorSpec) -> bool:
+    """Whether an input's integers are the pixels themselves, from its type's least value."""
+    if not spec.quantization:
+        return spec.dtype.kind in "iu"
+    if spec.dtype.itemsize > 1:
+        return False
+    if not spec.normalization:
+        return True
+    # How far black and white, normalised and quantized, lie from the ends of the type.
+    mean, std = (np.array(numbers)[:, None] for numbers in spec.normalization)
+    if len(mean) != len(std) and 1 not in (len(mean), len(std)):
+        return True
+    ends, quant = np.array([0, 255]), spec.quantization
+    steps = (ends - mean) / std / quant.scales[0] + quant.zero_points[0]
+    distance = np.abs(steps - np.iinfo(spec.dtype).min - ends).max()
+    # Runtimes that skip the normalisation of integers let files state one that does not fit at all.
+    return bool(distance <= ROUNDING_STEPS or distance > 2 * 255)
+
+
 def _scaled(pixels: Array, spec: TensorSpec, options: ImageOptions) -> Array:
     mean, std = options.mean, options.std
     if not (options.range or mean or std):
-        if spec.dtype == np.int8:
-            return (pixels if options.raw_pixels else pixels - 128).view(np.int8)
-        if spec.dtype == np.uint8 or (spec.dtype.kind in "iu" and not spec.quantization):
-            return pixels.astype(spec.dtype)
+        if options.raw_pixels and spec.dtype == np.int8:
+            return pixels.view(np.int8)
+        if _takes_plain_pixels(spec):
+            return (
+                (pixels - 128).view(np.int8) if spec.dtype == np.int8 else pixels.astype(spec.dtype)
+            )
         if not spec.normalization:
             raise InputError(
                 f"the model does not say how to scale pixels for {spec}; give "

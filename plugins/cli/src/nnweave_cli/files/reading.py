@@ -10,7 +10,7 @@ from nnweave.errors import InputError
 from nnweave.ir import Array
 from nnweave.model import ANY_RANK, TensorSpec
 from nnweave_cli.files.arrays import StoredArray, open_arrays
-from nnweave_cli.files.audio import read_wav
+from nnweave_cli.files.audio import AUDIO_FORMATS, AUDIO_SIGNATURE, read_audio
 from nnweave_cli.files.faults import UnknownFileError, blaming, head_of
 from nnweave_cli.files.fitting import shape_of_sequence
 from nnweave_cli.files.images import ImageOptions, fit_image, image_suffixes, open_image
@@ -29,17 +29,18 @@ def read_input(path: Path, spec: TensorSpec, options: ImageOptions) -> Array:
     with blaming(path), path.open("rb") as file:
         if suffix in RAW_SUFFIXES:
             return _read_raw(path, spec)
-        if _is_wav(head):
-            return read_wav(file, spec)
+        if AUDIO_SIGNATURE.match(head):
+            return read_audio(file, spec)
         if image := open_image(file):
             return fit_image(image, spec, options)
         found = f"it starts with {head[:16]!r}" if head else "it is empty"
         if head.startswith(b"version https://git-lfs"):
             found = "it is a Git LFS pointer: run `git lfs pull`"
         # A file named as one that we read is a damaged sample, not a stray.
-        claimed = suffix in (".npy", ".npz", ".wav", *image_suffixes())
+        claimed = suffix in (".npy", ".npz", *AUDIO_FORMATS, *image_suffixes())
         raise (InputError if claimed else UnknownFileError)(
-            f"expected .npy, .npz, an image, WAV or raw bytes named .bin, but {found}"
+            f"expected .npy, .npz, an image, audio (WAV, FLAC, OGG, MP3 or AIFF) "
+            f"or raw bytes named .bin, but {found}"
         )
 
 
@@ -47,16 +48,12 @@ def holds_input(path: Path) -> bool:
     """Whether it is a kind of file that `read_input` reads."""
     head = head_of(path)
     with blaming(path), path.open("rb") as file:
-        if path.suffix.lower() in RAW_SUFFIXES or _is_wav(head) or open_image(file):
+        if path.suffix.lower() in RAW_SUFFIXES or AUDIO_SIGNATURE.match(head) or open_image(file):
             return True
     try:
         return open_arrays(path) is not None
     except UnknownFileError:
         return False
-
-
-def _is_wav(head: bytes) -> bool:
-    return head[8:12] == b"WAVE"
 
 
 def read_lines(path: Path) -> list[str]:

@@ -1,25 +1,27 @@
-"""Saves results without harming the files that they came from."""
+"""Checks that a file can be written, and without harming those that it comes from."""
 
-import io
 import os
-import zipfile
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
-
-import numpy as np
+from typing import TypeAlias
 
 from nnweave import Error, Runtime
 from nnweave.errors import InputError
-from nnweave.files import write_atomically
 from nnweave.formats import ModelSource
-from nnweave.ir import Array
+
+Sources: TypeAlias = Iterable[str | os.PathLike[str] | None]
 
 
-def check_target(target: Path | None, sources: Iterable[str | os.PathLike[str] | None]) -> None:
+def check_target(
+    target: Path | None,
+    sources: Sources,
+    suffixes: Sequence[str] = (),
+) -> None:
     """Refuse, before any work is done, a file that cannot be written, or is an input or in one.
 
-    `sources` are looked at only if `target` exists.
+    `sources` are looked at only if `target` exists. If `suffixes` are given, a name with any other
+    would lie about the contents.
     """
     if target is None:
         return
@@ -28,8 +30,13 @@ def check_target(target: Path | None, sources: Iterable[str | os.PathLike[str] |
         raise InputError(f"{target}: there is no folder {target.parent}")
     if not os.access(real.parent, os.W_OK | os.X_OK):
         raise InputError(f"{target}: its folder cannot be written to")
-    if not os.path.exists(real):  # noqa: PTH110
-        return
+    if os.path.exists(real):  # noqa: PTH110
+        _check_replaceable(target, real, sources)
+    if suffixes and target.suffix.lower() not in ("", *suffixes):
+        raise InputError(f"{target}: cannot write {target.suffix}, only {', '.join(suffixes)}")
+
+
+def _check_replaceable(target: Path, real: Path, sources: Sources) -> None:
     if not real.is_file():
         raise InputError(f"{target}: it is not an ordinary file, so it cannot be replaced")
     for source in map(Path, filter(os.path.exists, filter(None, sources))):
@@ -47,27 +54,3 @@ def model_files(source: ModelSource, runtime: Runtime) -> Iterator[Path]:
             runtime.import_graph(source, simplified=False)
     folder = source.path if source.is_folder else source.path.parent
     yield from (folder / name for name in source.companions)
-
-
-def save_arrays(target: Path, arrays: Mapping[str, Array]) -> None:
-    """As an .npz, or as an .npy if `target` is named so."""
-    buffer = io.BytesIO()
-    if target.suffix.lower() == ".npy":
-        if len(arrays) != 1:
-            raise InputError(f"{target}: an .npy holds one array, not {len(arrays)}; use .npz")
-        np.save(buffer, _storable(*next(iter(arrays.items()))))
-    else:
-        # np.savez takes names as keywords, so it cannot hold one called "file".
-        with zipfile.ZipFile(buffer, "w") as archive:
-            for name, array in arrays.items():
-                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                    np.save(member, _storable(name, array))
-    write_atomically(target, buffer.getvalue())
-
-
-def _storable(name: str, array: Array) -> Array:
-    if isinstance(array, np.ndarray) and not array.dtype.hasobject:
-        return array
-    if isinstance(array, np.ndarray) and all(isinstance(item, str) for item in array.flat):
-        return array.astype(str)
-    raise InputError(f'the output "{name}" is no tensor, so NumPy cannot save it; use --json')

@@ -11,6 +11,8 @@ from nnweave_cli.files import check_target
 from nnweave_cli.options import ModelChoice, graph_options
 from nnweave_cpu.export.exporter import export
 
+_FILE_SUFFIXES = ".o", ".obj", ".h", ".c", ".a", ".lib", ".so", ".dll", ".dylib", ".wasm", ".zip"
+
 
 def _constants(
     _context: click.Context, _option: click.Parameter, texts: list[str]
@@ -71,6 +73,8 @@ def command(
     folder: Path,
 ) -> None:
     """Compile MODEL to NAME.o and NAME.h, with an example main.c, for a device with no Python."""
+    if folder.suffix.lower() in _FILE_SUFFIXES and not folder.is_dir():
+        raise click.UsageError(f"-o names a folder for the files, not a {folder.suffix} file")
     exported = export(
         model.path,
         target=target,

@@ -7,7 +7,14 @@ import click
 from nnweave_builtin.observers.minmax_file import MinMaxFile
 from nnweave_cli.console import print_json
 from nnweave_cli.files import ImageOptions
-from nnweave_cli.options import OUTPUT_FILE, ModelChoice, image_options, json_option, model_options
+from nnweave_cli.options import (
+    OUTPUT_FILE,
+    ModelChoice,
+    image_options,
+    json_option,
+    model_options,
+    rate_option,
+)
 from nnweave_quantize.commands.common import (
     DATA,
     continuous_option,
@@ -23,26 +30,36 @@ from nnweave_quantize.recording import record_minmax
 @model_options
 @click.argument("data", type=DATA)
 @image_options
+@rate_option
 @continuous_option
 @click.option(
-    "-o", "--output", type=OUTPUT_FILE, default="minmax.bin", show_default=True, help="Add to this."
+    "-o",
+    "--output",
+    type=OUTPUT_FILE,
+    default="minmax.bin",
+    show_default=True,
+    help="The file to write.",
 )
+@click.option("--append", is_flag=True, help="Add to the file's runs, which must be of this model.")
 @json_option
 def command(
     model: ModelChoice,
     data: Path,
     images: ImageOptions,
+    rate: int | None,
     continuous: bool,
     output: Path,
+    append: bool,
     as_json: bool,
 ) -> None:
-    """Run MODEL on DATA and add each tensor's range in each run to a minmax.bin.
+    """Run MODEL on DATA and write each tensor's range in each run to a minmax.bin.
 
-    DATA is an .npy or .npz whose first axis counts samples, or a folder of arrays, images or WAVs.
-    Several processes may add to one file at once, and `quantize` takes it in place of DATA.
+    DATA is an .npy or .npz whose first axis counts samples, or a folder of arrays, images or audio.
+    `quantize` takes the file in place of DATA. An earlier one is kept under another name, such as
+    minmax.1.bin. With --append, several processes may add to one file at once.
     """
-    dataset = Dataset(data, images=images, continuous=continuous)
-    recorder = record_minmax(open_model(model), dataset, output)
+    dataset = Dataset(data, images=images, rate=rate, continuous=continuous)
+    recorder = record_minmax(open_model(model), dataset, output, append=append)
     ranges, total = recorder.ranges(), sum(1 for _ in MinMaxFile(output))
     note_skipped(dataset)
     note_saved(output)

@@ -12,11 +12,13 @@ from nnweave_cli.files import ImageOptions, holds_input
 from nnweave_cli.inputs import inputs_for
 from nnweave_cli.options import (
     OUTPUT_FILE,
+    PAGE_SUFFIXES,
     ModelChoice,
     backend_names,
     image_options,
     json_option,
     model_options,
+    rate_option,
 )
 from nnweave_quantize import report
 from nnweave_quantize.commands.common import DATA, continuous_option, note_skipped, open_model
@@ -29,6 +31,7 @@ from nnweave_quantize.data import Dataset
 @click.argument("other", required=False)
 @click.argument("data", type=DATA, required=False)
 @image_options
+@rate_option
 @continuous_option
 @click.option(
     "--against",
@@ -56,6 +59,7 @@ def command(
     other: str | None,
     data: Path | None,
     images: ImageOptions,
+    rate: int | None,
     continuous: bool,
     against: list[str] | None,
     threshold: float | None,
@@ -74,9 +78,9 @@ def command(
     if against or not other:
         model = replace(model, options={**model.options, "backends": against or ["builtin"]})
     reference = open_model(model)
-    dataset = Dataset(data, images=images, continuous=continuous) if data else None
+    dataset = Dataset(data, images=images, rate=rate, continuous=continuous) if data else None
     if html:
-        reference.check_target(html, dataset.files() if dataset else ())
+        reference.check_target(html, dataset.files() if dataset else (), PAGE_SUFFIXES)
         tested.check_target(html)
     if dataset:
         result = compare(reference, tested, dataset, threshold=threshold)

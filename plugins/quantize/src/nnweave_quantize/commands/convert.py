@@ -15,6 +15,7 @@ from nnweave_quantize.models import convert
 def command(model: ModelChoice, output: Path) -> None:
     """Write MODEL as .tflite or .circle, with the types and the inputs' layout that it has.
 
+    Metadata and signatures are kept; --signature writes that one alone.
     The batch may stay free; fix other free sizes with --shape.
     """
     if model.options.get("float_io"):

@@ -11,7 +11,7 @@ from nnweave.errors import InputError
 from nnweave.ir import Array
 from nnweave_cli.console import note, print_json, print_table
 from nnweave_cli.files import ImageOptions, open_arrays, read_lines
-from nnweave_cli.options import ModelChoice, image_options, json_option, model_options
+from nnweave_cli.options import ModelChoice, image_options, json_option, model_options, rate_option
 from nnweave_quantize.commands.common import (
     DATA,
     continuous_option,
@@ -31,6 +31,7 @@ from nnweave_quantize.statistics import DEFAULT_PERCENTILE, METHODS
 @model_options
 @click.argument("data", type=DATA, required=False)
 @image_options
+@rate_option
 @continuous_option
 @model_output
 @click.option(
@@ -85,6 +86,7 @@ def command(
     model: ModelChoice,
     data: Path | None,
     images: ImageOptions,
+    rate: int | None,
     continuous: bool,
     output: Path,
     validation: Path | None,
@@ -94,13 +96,13 @@ def command(
 ) -> None:
     """Calibrate MODEL on DATA and write it quantized.
 
-    DATA is an .npy or .npz whose first axis counts samples, a folder of arrays, images or WAVs, or
+    DATA is an .npy or .npz whose first axis counts samples, a folder of arrays, images or audio, or
     a minmax.bin. Inputs and outputs stay float unless --integer-io is given.
     """
     if options["percentile"] != DEFAULT_PERCENTILE and options["method"] != "percentile":
         raise click.UsageError("--percentile needs --method percentile")
     samples, held_out = (
-        Dataset(path, images=images, continuous=continuous) if path else None
+        Dataset(path, images=images, rate=rate, continuous=continuous) if path else None
         for path in (data, validation)
     )
     datasets = list(filter(None, (samples, held_out)))

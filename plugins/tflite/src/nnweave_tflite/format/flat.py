@@ -36,7 +36,9 @@ class Field(NamedTuple):
 
     name: str
     slot: int
-    form: Literal["scalar", "enum", "string", "array", "numbers", "table", "tables", "union"]
+    form: Literal[
+        "scalar", "enum", "string", "array", "numbers", "strings", "table", "tables", "union"
+    ]
     target: str
     default: Any
 
@@ -89,6 +91,8 @@ class Schema:
         inner = type_.strip("[]{}")
         if type_.startswith("{"):
             return Field(name, slot, "array", inner, np.empty(0, SCALARS[inner].format))
+        if type_ == "[str]":
+            return Field(name, slot, "strings", inner, ())
         if type_.startswith("["):
             return Field(name, slot, "numbers" if inner in SCALARS else "tables", inner, ())
         if type_ in SCALARS:
@@ -185,7 +189,7 @@ class _Reader:
         end = start + count * item.size
         if end > len(self.data):
             raise self.damaged(f"`{field.name}` would end at byte {end:,}")
-        if field.form == "tables":
+        if field.form in ("tables", "strings"):
             self.spend(count * _TABLE_BYTES)
         elif field.target != "u8":  # raw bytes stay views, but scales and sizes get copied
             self.spend(end - start)
@@ -195,4 +199,7 @@ class _Reader:
             return str(self.data[start:end], "utf-8", "replace")
         if field.form == "numbers":
             return list(struct.unpack_from(f"<{count}{item.format[1]}", self.data, start))
+        if field.form == "strings":
+            text = field._replace(form="string")
+            return [self.vector(text, self.follow(at)) for at in range(start, end, 4)]
         return [self.table(field.target, self.follow(at)) for at in range(start, end, 4)]

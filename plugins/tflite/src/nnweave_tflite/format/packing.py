@@ -58,8 +58,9 @@ def _child(builder: flatbuffers.Builder, schema: Schema, field: Field, value: An
         return int(builder.CreateString(value))
     if field.form in ("table", "union"):
         return _table(builder, schema, value.get("kind", field.target), value)
-    if field.form == "tables":
-        offsets = [_table(builder, schema, field.target, record) for record in value]
+    if field.form in ("tables", "strings"):
+        item = field._replace(form="table" if field.form == "tables" else "string")
+        offsets = [_child(builder, schema, item, each) for each in value]
         builder.StartVector(4, len(offsets), 4)
         for offset in reversed(offsets):
             builder.PrependUOffsetTRelative(offset)

@@ -85,17 +85,51 @@ CIRCLE = Schema(
     unions={**TFLITE.unions, "QuantizationDetails": {3: "BlockwiseQuantization"}},
 )
 
+METADATA_ENTRY = "TFLITE_METADATA"
+METADATA_VERSION = 1, 5
+"""Of the schema below, which is whole, so that metadata can be changed and written again."""
+AXIS_LABELS, VALUE_LABELS = 2, 3
+"""The types of the files that name the places along an axis, and a tensor's values."""
+
 METADATA = Schema(
     b"M001",
     "ModelMetadata",
     tables={
-        "ModelMetadata": "_ _ _ subgraphs:[SubGraphMetadata]",
-        "SubGraphMetadata": "_ _ inputs:[TensorMetadata] outputs:[TensorMetadata]",
-        "TensorMetadata": "_ _ _ _ process_units:[ProcessUnit] _ files:[AssociatedFile]",
+        "ModelMetadata": "name:str description:str version:str subgraphs:[SubGraphMetadata] "
+        "author:str license:str files:[AssociatedFile] min_parser_version:str",
+        "SubGraphMetadata": "name:str description:str inputs:[TensorMetadata] "
+        "outputs:[TensorMetadata] files:[AssociatedFile] inputs_process_units:[ProcessUnit] "
+        "outputs_process_units:[ProcessUnit] inputs_groups:[TensorGroup] "
+        "outputs_groups:[TensorGroup] custom:[CustomMetadata]",
+        "TensorMetadata": "name:str description:str dimension_names:[str] content:Content "
+        "process_units:[ProcessUnit] stats:Stats files:[AssociatedFile]",
+        "TensorGroup": "name:str tensor_names:[str]",
+        "CustomMetadata": "name:str data:{u8}",
+        "AssociatedFile": "name:str description:str type:i8 locale:str version:str",
+        "Stats": "max:[f32] min:[f32]",
+        "Content": "properties:ContentProperties range:ValueRange",
+        "ValueRange": "min:i32 max:i32",
+        "ImageProperties": "color_space:i8 default_size:ImageSize",
+        "ImageSize": "width:u32 height:u32",
+        "BoundingBoxProperties": "index:[u32] type:i8 coordinate_type:i8",
+        "AudioProperties": "sample_rate:u32 channels:u32",
         "ProcessUnit": "options:ProcessUnitOptions",
         "NormalizationOptions": "mean:[f32] std:[f32]",
-        "AssociatedFile": "name:str _ type:i8",
+        "ScoreCalibrationOptions": "score_transformation:i8 default_score:f32",
+        "ScoreThresholdingOptions": "global_score_threshold:f32",
+        "BertTokenizerOptions": "vocab_file:[AssociatedFile]",
+        "SentencePieceTokenizerOptions": "model:[AssociatedFile] vocab_file:[AssociatedFile]",
+        "RegexTokenizerOptions": "delim_regex_pattern:str vocab_file:[AssociatedFile]",
     },
     enums={},
-    unions={"ProcessUnitOptions": {1: "NormalizationOptions"}},
+    unions={
+        "ContentProperties": _enum(
+            "FeatureProperties ImageProperties BoundingBoxProperties AudioProperties", 1
+        ),
+        "ProcessUnitOptions": _enum(
+            "NormalizationOptions ScoreCalibrationOptions ScoreThresholdingOptions "
+            "BertTokenizerOptions SentencePieceTokenizerOptions RegexTokenizerOptions",
+            1,
+        ),
+    },
 )
