@@ -27,7 +27,7 @@ def crops(model, count, seed):
         side = int(min(photo.size) * rng.uniform(0.5, 1))
         left, top = (rng.integers(0, extent - side + 1) for extent in photo.size)
         box = left, top, left + side, top + side
-        pixels = np.asarray(photo.crop(box).resize(size[::-1])) / 255
+        pixels = np.asarray(photo.crop(tuple(map(int, box))).resize(size[::-1])) / 255
         if spec["low"] < -2:
             pixels = (pixels - IMAGENET_MEAN) / IMAGENET_STD
         else:

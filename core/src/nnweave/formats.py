@@ -1,5 +1,6 @@
 """What a plugin implements to read or write a file format."""
 
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -7,6 +8,7 @@ from typing import Any
 
 from nnweave.custom import CustomOperator
 from nnweave.errors import ModelError, UnsupportedError
+from nnweave.importing import ImportedGraph
 from nnweave.ir import Graph
 from nnweave.limits import Limits
 from nnweave.model import IModel
@@ -58,6 +60,25 @@ class IWriter(ABC):
     @abstractmethod
     def write(self, graph: Graph, input_names: Sequence[str], output_names: Sequence[str]) -> bytes:
         """The file's contents, or an `UnsupportedError` that names each operator it cannot hold."""
+
+    def write_model(self, graphs: Sequence[ImportedGraph]) -> bytes:
+        """As `write`, for the graphs of all a model's signatures and with its metadata.
+
+        A format that can hold those overrides this.
+        """
+        imported, *others = graphs
+        if others:
+            raise UnsupportedError(f"{self.name} holds one graph, but the model has {len(graphs)}")
+        if (model := imported.model) and (model.signatures or _has_metadata(model)):
+            warnings.warn(f"{self.name} holds no signatures and no metadata", stacklevel=1)
+        return self.write(imported.graph, imported.input_names, imported.output_names)
+
+
+def _has_metadata(model: IModel) -> bool:
+    specs = (*model.inputs, *model.outputs)
+    return bool(model.properties) or any(
+        s.labels or s.normalization or s.sample_rate for s in specs
+    )
 
 
 def choose_loader(loaders: Sequence[ILoader], source: ModelSource) -> ILoader:

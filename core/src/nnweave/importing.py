@@ -22,6 +22,8 @@ class ImportedGraph:
     graph: Graph
     input_names: tuple[str, ...]
     output_names: tuple[str, ...]
+    model: IModel | None = None
+    """Where it comes from. Its metadata and its other signatures are saved with the graph."""
 
 
 class _TracingBuilder(Builder):

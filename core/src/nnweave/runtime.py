@@ -132,7 +132,7 @@ class Runtime:
                 from nnweave.passes import simplify
 
                 simplify(imported.graph, self.evaluate)
-            return imported
+            return replace(imported, model=parsed)
 
     def writer_for(self, path: str | os.PathLike[str]) -> IWriter:
         writers: list[IWriter] = list(self._registry.offers["writers"].values())
@@ -142,11 +142,21 @@ class Runtime:
         known = ", ".join(suffix for writer in writers for suffix in writer.suffixes)
         raise ConfigError(f"{path}: the installed writers make only these files: {known or 'none'}")
 
-    def save(self, imported: ImportedGraph, path: str | os.PathLike[str]) -> None:
-        """Write a graph in the format that the suffix names."""
+    def save(
+        self,
+        imported: ImportedGraph,
+        path: str | os.PathLike[str],
+        others: Sequence[ImportedGraph] | None = None,
+    ) -> None:
+        """Write a graph with its model's metadata, in the format that the suffix names.
+
+        The model's other signatures are written too, unless `others` are given in their place.
+        """
         writer = self.writer_for(path)
         with naming(os.fspath(path)):
-            data = writer.write(imported.graph, imported.input_names, imported.output_names)
+            if others is None and imported.model:
+                others = [self.import_graph(model) for model in imported.model.other_graphs()]
+            data = writer.write_model([imported, *(others or ())])
         try:
             write_atomically(path, data)
         except OSError as error:

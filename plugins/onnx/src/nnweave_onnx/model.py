@@ -16,7 +16,7 @@ from nnweave_onnx.scope import Scope
 class OnnxModel(IModel):
     def __init__(self, source: ModelSource, options: LoadOptions) -> None:
         self._file = OnnxFile(source, options)
-        graph = self._file.graph
+        graph, self.properties = self._file.graph, self._file.properties
         # Early files list their weights as inputs too.
         weights = {tensor.name for tensor in graph.initializer}
         weights |= {tensor.values.name for tensor in graph.sparse_initializer}

@@ -21,7 +21,7 @@ Proto: TypeAlias = Any
 MESSAGES = {
     "ModelProto": (
         "int64 ir_version 1, GraphProto graph 7, OperatorSetIdProto* opset_import 8,"
-        "FunctionProto* functions 25"
+        "StringStringEntryProto* metadata_props 14, FunctionProto* functions 25"
     ),
     "OperatorSetIdProto": "string domain 1, int64 version 2",
     "FunctionProto": (

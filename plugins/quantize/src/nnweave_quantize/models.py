@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
@@ -48,7 +48,7 @@ class Model:
     ) -> None:
         self.source = source if isinstance(source, ModelSource) else open_source(source)
         self.runtime = runtime or nnweave.Runtime()
-        self.options = options
+        self.options, self.signature = options, signature
         self._form: dict[str, Any] = {"shapes": shapes, "signature": signature}
 
     @staticmethod
@@ -61,7 +61,7 @@ class Model:
 
     @cached_property
     def parsed(self) -> IModel:
-        return self.runtime.open(self.source, signature=self._form["signature"])
+        return self.runtime.open(self.source, signature=self.signature)
 
     @property
     def inputs(self) -> list[TensorSpec]:
@@ -73,8 +73,10 @@ class Model:
         """A session of the file as it is."""
         return self.runtime.load(self.source, **self._form, **self.options | options)
 
-    def imported(self, simplified: bool = True) -> ImportedGraph:
-        return self.runtime.import_graph(self.source, **self._form, simplified=simplified)
+    def imported(self, simplified: bool = True, standalone: bool = False) -> ImportedGraph:
+        return self.runtime.import_graph(
+            self.source, **self._form, simplified=simplified, standalone=standalone
+        )
 
     def specialized(self, arrays: Sequence[Array]) -> tuple[ImportedGraph, dict[int, Array]]:
         """Simplified for these inputs' sizes, and for the values of those that decide its form."""
@@ -95,18 +97,37 @@ class Model:
     @cached_property
     def in_float(self) -> ImportedGraph:
         """Simplified and named, with float weights in float layers. Shared, so copy it to edit."""
-        runtime, evaluate = self.runtime, self.runtime.evaluate
-        imported = runtime.import_graph(
-            self.source, **self._form, simplified=False, standalone=True
-        )
+        return self.to_float(self.imported(simplified=False, standalone=not self.others))
+
+    def to_float(self, imported: ImportedGraph) -> ImportedGraph:
+        evaluate = self.runtime.evaluate
         apply_rules(imported.graph, [_dequantize_weights], evaluate)
         simplify(imported.graph, evaluate)
         name_tensors(imported.graph)
         return imported
 
+    @cached_property
+    def others(self) -> list[ImportedGraph]:
+        """The graphs of the file's other signatures, with the types that they have.
+
+        A signature that was asked for by name is left alone if the others cannot be read, or if
+        they set its variables, which would then have to stay in float.
+        """
+        try:
+            with self._advising_signature(), naming(self.name):
+                others = [self.runtime.import_graph(model) for model in self.parsed.other_graphs()]
+        except UnsupportedError:
+            if self.signature is None:
+                raise
+            return []
+        is_chosen = bool(others) and self.signature is not None
+        return [] if is_chosen and set_elsewhere(self.imported().graph, others) else others
+
     def start(self, imported: ImportedGraph, **options: Any) -> nnweave.Session:
         """A session of a graph made from this model, under the model's options."""
         model = nnweave.GraphModel(imported.graph, imported.input_names, imported.output_names)
+        model.inputs = _described(model.inputs, self.parsed.inputs)
+        model.outputs = _described(model.outputs, self.parsed.outputs)
         try:
             return self.runtime.load(model, **self.options | options)
         except nnweave.Error as error:
@@ -118,17 +139,30 @@ class Model:
         writer, imported = self.runtime.writer_for(path), self.in_float
         with self._advising_shapes(), naming(os.fspath(path)):
             writer.write(imported.graph, imported.input_names, imported.output_names)
+        others = self.others
+        with self._advising_signature(), naming(os.fspath(path)):
+            for other in others:
+                writer.write(other.graph, other.input_names, other.output_names)
 
     def save(
-        self, imported: ImportedGraph, path: str | os.PathLike[str], inputs: Iterable[Path] = ()
+        self,
+        imported: ImportedGraph,
+        others: Sequence[ImportedGraph],
+        path: str | os.PathLike[str],
+        inputs: Iterable[Path] = (),
     ) -> None:
         self.check_target(path, inputs)
-        with self._advising_shapes():
-            self.runtime.save(imported, path)
+        with self._advising_signature() if others else nullcontext(), self._advising_shapes():
+            self.runtime.save(imported, path, others)
 
-    def check_target(self, path: str | os.PathLike[str], others: Iterable[Path] = ()) -> None:
+    def check_target(
+        self,
+        path: str | os.PathLike[str],
+        others: Iterable[Path] = (),
+        suffixes: Sequence[str] = (),
+    ) -> None:
         """Refuse to write over any file of the model, or over one of the other inputs."""
-        check_target(Path(path), chain(others, model_files(self.source, self.runtime)))
+        check_target(Path(path), chain(others, model_files(self.source, self.runtime)), suffixes)
 
     @contextmanager
     def _advising_shapes(self) -> Iterator[None]:
@@ -143,14 +177,54 @@ class Model:
                 "give them with --shape, or in Python with Model(..., shapes=...)"
             ) from error
 
+    @contextmanager
+    def _advising_signature(self) -> Iterator[None]:
+        try:
+            yield
+        except UnsupportedError as error:
+            if len(self.parsed.signatures) < 2:
+                raise
+            raise UnsupportedError(
+                f"{error}\nAll of the signatures {', '.join(self.parsed.signatures)} are written; "
+                "`convert --signature NAME` writes one alone"
+            ) from error
+
 
 AnyModel: TypeAlias = Model | Location
 
 
 def convert(model: AnyModel, path: str | os.PathLike[str]) -> None:
-    """Write a model with the types that it has, in the format that the suffix names."""
+    """Write a model with the types that it has, in the format that the suffix names.
+
+    It keeps its metadata and all its signatures, unless the `Model` was made for one of them.
+    """
     model = Model.of(model)
-    model.save(model.imported(), path)
+    model.runtime.writer_for(path)
+    is_alone = model.signature is not None
+    model.save(model.imported(standalone=is_alone), () if is_alone else model.others, path)
+
+
+def set_elsewhere(graph: Graph, others: Iterable[ImportedGraph]) -> list[Value]:
+    """The graph's states that another signature assigns."""
+    assigned = {
+        name for other in others for name, old, new in _states(other.graph) if old is not new
+    }
+    return [value for name, value, _ in _states(graph) if name in assigned]
+
+
+def _states(graph: Graph) -> list[tuple[str, Value, Value]]:
+    """Each state's name, and its values before and after a run."""
+    backwards = zip(graph.states[::-1], graph.inputs[::-1], graph.outputs[::-1], strict=False)
+    return [(state.name, old, new) for state, old, new in backwards]
+
+
+def _described(specs: Sequence[TensorSpec], originals: Sequence[TensorSpec]) -> list[TensorSpec]:
+    """With what the file's metadata says of the tensors of the same names."""
+    known = {spec.name: spec for spec in originals}
+    return [
+        replace(known.get(s.name, s), dtype=s.dtype, shape=s.shape, quantization=s.quantization)
+        for s in specs
+    ]
 
 
 def with_outputs(imported: ImportedGraph, graph: Graph, outputs: Sequence[Value]) -> ImportedGraph:

@@ -14,6 +14,7 @@ from nnweave_quantize.layers import (
     is_real,
     layer_output,
 )
+from nnweave_quantize.masks import Masks
 from nnweave_quantize.schemes import LEAST_SCALES, covering, steps_of
 from nnweave_quantize.statistics import Range
 from nnweave_tflite.write.elementwise import FIXED_OUTPUTS
@@ -39,10 +40,18 @@ class Plan:
         ranges: Mapping[str, Range],
         kept: Collection[Node],
         integer_inputs: Collection[Value],
+        set_elsewhere: Collection[Value],
     ) -> None:
         self.dtype = dtype
         self._ranges = ranges
         self._kept = kept
+        self._masks = Masks(graph, self._own_range)
+
+        self._unseen = set(set_elsewhere)
+        """Tensors that depend on a state which another signature assigns."""
+        for node in graph.nodes:
+            if not self._unseen.isdisjoint(node.inputs):
+                self._unseen.update(node.outputs)
 
         self._uneven: set[Value] = set()
         """Tensors joined from parts of very different ranges, such as boxes and their scores."""
@@ -65,6 +74,12 @@ class Plan:
 
     def objection(self, value: Value) -> str | None:
         """Why the tensor cannot be stored as integers, as words to follow its name."""
+        if value in self._masks.holders:
+            return "holds a mask, whose stand-in for infinity no scale can serve"
+        if value in self._unseen:
+            return (
+                "depends on a variable that another signature sets (--signature leaves those out)"
+            )
         if (span := self._range(value)) is None:
             return "has no finite, measured range"
         if value in self._uneven:
@@ -111,6 +126,8 @@ class Plan:
         op = node.op
         if node in self._kept:
             return CHOSEN
+        if node in self._masks.makers:
+            return "it computes a mask"
         if not isinstance(op, COMPUTING + KEEPING_SCALE):
             return f"TFLite has no integer {op.kind}"
         if isinstance(op, ops.Pad) and op.value:
@@ -162,7 +179,9 @@ class Plan:
             passes_on = user not in self._kept and user.output not in self._uneven
         else:
             passes_on = isinstance(user.op, ops.Clip | ops.Reshape | ops.Transpose)
-        return self._ends[user.output] if passes_on else value
+        if not passes_on or user.output in self._masks.holders or user.output in self._unseen:
+            return value
+        return self._ends[user.output]
 
     def _range(self, value: Value) -> Range | None:
         if value.data is not None:

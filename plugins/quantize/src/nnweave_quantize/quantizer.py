@@ -1,6 +1,7 @@
 """From a float model and its data to a quantized one."""
 
 import os
+import warnings
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -15,7 +16,7 @@ from nnweave.ir import Array, Builder, Node
 from nnweave_quantize.calibration import calibrate
 from nnweave_quantize.data import Dataset, is_minmax
 from nnweave_quantize.layers import has_large_weights, is_layer, layer_output, select_layers
-from nnweave_quantize.models import AnyModel, Model
+from nnweave_quantize.models import AnyModel, Model, set_elsewhere
 from nnweave_quantize.plan import CHOSEN, Plan
 from nnweave_quantize.recording import read_minmax
 from nnweave_quantize.schemes import SCHEMES, Scheme, SchemeName, is_symmetric, steps_of
@@ -30,6 +31,8 @@ class Quantized:
 
     model: Model = field(repr=False)
     imported: ImportedGraph = field(repr=False)
+    others: Sequence[ImportedGraph] = field(repr=False)
+    """The graphs of the model's other signatures."""
     samples: int
     """How many samples it was calibrated on."""
     integer_layers: int
@@ -44,7 +47,7 @@ class Quantized:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """As .tflite or .circle."""
-        self.model.save(self.imported, path, self.data_files)
+        self.model.save(self.imported, self.others, path, self.data_files)
 
     def load(self, **options: Any) -> Session:
         return self.model.start(self.imported, **options)
@@ -94,7 +97,9 @@ def quantize(
         recipe.use(statistics, method, percentile, bias_correction)
     layers, reasons = recipe.layers(kept)
     if not layers:
-        cause = "; it is already quantized" if any(v.quant for v in graph.values()) else ""
+        cause = "".join(f"; {reason}" for reason in [*reasons.values()][:1])
+        if any(value.quant for value in graph.values()):
+            cause = "; it is already quantized"
         raise UnsupportedError(
             f"{model.name}: it has no float layer to quantize as {scheme}{cause}"
         )
@@ -113,6 +118,7 @@ def quantize(
     return Quantized(
         model,
         recipe.build(kept),
+        recipe.build_others(),
         samples=statistics.samples if statistics else 0,
         integer_layers=len(layers),
         float_layers={layer_output(node).name: reason for node, reason in reasons.items()},
@@ -194,8 +200,36 @@ class _Recipe:
         layers, _ = self.layers(kept)
         return WeightQuantizer(b, self.scheme, self.means, set(layers)).rebuild(imported)
 
+    def build_others(self) -> list[ImportedGraph]:
+        """The samples fit one signature only, so the others' activations stay as they are."""
+        model = self.model
+        if not model.others:
+            return []
+        if self.scheme.activations:
+            warnings.warn(
+                f"{model.name}: its other signatures are kept as they are; to quantize one, "
+                "give the result again with --signature and that signature's data",
+                stacklevel=1,
+            )
+            return model.others
+        rebuilt = []
+        for other in model.parsed.other_graphs():
+            imported = model.to_float(model.runtime.import_graph(other, simplified=False))
+            layers = set(filter(has_large_weights, imported.graph.nodes))
+            b = Builder(model.runtime.evaluate)
+            rebuilt.append(WeightQuantizer(b, self.scheme, {}, layers).rebuild(imported))
+        return rebuilt
+
     def _plan(self, kept: Collection[Node]) -> Plan:
         assert self.scheme.activations
         imported = self.model.in_float
         inputs = imported.graph.inputs[: len(imported.input_names)] if self.integer_io else ()
-        return Plan(imported.graph, self.scheme.activations, self.ranges, kept, inputs)
+        unseen = set_elsewhere(imported.graph, self.model.others)
+        return Plan(
+            imported.graph,
+            self.scheme.activations,
+            self.ranges,
+            kept,
+            inputs,
+            unseen,
+        )

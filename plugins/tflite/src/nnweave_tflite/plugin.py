@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from nnweave import hookimpl
+from nnweave import ImportedGraph, hookimpl
 from nnweave.formats import ILoader, IWriter, LoadOptions, ModelSource
 from nnweave.ir import Graph
 from nnweave.model import IModel
@@ -47,11 +47,14 @@ class FlatWriter(IWriter):
         self.suffixes = (f".{name}",)
 
     def write(self, graph: Graph, input_names: Sequence[str], output_names: Sequence[str]) -> bytes:
+        return self.write_model([ImportedGraph(graph, tuple(input_names), tuple(output_names))])
+
+    def write_model(self, graphs: Sequence[ImportedGraph]) -> bytes:
         from nnweave_tflite.format.schemas import CIRCLE, TFLITE
         from nnweave_tflite.write.model import write_model
 
         schema = CIRCLE if self.name == "circle" else TFLITE
-        return write_model(schema, graph, input_names, output_names)
+        return write_model(schema, graphs)
 
 
 @hookimpl

@@ -28,40 +28,48 @@ class FlatModel(IModel):
     """Inputs and outputs go by their tensors' names, or by a signature's if one is asked for."""
 
     def __init__(self, file: File, options: LoadOptions) -> None:
-        self._file = file
-        self._limits, self._standalone = options.limits, options.standalone
+        self.file = file
+        self._options, self._limits = options, options.limits
         self._signatures = {entry["signature_key"]: entry for entry in file.model["signature_defs"]}
         self.signatures = tuple(self._signatures)
         signature = None if options.signature is None else self._signatures.get(options.signature)
-        self._index = self._subgraph_of(options.signature)
-        self._entry = file.subgraph(self._index)
+        self.index = self._subgraph_of(options.signature)
+        self._entry = file.subgraph(self.index)
         self._custom = operators.CUSTOM | {
             name: user_reader(operator) for name, operator in options.custom_operators.items()
         }
         self._require_support()
         inputs = self._specs(self._entry.inputs, signature["inputs"] if signature else ())
         outputs = self._specs(self._entry.outputs, signature["outputs"] if signature else ())
-        self.inputs, self.outputs = metadata.describe(file, self._index, inputs, outputs)
+        self.inputs, self.outputs = metadata.describe(file, self.index, inputs, outputs)
 
     def check_footprint(self) -> int:
         """The bytes that the weights and variables will take, which must be within the limits."""
-        return check_footprint(self._file, self._index, self._limits)
+        return check_footprint(self.file, self.index, self._limits)
+
+    def other_graphs(self) -> list[IModel]:
+        keys = self._other_subgraphs().values()
+        return [FlatModel(self.file, replace(self._options, signature=key)) for key in keys]
 
     def build(self, b: Builder, inputs: Sequence[Value]) -> Mapping[str, Value]:
         self.check_footprint()
-        tracer = Tracer(self._file, self._reader, self._limits, b)
-        keys = () if self._standalone else (None, *self.signatures)
-        others = sorted({*map(self._subgraph_of, keys)} - {self._index})
-        variables = declare_variables(b, tracer, self._entry, map(self._file.subgraph, others))
+        tracer = Tracer(self.file, self._reader, self._limits, b)
+        others = sorted(self._other_subgraphs())
+        variables = declare_variables(b, tracer, self._entry, map(self.file.subgraph, others))
         states = list(variables)
         arguments = [_enter(b, x, t) for x, t in zip(inputs, self._entry.inputs, strict=True)]
-        results = tracer.trace(self._index, b, arguments, variables)
+        results = tracer.trace(self.index, b, arguments, variables)
         for name in states:
             b.update_state(name, variables[name])
         return {
             spec.name: _leave(b, value, spec.dtype)
             for spec, value in zip(self.outputs, results, strict=True)
         }
+
+    def _other_subgraphs(self) -> dict[int, str | None]:
+        """Those that may run between this one's runs, each with a signature that names it."""
+        keys = () if self._options.standalone else (None, *self.signatures)
+        return {index: key for key in keys if (index := self._subgraph_of(key)) != self.index}
 
     def _subgraph_of(self, signature: str | None) -> int:
         key = DEFAULT_SIGNATURE if signature is None else signature
@@ -96,7 +104,7 @@ class FlatModel(IModel):
 
     def _require_support(self) -> None:
         missing = defaultdict[str, list[Operation]](list)
-        for subgraph in self._file.reachable(self._entry):
+        for subgraph in self.file.reachable(self._entry):
             for operation in subgraph.operations:
                 if operation.origin.kind not in self._table(operation):
                     missing[operation.origin.kind].append(operation)

@@ -2,4 +2,5 @@
 
 In reading order: `model` drives, `lowering` turns each IR operator into the format's own by the
 `RULES` of its family's module, `kernels` says which types those take, and `assembly` lays them out.
+`entries` and `metadata` keep what the model's own file said beside its graphs.
 """

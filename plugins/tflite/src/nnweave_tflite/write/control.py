@@ -8,6 +8,7 @@ import numpy as np
 from nnweave import compose, ops
 from nnweave.ir import Graph, Operator, TensorType, Value
 from nnweave.ir.types import int32
+from nnweave_tflite.read.operators.control import if_assigned
 from nnweave_tflite.suppression import PostProcess
 from nnweave_tflite.write.lowering import Inexpressible, Lowering, Rule, demand, numbers
 
@@ -22,7 +23,9 @@ def if_(
     w: Lowering, op: ops.If, _results: object, condition: Value, *operands: Value
 ) -> Sequence[Value]:
     def branch(graph: Graph) -> Graph:
-        return w.function(_types(operands), lambda inner, inputs: inner.inline(graph, inputs))
+        return w.function(
+            _types(operands), lambda inner, xs: inner.inline(graph, xs), is_branch=True
+        )
 
     options = {"then_subgraph_index": branch(op.then), "else_subgraph_index": branch(op.otherwise)}
     return w.native_all("IF", op.results, [condition, *operands], condition.type, options)
@@ -108,6 +111,8 @@ def _set_row(w: Lowering, stack: Value, row: Value, index: Value) -> Value:
 
 
 def custom(w: Lowering, op: ops.Custom, _results: object, *inputs: Value) -> Sequence[Value]:
+    if getattr(op.function, "func", None) is if_assigned:
+        return inputs[1:]  # in the new file, a variable that nothing has assigned holds zeros
     if not isinstance(op.function, PostProcess):
         raise Inexpressible("it runs as a Python function")
     real = [w.add(ops.Dequantize(), x) if x.quant else x for x in inputs[:3]]

@@ -1,12 +1,13 @@
-"""Writes a graph as a file."""
+"""Writes a model's graphs as a file."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 
+from nnweave import ImportedGraph
 from nnweave.errors import UnsupportedError
-from nnweave.ir import Graph, Label, State, TensorType, Value
+from nnweave.ir import Graph, TensorType, Value
 from nnweave_tflite.format.flat import Schema
 from nnweave_tflite.format.types import TYPE_NAMES
 from nnweave_tflite.rows import ACTIVATIONS
@@ -21,7 +22,9 @@ from nnweave_tflite.write import (
     windows,
 )
 from nnweave_tflite.write.assembly import FileWriter, SubgraphWriter
+from nnweave_tflite.write.entries import SIDES, entries_of
 from nnweave_tflite.write.lowering import Inexpressible, Lowering, Native
+from nnweave_tflite.write.metadata import metadata_of, with_files
 
 RULES = {
     kind: rule
@@ -34,28 +37,46 @@ _TAKE_AN_ACTIVATION = {
 }
 
 
-def write_model(
-    schema: Schema, graph: Graph, input_names: Sequence[str], output_names: Sequence[str]
-) -> bytes:
-    lowered = _lower(graph)
-    _fuse_activations(lowered)
-    for values, names in ((lowered.inputs, input_names), (lowered.outputs, output_names)):
-        for value, name in zip(values, names, strict=False):
-            value.labels = [Label(name)]
+def write_model(schema: Schema, graphs: Sequence[ImportedGraph]) -> bytes:
+    """A subgraph for each graph. They share the states that have the same name."""
+    entries = entries_of(graphs)
     file = FileWriter()
-    main = _Emitter(file.subgraph("main"), {*input_names, *output_names})
-    inputs = lowered.inputs[: len(input_names)]
-    outputs = lowered.outputs[: len(output_names)]
-    for value in (*inputs, *outputs):
-        main.declare(value, value.name)
-    before = lowered.inputs[len(inputs) :]
-    after = lowered.outputs[len(outputs) :]
-    handles = main.read_states(graph.states, before)
-    main.emit(lowered, inputs, outputs)
-    for handle, value in zip(handles, after, strict=True):
-        main.out.operator("ASSIGN_VARIABLE", [handle, main.tensor(value)], [])
-    main.out.sign("serving_default", input_names, output_names)
-    return file.to_bytes(schema)
+    taken: set[str] = set()
+    emitters = [
+        _Emitter(file.subgraph(f"entry{n}" if n else "main"), taken) for n in range(len(entries))
+    ]
+    setup = _write_setup(file, [entry.imported.graph for entry in entries], taken)
+    for entry, emitter in zip(entries, emitters, strict=True):
+        # Beside other graphs, it is run through its signature, and so its tensors keep their names.
+        inputs, outputs = (
+            entry.names_in_file(side) if graphs[1:] else [edge.name for edge in entry.edges(side)]
+            for side in SIDES
+        )
+        emitter.emit_entry(entry.imported.graph, inputs, outputs, setup)
+        for signature in entry.signatures(emitter.out.record):
+            file.record["signature_defs"].append(signature | {"subgraph_index": emitter.out.index})
+    named, files = metadata_of(entries)
+    file.record["metadata"] = [
+        {"name": name, "buffer": file.buffer(np.frombuffer(data, np.uint8))}
+        for name, data in named.items()
+    ]
+    return with_files(file.to_bytes(schema), files)
+
+
+def _write_setup(file: FileWriter, graphs: Sequence[Graph], taken: set[str]) -> int | None:
+    """States become resource variables. Returns the subgraph that gives them their first values."""
+    initial = {
+        state.name: Value(value.type, state.initial)
+        for graph in graphs
+        for state, value in zip(graph.states[::-1], graph.inputs[::-1], strict=False)
+    }
+    if not initial:
+        return None
+    setup = _Emitter(file.subgraph("setup"), taken)
+    setup.out.set_edges([], [])
+    for name, value in initial.items():
+        setup.out.operator("ASSIGN_VARIABLE", [setup.handle(name), setup.tensor(value)], [])
+    return setup.out.index
 
 
 def _lower(graph: Graph) -> Graph:
@@ -66,7 +87,8 @@ def _lower(graph: Graph) -> Graph:
     ]
     try:
         types = [value.type for value in graph.inputs]
-        lowered = Lowering(RULES, refusals).function(types, lambda w, xs: w.inline(graph, xs))
+        lowering = Lowering(RULES, refusals)
+        lowered = lowering.function(types, lambda w, xs: w.inline(graph, xs), len(graph.states))
     except Inexpressible as lack:
         refusals = refusals or [f"an output: {lack}"]
     if refusals:
@@ -122,25 +144,32 @@ class _Emitter:
             self.out.operator(op.name, operands, results, options, op.version)
         self.out.set_edges(list(map(self.tensor, inputs)), list(map(self.tensor, outputs)))
 
-    def read_states(self, states: Sequence[State], values: Sequence[Value]) -> list[int]:
-        """States become resource variables, set up by CALL_ONCE. Returns their handles."""
-        if not states:
-            return []
-        setup = _Emitter(self.out.file.subgraph("setup"), self._names)
-        setup.out.set_edges([], [])
-        self.out.operator("CALL_ONCE", [], [], {"init_subgraph_index": setup.out.index})
-        handles = []
-        for state, value in zip(states, values, strict=True):
-            initial = setup.tensor(Value(value.type, state.initial))
-            setup.out.operator("ASSIGN_VARIABLE", [setup._handle(state), initial], [])
-            handles.append(self._handle(state))
-            self.out.operator("READ_VARIABLE", handles[-1:], [self.tensor(value)])
-        return handles
+    def emit_entry(
+        self, graph: Graph, input_names: list[str], output_names: list[str], setup: int | None
+    ) -> None:
+        """Lower and write a graph, between the reads and the assignments of its states."""
+        lowered = _lower(graph)
+        _fuse_activations(lowered)
+        self._names.update(input_names, output_names)
+        inputs = lowered.inputs[: len(input_names)]
+        outputs = lowered.outputs[: len(output_names)]
+        for value, name in zip((*inputs, *outputs), input_names + output_names, strict=True):
+            self.declare(value, name)
+        if graph.states:
+            self.out.operator("CALL_ONCE", [], [], {"init_subgraph_index": setup})
+        handles = [self.handle(state.name) for state in graph.states]
+        before, after = lowered.inputs[len(inputs) :], lowered.outputs[len(outputs) :]
+        for handle, old in zip(handles, before, strict=True):
+            self.out.operator("READ_VARIABLE", [handle], [self.tensor(old)])
+        self.emit(lowered, inputs, outputs)
+        for handle, old, new in zip(handles, before, after, strict=True):
+            if new is not old:
+                self.out.operator("ASSIGN_VARIABLE", [handle, self.tensor(new)], [])
 
-    def _handle(self, state: State) -> int:
+    def handle(self, variable: str) -> int:
         type_ = TensorType(np.dtype(object), ())
         handle = self.out.tensor(self._unique("handle"), type_, type="RESOURCE")
-        self.out.operator("VAR_HANDLE", [], [handle], {"shared_name": state.name})
+        self.out.operator("VAR_HANDLE", [], [handle], {"shared_name": variable})
         return handle
 
     def _subgraph(self, option: str, graph: Graph) -> int:

@@ -127,11 +127,11 @@ def read_variable(call: Call, handle: Value) -> Value:
     is_assigned = call.variables.get(assigned_flag(name))
     if is_assigned is None or is_assigned.data is not None:  # a constant one is true
         return value
-    check = ops.Custom("ReadVariable", partial(_if_assigned, name), results=(value.type,))
+    check = ops.Custom("ReadVariable", partial(if_assigned, name), results=(value.type,))
     return call.b.add(check, is_assigned, value)
 
 
-def _if_assigned(name: str, is_assigned: Array, value: Array) -> list[Array]:
+def if_assigned(name: str, is_assigned: Array, value: Array) -> list[Array]:
     if not is_assigned:
         raise ExecutionError(_UNASSIGNED.format(name))
     return [value]
