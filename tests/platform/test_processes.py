@@ -36,6 +36,7 @@ def test_a_worker_is_replaced_after_a_timeout(matcher):
 def test_a_worker_has_only_so_much_cpu_time(matcher, monkeypatch):
     session = nnweave.load(matcher)
     monkeypatch.setattr(worker, "LEAST_SECONDS", 0.2)
+    monkeypatch.setattr(worker, "_POLL_SECONDS", 0)  # Wine gives the asker's time for any process
     with pytest.raises(LimitError, match="CPU time"):
         session.run(BACKTRACKING)
 
