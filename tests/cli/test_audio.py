@@ -1,5 +1,6 @@
 """Recordings of any format and rate, in every command that reads them."""
 
+import re
 from pathlib import Path
 
 import numpy as np
@@ -95,3 +96,16 @@ def test_a_rate_that_nothing_confirms_is_said(cli):
     soundfile.write("a.wav", np.zeros(8000), 48000)
     for command in "run", "calibrate":
         assert "own 48,000 Hz" in cli(command, "m.tflite", "a.wav", "--backends=builtin").stderr
+
+
+def test_an_mp3_whose_length_is_only_estimated_is_read_whole_or_refused(tmp_path):
+    noise, path = np.random.default_rng(0).uniform(-0.5, 0.5, 60000), tmp_path / "a.mp3"
+    outcomes = set()
+    for mode, level in ("CONSTANT", 0.5), ("VARIABLE", 0.1), ("VARIABLE", 0.9):
+        soundfile.write(path, noise, 16000, bitrate_mode=mode, compression_level=level)
+        path.write_bytes(re.sub(b"Xing|Info", bytes(4), path.read_bytes()))
+        try:
+            outcomes.add(len(read(path, 16000)) >= len(noise))
+        except InputError:
+            outcomes.add("refused")
+    assert outcomes == {True, "refused"}

@@ -33,6 +33,7 @@ def test_the_declared_schema_is_part_of_onnxs():
             same_on_the_wire = {
                 field.TYPE_ENUM: field.TYPE_INT32,
                 field.TYPE_BYTES: field.TYPE_STRING,
+                field.TYPE_STRING: field.TYPE_BYTES,
             }
             assert field.type in (other.type, same_on_the_wire.get(other.type))
             if field.message_type and field.message_type.name not in seen:

@@ -176,8 +176,8 @@ def test_another_formats_metadata_is_carried_over(tmp_path):
     text = "g (float[2] x) => (float[2] y) {y = Neg(x)}"
     model = onnx.parser.parse_model(f'<ir_version: 9, opset_import: ["": 19]> {text}')
     onnx.helper.set_model_props(model, {"names": "cat,dog"})
-    nq.convert(model.SerializeToString(), path := tmp_path / "m.tflite")
-    assert entries(path.read_bytes()) == {"names": b"cat,dog"}
+    nq.convert(model.SerializeToString().replace(b"dog", b"b\xe4r"), path := tmp_path / "m.tflite")
+    assert entries(path.read_bytes()) == {"names": b"cat,b\xe4r"}
 
     (tmp_path / "package/metadata").mkdir(parents=True)
     (tmp_path / "package/m.tflite").write_bytes(described())

@@ -6,7 +6,8 @@ import pytest
 
 import nnweave
 import nnweave_quantize as nq
-from tests.quantize.models import noise
+from nnweave import ops
+from tests.quantize.models import built, dense, noise
 from tests.tflite.harness import litert
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*starts anew")
@@ -83,3 +84,13 @@ def test_a_mask_works_whether_or_not_calibration_saw_it(tmp_path, form, sees_mas
         reader = rng.choice(list(READERS)[: 4 if sees_masked or form != "given" else 2])
         scheme = str(rng.choice(["int8", "uint8", "int16"]))
         check(tmp_path, form, reader, stand_in, sees_masked, scheme, recorded=rng.random() < 0.3)
+
+
+def test_a_picture_beside_a_correction_of_it_is_no_mask():
+    model = built(lambda b, x: b.add(ops.Add(), x, dense(b, x, "y", noise(8, 8) / 40)), (1, 8))
+    pixels = np.random.default_rng(0).uniform(0, 255, (9, 8)).astype(np.float32)
+    assert not nq.quantize(nq.Model(model, backends=["builtin"]), pixels).float_layers
+
+
+def test_a_clamp_at_the_stand_in_does_not_end_a_mask(tmp_path):
+    check(tmp_path, "bounded", "maximum", -1e4, sees_masked=False)

@@ -43,8 +43,8 @@ class IModel(ABC):
     """As the file declares them. Output shapes are only reported, never believed."""
     signatures: Sequence[str] = ()
     """The names of all the file's entry points. Their sessions share states of the same name."""
-    properties: Mapping[str, str] = MappingProxyType({})
-    """Texts that the file's author has stored under names, which a writer carries over."""
+    properties: Mapping[str, bytes] = MappingProxyType({})
+    """What the file's author has stored under names, which a writer carries over."""
 
     def other_graphs(self) -> Sequence[IModel]:
         """A model for each graph that the file's other signatures run."""

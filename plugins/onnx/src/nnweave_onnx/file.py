@@ -32,7 +32,7 @@ class OnnxFile:
         self.use_reference = _use_reference(options)
         model = parse_model(source.data)
         self.graph = model.graph
-        self.properties = {entry.key: entry.value for entry in model.metadata_props}
+        self.properties = {p.key.decode(errors="replace"): p.value for p in model.metadata_props}
         self.opsets = opsets_of(model)
         require(self.opsets, "the ONNX file names no operator set; it may be cut short")
         if (version := self.opsets.get("", 0)) > NEWEST_OPSET:

@@ -21,8 +21,9 @@ Proto: TypeAlias = Any
 MESSAGES = {
     "ModelProto": (
         "int64 ir_version 1, GraphProto graph 7, OperatorSetIdProto* opset_import 8,"
-        "StringStringEntryProto* metadata_props 14, FunctionProto* functions 25"
+        "Property* metadata_props 14, FunctionProto* functions 25"
     ),
+    "Property": "bytes key 1, bytes value 2",  # text in any encoding must not stop a load
     "OperatorSetIdProto": "string domain 1, int64 version 2",
     "FunctionProto": (
         "string name 1, string* input 4, string* output 5, string* attribute 6, NodeProto* node 7,"

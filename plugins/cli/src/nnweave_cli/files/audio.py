@@ -29,11 +29,14 @@ AUDIO_SIGNATURE = re.compile(
 """An MP3 starts with a tag, or with the header of a frame of layer III."""
 UNKNOWN_LENGTH = 0x7F000000
 """A program that writes to a pipe cannot know the length, and declares more than this."""
+UNCOUNTED = 2**63 - 1
+NO_COUNT = "its header counts no samples; if it came from a pipe, save it to a file"
 MISSING_DATA = re.compile(r"^ ?(?:data|SSND) : (\d+) \(should be (\d+)\)", re.MULTILINE)
 """libsndfile reads what is left of a file that was cut short, and says so only in its log."""
 RF64_FRAMES = re.compile(r"Data size : (\d+).*Block Align +: (\d+)", re.DOTALL)
 BROKEN_OGG_PAGE = "Junk after the last page"
 PCM_FULL_SCALE = 32768
+MAX_MP3_FRAME_BYTES = 1441
 MAX_CHANNELS = 8
 BLOCK_FRAMES = 1 << 16
 
@@ -42,7 +45,7 @@ def read_audio(file: IO[bytes], spec: TensorSpec) -> Array:
     """Samples from -1 to 1, or 16-bit PCM for a plain int16 input, at the input's rate if any."""
     frames, rate = _decode(file)
     if not frames.size:
-        raise InputError("its header counts no samples; if it came from a pipe, save it to a file")
+        raise InputError(NO_COUNT)
     if spec.sample_rate not in (None, rate):
         import soxr
 
@@ -77,6 +80,8 @@ def _decode(file: IO[bytes]) -> tuple[Array, int]:
 
     try:
         with soundfile.SoundFile(file) as sound:
+            if sound.frames == UNCOUNTED:
+                raise InputError(NO_COUNT)
             check_bytes(4 * sound.frames * sound.channels, "the recording")
             frames = sound.read(sound.frames, "float32", always_2d=True)
             kind, rate, log, declared = sound.format, sound.samplerate, sound.extra_info, len(sound)
@@ -84,6 +89,10 @@ def _decode(file: IO[bytes]) -> tuple[Array, int]:
         raise InputError(f"it is a damaged audio file: {error.error_string}") from error
     if kind == "RF64" and (sizes := RF64_FRAMES.search(log)):
         declared = int(sizes[1]) // max(int(sizes[2]), 1)
+    if kind == "MP3" and len(frames) == declared:
+        rest = file.read(2 * MAX_MP3_FRAME_BYTES)
+        if len(rest) > MAX_MP3_FRAME_BYTES and rest[0] == 0xFF:  # more frames, rather than a tag
+            raise InputError("it is longer than its first frame tells; encode it again, to a file")
     if len(frames) < declared and (kind != "MP3" or _counts_its_frames(file)):
         raise InputError(
             f"it is cut short: it declares {declared:,} samples, but has {len(frames):,}"

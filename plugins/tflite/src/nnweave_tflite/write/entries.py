@@ -54,13 +54,15 @@ class Entry:
     def signatures(self, subgraph: Record) -> Iterator[Record]:
         """For the subgraph that it has become. A model that had none gets the default one."""
         if not (self.origin and self.origin.signatures):
-            sides = {side: self._tensor_maps(subgraph, side, None) for side in SIDES}
-            yield {"signature_key": DEFAULT_SIGNATURE, **sides}
+            yield self._signature(subgraph, None)
             return
         for old in self.origin.file.model["signature_defs"]:
             if old["subgraph_index"] == self.origin.index:
-                sides = {side: self._tensor_maps(subgraph, side, old) for side in SIDES}
-                yield {"signature_key": old["signature_key"], **sides}
+                yield self._signature(subgraph, old)
+
+    def _signature(self, subgraph: Record, old: Record | None) -> Record:
+        signature: Record = {side: self._tensor_maps(subgraph, side, old) for side in SIDES}
+        return signature | {"signature_key": old["signature_key"] if old else DEFAULT_SIGNATURE}
 
     def _tensor_maps(self, subgraph: Record, side: Side, old: Record | None) -> list[Record]:
         """The old signature's names for the tensors that are left, and new tensors' own."""

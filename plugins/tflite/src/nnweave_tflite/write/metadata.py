@@ -44,7 +44,7 @@ def metadata_of(entries: Sequence[Entry]) -> tuple[Contents, Contents]:
     if origin := entries[0].origin:
         return _carried(origin.file, entries), _associated_files(origin.file)
     model = entries[0].imported.model
-    named = {key: text.encode() for key, text in (model.properties if model else {}).items()}
+    named = dict(model.properties if model else {})
     files: Contents = {}
     notes = {side: [_note_of(edge, files) for edge in entries[0].edges(side)] for side in SIDES}
     if any(len(note) > 1 for side in SIDES for note in notes[side]):
