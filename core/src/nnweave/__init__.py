@@ -1,7 +1,19 @@
 """A neural-network inference runtime whose backends and formats are plugins."""
 
 import importlib
+import os
+import sys
 from types import ModuleType
+
+# The libraries add their modules to this package, but an installer may put them in other folders.
+# `pkgutil.extend_path` would also take any folder of our name, such as a clone of the repository.
+__path__ += [
+    folder
+    for folder in dict.fromkeys(os.path.join(entry, __name__) for entry in sys.path)
+    if folder not in __path__
+    and os.path.isdir(folder)
+    and not {"compiler", "ir", "testing"}.isdisjoint(os.listdir(folder))
+]
 
 from nnweave import fingerprint as fingerprint
 from nnweave import ir

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable
 from itertools import repeat
 from operator import setitem
 from types import FrameType
-from typing import TYPE_CHECKING, Any, Generic, TypeVar, cast
+from typing import Any, Generic, TypeVar, cast
 
 from nnweave.platform import register_at_fork
 
@@ -106,21 +106,6 @@ def _imports_for_nnweave(frame: FrameType | None) -> bool:
 
 after_fork(_free_locks)
 around_fork(_finish_imports, _imp.release_lock)
-
-if TYPE_CHECKING or sys.version_info >= (3, 12):
-    from functools import cached_property as cached_property
-else:
-
-    class cached_property:
-        """As that of Python 3.12. The one of 3.11 takes a lock, which a fork can leave held."""
-
-        def __init__(self, compute: Callable[[Any], Any]) -> None:
-            self._compute, self.__doc__ = compute, compute.__doc__
-
-        def __get__(self, instance: object, owner: type | None = None) -> Any:
-            if instance is None:
-                return self
-            return vars(instance).setdefault(self._compute.__name__, self._compute(instance))
 
 
 def overwrite(targets: Iterable[Any], sources: Iterable[Any]) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from nnweave.concurrency import cached_property
+from nnweave.lazy import cached_property
 
 
 class Lane(NamedTuple):

@@ -8,10 +8,10 @@ from functools import reduce
 from operator import and_
 from typing import NamedTuple
 
-from nnweave.concurrency import cached_property
 from nnweave.execution.executors import Lane, Schedule
 from nnweave.execution.jobs import Job, Slot
 from nnweave.ir import Guard, Origin
+from nnweave.lazy import cached_property
 
 
 class Urgency(NamedTuple):

@@ -20,10 +20,11 @@ from nnweave.backend import (
     ModelContext,
     Refusal,
 )
-from nnweave.concurrency import cached_property, fork_safe_lock
+from nnweave.concurrency import fork_safe_lock
 from nnweave.config import RuntimeConfig, backend_options
 from nnweave.errors import BackendUnavailable, ConfigError
 from nnweave.ir import Graph, Node
+from nnweave.lazy import cached_property
 from nnweave.registry import Registry
 
 

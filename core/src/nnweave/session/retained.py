@@ -14,8 +14,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from nnweave import platform
-from nnweave.concurrency import cached_property
 from nnweave.errors import ExecutionError
+from nnweave.lazy import cached_property
 from nnweave.source import FileStamp, ModelSource
 
 SMALL_FILE_BYTES = 1 << 20

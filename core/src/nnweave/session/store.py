@@ -14,7 +14,6 @@ import io
 import pickle
 import sys
 from collections.abc import Sequence
-from pathlib import Path
 from types import FunctionType
 from typing import Any
 
@@ -68,7 +67,7 @@ class ModelStore:
         self, disk: DiskCache, key: str, compiler: Compiler, files: RetainedSource
     ) -> None:
         self._disk, self._key, self._files = disk, key, files
-        self._packages = str(Path(__file__).parents[1]), *(compiler.registry.packages or ())
+        self._packages = *sys.modules["nnweave"].__path__, *(compiler.registry.packages or ())
         backends = compiler.backends
         self._shared: Sequence[object] = [
             HOST,

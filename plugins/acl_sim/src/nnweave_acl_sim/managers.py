@@ -5,8 +5,8 @@ from collections.abc import Hashable
 from itertools import count
 
 from nnweave.backend import IAllocator
-from nnweave.concurrency import cached_property
 from nnweave.ir import Array
+from nnweave.lazy import cached_property
 from nnweave.memory import ALIGNMENT, Block, MemoryPlan, Planner, plan_memory
 from nnweave_acl_sim.checking import LifetimeChecker
 from nnweave_acl_sim.tensors import Tensor, poison

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from nnweave.backend import PlacedTensor
-from nnweave.concurrency import cached_property
 from nnweave.ir import Array, Bindings, Dim, Origin, Shape, TensorType
+from nnweave.lazy import cached_property
 from nnweave.memory import ALIGNMENT, Block, Planner, plan_memory
 from nnweave_cpu.calls import ARENA, Call, Loop, Schedule
 from nnweave_cpu.runtime.memory import aligned_bytes, round_up

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from nnweave.backend import IExecutable, IWorkload, ModelContext
-from nnweave.concurrency import cached_property
 from nnweave.ir import Bindings, TensorType
 from nnweave.ir.dims import nominal_size
+from nnweave.lazy import cached_property
 from nnweave_cpu.program import Program
 from nnweave_cpu.runtime.executable import Executable
 from nnweave_cpu.runtime.library import Library

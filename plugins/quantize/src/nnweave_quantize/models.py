@@ -13,7 +13,6 @@ from typing import Any, TypeAlias
 
 import nnweave
 from nnweave import ImportedGraph, integer, ops
-from nnweave.concurrency import cached_property
 from nnweave.errors import UnsupportedError
 from nnweave.formats import ModelSource
 from nnweave.importing import declared_shapes, naming, trace
@@ -28,6 +27,7 @@ from nnweave.ir import (
     apply_rules,
     rewrite,
 )
+from nnweave.lazy import cached_property
 from nnweave.model import IModel, TensorSpec
 from nnweave.passes import simplify
 from nnweave.source import Location, open_source

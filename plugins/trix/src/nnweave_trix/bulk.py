@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from nnweave import TensorSpec, ops
-from nnweave.concurrency import cached_property
 from nnweave.ir import Array, Builder, Dim, Origin, TensorType, Value, operator, require
+from nnweave.lazy import cached_property
 from nnweave.limits import Limits
 from nnweave.model import IModel
 from nnweave.ops.checks import require_shape

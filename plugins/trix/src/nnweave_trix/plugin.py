@@ -18,10 +18,10 @@ from nnweave.backend import (
     ModelContext,
     OptimizationViews,
 )
-from nnweave.concurrency import cached_property
 from nnweave.errors import UnsupportedError
 from nnweave.formats import ILoader, LoadOptions, ModelSource
 from nnweave.ir import Graph
+from nnweave.lazy import cached_property
 from nnweave.model import IModel
 from nnweave_trix import MAGIC
 

@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 from copy import copy
 from dataclasses import dataclass, replace
 
-from nnweave.concurrency import cached_property
 from nnweave.ir import Dim, DType, Operator, Shape
 from nnweave.ir.types import int32, int64
+from nnweave.lazy import cached_property
 from nnweave_cpu.dsl import Index, Pointer, Value, primitives
 from nnweave_cpu.kernels import elementwise
 from nnweave_cpu.kernels.kernel import Number, Writer

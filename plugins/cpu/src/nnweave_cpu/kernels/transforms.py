@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from nnweave.concurrency import cached_property
 from nnweave.ir import Array
+from nnweave.lazy import cached_property
 from nnweave_cpu.dsl import Value, primitives
 
 _POINTS = (0.0, 1.0, -1.0, 2.0, -2.0, 0.5, -0.5)

@@ -86,6 +86,6 @@ def cached_objects(target: Target, sources: Sources, cache_dir: Path | None) -> 
 
 def code_identity(target: Target) -> str:
     """All that decides a function's object code, beside its own description."""
-    writers = map(str, (Path(__file__).parents[1], Path(nnweave.__file__).with_name("integer.py")))
+    writers = str(Path(__file__).parents[1]), *nnweave.__path__
     versions = *map(source_fingerprint, writers), llvmlite.__version__  # which brings its LLVM
     return repr((versions, target.triple, target.cpu, sorted(target.features), target.isa.name))

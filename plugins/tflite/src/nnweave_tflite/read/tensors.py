@@ -10,10 +10,10 @@ from typing import TypeVar
 
 import numpy as np
 
-from nnweave.concurrency import cached_property
 from nnweave.errors import ModelError, UnsupportedError
 from nnweave.ir import Array, Builder, DType, Quantization, Value, require
 from nnweave.ir.dims import MAX_EXTENT
+from nnweave.lazy import cached_property
 from nnweave.limits import Limits
 from nnweave_tflite.format.flat import Record
 from nnweave_tflite.format.types import COMPUTED_AS, DTYPES, PACKED_BITS

@@ -15,8 +15,8 @@ from typing import NamedTuple, TypeAlias
 from weakref import WeakValueDictionary
 from zlib import crc32
 
-from nnweave.concurrency import cached_property
 from nnweave.errors import LimitError, UnsupportedError
+from nnweave.lazy import cached_property
 
 MAX_TEXT = 200
 MAX_EXPANSION = 64

@@ -1,0 +1,1 @@
+"""What any compiling backend needs. It knows no LLVM and no instruction set."""
