@@ -15,10 +15,11 @@ from nnweave.importing import declared_shapes, naming
 from nnweave.ir.types import float32
 from nnweave.model import IModel, TensorSpec
 from nnweave.placement.backends import Devices
+from nnweave.session.cache_key import settings_key
 from nnweave.session.compiler import Compiler
 from nnweave.session.recipe import Recipe
 from nnweave.session.retained import RetainedSource
-from nnweave.session.store import ModelStore, open_store
+from nnweave.session.store import ModelStore
 
 _Edges: TypeAlias = tuple[tuple[TensorSpec, ...], tuple[TensorSpec, ...], tuple[str, ...]]
 """The inputs and outputs, as the file declares them, and the names of its signatures."""
@@ -106,8 +107,7 @@ class LoadedModel:
         """Start the backends, and find the inputs and outputs, from the store if it has them."""
         with naming(self.name):
             self.compiler.open()
-            if self._files:
-                self.store = open_store(self.compiler, self._files, self.recipe)
+            self.store = self._open_store()
             inputs, outputs, signatures = self._edges()
             self.signatures = signatures if self._files else ()
             shapes = declared_shapes(inputs, self.recipe.shapes)
@@ -116,6 +116,14 @@ class LoadedModel:
                 for spec, shape in zip(inputs, shapes, strict=True)
             )
             self.declared_outputs = tuple(map(self._as_seen, outputs))
+
+    def _open_store(self) -> ModelStore | None:
+        compiler, files = self.compiler, self._files
+        if not (files and files.is_file and (settings := settings_key(compiler, self.recipe))):
+            return None
+        backends, packages = compiler.backends, compiler.registry.packages or ()
+        shared = compiler.resources, *backends, *(backend.context for backend in backends)
+        return ModelStore(self.config.cache_dir, settings, files, packages, shared)
 
     def _edges(self) -> _Edges:
         edges: _Edges | None = self.store.get("edges") if self.store else None

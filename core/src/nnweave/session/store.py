@@ -14,68 +14,43 @@ import io
 import pickle
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 from types import FunctionType
 from typing import Any
-
-import numpy as np
 
 from nnweave.backend import HOST, ITensorHandleFactory
 from nnweave.cache import DiskCache, source_fingerprint
 from nnweave.errors import Error
 from nnweave.ir import Array
 from nnweave.memory import ALIGNMENT
-from nnweave.session.compiler import Compiler
-from nnweave.session.recipe import Recipe
 from nnweave.session.retained import RetainedSource
 
 LIMIT_BYTES = 4 << 30
 _SIZE_BYTES = 8
-_UNCOVERED_OPTIONS = ("custom_operators", "scheduler", "tensor_manager")
 _UNPICKLABLE = pickle.PicklingError, TypeError, ValueError, RecursionError
 """How pickle refuses a closure, a lock, a ctypes pointer and a long chain of objects."""
 
 
-def open_store(compiler: Compiler, files: RetainedSource, recipe: Recipe) -> ModelStore | None:
-    """`None` where the outcome rests on something that no key can cover, such as users' code."""
-    config = compiler.config
-    keys = [
-        (active.id, active.backend.cache_key(active.context), active.context.options)
-        for active in compiler.backends
-    ]
-    options = config.portable()
-    is_covered = (
-        compiler.registry.packages is not None
-        and options.keys().isdisjoint(_UNCOVERED_OPTIONS)
-        and all(key is not None for _, key, _ in keys)
-    )
-    if not (config.cache and files.is_file and is_covered):
-        return None
-    try:
-        settings = repr(keys), config.threads, sorted(options.items()), recipe
-        digest = hashlib.sha256(pickle.dumps((sys.version, np.__version__, settings)))
-    except (pickle.PicklingError, TypeError, AttributeError):
-        return None
-    digest.update(files.digest)
-    disk = DiskCache(config.cache_dir / "models", LIMIT_BYTES)
-    return ModelStore(disk, digest.hexdigest(), compiler, files)
-
-
 class ModelStore:
-    """The entries of one model under one set of options."""
+    """The entries of one model under one digest of `settings`.
+
+    `packages` are the folders of the plugins' source. `shared` is what an entry refers to but does
+    not hold, since the loading session has its own.
+    """
 
     def __init__(
-        self, disk: DiskCache, key: str, compiler: Compiler, files: RetainedSource
+        self,
+        cache_dir: Path,
+        settings: bytes,
+        files: RetainedSource,
+        packages: Sequence[str],
+        shared: Sequence[object],
     ) -> None:
-        self._disk, self._key, self._files = disk, key, files
-        self._packages = *sys.modules["nnweave"].__path__, *(compiler.registry.packages or ())
-        backends = compiler.backends
-        self._shared: Sequence[object] = [
-            HOST,
-            compiler.resources,
-            *backends,
-            *(backend.context for backend in backends),
-        ]
-        """What an entry refers to but does not hold: the loading session has its own."""
+        self._disk = DiskCache(cache_dir / "models", LIMIT_BYTES)
+        self._key = hashlib.sha256(settings + files.digest).hexdigest()
+        self._files = files
+        self._packages = *sys.modules["nnweave"].__path__, *packages
+        self._shared = [HOST, *shared]
 
     def get(self, name: object) -> Any:
         """`None` if there is no usable entry."""
