@@ -1,5 +1,6 @@
 """A neural-network inference runtime whose backends and formats are plugins."""
 
+# ruff: noqa: E402, PTH112, PTH118, PTH208
 import importlib
 import os
 import sys

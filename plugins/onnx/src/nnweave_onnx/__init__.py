@@ -1,7 +1,7 @@
 """Reads ONNX models into nnweave.
 
 In reading order: `plugin` offers the loader, `schema` parses the bytes, `file` checks that all can
-run, and `model` traces it. `scope` walks the nodes, and hands each as a `Call` to a converter in
+run, and `model` traces it. `tracing` walks the nodes, and hands each to a converter in
 `operators`, to its definition in the `standard`, or to the `fallback`.
 """
 

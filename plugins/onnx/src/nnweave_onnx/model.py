@@ -10,7 +10,7 @@ from nnweave_onnx.decoding import Decoder
 from nnweave_onnx.elements import Tensor, convert, element_of, held_as, stored_as
 from nnweave_onnx.file import OnnxFile
 from nnweave_onnx.schema import Proto
-from nnweave_onnx.scope import Scope
+from nnweave_onnx.tracing import Tracer
 
 
 class OnnxModel(IModel):
@@ -29,9 +29,10 @@ class OnnxModel(IModel):
 
     def build(self, b: Builder, inputs: Sequence[Value]) -> dict[str, Value]:
         file, graph = self._file, self._file.graph
-        scope = Scope(file, b, file.opsets, Decoder(file.source, file.options.limits))
+        limits = file.options.limits
+        tracer = Tracer(b, file.opsets, Decoder(file.source, limits), limits, file=file)
         given = [_enter(b, x, info) for x, info in zip(inputs, self._declared, strict=True)]
-        results = zip(scope.run_graph(graph, given), graph.output, strict=True)
+        results = zip(tracer.run_graph(graph, given), graph.output, strict=True)
         return {info.name: _leave(b, tensor, info) for tensor, info in results}
 
 

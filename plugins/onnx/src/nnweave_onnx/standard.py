@@ -8,7 +8,7 @@ from onnx import defs
 
 from nnweave.errors import ModelError
 from nnweave.limits import Limits
-from nnweave_onnx.call import Call, Declined
+from nnweave_onnx.context import Declined, NodeContext
 from nnweave_onnx.fallback import worker
 from nnweave_onnx.onnx_types import to_onnx, type_proto
 from nnweave_onnx.operators import OPERATORS
@@ -42,7 +42,7 @@ def _has_kernel(domain: str, name: str, version: int) -> bool:
     return bool(worker.ask("has_kernel", domain, name, version, limits=Limits()))
 
 
-def resolved_node(c: Call) -> onnx.NodeProto:
+def resolved_node(c: NodeContext) -> onnx.NodeProto:
     """The node by itself, with a function's arguments filled in and inputs named by position."""
     inputs = [f"input{i}" if tensor else "" for i, tensor in enumerate(c.inputs)]
     outputs = [f"output{i}" if name else "" for i, name in enumerate(c.node.output)]
@@ -55,7 +55,7 @@ def resolved_node(c: Call) -> onnx.NodeProto:
     return node
 
 
-def function_body(c: Call) -> tuple[onnx.FunctionProto, list[onnx.AttributeProto]]:
+def function_body(c: NodeContext) -> tuple[onnx.FunctionProto, list[onnx.AttributeProto]]:
     """The standard's definition of the node in other operators, and its attributes' defaults."""
     schema: Proto = find_schema(c.node, c.scope.opsets)
     if schema is None or not is_function(schema):

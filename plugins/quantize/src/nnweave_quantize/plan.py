@@ -30,7 +30,7 @@ CHOSEN = "chosen"
 """The reason for a layer that the user, or the search for accuracy, keeps in float."""
 
 
-class Plan:
+class QuantizationPlan:
     """`integer` are the nodes that will compute on integers; `reasons` say why layers will not."""
 
     def __init__(

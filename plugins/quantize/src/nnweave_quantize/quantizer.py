@@ -17,7 +17,7 @@ from nnweave_quantize.calibration import calibrate
 from nnweave_quantize.data import Dataset, is_minmax
 from nnweave_quantize.layers import has_large_weights, is_layer, layer_output, select_layers
 from nnweave_quantize.models import AnyModel, Model, set_elsewhere
-from nnweave_quantize.plan import CHOSEN, Plan
+from nnweave_quantize.plan import CHOSEN, QuantizationPlan
 from nnweave_quantize.recording import read_minmax
 from nnweave_quantize.schemes import SCHEMES, Scheme, SchemeName, is_symmetric, steps_of
 from nnweave_quantize.search import Judge, Metric, fewest_float_layers
@@ -220,12 +220,12 @@ class _Recipe:
             rebuilt.append(WeightQuantizer(b, self.scheme, {}, layers).rebuild(imported))
         return rebuilt
 
-    def _plan(self, kept: Collection[Node]) -> Plan:
+    def _plan(self, kept: Collection[Node]) -> QuantizationPlan:
         assert self.scheme.activations
         imported = self.model.in_float
         inputs = imported.graph.inputs[: len(imported.input_names)] if self.integer_io else ()
         unseen = set_elsewhere(imported.graph, self.model.others)
-        return Plan(
+        return QuantizationPlan(
             imported.graph,
             self.scheme.activations,
             self.ranges,

@@ -16,7 +16,7 @@ from nnweave.ir.types import int8
 from nnweave.ops.linear import accumulator_dtype
 from nnweave.passes import simplify
 from nnweave_quantize.layers import is_real
-from nnweave_quantize.plan import Plan
+from nnweave_quantize.plan import QuantizationPlan
 from nnweave_quantize.schemes import Scheme, stored, stored_weights
 
 MAX_BIAS_STEPS = {1: 2.0**29, 2: 2.0**44}
@@ -120,7 +120,7 @@ class WeightQuantizer(_Rebuilder):
 class FullQuantizer(_Rebuilder):
     """Makes integer operators of the nodes that the plan names."""
 
-    plan: Plan
+    plan: QuantizationPlan
     integer_io: bool
 
     def rebuild(self, imported: ImportedGraph) -> ImportedGraph:

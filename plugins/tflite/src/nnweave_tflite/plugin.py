@@ -6,9 +6,7 @@ from nnweave import ImportedGraph, hookimpl
 from nnweave.formats import ILoader, IWriter, LoadOptions, ModelSource
 from nnweave.ir import Graph
 from nnweave.model import IModel
-
-MANIFEST = "metadata/MANIFEST"
-ZIP_MAGIC = b"PK\x03\x04"
+from nnweave_tflite.format.nnpackage import MANIFEST, ZIP_MAGIC
 
 
 class FlatLoader(ILoader):

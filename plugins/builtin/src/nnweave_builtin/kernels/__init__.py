@@ -15,7 +15,7 @@ from nnweave_builtin.kernels import (
     sources,
 )
 from nnweave_builtin.kernels.sources import random_generator
-from nnweave_builtin.kernels.table import Call
+from nnweave_builtin.kernels.table import KernelCall
 
 __all__ = ["evaluate", "has_kernel", "random_generator"]
 
@@ -42,7 +42,7 @@ def evaluate(
     `generator` on each run for a seeded `Random` to go on with its series.
     """
     op = op or node.op
-    call = Call(tuple(value.type for value in node.inputs), node.outputs[0].type, generator)
+    call = KernelCall(tuple(value.type for value in node.inputs), node.outputs[0].type, generator)
     with np.errstate(all="ignore"):
         result = _KERNELS[type(op)](op, call, *arrays)
         results = result if isinstance(result, tuple) else (result,)

@@ -9,7 +9,7 @@ import numpy as np
 
 from nnweave import integer, ops
 from nnweave.ir import Array, Operator
-from nnweave_builtin.kernels.table import Call, KernelTable, widened
+from nnweave_builtin.kernels.table import KernelCall, KernelTable, widened
 
 kernels = KernelTable()
 
@@ -101,7 +101,7 @@ def _with_attributes(row: Callable[..., Any], op: Operator) -> Callable[..., Any
 
 
 @kernels.of(*_UNARY)
-def unary(op: ops.Unary, call: Call, x: Array) -> Any:
+def unary(op: ops.Unary, call: KernelCall, x: Array) -> Any:
     function = _with_attributes(_UNARY[type(op)], op)
     if not op.quant:
         return function(widened(x))
@@ -110,7 +110,7 @@ def unary(op: ops.Unary, call: Call, x: Array) -> Any:
 
 
 @kernels.of(*_BINARY)
-def binary(op: Operator, call: Call, a: Array, b: Array) -> Any:
+def binary(op: Operator, call: KernelCall, a: Array, b: Array) -> Any:
     function = _with_attributes(_BINARY[type(op)], op)
     (a_type, b_type), y = call.inputs, call.output
     if not y.quant:
@@ -125,18 +125,18 @@ def binary(op: Operator, call: Call, a: Array, b: Array) -> Any:
 
 
 @kernels.of(ops.Clip)
-def clip(op: ops.Clip, call: Call, x: Array) -> Any:
+def clip(op: ops.Clip, call: KernelCall, x: Array) -> Any:
     low, high = (op.low, op.high) if x.dtype.kind == "f" else integer.clip_bounds(op, call.output)
     return np.minimum(np.maximum(x, low), high)
 
 
 @kernels.of(ops.Where)
-def where(op: ops.Where, call: Call, condition: Array, a: Array, b: Array) -> Array:
+def where(op: ops.Where, call: KernelCall, condition: Array, a: Array, b: Array) -> Array:
     return np.where(condition, a, b)
 
 
 @kernels.of(ops.Cast)
-def cast(op: ops.Cast, call: Call, x: Array) -> Array:
+def cast(op: ops.Cast, call: KernelCall, x: Array) -> Array:
     if x.dtype.kind == "f" and op.dtype.kind in "iu":
         wide = op.dtype if op.dtype.itemsize >= 4 else np.dtype(np.int32)
         limits, whole = np.iinfo(wide), np.trunc(x.astype(np.float64))
@@ -148,12 +148,12 @@ def cast(op: ops.Cast, call: Call, x: Array) -> Array:
 
 
 @kernels.of(ops.Reinterpret)
-def reinterpret(op: ops.Reinterpret, call: Call, x: Array) -> Array:
+def reinterpret(op: ops.Reinterpret, call: KernelCall, x: Array) -> Array:
     return x.view(op.dtype)
 
 
 @kernels.of(ops.Quantize)
-def quantize(op: ops.Quantize, call: Call, x: Array) -> Array:
+def quantize(op: ops.Quantize, call: KernelCall, x: Array) -> Array:
     (x_type,), y = call.inputs, call.output
     if x_type.quant:
         return integer.store(integer.centred(x, x_type) * integer.ratio(x_type, y), y)
@@ -161,5 +161,5 @@ def quantize(op: ops.Quantize, call: Call, x: Array) -> Array:
 
 
 @kernels.of(ops.Dequantize)
-def dequantize(op: ops.Dequantize, call: Call, x: Array) -> Array:
+def dequantize(op: ops.Dequantize, call: KernelCall, x: Array) -> Array:
     return integer.dequantize(x, call.inputs[0])

@@ -7,7 +7,7 @@ import numpy as np
 from nnweave import integer, ops
 from nnweave.ir import Array
 from nnweave.ir.dims import static
-from nnweave_builtin.kernels.table import Call, KernelTable, type_range, widened
+from nnweave_builtin.kernels.table import KernelCall, KernelTable, type_range, widened
 from nnweave_builtin.kernels.window import overlaps, positions
 
 kernels = KernelTable()
@@ -25,7 +25,7 @@ def _pool(op: ops.MaxPool2D | ops.AveragePool2D, x: Array, combine: np.ufunc, st
 
 
 @kernels.of(ops.MaxPool2D)
-def max_pool(op: ops.MaxPool2D, call: Call, x: Array) -> Array:
+def max_pool(op: ops.MaxPool2D, call: KernelCall, x: Array) -> Array:
     return _pool(op, x, np.maximum, type_range(x.dtype)[0])
 
 
@@ -39,7 +39,7 @@ def _counted_taps(op: ops.AveragePool2D, axis: int, pixels: int) -> Array:
 
 
 @kernels.of(ops.AveragePool2D)
-def average_pool(op: ops.AveragePool2D, call: Call, x: Array) -> Any:
+def average_pool(op: ops.AveragePool2D, call: KernelCall, x: Array) -> Any:
     taps = np.outer(_counted_taps(op, 0, x.shape[1]), _counted_taps(op, 1, x.shape[2]))
     counts = np.maximum(taps, 1).astype(np.float32)[..., None]
     (x_type,), y = call.inputs, call.output
@@ -58,7 +58,7 @@ def _interpolate(x: Array, axis: int, indices: Array, weights: Array) -> Any:
 
 
 @kernels.of(ops.Resize2D)
-def resize(op: ops.Resize2D, call: Call, x: Array) -> Array:
+def resize(op: ops.Resize2D, call: KernelCall, x: Array) -> Array:
     new_height, new_width = static(op.size)
     height = 0, x.shape[1], new_height  # the axis, its old size and its new size
     width = 1, x.shape[2], new_width

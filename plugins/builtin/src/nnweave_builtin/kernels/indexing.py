@@ -8,7 +8,7 @@ import numpy as np
 from nnweave import ops
 from nnweave.errors import ExecutionError
 from nnweave.ir import Array
-from nnweave_builtin.kernels.table import Call, KernelTable
+from nnweave_builtin.kernels.table import KernelCall, KernelTable
 
 kernels = KernelTable()
 
@@ -56,7 +56,7 @@ def _updated(x: Array, places: Any, updates: Array, combine: str) -> Array:
 
 
 @kernels.of(ops.Gather)
-def gather(op: ops.Gather, call: Call, x: Array, indices: Array) -> Array:
+def gather(op: ops.Gather, call: KernelCall, x: Array, indices: Array) -> Array:
     indices = _checked(indices, x, op.axis)
     shape = x.shape[: op.axis] + indices.shape[op.batch_axes :] + x.shape[op.axis + 1 :]
     y = np.empty(shape, x.dtype)
@@ -66,39 +66,39 @@ def gather(op: ops.Gather, call: Call, x: Array, indices: Array) -> Array:
 
 
 @kernels.of(ops.GatherElements)
-def gather_elements(op: ops.GatherElements, call: Call, x: Array, indices: Array) -> Any:
+def gather_elements(op: ops.GatherElements, call: KernelCall, x: Array, indices: Array) -> Any:
     return x[_element_coordinates(x, indices, op.axis)]
 
 
 @kernels.of(ops.GatherND)
-def gather_slices(op: ops.GatherND, call: Call, x: Array, indices: Array) -> Any:
+def gather_slices(op: ops.GatherND, call: KernelCall, x: Array, indices: Array) -> Any:
     table, rows = _slice_rows(x, indices, op.batch_axes)
     return table[rows]
 
 
 @kernels.of(ops.ScatterElements)
 def scatter_elements(
-    op: ops.ScatterElements, call: Call, x: Array, indices: Array, updates: Array
+    op: ops.ScatterElements, call: KernelCall, x: Array, indices: Array, updates: Array
 ) -> Array:
     return _updated(x, _element_coordinates(x, indices, op.axis), updates, op.combine)
 
 
 @kernels.of(ops.ScatterND)
 def scatter_slices(
-    op: ops.ScatterND, call: Call, x: Array, indices: Array, updates: Array
+    op: ops.ScatterND, call: KernelCall, x: Array, indices: Array, updates: Array
 ) -> Array:
     return _updated(*_slice_rows(x, indices), updates, op.combine).reshape(x.shape)
 
 
 @kernels.of(ops.NonZero)
-def nonzero(op: ops.NonZero, call: Call, x: Array) -> Array:
+def nonzero(op: ops.NonZero, call: KernelCall, x: Array) -> Array:
     return np.argwhere(x)
 
 
 @kernels.of(ops.NonMaxSuppression)
 def non_max_suppression(
     op: ops.NonMaxSuppression,
-    call: Call,
+    call: KernelCall,
     boxes: Array,
     scores: Array,
     limit: Array,

@@ -11,7 +11,7 @@ from nnweave import integer, ops
 from nnweave.ir import Array, TensorType
 from nnweave.ir.dims import static
 from nnweave.ops.linear import accumulator_dtype
-from nnweave_builtin.kernels.table import Call, KernelTable, widened
+from nnweave_builtin.kernels.table import KernelCall, KernelTable, widened
 from nnweave_builtin.kernels.window import overlaps, positions
 
 kernels = KernelTable()
@@ -22,14 +22,14 @@ def _centred_exactly(data: Array, type_: TensorType) -> Array:
     return np.subtract(data, integer.quantization(type_).arrays(data.ndim)[1], dtype=np.float64)
 
 
-def _factors(call: Call, x: Array, w: Array) -> tuple[Array, Array]:
+def _factors(call: KernelCall, x: Array, w: Array) -> tuple[Array, Array]:
     x_type, w_type = call.inputs[:2]
     if x_type.quant:
         return _centred_exactly(x, x_type), _centred_exactly(w, w_type)
     return widened(x), integer.dequantize(w, w_type) if w_type.quant else widened(w)
 
 
-def _result(call: Call, sums: Array, bias: Array | int = 0) -> Any:
+def _result(call: KernelCall, sums: Array, bias: Array | int = 0) -> Any:
     (x_type, w_type), y = call.inputs[:2], call.output
     if not x_type.quant:
         return sums + bias
@@ -53,12 +53,14 @@ def _mix_channels(x: Array, w: Array, groups: int = 1) -> Any:
 
 
 @kernels.of(ops.FullyConnected)
-def fully_connected(op: ops.FullyConnected, call: Call, x: Array, w: Array, bias: Array) -> Any:
+def fully_connected(
+    op: ops.FullyConnected, call: KernelCall, x: Array, w: Array, bias: Array
+) -> Any:
     return _result(call, _mix_channels(*_factors(call, x, w)), bias)
 
 
 @kernels.of(ops.MatMul)
-def matmul(op: ops.MatMul, call: Call, a: Array, b: Array) -> Any:
+def matmul(op: ops.MatMul, call: KernelCall, a: Array, b: Array) -> Any:
     return _result(call, np.matmul(*_factors(call, a, b)))
 
 
@@ -71,7 +73,7 @@ def _taps(op: ops.Convolution, image: Array, w: Array, places: Array) -> Iterabl
 
 
 @kernels.of(ops.Conv2D)
-def conv(op: ops.Conv2D, call: Call, x: Array, w: Array, bias: Array) -> Any:
+def conv(op: ops.Conv2D, call: KernelCall, x: Array, w: Array, bias: Array) -> Any:
     x, w = _factors(call, x, w)
     size = [positions(op, axis, x.shape[1 + axis], w.shape[1 + axis]) for axis in (0, 1)]
     sums = np.zeros((len(x), *size, len(w)), x.dtype)
@@ -81,7 +83,9 @@ def conv(op: ops.Conv2D, call: Call, x: Array, w: Array, bias: Array) -> Any:
 
 
 @kernels.of(ops.ConvTranspose2D)
-def conv_transpose(op: ops.ConvTranspose2D, call: Call, x: Array, w: Array, bias: Array) -> Any:
+def conv_transpose(
+    op: ops.ConvTranspose2D, call: KernelCall, x: Array, w: Array, bias: Array
+) -> Any:
     x, w = _factors(call, x, w)
     size = static(op.spread_size(x.shape[1:3], w.shape[1:3]))
     sums = np.zeros((len(x), *size, len(w)), x.dtype)

@@ -7,35 +7,35 @@ import numpy as np
 from nnweave import ops
 from nnweave.ir import Array
 from nnweave.ir.dims import static
-from nnweave_builtin.kernels.table import Call, KernelTable
+from nnweave_builtin.kernels.table import KernelCall, KernelTable
 
 kernels = KernelTable()
 
 
 @kernels.of(ops.Reshape)
-def reshape(op: ops.Reshape, call: Call, x: Array) -> Array:
+def reshape(op: ops.Reshape, call: KernelCall, x: Array) -> Array:
     return x.reshape(static(op.shape))
 
 
 @kernels.of(ops.Transpose)
-def transpose(op: ops.Transpose, call: Call, x: Array) -> Array:
+def transpose(op: ops.Transpose, call: KernelCall, x: Array) -> Array:
     return x.transpose(op.perm)
 
 
 @kernels.of(ops.Slice)
-def slice_(op: ops.Slice, call: Call, x: Array) -> Array:
+def slice_(op: ops.Slice, call: KernelCall, x: Array) -> Array:
     starts = zip(static(op.starts), op.steps, strict=True)
     from_starts = x[tuple(slice(start, None, step) for start, step in starts)]
     return from_starts[tuple(slice(size) for size in static(op.sizes))] if x.ndim else x
 
 
 @kernels.of(ops.Concat)
-def concat(op: ops.Concat, call: Call, *parts: Array) -> Array:
+def concat(op: ops.Concat, call: KernelCall, *parts: Array) -> Array:
     return np.concatenate(parts, op.axis)
 
 
 @kernels.of(ops.Pad)
-def pad(op: ops.Pad, call: Call, x: Array) -> Any:
+def pad(op: ops.Pad, call: KernelCall, x: Array) -> Any:
     pads = [static(pair) for pair in op.pads]
     if op.mode == "constant":
         shape = [before + size + after for size, (before, after) in zip(x.shape, pads, strict=True)]
@@ -49,5 +49,5 @@ def pad(op: ops.Pad, call: Call, x: Array) -> Any:
 
 
 @kernels.of(ops.Broadcast)
-def broadcast(op: ops.Broadcast, call: Call, x: Array) -> Array:
+def broadcast(op: ops.Broadcast, call: KernelCall, x: Array) -> Array:
     return np.broadcast_to(x, static(op.shape))

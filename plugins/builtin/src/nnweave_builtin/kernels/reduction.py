@@ -8,13 +8,13 @@ import numpy as np
 from nnweave import integer, ops
 from nnweave.ir import Array
 from nnweave.ir.dims import static
-from nnweave_builtin.kernels.table import Call, KernelTable, type_range, widened
+from nnweave_builtin.kernels.table import KernelCall, KernelTable, type_range, widened
 
 kernels = KernelTable()
 
 
 @kernels.of(ops.ReduceSum, ops.ReduceMean)
-def sum_or_mean(op: ops.ReduceSum | ops.ReduceMean, call: Call, x: Array) -> Any:
+def sum_or_mean(op: ops.ReduceSum | ops.ReduceMean, call: KernelCall, x: Array) -> Any:
     count = math.prod(x.shape[axis] for axis in op.axes) if isinstance(op, ops.ReduceMean) else 1
     (x_type,), y = call.inputs, call.output
     if x_type.quant:
@@ -27,24 +27,24 @@ def sum_or_mean(op: ops.ReduceSum | ops.ReduceMean, call: Call, x: Array) -> Any
 
 
 @kernels.of(ops.ReduceProd)
-def product(op: ops.ReduceProd, call: Call, x: Array) -> Any:
+def product(op: ops.ReduceProd, call: KernelCall, x: Array) -> Any:
     return np.prod(x, op.axes, widened(x).dtype, keepdims=True)
 
 
 @kernels.of(ops.ReduceMax)
-def maximum(op: ops.ReduceMax, call: Call, x: Array) -> Any:
+def maximum(op: ops.ReduceMax, call: KernelCall, x: Array) -> Any:
     combine = np.fmax if op.skip_nan else np.maximum
     return combine.reduce(x, op.axes, keepdims=True, initial=type_range(x.dtype)[0])
 
 
 @kernels.of(ops.ReduceMin)
-def minimum(op: ops.ReduceMin, call: Call, x: Array) -> Any:
+def minimum(op: ops.ReduceMin, call: KernelCall, x: Array) -> Any:
     combine = np.fmin if op.skip_nan else np.minimum
     return combine.reduce(x, op.axes, keepdims=True, initial=type_range(x.dtype)[1])
 
 
 @kernels.of(ops.ArgMax, ops.ArgMin)
-def arg_extreme(op: ops.ArgExtreme, call: Call, x: Array) -> Any:
+def arg_extreme(op: ops.ArgExtreme, call: KernelCall, x: Array) -> Any:
     find = np.argmax if isinstance(op, ops.ArgMax) else np.argmin
     if op.last:
         return x.shape[op.axis] - 1 - find(np.flip(x, op.axis), op.axis, keepdims=True)
@@ -52,7 +52,7 @@ def arg_extreme(op: ops.ArgExtreme, call: Call, x: Array) -> Any:
 
 
 @kernels.of(ops.TopK)
-def top_k(op: ops.TopK, call: Call, x: Array) -> tuple[Array, Array]:
+def top_k(op: ops.TopK, call: KernelCall, x: Array) -> tuple[Array, Array]:
     if op.largest:
         # Reversing before and after a stable sort keeps ties in their first order.
         rising = np.argsort(np.flip(x, op.axis), op.axis, kind="stable")
@@ -64,7 +64,7 @@ def top_k(op: ops.TopK, call: Call, x: Array) -> tuple[Array, Array]:
 
 
 @kernels.of(ops.CumSum)
-def cumulative_sum(op: ops.CumSum, call: Call, x: Array) -> Array:
+def cumulative_sum(op: ops.CumSum, call: KernelCall, x: Array) -> Array:
     direction = -1 if op.reverse else 1
     lines = widened(x).swapaxes(0, op.axis)[::direction]
     sums = np.cumsum(lines, 0, lines.dtype)
@@ -74,7 +74,7 @@ def cumulative_sum(op: ops.CumSum, call: Call, x: Array) -> Array:
 
 
 @kernels.of(ops.Softmax)
-def softmax(op: ops.Softmax, call: Call, x: Array) -> Any:
+def softmax(op: ops.Softmax, call: KernelCall, x: Array) -> Any:
     greatest = np.max(x, op.axis, keepdims=True, initial=type_range(x.dtype)[0])
     if not op.quant:
         powers = np.exp((widened(x) - greatest) * op.beta)
@@ -86,7 +86,7 @@ def softmax(op: ops.Softmax, call: Call, x: Array) -> Any:
 
 
 @kernels.of(ops.Normalize)
-def normalize(op: ops.Normalize, call: Call, x: Array) -> Any:
+def normalize(op: ops.Normalize, call: KernelCall, x: Array) -> Any:
     def mean(values: Array) -> Any:
         return values.sum(-1, keepdims=True) / x.shape[-1]
 
@@ -99,7 +99,7 @@ def normalize(op: ops.Normalize, call: Call, x: Array) -> Any:
 
 
 @kernels.of(ops.Fft)
-def fft(op: ops.Fft, call: Call, x: Array) -> Array:
+def fft(op: ops.Fft, call: KernelCall, x: Array) -> Array:
     parts = np.array(x, np.float64, order="C")  # the one copy, which is transformed in place
     signal = parts.view(np.complex128)[..., 0]
     is_real = ~signal.imag.any(op.axis)

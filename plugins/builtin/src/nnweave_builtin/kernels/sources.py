@@ -7,7 +7,7 @@ import numpy as np
 from nnweave import ops
 from nnweave.ir import Array, Operator
 from nnweave.ir.dims import static
-from nnweave_builtin.kernels.table import Call, KernelTable
+from nnweave_builtin.kernels.table import KernelCall, KernelTable
 
 kernels = KernelTable()
 
@@ -20,7 +20,7 @@ def random_generator(op: Operator) -> np.random.Generator | None:
 
 
 @kernels.of(ops.Random)
-def random(op: ops.Random, call: Call) -> Array:
+def random(op: ops.Random, call: KernelCall) -> Array:
     # Without a seed, each call takes one from the system: forked children would share a kept one.
     generator = call.generator or random_generator(op) or np.random.default_rng()
     draw = generator.random if op.distribution == "uniform" else generator.standard_normal
@@ -28,11 +28,11 @@ def random(op: ops.Random, call: Call) -> Array:
 
 
 @kernels.of(ops.DimValues)
-def dim_values(op: ops.DimValues, call: Call) -> Array:
+def dim_values(op: ops.DimValues, call: KernelCall) -> Array:
     wrapped = [value % 2**64 for value in static(op.values)]
     return np.array(wrapped, np.uint64).astype(op.dtype).reshape(op.shape)
 
 
 @kernels.of(ops.Iota)
-def iota(op: ops.Iota, call: Call) -> Array:
+def iota(op: ops.Iota, call: KernelCall) -> Array:
     return np.arange(*static([op.count])).astype(op.dtype)

@@ -11,13 +11,13 @@ import numpy as np
 from nnweave.ir import Array, Operator, TensorType
 
 Kernel: TypeAlias = Callable[..., Any]
-"""Takes the operator, a `Call` and the input arrays; gives an array, or a tuple of them."""
+"""Takes the operator, a `KernelCall` and the input arrays; gives an array, or a tuple of them."""
 
 _K = TypeVar("_K", bound=Kernel)
 
 
 @dataclass(frozen=True)
-class Call:
+class KernelCall:
     """The types around a node. Their shapes may be symbolic, so sizes come from the arrays."""
 
     inputs: tuple[TensorType, ...]

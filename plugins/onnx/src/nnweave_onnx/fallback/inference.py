@@ -2,7 +2,7 @@
 
 import onnx
 
-from nnweave_onnx.call import Call
+from nnweave_onnx.context import NodeContext
 from nnweave_onnx.elements import Tensor, stored_as
 from nnweave_onnx.fallback import worker
 from nnweave_onnx.onnx_types import to_onnx, without_sizes
@@ -22,7 +22,7 @@ _KEEP_SHAPE = {"Imputer", "LabelEncoder", "Normalizer", "Scaler"}
 
 
 def output_types(
-    c: Call, model: onnx.ModelProto, inputs: dict[str, Tensor]
+    c: NodeContext, model: onnx.ModelProto, inputs: dict[str, Tensor]
 ) -> list[onnx.TypeProto]:
     """The outputs' types, by inference or, where that finds no rank, as the file declares."""
     shown = to_onnx(model, "ModelProto")
@@ -30,7 +30,7 @@ def output_types(
         if value.data is not None and value.data.size <= _MAX_SHOWN_ELEMENTS:
             array = value.data.astype(stored_as(element))
             shown.graph.initializer.append(onnx.numpy_helper.from_array(array, name))
-    inferred = worker.ask("infer", shown.SerializeToString(), limits=c.scope.file.options.limits)
+    inferred = worker.ask("infer", shown.SerializeToString(), limits=c.scope.limits)
     types = []
     named = [(position, name) for position, name in enumerate(c.node.output) if name]
     for (position, name), serialised in zip(named, inferred, strict=True):
@@ -44,7 +44,7 @@ def output_types(
 
 
 def _completed(
-    c: Call, position: int, inferred: onnx.TypeProto, source: onnx.TypeProto
+    c: NodeContext, position: int, inferred: onnx.TypeProto, source: onnx.TypeProto
 ) -> onnx.TypeProto:
     """With the shapes that inference misses in `ai.onnx.ml`, or gets wrong."""
     kind, code = c.node.op_type, inferred.tensor_type.elem_type

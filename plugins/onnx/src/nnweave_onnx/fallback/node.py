@@ -12,13 +12,13 @@ from nnweave import ops
 from nnweave.errors import UnsupportedError
 from nnweave.ir import Array, Dim, Expr, TensorType, fresh_symbol
 from nnweave.limits import Limits
-from nnweave_onnx.call import Call, Declined
+from nnweave_onnx.context import Declined, NodeContext
 from nnweave_onnx.decoding import EXTERNAL, Decoder
 from nnweave_onnx.elements import Element, Tensor, box, element_of, held_as, stored_as
 from nnweave_onnx.fallback import lists
 from nnweave_onnx.fallback.inference import has_rank, output_types
 from nnweave_onnx.fallback.trust import require_trusted
-from nnweave_onnx.fallback.worker import Program
+from nnweave_onnx.fallback.worker import NodeModel
 from nnweave_onnx.onnx_types import type_proto
 from nnweave_onnx.schema import Proto
 from nnweave_onnx.standard import find_schema, resolved_node
@@ -53,7 +53,7 @@ class _Adapter:
             ]
 
 
-def through_reference(c: Call, reason: Declined) -> list[Tensor | None]:
+def through_reference(c: NodeContext, reason: Declined) -> list[Tensor | None]:
     """Build a node that no converter took, for the given `reason`."""
     schema = find_schema(c.node, c.scope.opsets)
     if schema is None:
@@ -65,13 +65,13 @@ def through_reference(c: Call, reason: Declined) -> list[Tensor | None]:
     inputs = dict(zip(node.input, c.inputs, strict=True))
     present = {name: tensor for name, tensor in inputs.items() if tensor}
     model = _model_of(c, node, present)
-    limits = c.scope.file.options.limits
+    limits = c.scope.limits
     types = output_types(c, model, present)
     if c.name in lists.OPERATORS:
         name = c.name
         function = lists.OPERATORS[c.name]
     else:
-        program = Program(model.SerializeToString(), limits)
+        program = NodeModel(model.SerializeToString(), limits)
         program.prepare()  # so that damaged attributes fail the load
         name = f"onnx.reference.{c.name}"
         function = program.run
@@ -102,7 +102,7 @@ def _inline_external_data(message: Proto, decoder: Decoder) -> None:
                 _inline_external_data(inner, decoder)
 
 
-def _model_of(c: Call, node: onnx.NodeProto, inputs: dict[str, Tensor]) -> onnx.ModelProto:
+def _model_of(c: NodeContext, node: onnx.NodeProto, inputs: dict[str, Tensor]) -> onnx.ModelProto:
     declared = [
         onnx.helper.make_value_info(name, type_proto(tensor, c.scope.named_sizes))
         for name, tensor in inputs.items()
@@ -113,7 +113,9 @@ def _model_of(c: Call, node: onnx.NodeProto, inputs: dict[str, Tensor]) -> onnx.
     return onnx.helper.make_model(graph, opset_imports=opsets)
 
 
-def _result(c: Call, type_: onnx.TypeProto, free: list[Expr]) -> tuple[Element | None, TensorType]:
+def _result(
+    c: NodeContext, type_: onnx.TypeProto, free: list[Expr]
+) -> tuple[Element | None, TensorType]:
     """The file's element type and the IR's type. Sizes that only a run knows join `free`."""
     if not has_rank(type_):
         return None, TensorType(np.dtype(object), ())

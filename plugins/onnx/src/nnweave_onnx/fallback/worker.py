@@ -37,7 +37,7 @@ def ask(task: str, *arguments: object, limits: Limits) -> Any:
 
 
 @dataclass(frozen=True, eq=False)
-class Program:
+class NodeModel:
     """A serialised model of one node, which each worker prepares once."""
 
     model: bytes
@@ -62,9 +62,9 @@ class _Worker:
         self._connection, theirs = multiprocessing.Pipe()
         with theirs:
             self._process = _start_server(theirs.fileno())
-        self._prepared: weakref.WeakSet[Program] = weakref.WeakSet()
+        self._prepared: weakref.WeakSet[NodeModel] = weakref.WeakSet()
         self._freed: list[int] = []
-        """The ids of prepared programs that no longer exist, for the process to forget."""
+        """The ids of prepared nodes that no longer exist, for the process to forget."""
 
     @property
     def is_alive(self) -> bool:
@@ -75,12 +75,12 @@ class _Worker:
         self._process.kill()
         self._process.wait()
 
-    def prepare(self, program: Program) -> None:
-        if program not in self._prepared:
+    def prepare(self, node: NodeModel) -> None:
+        if node not in self._prepared:
             freed = [self._freed.pop() for _ in range(len(self._freed))]  # any thread may append
-            self.call("prepare", (id(program), program.model, freed), program.limits)
-            self._prepared.add(program)
-            weakref.finalize(program, self._freed.append, id(program))
+            self.call("prepare", (id(node), node.model, freed), node.limits)
+            self._prepared.add(node)
+            weakref.finalize(node, self._freed.append, id(node))
 
     def call(
         self,

@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Container
 
-from nnweave_onnx.call import Converter
+from nnweave_onnx.context import Converter
 from nnweave_onnx.operators import (
     attention,
     control,

@@ -11,26 +11,33 @@ from nnweave import compose, ops
 from nnweave.errors import ModelError
 from nnweave.ir import Dim, Value, require, require_equal
 from nnweave.ir.dims import maximum
-from nnweave_onnx.call import Call, Converter, Declined, Results, require_rank, require_rank_within
+from nnweave_onnx.context import (
+    Converter,
+    Declined,
+    NodeContext,
+    Results,
+    require_rank,
+    require_rank_within,
+)
 from nnweave_onnx.operators.integer_products import matmul_integer_to_float
 from nnweave_onnx.operators.matrices import matmul
 
 _LOWEST = float(np.finfo(np.float32).min)
 
 
-def _heads(c: Call, x: Value, count: Dim) -> Value:
+def _heads(c: NodeContext, x: Value, count: Dim) -> Value:
     require_rank_within(x, "a query, key or value", least=3, most=4)
     if x.rank == 4:
         return x
     return c.transpose(c.reshape(x, *x.shape[:2], count, x.shape[2] // count), 0, 2, 1, 3)
 
 
-def _merged(c: Call, heads: Value) -> Value:
+def _merged(c: NodeContext, heads: Value) -> Value:
     batch, count, length, width = heads.shape
     return c.reshape(c.transpose(heads, 0, 2, 1, 3), batch, length, count * width)
 
 
-def _only_default(c: Call, **defaults: object) -> None:
+def _only_default(c: NodeContext, **defaults: object) -> None:
     """ONNX Runtime's optimiser writes out attributes that it leaves at their defaults."""
     for name, default in defaults.items():
         value = c.text(name, default) if isinstance(default, str) else c.integer(name, default)
@@ -38,12 +45,12 @@ def _only_default(c: Call, **defaults: object) -> None:
             raise Declined(f"{name} must be {default}, but is {value}")
 
 
-def _scores(c: Call, query: Value, key: Value) -> Value:
+def _scores(c: NodeContext, query: Value, key: Value) -> Value:
     scale = c.real("scale", 0.0) or 1 / math.sqrt(c.fixed(query.shape[-1], "the heads' width"))
     return c.mul(matmul(c, query, compose.move_axis(c.b, key, -1, -2)), scale)
 
 
-def _padding(c: Call, mask: Value, scores: Value) -> Value:
+def _padding(c: NodeContext, mask: Value, scores: Value) -> Value:
     """Which keys a mask hides. It holds flags, or each row's end and perhaps its start."""
     require_rank_within(mask, "the mask", least=1, most=3)
     if mask.rank > 1:
@@ -58,7 +65,7 @@ def _padding(c: Call, mask: Value, scores: Value) -> Value:
 
 
 def _attend(
-    c: Call, heads: list[Value], past_length: Dim, mask: Value | None, bias: Value | None
+    c: NodeContext, heads: list[Value], past_length: Dim, mask: Value | None, bias: Value | None
 ) -> Value:
     query, key, value = heads
     scores = c.add_optional(_scores(c, query, key), bias)
@@ -76,7 +83,7 @@ def _attend(
 
 
 def _self_attention(
-    c: Call, projected: Value, mask: Value | None, past: Value | None, bias: Value | None
+    c: NodeContext, projected: Value, mask: Value | None, past: Value | None, bias: Value | None
 ) -> Results:
     _only_default(c, do_rotary=0, past_present_share_buffer=0, rotary_embedding_dim=0)
     parts = compose.split(c.b, projected, 2, c.integers("qkv_hidden_sizes", ()) or 3)
@@ -93,7 +100,7 @@ def _self_attention(
 
 
 def attention(
-    c: Call,
+    c: NodeContext,
     x: Value,
     w: Value,
     bias: Value | None = None,
@@ -105,7 +112,7 @@ def attention(
 
 
 def quantized_attention(
-    c: Call,
+    c: NodeContext,
     x: Value,
     w: Value,
     bias: Value,
@@ -121,7 +128,7 @@ def quantized_attention(
 
 
 def multi_head_attention(
-    c: Call,
+    c: NodeContext,
     query: Value,
     key: Value,
     value: Value,
@@ -144,7 +151,7 @@ def multi_head_attention(
 
 
 def _rotated(
-    c: Call, heads: Value, positions: Value, cos: Value, sin: Value, interleaved: bool
+    c: NodeContext, heads: Value, positions: Value, cos: Value, sin: Value, interleaved: bool
 ) -> Value:
     """Turn pairs of each head's first elements by angles looked up at `[batch, length]`."""
     require_rank(cos, 2, "the cosines")
@@ -162,7 +169,7 @@ def _rotated(
     return result if rest.shape[3] == 0 else compose.concat(c.b, [result, rest], 3)
 
 
-def rotary_embedding(c: Call, x: Value, positions: Value, cos: Value, sin: Value) -> Value:
+def rotary_embedding(c: NodeContext, x: Value, positions: Value, cos: Value, sin: Value) -> Value:
     _only_default(c, is_packed_batching=0)
     c.ignore("scale")  # the tables hold it
     if width := c.integer("rotary_embedding_dim", 0):  # the tables may be as wide as a whole head
@@ -176,7 +183,7 @@ def rotary_embedding(c: Call, x: Value, positions: Value, cos: Value, sin: Value
 
 
 def group_query_attention(
-    c: Call,
+    c: NodeContext,
     query: Value,
     key: Value | None,
     value: Value | None,
@@ -234,7 +241,7 @@ def group_query_attention(
     return _merged(c, c.reshape(matmul(c, weights, value), *query.shape)), key, value
 
 
-def _given_positions(c: Call, positions: Value, length: Dim, total: Value) -> Value:
+def _given_positions(c: NodeContext, positions: Value, length: Dim, total: Value) -> Value:
     """On a first prompt, which has no past, every row counts on from the very first position."""
     first = compose.narrow(c.b, c.reshape(positions, 1, -1), 1, 0, 1)
     counted = c.add(first, c.positions((length,), 0))
@@ -242,7 +249,7 @@ def _given_positions(c: Call, positions: Value, length: Dim, total: Value) -> Va
     return c.where(is_first, counted, positions)
 
 
-def _causal(c: Call, scores: Value, newest: Value) -> Value:
+def _causal(c: NodeContext, scores: Value, newest: Value) -> Value:
     """Hide from each query the keys after position `newest`, and those before its window."""
     ages = c.sub(newest, c.positions(scores.shape, 3))
     scores = c.where(c.less(ages, 0), _LOWEST, scores)
@@ -251,7 +258,7 @@ def _causal(c: Call, scores: Value, newest: Value) -> Value:
     return scores if window < 0 else c.where(c.less(ages, window), scores, _LOWEST)
 
 
-def _cached(c: Call, past: Value | None, fresh: Value, rows: Value, size: Dim) -> Value:
+def _cached(c: NodeContext, past: Value | None, fresh: Value, rows: Value, size: Dim) -> Value:
     """The cache, grown to at least `size` positions, with `fresh` written at `rows`."""
     past = past or compose.narrow(c.b, fresh, 2, 0, 0)
     require_rank(past, 4, "the past")

@@ -8,14 +8,14 @@ from nnweave import compose, ops
 from nnweave.compose.control import Values
 from nnweave.errors import ModelError, UnsupportedError
 from nnweave.ir import Builder, Value, require
-from nnweave_onnx.call import Call, Converter, Results
+from nnweave_onnx.context import Converter, NodeContext, Results
 from nnweave_onnx.elements import Tensor
 
 
 class _Body:
     """A subgraph, which keeps the file's types for the outputs of its last tracing."""
 
-    def __init__(self, c: Call, attribute: str) -> None:
+    def __init__(self, c: NodeContext, attribute: str) -> None:
         self._call = c
         self._attribute = attribute
         self._graph = c.graph(attribute)
@@ -43,14 +43,14 @@ def _typed(values: Sequence[Value], like: Sequence[Tensor | None]) -> list[Tenso
     return tensors
 
 
-def if_(c: Call, condition: Value) -> Results:
+def if_(c: NodeContext, condition: Value) -> Results:
     then, otherwise = _Body(c, "then_branch"), _Body(c, "else_branch")
     results = compose.if_(c.b, condition, then, otherwise)
     return _typed(results, then.outputs or otherwise.outputs)
 
 
 def loop(
-    c: Call, limit: Value | None = None, condition: Value | None = None, *carried: Value
+    c: NodeContext, limit: Value | None = None, condition: Value | None = None, *carried: Value
 ) -> Results:
     body = _Body(c, "body")
     count = len(carried)
@@ -82,7 +82,7 @@ def loop(
     return _typed([*last[1:], *stacked], body.outputs[1:])
 
 
-def scan(c: Call, first: Value | None, *others: Value) -> Results:
+def scan(c: NodeContext, first: Value | None, *others: Value) -> Results:
     """Before opset 9, the first input is `sequence_lens`, and all the others have a batch axis."""
     batched = c.opset < 9
     if batched and first is not None:
@@ -115,7 +115,7 @@ def scan(c: Call, first: Value | None, *others: Value) -> Results:
     return _typed(results, body.outputs)
 
 
-def _with_layout(c: Call, side: str, values: list[Value]) -> list[tuple[Value, int, bool]]:
+def _with_layout(c: NodeContext, side: str, values: list[Value]) -> list[tuple[Value, int, bool]]:
     """Each scanned input or output, with its axis and whether it runs backwards."""
     order = "directions" if c.opset < 9 and side == "input" else f"scan_{side}_directions"
     zeros = (0,) * len(values)

@@ -8,18 +8,18 @@ from nnweave.ir import Dim, Shape, Value, require, require_equal
 from nnweave.ir.dims import maximum
 from nnweave.ops.checks import require_shape
 from nnweave.ops.window import span
-from nnweave_onnx.call import Call, Converter, require_rank, require_rank_within
+from nnweave_onnx.context import Converter, NodeContext, require_rank, require_rank_within
 from nnweave_onnx.operators.activations import named_activation
 from nnweave_onnx.operators.windows import auto_pad, declared_window, per_axis, read_window
 
 
-def filter_taps(c: Call, x: Value, w: Value) -> Shape:
+def filter_taps(c: NodeContext, x: Value, w: Value) -> Shape:
     require_rank_within(x, "the image", least=3)
     require_rank(w, x.rank, "the filter")
     return require_shape(w.shape[2:], c.integers("kernel_shape", ()) or w.shape[2:], "the window")
 
 
-def conv(c: Call, x: Value, w: Value, bias: Value | None = None) -> Value:
+def conv(c: NodeContext, x: Value, w: Value, bias: Value | None = None) -> Value:
     taps = filter_taps(c, x, w)
     x, w = compose.channels_last(c.b, x), compose.channels_last(c.b, w)
     y = compose.conv(c.b, x, w, bias, read_window(c, x, taps), c.integer("group", 1))
@@ -27,7 +27,7 @@ def conv(c: Call, x: Value, w: Value, bias: Value | None = None) -> Value:
 
 
 def fused_conv(
-    c: Call, x: Value, w: Value, bias: Value | None = None, residual: Value | None = None
+    c: NodeContext, x: Value, w: Value, bias: Value | None = None, residual: Value | None = None
 ) -> Value:
     y = c.add_optional(conv(c, x, w, bias), residual)
     name = c.text("activation", "")
@@ -35,7 +35,7 @@ def fused_conv(
     return named_activation(name, parameters)(c.b, y) if name else y
 
 
-def conv_transpose(c: Call, x: Value, w: Value, bias: Value | None = None) -> Value:
+def conv_transpose(c: NodeContext, x: Value, w: Value, bias: Value | None = None) -> Value:
     taps = filter_taps(c, x, w)
     groups = c.integer("group", 1)
     require(groups > 0, f"group must be positive, but is {groups}")
@@ -48,7 +48,7 @@ def conv_transpose(c: Call, x: Value, w: Value, bias: Value | None = None) -> Va
     return compose.channels_first(c.b, y)
 
 
-def _transposed_window(c: Call, sizes: Shape, taps: Shape) -> compose.Window:
+def _transposed_window(c: NodeContext, sizes: Shape, taps: Shape) -> compose.Window:
     count = len(taps)
     window = declared_window(c, count)
     mode = auto_pad(c)
@@ -71,7 +71,9 @@ def _transposed_window(c: Call, sizes: Shape, taps: Shape) -> compose.Window:
     return compose.Window(window.strides, window.dilations, pads)
 
 
-def columns_to_image(c: Call, columns: Value, image_shape: Value, block_shape: Value) -> Value:
+def columns_to_image(
+    c: NodeContext, columns: Value, image_shape: Value, block_shape: Value
+) -> Value:
     """A transposed convolution in which each of a channel's columns feeds one tap."""
     require_rank(columns, 3, "the input")
     sizes = c.b.dims(image_shape)

@@ -8,7 +8,7 @@ import numpy as np
 
 from nnweave import ops
 from nnweave.ir import Operator, Value, require
-from nnweave_onnx.call import Call, Converter, Declined
+from nnweave_onnx.context import Converter, Declined, NodeContext
 from nnweave_onnx.elements import Element, Tensor, convert, held_as, is_exotic, stored_as
 from nnweave_onnx.operators.activations import ACTIVATIONS
 
@@ -30,25 +30,25 @@ def variadic(op: Operator) -> Converter:
     return lambda c, first, *others: reduce(lambda a, b: c.b.add(op, a, b), others, first)
 
 
-def through_float(function: Callable[[Call, Value], Value]) -> Converter:
+def through_float(function: Callable[[NodeContext, Value], Value]) -> Converter:
     """A function of real numbers that also takes integers, and truncates its result for them."""
     return lambda c, x: c.cast(function(c, as_float(c, x)), x.dtype)
 
 
-def as_float(c: Call, x: Value) -> Value:
+def as_float(c: NodeContext, x: Value) -> Value:
     return x if x.dtype.kind == "f" else c.cast(x, np.float64)
 
 
-def mean(c: Call, first: Value, *others: Value) -> Value:
+def mean(c: NodeContext, first: Value, *others: Value) -> Value:
     return c.div(reduce(c.add, others, first), 1 + len(others))
 
 
-def power(c: Call, x: Value, y: Value) -> Value:
+def power(c: NodeContext, x: Value, y: Value) -> Value:
     base = as_float(c, x) if y.dtype.kind == "f" else x
     return c.cast(c.apply(ops.Pow(), base, c.cast(y, base.dtype)), x.dtype)
 
 
-def clip(c: Call, x: Value, low: Value | None = None, high: Value | None = None) -> Value:
+def clip(c: NodeContext, x: Value, low: Value | None = None, high: Value | None = None) -> Value:
     if c.opset < 11:
         return c.apply(ops.Clip(c.real("min", -math.inf), c.real("max", math.inf)), x)
     least, most = _plain_bound(low, -math.inf), _plain_bound(high, math.inf)
@@ -70,34 +70,34 @@ def _plain_bound(bound: Value | None, absent: float) -> float | None:
     return float(number) if float(number) == number else None
 
 
-def celu(c: Call, x: Value) -> Value:
+def celu(c: NodeContext, x: Value) -> Value:
     alpha = c.real("alpha", 1.0)
     curve = c.mul(c.sub(c.apply(ops.Exp(), c.div(x, alpha)), 1), alpha)
     return c.where(c.less(x, 0), curve, x)
 
 
 def swish(default_alpha: float) -> Converter:
-    def converter(c: Call, x: Value) -> Value:
+    def converter(c: NodeContext, x: Value) -> Value:
         alpha = c.real("alpha", default_alpha)
         return c.mul(x, c.apply(ops.Sigmoid(), x if alpha == 1 else c.mul(x, alpha)))
 
     return converter
 
 
-def shrink(c: Call, x: Value) -> Value:
+def shrink(c: NodeContext, x: Value) -> Value:
     bias, limit = c.real("bias", 0.0), c.real("lambd", 0.5)
     above = c.where(c.less(limit, x), c.sub(x, bias), 0)
     return c.where(c.less(x, -limit), c.add(x, bias), above)
 
 
-def is_infinite(c: Call, x: Value) -> Value:
+def is_infinite(c: NodeContext, x: Value) -> Value:
     # NaN equals nothing, so it switches one side's test off.
     high = math.inf if c.flag("detect_positive", True) else math.nan
     low = -math.inf if c.flag("detect_negative", True) else math.nan
     return c.apply(ops.Or(), c.apply(ops.Equal(), x, high), c.apply(ops.Equal(), x, low))
 
 
-def log1p(c: Call, x: Value) -> Value:
+def log1p(c: NodeContext, x: Value) -> Value:
     """Kahan's form: dividing by the rounded `u - 1` cancels the error of rounding `u`."""
     u = c.add(x, 1)
     plain = c.apply(ops.Log(), u)
@@ -106,14 +106,14 @@ def log1p(c: Call, x: Value) -> Value:
     return c.where(c.less(c.apply(ops.Abs(), x), 1), corrected, plain)
 
 
-def expm1(c: Call, x: Value) -> Value:
+def expm1(c: NodeContext, x: Value) -> Value:
     """Near zero `2t / (1 - t)` with `t = tanh(x / 2)`, which does not cancel."""
     t = c.apply(ops.Tanh(), c.mul(x, 0.5))
     near = c.div(c.mul(t, 2), c.sub(1, t))
     return c.where(c.less(c.apply(ops.Abs(), x), 1), near, c.sub(c.apply(ops.Exp(), x), 1))
 
 
-def cast_to(c: Call, x: Value, element: Element) -> Tensor:
+def cast_to(c: NodeContext, x: Value, element: Element) -> Tensor:
     c.ignore("saturate", "round_mode")  # they concern only the exotic types
     if element == c.element(0):
         return Tensor(x, element)
@@ -124,7 +124,7 @@ def cast_to(c: Call, x: Value, element: Element) -> Tensor:
     return Tensor(convert(c.b, c.cast(x, stored_as(element)), held_as(element)), element)
 
 
-def _rounded_to_bfloat16(c: Call, x: Value) -> Value:
+def _rounded_to_bfloat16(c: NodeContext, x: Value) -> Value:
     """Keep the upper 16 bits, rounding half to even."""
     bits = c.apply(ops.Reinterpret(np.dtype(np.int32)), x)
     odd = c.apply(ops.And(), c.apply(ops.ShiftRight(), bits, 16), 1)
@@ -132,7 +132,7 @@ def _rounded_to_bfloat16(c: Call, x: Value) -> Value:
     return c.where(c.apply(ops.Equal(), x, x), c.apply(ops.Reinterpret(x.dtype), upper), x)
 
 
-def bit_cast(c: Call, x: Value) -> Tensor:
+def bit_cast(c: NodeContext, x: Value) -> Tensor:
     element = c.element_attribute("to")
     if any(is_exotic(e) or stored_as(e).kind not in "fiu" for e in (element, c.element(0))):
         raise Declined(f"{c.element(0)} is not reinterpreted as {element} in compiled code")
@@ -140,11 +140,11 @@ def bit_cast(c: Call, x: Value) -> Tensor:
     return Tensor(convert(c.b, bits, held_as(element)), element)
 
 
-def fast_gelu(c: Call, x: Value, bias: Value | None = None) -> Value:
+def fast_gelu(c: NodeContext, x: Value, bias: Value | None = None) -> Value:
     return c.apply(ops.Gelu(approximate=True), c.add_optional(x, bias))
 
 
-def prelu(c: Call, x: Value, slope: Value) -> Value:
+def prelu(c: NodeContext, x: Value, slope: Value) -> Value:
     require(slope.rank <= x.rank, f"the slope {slope} must broadcast to {x}")
     return c.apply(ops.PRelu(), x, slope)
 

@@ -2,23 +2,23 @@
 
 from nnweave import compose, ops
 from nnweave.ir import Dim, Value, require, require_equal
-from nnweave_onnx.call import Call, Converter, require_rank
+from nnweave_onnx.context import Converter, NodeContext, require_rank
 
 
-def _resized(c: Call, x: Value, axis: int, size: Dim) -> Value:
+def _resized(c: NodeContext, x: Value, axis: int, size: Dim) -> Value:
     """Cut short, or filled up with zeros."""
     pads = [(0, size - dim if i == axis else 0) for i, dim in enumerate(x.shape)]
     return compose.pad(c.b, x, pads)
 
 
-def _transform(c: Call, x: Value, axis: int, *, inverse: bool, onesided: bool) -> Value:
+def _transform(c: NodeContext, x: Value, axis: int, *, inverse: bool, onesided: bool) -> Value:
     parts = c.fixed(x.shape[-1], "the size of the signal's last axis")
     require(parts in (1, 2), f"the last axis of the signal {x} must have size 1 or 2")
     y = c.apply(ops.Fft(axis, inverse), _resized(c, x, x.rank - 1, 2))
     return compose.narrow(c.b, y, axis, 0, y.shape[axis] // 2 + 1) if onesided else y
 
 
-def _real_inverse(c: Call, x: Value, axis: int, size: Dim) -> Value:
+def _real_inverse(c: NodeContext, x: Value, axis: int, size: Dim) -> Value:
     """The real signal of which `x` is half the spectrum. The other half mirrors its conjugate."""
     half = _resized(c, x, axis, size // 2 + 1)
     mirrored = compose.flip(c.b, compose.narrow(c.b, half, axis, 1, (size - 1) // 2), [axis])
@@ -28,7 +28,7 @@ def _real_inverse(c: Call, x: Value, axis: int, size: Dim) -> Value:
     return compose.narrow(c.b, signal, -1, 0, 1)
 
 
-def dft(c: Call, x: Value, length: Value | None = None, axis: Value | None = None) -> Value:
+def dft(c: NodeContext, x: Value, length: Value | None = None, axis: Value | None = None) -> Value:
     given = c.integer("axis", 1 if c.opset < 20 else -2)
     if axis is not None:
         given = c.known_integer(axis, "the axis")
@@ -42,7 +42,7 @@ def dft(c: Call, x: Value, length: Value | None = None, axis: Value | None = Non
 
 
 def stft(
-    c: Call, x: Value, step: Value, window: Value | None = None, length: Value | None = None
+    c: NodeContext, x: Value, step: Value, window: Value | None = None, length: Value | None = None
 ) -> Value:
     x = compose.unsqueeze(c.b, x, [2]) if x.rank == 2 else x  # as PyTorch exports a real signal
     require_rank(x, 3, "the signal")

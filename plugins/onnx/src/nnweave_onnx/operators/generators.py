@@ -9,22 +9,22 @@ from nnweave import compose, ops
 from nnweave.ir import Shape, Value, require
 from nnweave.ir.dim_folding import known_dims
 from nnweave.ir.dims import ceil_div, maximum
-from nnweave_onnx.call import Call, Converter, Results, require_rank
+from nnweave_onnx.context import Converter, NodeContext, Results, require_rank
 from nnweave_onnx.elements import Element, Tensor, constant, held_as
 
-_LITERALS: dict[str, tuple[Callable[[Call, str], Any], type | None]] = {
-    "value": (Call.tensor, None),
-    "sparse_value": (Call.sparse_tensor, None),
-    "value_float": (Call.real, np.float32),
-    "value_floats": (Call.reals, np.float32),
-    "value_int": (Call.integer, np.int64),
-    "value_ints": (Call.integers, np.int64),
-    "value_string": (Call.text, object),
-    "value_strings": (Call.texts, object),
+_LITERALS: dict[str, tuple[Callable[[NodeContext, str], Any], type | None]] = {
+    "value": (NodeContext.tensor, None),
+    "sparse_value": (NodeContext.sparse_tensor, None),
+    "value_float": (NodeContext.real, np.float32),
+    "value_floats": (NodeContext.reals, np.float32),
+    "value_int": (NodeContext.integer, np.int64),
+    "value_ints": (NodeContext.integers, np.int64),
+    "value_string": (NodeContext.text, object),
+    "value_strings": (NodeContext.texts, object),
 }
 
 
-def literal(c: Call) -> Tensor:
+def literal(c: NodeContext) -> Tensor:
     names = c.attributes.keys() & _LITERALS.keys()
     require(len(names) == 1, f"a constant needs one of {', '.join(_LITERALS)}")
     (name,) = names
@@ -32,12 +32,12 @@ def literal(c: Call) -> Tensor:
     return constant(c.b, np.asarray(read(c, name), dtype))
 
 
-def constant_of_shape(c: Call, shape: Value) -> Tensor:
+def constant_of_shape(c: NodeContext, shape: Value) -> Tensor:
     fill = constant(c.b, c.tensor("value", np.zeros((), np.float32)))
     return Tensor(c.b.add(ops.Broadcast(c.b.dims(shape)), c.reshape(fill.value)), fill.element)
 
 
-def range_(c: Call, start: Value, limit: Value, delta: Value) -> Value:
+def range_(c: NodeContext, start: Value, limit: Value, delta: Value) -> Value:
     c.ignore("stash_type")  # narrow floats are always computed in float32
     start, limit, delta = (c.reshape(x) for x in (start, limit, delta))
     first, last, step = (known_dims(x) for x in (start, limit, delta))
@@ -54,50 +54,52 @@ def range_(c: Call, start: Value, limit: Value, delta: Value) -> Value:
     return steps if start.data == 0 else c.add(steps, start)
 
 
-def _typed(c: Call, x: Value, default: Element) -> Tensor:
+def _typed(c: NodeContext, x: Value, default: Element) -> Tensor:
     """`x` in the type that the attribute `dtype` names."""
     element = c.element_attribute("dtype", default)
     return Tensor(c.cast(x, held_as(element)), element)
 
 
-def eye_like(c: Call, x: Value) -> Tensor:
+def eye_like(c: NodeContext, x: Value) -> Tensor:
     require_rank(x, 2, "the input")
     rows = c.add(c.positions(x.shape, 0), c.integer("k", 0))
     ones = c.apply(ops.Equal(), rows, c.positions(x.shape, 1))
     return _typed(c, ones, c.element(0))
 
 
-def _seed(c: Call) -> int | None:
+def _seed(c: NodeContext) -> int | None:
     seed = c.real("seed", None)
     return None if seed is None else int(np.float32(seed).view(np.uint32))
 
 
-def noise(c: Call, shape: Shape, distribution: Literal["uniform", "normal"] = "uniform") -> Value:
+def noise(
+    c: NodeContext, shape: Shape, distribution: Literal["uniform", "normal"] = "uniform"
+) -> Value:
     return c.b.add(ops.Random(shape, distribution, _seed(c)))
 
 
-def uniform(c: Call, shape: Shape, element: Element) -> Tensor:
+def uniform(c: NodeContext, shape: Shape, element: Element) -> Tensor:
     low, high = c.real("low", 0.0), c.real("high", 1.0)
     return _typed(c, c.add(c.mul(noise(c, shape), high - low), low), element)
 
 
-def normal(c: Call, shape: Shape, element: Element) -> Tensor:
+def normal(c: NodeContext, shape: Shape, element: Element) -> Tensor:
     drawn = c.add(c.mul(noise(c, shape, "normal"), c.real("scale", 1.0)), c.real("mean", 0.0))
     return _typed(c, drawn, element)
 
 
-def bernoulli(c: Call, p: Value) -> Tensor:
+def bernoulli(c: NodeContext, p: Value) -> Tensor:
     hits = c.less(c.cast(noise(c, p.shape), p.dtype), p)
     return _typed(c, hits, c.element(0))
 
 
-def multinomial(c: Call, logits: Value) -> Tensor:
+def multinomial(c: NodeContext, logits: Value) -> Tensor:
     picks = compose.multinomial(c.b, logits, c.integer("sample_size", 1), _seed(c))
     return _typed(c, picks, "int32")
 
 
 def dropout(
-    c: Call, x: Value, ratio: Value | None = None, training: Value | None = None
+    c: NodeContext, x: Value, ratio: Value | None = None, training: Value | None = None
 ) -> Results:
     c.ignore("ratio")  # an attribute only in the opsets that cannot train
     seed = c.integer("seed", None)

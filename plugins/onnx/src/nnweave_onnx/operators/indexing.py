@@ -7,10 +7,12 @@ import numpy as np
 from nnweave import compose, ops
 from nnweave.ir import Operator, Value, fresh_symbol
 from nnweave.ir.types import float32, int64
-from nnweave_onnx.call import Call, Converter, require_rank
+from nnweave_onnx.context import Converter, NodeContext, require_rank
 
 
-def _scatter(c: Call, kind: type[Operator], operands: list[Value], **attributes: int) -> Value:
+def _scatter(
+    c: NodeContext, kind: type[Operator], operands: list[Value], **attributes: int
+) -> Value:
     x, indices, updates = operands
     reduction = c.keyword("reduction", "none", "add", "mul", "min", "max", "mean")
 
@@ -24,15 +26,17 @@ def _scatter(c: Call, kind: type[Operator], operands: list[Value], **attributes:
     return c.apply(divide, combine("add", x, updates), combine("add", *ones))
 
 
-def scatter_elements(c: Call, x: Value, indices: Value, updates: Value) -> Value:
+def scatter_elements(c: NodeContext, x: Value, indices: Value, updates: Value) -> Value:
     return _scatter(c, ops.ScatterElements, [x, indices, updates], axis=c.axis(x, 0))
 
 
-def scatter_nd(c: Call, x: Value, indices: Value, updates: Value) -> Value:
+def scatter_nd(c: NodeContext, x: Value, indices: Value, updates: Value) -> Value:
     return _scatter(c, ops.ScatterND, [x, indices, updates])
 
 
-def tensor_scatter(c: Call, cache: Value, update: Value, starts: Value | None = None) -> Value:
+def tensor_scatter(
+    c: NodeContext, cache: Value, update: Value, starts: Value | None = None
+) -> Value:
     axis = c.axis(cache, -2)
     require_rank(update, cache.rank, "the update")
     rows = c.positions(update.shape, axis)
@@ -44,14 +48,14 @@ def tensor_scatter(c: Call, cache: Value, update: Value, starts: Value | None = 
     return c.b.add(ops.ScatterElements(axis), cache, places, update)
 
 
-def _true_positions(c: Call, x: Value) -> Value:
+def _true_positions(c: NodeContext, x: Value) -> Value:
     """The coordinates of the nonzero elements, as `[count, rank]`."""
     if x.data is not None:
         return c.b.constant(np.argwhere(x.data), np.int64)
     return c.b.add(ops.NonZero(fresh_symbol()), c.cast(x, bool))
 
 
-def compress(c: Call, x: Value, condition: Value) -> Value:
+def compress(c: NodeContext, x: Value, condition: Value) -> Value:
     require_rank(condition, 1, "the condition")
     picks = compose.squeeze(c.b, _true_positions(c, condition), [1])
     if "axis" not in c.attributes:
@@ -59,7 +63,7 @@ def compress(c: Call, x: Value, condition: Value) -> Value:
     return c.b.add(ops.Gather(c.axis(x, 0)), x, picks)
 
 
-def one_hot(c: Call, indices: Value, depth: Value, values: Value) -> Value:
+def one_hot(c: NodeContext, indices: Value, depth: Value, values: Value) -> Value:
     count = c.dim(c.cast(depth, np.int64), "the depth")
     indices = c.cast(indices, np.int64)
     if c.opset >= 11:
@@ -68,13 +72,13 @@ def one_hot(c: Call, indices: Value, depth: Value, values: Value) -> Value:
     return compose.one_hot(c.b, indices, count, on, off, c.integer("axis", -1))
 
 
-def reverse_sequence(c: Call, x: Value, lengths: Value) -> Value:
+def reverse_sequence(c: NodeContext, x: Value, lengths: Value) -> Value:
     time, batch = c.integer("time_axis", 0), c.integer("batch_axis", 1)
     return compose.reverse_sequence(c.b, x, lengths, time, batch)
 
 
 def non_max_suppression(
-    c: Call,
+    c: NodeContext,
     boxes: Value,
     scores: Value,
     limit: Value | None = None,

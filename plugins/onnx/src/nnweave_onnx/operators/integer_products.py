@@ -9,7 +9,7 @@ import numpy as np
 from nnweave import compose, ops
 from nnweave.ir import Quantization, Value, require
 from nnweave.ir.types import float32, int32
-from nnweave_onnx.call import Call, Converter
+from nnweave_onnx.context import Converter, NodeContext
 from nnweave_onnx.operators.convolutions import filter_taps
 from nnweave_onnx.operators.matrices import matmul
 from nnweave_onnx.operators.quantization import dynamic_quantize
@@ -21,14 +21,14 @@ def _require_bytes(*operands: Value) -> None:
         require(x.dtype.kind in "iu" and x.dtype.itemsize == 1, f"{x} must hold 8-bit integers")
 
 
-def _in_steps(c: Call, x: Value, zero: Value | None = None) -> Value:
+def _in_steps(c: NodeContext, x: Value, zero: Value | None = None) -> Value:
     """`x` as a quantized tensor of scale 1, with one zero point or one for each first index."""
     zeros = 0 if zero is None else c.known(zero, "the zero point")
     quant = Quantization.of(np.ones(np.size(zeros)), zeros, axis=0)
     return c.apply(ops.Reinterpret(x.dtype, quant), x)
 
 
-def _centred(c: Call, x: Value, zero: Value | None, axis: int) -> Value:
+def _centred(c: NodeContext, x: Value, zero: Value | None, axis: int) -> Value:
     """In int32. A vector of zero points lies along `axis`."""
     if zero is None:
         return c.cast(x, int32)
@@ -38,7 +38,7 @@ def _centred(c: Call, x: Value, zero: Value | None, axis: int) -> Value:
 
 
 def _weighted(
-    c: Call,
+    c: NodeContext,
     product: Callable[[Value, Value], Value],
     x: Value,
     x_zero: Value | None,
@@ -59,7 +59,7 @@ def _weighted(
 
 
 def matmul_integer(
-    c: Call, a: Value, b: Value, a_zero: Value | None = None, b_zero: Value | None = None
+    c: NodeContext, a: Value, b: Value, a_zero: Value | None = None, b_zero: Value | None = None
 ) -> Value:
     _require_bytes(a, b)
     if b.rank == 2 and b.data is not None and (a_zero is None or a_zero.type.size == 1):
@@ -70,7 +70,7 @@ def matmul_integer(
 
 
 def conv_integer(
-    c: Call, x: Value, w: Value, x_zero: Value | None = None, w_zero: Value | None = None
+    c: NodeContext, x: Value, w: Value, x_zero: Value | None = None, w_zero: Value | None = None
 ) -> Value:
     _require_bytes(x, w)
     taps = filter_taps(c, x, w)
@@ -88,7 +88,7 @@ def conv_integer(
 
 
 def matmul_integer_to_float(
-    c: Call,
+    c: NodeContext,
     a: Value,
     b: Value,
     a_scale: Value,
@@ -102,7 +102,7 @@ def matmul_integer_to_float(
 
 
 def dynamic_quantize_matmul(
-    c: Call,
+    c: NodeContext,
     a: Value,
     b: Value,
     b_scale: Value,

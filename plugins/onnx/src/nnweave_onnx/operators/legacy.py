@@ -5,14 +5,14 @@ from collections.abc import Callable
 from nnweave import compose
 from nnweave.errors import UnsupportedError
 from nnweave.ir import Value, require
-from nnweave_onnx.call import Call, Converter, Results
+from nnweave_onnx.context import Converter, NodeContext, Results
 from nnweave_onnx.operators.activations import named_activation
 
 FIRST_MODERN_OPSET = 7
 
 _BROADCASTING = ("Add", "And", "Div", "Equal", "Greater", "Less", "Mul", "Or", "Pow", "Sub", "Xor")
 
-_UNSUPPORTED: dict[str, Callable[[Call], bool]] = {
+_UNSUPPORTED: dict[str, Callable[[NodeContext], bool]] = {
     **dict.fromkeys(("BatchNormalization", "Dropout"), lambda c: not c.flag("is_test", True)),
     **dict.fromkeys(("GlobalLpPool", "LpPool"), lambda c: _holds(c, "p", float)),
     "Cast": lambda c: _holds(c, "to", str),
@@ -25,7 +25,7 @@ _UNSUPPORTED: dict[str, Callable[[Call], bool]] = {
 """Whether a node has a form that was dropped, or asks for training."""
 
 
-def convert(c: Call, converter: Converter, *inputs: Value | None) -> Results:
+def convert(c: NodeContext, converter: Converter, *inputs: Value | None) -> Results:
     """Build a node of an early opset with the converter for the later ones."""
     c.ignore("consumed_inputs", "output_sequence")  # hints about memory and about unused outputs
     match c.name, inputs:
@@ -45,7 +45,7 @@ def convert(c: Call, converter: Converter, *inputs: Value | None) -> Results:
     return converter(c, *inputs)
 
 
-def refuse_unsupported(c: Call) -> None:
+def refuse_unsupported(c: NodeContext) -> None:
     if c.name in _UNSUPPORTED and _UNSUPPORTED[c.name](c):
         raise UnsupportedError(
             f"this form of {c.name} in opset {c.opset} is not supported; "
@@ -53,7 +53,7 @@ def refuse_unsupported(c: Call) -> None:
         )
 
 
-def _holds(c: Call, name: str, kind: type) -> bool:
+def _holds(c: NodeContext, name: str, kind: type) -> bool:
     return name in c.attributes and isinstance(c.attribute(name), kind)
 
 
@@ -64,7 +64,7 @@ def _is_per_channel(slope: Value, x: Value) -> bool:
     return not isinstance(x.shape[1], int) or slope.shape[0] == x.shape[1]
 
 
-def _from_axis(c: Call, x: Value, axis: int, like: Value) -> Value:
+def _from_axis(c: NodeContext, x: Value, axis: int, like: Value) -> Value:
     """`x`, shaped so that its axes meet those of `like` from `axis` on."""
     if x.type.size == 1:
         return c.reshape(x)

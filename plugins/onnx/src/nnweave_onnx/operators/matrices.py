@@ -6,7 +6,7 @@ from string import ascii_letters
 from nnweave import compose, ops
 from nnweave.ir import Value, require, require_equal
 from nnweave.ir.dims import product
-from nnweave_onnx.call import Call, Converter, require_rank
+from nnweave_onnx.context import Converter, NodeContext, require_rank
 from nnweave_onnx.operators.activations import find_activation
 from nnweave_onnx.operators.elementwise import as_float
 
@@ -18,7 +18,7 @@ def is_weight(x: Value) -> bool:
     return x.data is not None
 
 
-def matmul(c: Call, a: Value, b: Value, bias: Value | None = None) -> Value:
+def matmul(c: NodeContext, a: Value, b: Value, bias: Value | None = None) -> Value:
     if b.rank != 2 or not is_weight(b) or not (b.quant or b.dtype.kind == "f"):
         return c.add_optional(compose.matmul(c.b, a, b), bias)
     if bias is not None and bias.shape == b.shape[1:]:
@@ -26,17 +26,17 @@ def matmul(c: Call, a: Value, b: Value, bias: Value | None = None) -> Value:
     return c.add_optional(compose.fully_connected(c.b, a, c.transpose(b, 1, 0)), bias)
 
 
-def _transposed_if(c: Call, flag: str, x: Value) -> Value:
+def _transposed_if(c: NodeContext, flag: str, x: Value) -> Value:
     return compose.move_axis(c.b, x, -1, -2) if c.flag(flag) and x.rank > 1 else x
 
 
-def _scaled(c: Call, x: Value, factor: float) -> Value:
+def _scaled(c: NodeContext, x: Value, factor: float) -> Value:
     if factor == 1:
         return x
     return c.cast(c.mul(as_float(c, x), factor), x.dtype)
 
 
-def gemm(c: Call, a: Value, b: Value, bias: Value | None = None) -> Value:
+def gemm(c: NodeContext, a: Value, b: Value, bias: Value | None = None) -> Value:
     require_rank(b, 2, "B")
     a, b = _transposed_if(c, "transA", a), _transposed_if(c, "transB", b)
     alpha, beta = c.real("alpha", 1.0), c.real("beta", 1.0)
@@ -47,14 +47,14 @@ def gemm(c: Call, a: Value, b: Value, bias: Value | None = None) -> Value:
     return c.add_optional(_scaled(c, matmul(c, a, b), alpha), bias)
 
 
-def fused_gemm(c: Call, a: Value, b: Value, bias: Value | None = None) -> Value:
+def fused_gemm(c: NodeContext, a: Value, b: Value, bias: Value | None = None) -> Value:
     function, defaults = find_activation(c.text("activation"))
     parameters = {name: c.real(f"activation_{name}", usual) for name, usual in defaults.items()}
     c.ignore("activation_alpha", "activation_beta", "activation_gamma")  # those it has no use for
     return function(c.b, gemm(c, a, b, bias), **parameters)
 
 
-def fused_matmul(c: Call, a: Value, b: Value) -> Value:
+def fused_matmul(c: NodeContext, a: Value, b: Value) -> Value:
     def arranged(x: Value, side: str) -> Value:
         if c.flag(f"transBatch{side}"):
             x = compose.move_axis(c.b, x, 0, -2)
@@ -88,11 +88,11 @@ def _parse_equation(equation: str, inputs: tuple[Value, ...]) -> tuple[list[str]
     return spelt, result
 
 
-def _arranged(c: Call, x: Value, letters: str, order: str) -> Value:
+def _arranged(c: NodeContext, x: Value, letters: str, order: str) -> Value:
     return c.transpose(x, *map(letters.index, order))
 
 
-def _keep(c: Call, x: Value, letters: str, needed: str) -> tuple[Value, str]:
+def _keep(c: NodeContext, x: Value, letters: str, needed: str) -> tuple[Value, str]:
     """Take the diagonal of repeated letters, and sum over those that nothing else needs."""
     while twice := next((letter for letter in letters if letters.count(letter) > 1), None):
         pair = [axis for axis, letter in enumerate(letters) if letter == twice][:2]
@@ -108,7 +108,9 @@ def _keep(c: Call, x: Value, letters: str, needed: str) -> tuple[Value, str]:
     return compose.reduce(c.b, ops.ReduceSum, x, summed, keepdims=False), kept
 
 
-def _contract(c: Call, a: Value, left: str, b: Value, right: str, needed: str) -> tuple[Value, str]:
+def _contract(
+    c: NodeContext, a: Value, left: str, b: Value, right: str, needed: str
+) -> tuple[Value, str]:
     """Multiply as `[batch, rows, inner] @ [batch, inner, columns]`, by the axes' letters."""
     shared = [letter for letter in left if letter in right]
     batch = "".join(letter for letter in shared if letter in needed)
@@ -133,7 +135,7 @@ def _contract(c: Call, a: Value, left: str, b: Value, right: str, needed: str) -
     return c.reshape(result, *shape), batch + rows + columns
 
 
-def einsum(c: Call, first: Value, *others: Value) -> Value:
+def einsum(c: NodeContext, first: Value, *others: Value) -> Value:
     terms, result = _parse_equation(c.text("equation"), (first, *others))
     x, letters = _keep(c, first, terms[0], "".join(terms[1:]) + result)
     for position, other in enumerate(others, 1):

@@ -3,26 +3,26 @@
 from nnweave import compose
 from nnweave.ir import Value, require, require_equal
 from nnweave.ir.dims import ceil_div, maximum, product
-from nnweave_onnx.call import Call, Converter, require_rank, require_rank_within
+from nnweave_onnx.context import Converter, NodeContext, require_rank, require_rank_within
 
 
-def flatten(c: Call, x: Value) -> Value:
+def flatten(c: NodeContext, x: Value) -> Value:
     axis = c.integer("axis", 1)
     require(abs(axis) <= x.rank, f"{x} cannot be flattened at axis {axis}")
     return c.reshape(x, product(x.shape[:axis]), product(x.shape[axis:]))
 
 
-def reshape(c: Call, x: Value, shape: Value) -> Value:
+def reshape(c: NodeContext, x: Value, shape: Value) -> Value:
     return compose.reshape(c.b, x, c.b.dims(shape), zero_copies=not c.flag("allowzero"))
 
 
-def unsqueeze(c: Call, x: Value, axes: Value | None = None) -> Value:
+def unsqueeze(c: NodeContext, x: Value, axes: Value | None = None) -> Value:
     chosen = c.axes(axes)
     require(chosen is not None, "the axes are missing")
     return compose.unsqueeze(c.b, x, chosen or ())
 
 
-def split(c: Call, x: Value, sizes: Value | None = None) -> list[Value]:
+def split(c: NodeContext, x: Value, sizes: Value | None = None) -> list[Value]:
     axis = c.axis(x, 0)
     count = len(c.node.output)
     require_equal(c.integer("num_outputs", count), count, "num_outputs")
@@ -35,7 +35,7 @@ def split(c: Call, x: Value, sizes: Value | None = None) -> list[Value]:
 
 
 def slice_(
-    c: Call,
+    c: NodeContext,
     x: Value,
     starts: Value | None = None,
     ends: Value | None = None,
@@ -61,7 +61,7 @@ def slice_(
 
 
 def pad(
-    c: Call,
+    c: NodeContext,
     x: Value,
     pads: Value | None = None,
     fill: Value | None = None,
@@ -78,7 +78,7 @@ def pad(
     return compose.pad_with(c.b, x, pairs, fill)
 
 
-def _blocks(c: Call, x: Value) -> tuple[int, bool]:
+def _blocks(c: NodeContext, x: Value) -> tuple[int, bool]:
     """The block's size, and whether each channel's cells lie together."""
     require_rank(x, 4, "the image")
     block = c.integer("blocksize")
@@ -86,13 +86,13 @@ def _blocks(c: Call, x: Value) -> tuple[int, bool]:
     return block, c.keyword("mode", "DCR", "CRD") == "CRD"
 
 
-def depth_to_space(c: Call, x: Value) -> Value:
+def depth_to_space(c: NodeContext, x: Value) -> Value:
     block, channel_major = _blocks(c, x)
     moved = compose.depth_to_space(c.b, compose.channels_last(c.b, x), block, channel_major)
     return compose.channels_first(c.b, moved)
 
 
-def space_to_depth(c: Call, x: Value) -> Value:
+def space_to_depth(c: NodeContext, x: Value) -> Value:
     block, channel_major = _blocks(c, x)
     moved = compose.space_to_depth(c.b, compose.channels_last(c.b, x), block)
     if channel_major:
@@ -101,7 +101,7 @@ def space_to_depth(c: Call, x: Value) -> Value:
     return compose.channels_first(c.b, moved)
 
 
-def triangle(c: Call, x: Value, k: Value | None = None) -> Value:
+def triangle(c: NodeContext, x: Value, k: Value | None = None) -> Value:
     require_rank_within(x, "the input", least=2)
     offsets = c.sub(c.positions(x.shape[-2:], 1), c.positions(x.shape[-2:], 0))
     diagonal = 0 if k is None else c.reshape(k)

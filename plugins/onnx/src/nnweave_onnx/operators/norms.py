@@ -6,7 +6,7 @@ from nnweave import compose, ops
 from nnweave.errors import ModelError
 from nnweave.ir import Dim, Value, require
 from nnweave.ir.dims import product
-from nnweave_onnx.call import Call, Converter, Results, require_rank, require_rank_within
+from nnweave_onnx.context import Converter, NodeContext, Results, require_rank, require_rank_within
 from nnweave_onnx.elements import Tensor, held_as
 from nnweave_onnx.operators.quantization import dequantize
 from nnweave_onnx.operators.reductions import Axes, average, norm
@@ -16,7 +16,7 @@ _FUSED_EPSILON = 1e-12
 """The default of ONNX Runtime's own operators."""
 
 
-def _moments(c: Call, x: Value, axes: Axes, centre: bool = True) -> tuple[Value, Value]:
+def _moments(c: NodeContext, x: Value, axes: Axes, centre: bool = True) -> tuple[Value, Value]:
     """The centre, which is the mean or else zero, and the mean square about it."""
     if not centre:
         square = average(c, c.mul(x, x), axes)
@@ -26,18 +26,18 @@ def _moments(c: Call, x: Value, axes: Axes, centre: bool = True) -> tuple[Value,
     return mean, average(c, c.mul(offsets, offsets), axes)
 
 
-def _per_channel(c: Call, x: Value, parameter: Value) -> Value:
+def _per_channel(c: NodeContext, x: Value, parameter: Value) -> Value:
     """A parameter of `[channels, ...]`, to broadcast over channels-first `x`."""
     padded = c.reshape(parameter, *parameter.shape, *[1] * (x.rank - 1 - parameter.rank))
     return c.cast(padded, x.dtype)
 
 
-def _scale_and_shift(c: Call, x: Value, gain: Value, bias: Value) -> Value:
+def _scale_and_shift(c: NodeContext, x: Value, gain: Value, bias: Value) -> Value:
     return c.add(c.mul(x, _per_channel(c, x, gain)), _per_channel(c, x, bias))
 
 
 def batch_norm(
-    c: Call, x: Value, gain: Value, bias: Value, mean: Value, variance: Value
+    c: NodeContext, x: Value, gain: Value, bias: Value, mean: Value, variance: Value
 ) -> Results:
     c.ignore("spatial")  # the parameters' shapes say the same
     momentum = c.real("momentum", 0.9)
@@ -54,18 +54,18 @@ def batch_norm(
     return [_scale_and_shift(c, x, factor, c.sub(bias, c.mul(mean, factor))), *running]
 
 
-def _by_groups(c: Call, x: Value, groups: Dim) -> Value:
+def _by_groups(c: NodeContext, x: Value, groups: Dim) -> Value:
     """Normalised, as `[batch, groups, rest]`."""
     lines = c.reshape(x, x.shape[0], groups, x.shape[1] // groups * product(x.shape[2:]))
     return c.apply(ops.Normalize(c.real("epsilon", _EPSILON)), lines)
 
 
-def instance_norm(c: Call, x: Value, gain: Value, bias: Value) -> Value:
+def instance_norm(c: NodeContext, x: Value, gain: Value, bias: Value) -> Value:
     require_rank_within(x, "the input", least=2)
     return _scale_and_shift(c, c.reshape(_by_groups(c, x, x.shape[1]), *x.shape), gain, bias)
 
 
-def group_norm(c: Call, x: Value, gain: Value, bias: Value) -> Value:
+def group_norm(c: NodeContext, x: Value, gain: Value, bias: Value) -> Value:
     require_rank_within(x, "the input", least=2)
     c.ignore("stash_type")
     groups = c.integer("num_groups")
@@ -77,7 +77,7 @@ def group_norm(c: Call, x: Value, gain: Value, bias: Value) -> Value:
 
 
 def normalized(
-    c: Call, x: Value, gain: Value, bias: Value | None, epsilon: float, centre: bool = True
+    c: NodeContext, x: Value, gain: Value, bias: Value | None, epsilon: float, centre: bool = True
 ) -> list[Value | Tensor | None]:
     """Layer or RMS normalisation, with the mean and inverse deviation if the node names more."""
     stash = c.element_attribute("stash_type", "float32")  # never computed in less than float32
@@ -92,13 +92,13 @@ def normalized(
     return [y, *(Tensor(c.cast(value, held_as(stash)), stash) for value in statistics)]
 
 
-def rms_norm(c: Call, x: Value, gain: Value) -> Results:
+def rms_norm(c: NodeContext, x: Value, gain: Value) -> Results:
     y, _, inverse_deviation = normalized(c, x, gain, None, _EPSILON, centre=False)
     return y, inverse_deviation
 
 
 def skip_layer_norm(
-    c: Call,
+    c: NodeContext,
     x: Value,
     skip: Value,
     gain: Value,
@@ -110,14 +110,14 @@ def skip_layer_norm(
 
 
 def skip_rms_norm(
-    c: Call, x: Value, skip: Value, gain: Value, bias: Value | None = None
+    c: NodeContext, x: Value, skip: Value, gain: Value, bias: Value | None = None
 ) -> Results:
     total = c.add(c.add_optional(x, bias), skip)
     return [*normalized(c, total, gain, None, _FUSED_EPSILON, centre=False), total]
 
 
 def embed_layer_norm(
-    c: Call,
+    c: NodeContext,
     tokens: Value,
     segments: Value | None,
     token_table: Value,
@@ -142,7 +142,7 @@ def embed_layer_norm(
     return normalized(c, total, gain, beta, _FUSED_EPSILON)[0], lengths, total
 
 
-def quantized_embed_layer_norm(c: Call, tokens: Value, *inputs: Value | None) -> Results:
+def quantized_embed_layer_norm(c: NodeContext, tokens: Value, *inputs: Value | None) -> Results:
     """After the segments come five tables, the mask, and the tables' scales and zero points."""
     require(len(inputs) == 17, f"it takes 18 inputs, not {1 + len(inputs)}")
     segments = inputs[0]
@@ -159,12 +159,12 @@ def quantized_embed_layer_norm(c: Call, tokens: Value, *inputs: Value | None) ->
     )
 
 
-def lp_normalize(c: Call, x: Value) -> Value:
+def lp_normalize(c: NodeContext, x: Value) -> Value:
     length = norm(c, x, (c.axis(x, -1),), c.integer("p", 2))
     return c.where(c.apply(ops.Equal(), length, 0), 0, c.div(x, length))
 
 
-def local_response_norm(c: Call, x: Value) -> Value:
+def local_response_norm(c: NodeContext, x: Value) -> Value:
     require_rank_within(x, "the image", least=2)
     size = c.integer("size")
     damped = compose.local_response_norm(

@@ -5,7 +5,7 @@ import numpy as np
 from nnweave import compose, ops
 from nnweave.ir import Array, Quantization, Value, require
 from nnweave.ir.dims import ceil_div
-from nnweave_onnx.call import Call, Converter, Declined
+from nnweave_onnx.context import Converter, Declined, NodeContext
 from nnweave_onnx.operators.matrices import matmul
 from nnweave_onnx.operators.quantization import dequantize
 
@@ -21,14 +21,14 @@ _NF4 = (
 _BNB4_LEVELS = np.array([[*_FP4_MAGNITUDES, *-_FP4_MAGNITUDES], _NF4], np.float32)
 
 
-def _bits(c: Call) -> int:
+def _bits(c: NodeContext) -> int:
     bits = c.integer("bits", 4)
     if bits not in (2, 4, 8):
         raise Declined(f"weights must have 2, 4 or 8 bits, but have {bits}")
     return bits
 
 
-def _layout(c: Call) -> tuple[int, int, int]:
+def _layout(c: NodeContext) -> tuple[int, int, int]:
     """The depth, the channels and the block's size. Counts the unpacked weights toward limits."""
     depth, channels, block = map(c.integer, ("K", "N", "block_size"))
     require(min(depth, channels, block) > 0, "K, N and block_size must be positive")
@@ -58,7 +58,7 @@ def _rows(array: Array, count: int, least: int, subject: str) -> Array:
 
 
 def matmul_nbits(
-    c: Call,
+    c: NodeContext,
     x: Value,
     packed: Value,
     scales: Value,
@@ -89,7 +89,7 @@ def matmul_nbits(
     return compose.fully_connected(c.b, x, c.b.constant(centred * scale[:, blocks]), bias)
 
 
-def matmul_bnb4(c: Call, x: Value, packed: Value, peaks: Value) -> Value:
+def matmul_bnb4(c: NodeContext, x: Value, packed: Value, peaks: Value) -> Value:
     """The blocks run on through the flattened `[N, K]`, and each byte's upper half comes first."""
     c.ignore("training_mode")
     depth, channels, block = _layout(c)
@@ -104,7 +104,7 @@ def matmul_bnb4(c: Call, x: Value, packed: Value, peaks: Value) -> Value:
 
 
 def gather_block_quantized(
-    c: Call, table: Value, indices: Value, scales: Value, zeros: Value | None = None
+    c: NodeContext, table: Value, indices: Value, scales: Value, zeros: Value | None = None
 ) -> Value:
     axis = c.axis(table, 0, "gather_axis")
     blocked = c.axis(table, 1, "quantize_axis")

@@ -11,14 +11,14 @@ from nnweave import compose, ops
 from nnweave.ir import Value, require
 from nnweave.ir.dims import minimum, product
 from nnweave.ops.window import span
-from nnweave_onnx.call import Call, Converter, Declined, Results, require_rank_within
+from nnweave_onnx.context import Converter, Declined, NodeContext, Results, require_rank_within
 from nnweave_onnx.operators.reductions import Axes, Reducer, average, greatest, lp_norm, norm
 from nnweave_onnx.operators.windows import auto_pad, declared_window, per_axis, read_window
 
 MAX_INDEXED_TAPS = 1024
 
 
-def _geometry(c: Call, image: Value) -> tuple[Sequence[int], compose.Window, compose.Window]:
+def _geometry(c: NodeContext, image: Value) -> tuple[Sequence[int], compose.Window, compose.Window]:
     """The taps, the window with the padding that its last position needs, and the one declared."""
     require_rank_within(image, "the image", least=3)
     require(c.integers("kernel_shape"), "kernel_shape must not be empty")
@@ -39,18 +39,20 @@ def _geometry(c: Call, image: Value) -> tuple[Sequence[int], compose.Window, com
     return taps, replace(window, pads=pads), window
 
 
-def in_channels_first(pool: Callable[[Call, Value], Value]) -> Callable[[Call, Value], Value]:
+def in_channels_first(
+    pool: Callable[[NodeContext, Value], Value],
+) -> Callable[[NodeContext, Value], Value]:
     """Let a pool over channels-last images take and give the file's layout."""
     return lambda c, x: compose.channels_first(c.b, pool(c, compose.channels_last(c.b, x)))
 
 
-def average_pool(c: Call, image: Value) -> Value:
+def average_pool(c: NodeContext, image: Value) -> Value:
     taps, window, declared = _geometry(c, image)
     counted = declared.pads if c.flag("count_include_pad") else None
     return compose.average_pool(c.b, image, taps, window, counted)
 
 
-def lp_pool(c: Call, image: Value) -> Value:
+def lp_pool(c: NodeContext, image: Value) -> Value:
     taps, window, _ = _geometry(c, image)
 
     def add_up(powers: Value) -> Value:
@@ -59,21 +61,21 @@ def lp_pool(c: Call, image: Value) -> Value:
     return lp_norm(c, image, c.integer("p", 2), add_up)
 
 
-def over_image(reducer: Reducer) -> Callable[[Call, Value], Value]:
+def over_image(reducer: Reducer) -> Callable[[NodeContext, Value], Value]:
     """A pool whose one window is the whole of a channels-last image."""
 
-    def pool(c: Call, image: Value) -> Value:
+    def pool(c: NodeContext, image: Value) -> Value:
         require_rank_within(image, "the image", least=2)
         return reducer(c, image, tuple(range(1, image.rank - 1)))
 
     return pool
 
 
-def _p_norm(c: Call, x: Value, axes: Axes) -> Value:
+def _p_norm(c: NodeContext, x: Value, axes: Axes) -> Value:
     return norm(c, x, axes, c.integer("p", 2))
 
 
-def max_pool(c: Call, x: Value) -> Results:
+def max_pool(c: NodeContext, x: Value) -> Results:
     image = compose.channels_last(c.b, x)
     column_major = c.flag("storage_order")
     taps, window, _ = _geometry(c, image)
@@ -82,7 +84,12 @@ def max_pool(c: Call, x: Value) -> Results:
 
 
 def _places_of(
-    c: Call, y: Value, x: Value, taps: Sequence[int], window: compose.Window, column_major: bool
+    c: NodeContext,
+    y: Value,
+    x: Value,
+    taps: Sequence[int],
+    window: compose.Window,
+    column_major: bool,
 ) -> Value:
     """Where in the flattened `x` each window first holds its maximum `y`."""
     if math.prod(taps) > MAX_INDEXED_TAPS:
@@ -108,7 +115,7 @@ def _places_of(
     return found
 
 
-def max_unpool(c: Call, x: Value, places: Value, output_shape: Value | None = None) -> Value:
+def max_unpool(c: NodeContext, x: Value, places: Value, output_shape: Value | None = None) -> Value:
     require_rank_within(x, "the image", least=3)
     taps = per_axis(c, "kernel_shape", x.rank - 2, default=1)
     window = declared_window(c, x.rank - 2)

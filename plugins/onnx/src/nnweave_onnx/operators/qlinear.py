@@ -9,7 +9,7 @@ from functools import partial
 
 from nnweave import compose, ops
 from nnweave.ir import Operator, Value, require
-from nnweave_onnx.call import Call, Converter, Results
+from nnweave_onnx.context import Converter, NodeContext, Results
 from nnweave_onnx.operators import elementwise, reductions
 from nnweave_onnx.operators.convolutions import conv
 from nnweave_onnx.operators.matrices import gemm, matmul
@@ -17,12 +17,12 @@ from nnweave_onnx.operators.pools import average_pool, in_channels_first, over_i
 from nnweave_onnx.operators.quantization import dequantize, quantize
 
 
-def _bias(c: Call, bias: Value | None, x_scale: Value, w_scale: Value) -> Value | None:
+def _bias(c: NodeContext, bias: Value | None, x_scale: Value, w_scale: Value) -> Value | None:
     return bias and dequantize(c, bias, c.mul(x_scale, w_scale), None, axis=-1)
 
 
 def qlinear_conv(
-    c: Call,
+    c: NodeContext,
     x: Value,
     x_scale: Value,
     x_zero: Value,
@@ -39,7 +39,7 @@ def qlinear_conv(
 
 
 def qlinear_matmul(
-    c: Call,
+    c: NodeContext,
     a: Value,
     a_scale: Value,
     a_zero: Value,
@@ -55,7 +55,7 @@ def qlinear_matmul(
 
 
 def qgemm(
-    c: Call,
+    c: NodeContext,
     a: Value,
     a_scale: Value,
     a_zero: Value,
@@ -73,9 +73,9 @@ def qgemm(
     return y if scale is None else quantize(c, y, scale, zero)
 
 
-def unary(function: Callable[[Call, Value], Results]) -> Converter:
+def unary(function: Callable[[NodeContext, Value], Results]) -> Converter:
     def converter(
-        c: Call,
+        c: NodeContext,
         x: Value,
         x_scale: Value,
         x_zero: Value | None,
@@ -91,7 +91,7 @@ def unary(function: Callable[[Call, Value], Results]) -> Converter:
 
 def binary(op: Operator) -> Converter:
     def converter(
-        c: Call,
+        c: NodeContext,
         a: Value,
         a_scale: Value,
         a_zero: Value | None,
@@ -107,28 +107,28 @@ def binary(op: Operator) -> Converter:
     return converter
 
 
-def qlinear_concat(c: Call, scale: Value, zero: Value, *inputs: Value) -> Results:
+def qlinear_concat(c: NodeContext, scale: Value, zero: Value, *inputs: Value) -> Results:
     require(len(inputs) % 3 == 0, "each tensor needs a scale and a zero point")
     parts = map(partial(dequantize, c), inputs[::3], inputs[1::3], inputs[2::3])
     return quantize(c, compose.concat(c.b, list(parts), c.integer("axis")), scale, zero)
 
 
-def qlinear_where(c: Call, condition: Value, *inputs: Value) -> Results:
+def qlinear_where(c: NodeContext, condition: Value, *inputs: Value) -> Results:
     require(len(inputs) == 8, "both tensors and the result need a scale and a zero point")
     a, b = (dequantize(c, inputs[i], inputs[i + 1], inputs[i + 2]) for i in (0, 3))
     return quantize(c, c.where(condition, a, b), inputs[6], inputs[7])
 
 
-def pool(function: Callable[[Call, Value], Value]) -> Converter:
+def pool(function: Callable[[NodeContext, Value], Value]) -> Converter:
     """`function` takes a channels-last image, and the file may have either layout."""
 
-    def pooled(c: Call, x: Value) -> Value:
+    def pooled(c: NodeContext, x: Value) -> Value:
         return function(c, x) if c.flag("channels_last") else in_channels_first(function)(c, x)
 
     return unary(pooled)
 
 
-def _softmax(c: Call, x: Value) -> Value:
+def _softmax(c: NodeContext, x: Value) -> Value:
     flattened = c.integer("opset") < 13
     return reductions.over_lines(c, x, reductions.softmax, c.axis(x, -1), flattened)
 

@@ -9,7 +9,7 @@ import numpy as np
 from nnweave import compose, ops
 from nnweave.ir import Quantization, Value, require
 from nnweave.ir.types import float32
-from nnweave_onnx.call import Call, Converter, Declined
+from nnweave_onnx.context import Converter, Declined, NodeContext
 from nnweave_onnx.elements import Element, Tensor, held_as, integer_range
 
 
@@ -28,7 +28,7 @@ def _constant_quantization(
     return Quantization.of(scale.data, zeros, compose.axis_index(axis, x.rank))
 
 
-def _spread(c: Call, parameter: Value, x: Value, axis: int, block: int) -> Value:
+def _spread(c: NodeContext, parameter: Value, x: Value, axis: int, block: int) -> Value:
     """A scale or zero point, shaped to broadcast over `x`."""
     if parameter.type.size == 1:
         return c.reshape(parameter)
@@ -42,7 +42,7 @@ def _spread(c: Call, parameter: Value, x: Value, axis: int, block: int) -> Value
 
 
 def dequantize(
-    c: Call, x: Value, scale: Value, zero: Value | None, axis: int = 1, block: int = 0
+    c: NodeContext, x: Value, scale: Value, zero: Value | None, axis: int = 1, block: int = 0
 ) -> Value:
     require(zero is None or zero.dtype == x.dtype, f"the zero point {zero} does not suit {x}")
     may_stay_integer = x.dtype.kind in "iu" and not block
@@ -55,7 +55,7 @@ def dequantize(
 
 
 def quantize(
-    c: Call,
+    c: NodeContext,
     x: Value,
     scale: Value,
     zero: Value | None,
@@ -78,7 +78,7 @@ def quantize(
     return Tensor(c.cast(c.apply(ops.Clip(low, high), steps), dtype), element)
 
 
-def quantize_linear(c: Call, x: Value, scale: Value, zero: Value | None = None) -> Tensor:
+def quantize_linear(c: NodeContext, x: Value, scale: Value, zero: Value | None = None) -> Tensor:
     c.ignore("saturate")  # it concerns only float8
     element = c.element_attribute("output_dtype", "uint8" if zero is None else c.element(2))
     if c.element_attribute("precision", "float32") != "float32":
@@ -86,13 +86,13 @@ def quantize_linear(c: Call, x: Value, scale: Value, zero: Value | None = None) 
     return quantize(c, x, scale, zero, element, c.integer("axis", 1), c.integer("block_size", 0))
 
 
-def dequantize_linear(c: Call, x: Value, scale: Value, zero: Value | None = None) -> Tensor:
+def dequantize_linear(c: NodeContext, x: Value, scale: Value, zero: Value | None = None) -> Tensor:
     element = c.element_attribute("output_dtype", c.element(1))
     y = dequantize(c, x, scale, zero, c.integer("axis", 1), c.integer("block_size", 0))
     return Tensor(c.cast(y, held_as(element)), element)
 
 
-def dynamic_quantize(c: Call, x: Value) -> tuple[Value, Value, Value]:
+def dynamic_quantize(c: NodeContext, x: Value) -> tuple[Value, Value, Value]:
     """uint8 numbers, with the scale and zero point that just cover `x` and zero."""
     low = c.apply(ops.Clip(high=0), compose.reduce(c.b, ops.ReduceMin, x, None, keepdims=False))
     high = c.apply(ops.Clip(low=0), compose.reduce(c.b, ops.ReduceMax, x, None, keepdims=False))

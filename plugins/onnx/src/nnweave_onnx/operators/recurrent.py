@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 from nnweave import compose
 from nnweave.compose.recurrent import Activation
 from nnweave.ir import Value, require, require_equal
-from nnweave_onnx.call import Call, Converter, Results, require_rank
+from nnweave_onnx.context import Converter, NodeContext, Results, require_rank
 from nnweave_onnx.operators.activations import find_activation, named_activation
 from nnweave_onnx.operators.quantization import dequantize
 
@@ -29,10 +29,10 @@ class _Direction:
     options: dict[str, Any]
 
 
-_Cell: TypeAlias = Callable[[Call, _Direction], Sequence[Value]]
+_Cell: TypeAlias = Callable[[NodeContext, _Direction], Sequence[Value]]
 
 
-def _activations(c: Call, defaults: list[str]) -> list[Activation]:
+def _activations(c: NodeContext, defaults: list[str]) -> list[Activation]:
     """Each function takes the next alpha and beta only if it has a use for them."""
     supplies = iter(c.reals("activation_alpha", ())), iter(c.reals("activation_beta", ()))
     names = c.texts("activations", ()) or defaults
@@ -47,7 +47,7 @@ def _activations(c: Call, defaults: list[str]) -> list[Activation]:
 
 def _layer(cell: _Cell, activations: list[str], has_cell_state: bool = False) -> Converter:
     def converter(
-        c: Call,
+        c: NodeContext,
         x: Value,
         w: Value,
         r: Value,
@@ -95,12 +95,12 @@ def _layer(cell: _Cell, activations: list[str], has_cell_state: bool = False) ->
     return converter
 
 
-def _rnn(c: Call, d: _Direction) -> Sequence[Value]:
+def _rnn(c: NodeContext, d: _Direction) -> Sequence[Value]:
     gates = compose.Gates(d.w, d.r, c.add(*d.biases) if d.biases else None)
     return compose.rnn(c.b, d.x, gates, *d.states, activation=d.activations[0], **d.options)
 
 
-def _gru(c: Call, d: _Direction) -> Sequence[Value]:
+def _gru(c: NodeContext, d: _Direction) -> Sequence[Value]:
     input_bias, recurrent_bias = d.biases or (None, None)
     return compose.gru(
         c.b,
@@ -114,7 +114,7 @@ def _gru(c: Call, d: _Direction) -> Sequence[Value]:
     )
 
 
-def _lstm(c: Call, d: _Direction) -> Sequence[Value]:
+def _lstm(c: NodeContext, d: _Direction) -> Sequence[Value]:
     def reordered(stacked: Value, count: int = 4) -> list[Value]:
         """The file has the output gate second, and the IR's helper last."""
         first, output, *rest = compose.split(c.b, stacked, 0, count)
@@ -137,7 +137,7 @@ lstm = _layer(_lstm, ["Sigmoid", "Tanh", "Tanh"], has_cell_state=True)
 
 
 def quantized_lstm(
-    c: Call,
+    c: NodeContext,
     x: Value,
     w: Value,
     r: Value,

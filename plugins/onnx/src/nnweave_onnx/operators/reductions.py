@@ -7,16 +7,16 @@ from typing import TypeAlias
 from nnweave import compose, ops
 from nnweave.ir import Builder, Value, require
 from nnweave.ir.dims import product
-from nnweave_onnx.call import Call, Converter, Results
+from nnweave_onnx.context import Converter, NodeContext, Results
 from nnweave_onnx.operators.elementwise import as_float, log1p
 
 Axes: TypeAlias = tuple[int, ...]
-Reducer: TypeAlias = Callable[[Call, Value, Axes], Value]
+Reducer: TypeAlias = Callable[[NodeContext, Value, Axes], Value]
 """Combines over axes, which stay in the result with size 1."""
 
 
 def reduction(reducer: Reducer) -> Converter:
-    def converter(c: Call, x: Value, axes: Value | None = None) -> Value:
+    def converter(c: NodeContext, x: Value, axes: Value | None = None) -> Value:
         everything = () if c.flag("noop_with_empty_axes") else range(x.rank)
         unique = {compose.axis_index(axis, x.rank) for axis in c.axes(axes) or everything}
         chosen = tuple(sorted(unique))
@@ -33,15 +33,15 @@ def plain(kind: type[ops.Reduce]) -> Reducer:
 total, greatest = plain(ops.ReduceSum), plain(ops.ReduceMax)
 
 
-def average(c: Call, x: Value, axes: Axes) -> Value:
+def average(c: NodeContext, x: Value, axes: Axes) -> Value:
     return compose.reduce(c.b, ops.ReduceMean, as_float(c, x), axes)
 
 
-def norm(c: Call, x: Value, axes: Axes, p: int) -> Value:
+def norm(c: NodeContext, x: Value, axes: Axes, p: int) -> Value:
     return lp_norm(c, x, p, lambda powers: total(c, powers, axes))
 
 
-def lp_norm(c: Call, x: Value, p: int, add_up: Callable[[Value], Value]) -> Value:
+def lp_norm(c: NodeContext, x: Value, p: int, add_up: Callable[[Value], Value]) -> Value:
     require(p > 0, f"p must be positive, but is {p}")
     if p == 1:
         return add_up(c.apply(ops.Abs(), x))
@@ -51,11 +51,11 @@ def lp_norm(c: Call, x: Value, p: int, add_up: Callable[[Value], Value]) -> Valu
     return c.apply(ops.Pow(), add_up(c.apply(ops.Pow(), c.apply(ops.Abs(), x), p)), 1 / p)
 
 
-def log_sum(c: Call, x: Value, axes: Axes) -> Value:
+def log_sum(c: NodeContext, x: Value, axes: Axes) -> Value:
     return c.apply(ops.Log(), as_float(c, total(c, x, axes)))
 
 
-def log_sum_exp(c: Call, x: Value, axes: Axes) -> Value:
+def log_sum_exp(c: NodeContext, x: Value, axes: Axes) -> Value:
     x = as_float(c, x)
     peak = greatest(c, x, axes)
     shift = c.where(c.less(c.apply(ops.Abs(), peak), math.inf), peak, 0)
@@ -63,7 +63,7 @@ def log_sum_exp(c: Call, x: Value, axes: Axes) -> Value:
 
 
 def arg_extreme(kind: type[ops.ArgMax | ops.ArgMin]) -> Converter:
-    def converter(c: Call, x: Value) -> Value:
+    def converter(c: NodeContext, x: Value) -> Value:
         axis = c.axis(x, 0)
         result = c.apply(kind(axis, c.flag("select_last_index")), x)
         return result if c.flag("keepdims", True) else compose.squeeze(c.b, result, [axis])
@@ -71,19 +71,19 @@ def arg_extreme(kind: type[ops.ArgMax | ops.ArgMin]) -> Converter:
     return converter
 
 
-def top_k(c: Call, x: Value, k: Value | None = None) -> Results:
+def top_k(c: NodeContext, x: Value, k: Value | None = None) -> Results:
     c.ignore("sorted")  # sorted is one of the orders allowed otherwise
     count = c.integer("k") if k is None else c.dim(k, "k")
     return c.b.add_all(ops.TopK(c.axis(x, -1), count, c.flag("largest", True)), x)
 
 
-def _running(c: Call, x: Value, axis: Value) -> tuple[int, bool, bool]:
+def _running(c: NodeContext, x: Value, axis: Value) -> tuple[int, bool, bool]:
     """The axis of a running total, and whether it is exclusive and reversed."""
     chosen = compose.axis_index(c.known_integer(axis, "the axis"), x.rank)
     return chosen, c.flag("exclusive"), c.flag("reverse")
 
 
-def cumulative_product(c: Call, x: Value, axis: Value) -> Value:
+def cumulative_product(c: NodeContext, x: Value, axis: Value) -> Value:
     chosen, exclusive, reverse = _running(c, x, axis)
     rows = compose.move_axis(c.b, x, chosen, 0)
 
@@ -96,10 +96,10 @@ def cumulative_product(c: Call, x: Value, axis: Value) -> Value:
     return compose.move_axis(c.b, products, 0, chosen)
 
 
-def along_axis(function: Callable[[Call, Value, int], Value]) -> Converter:
+def along_axis(function: Callable[[NodeContext, Value, int], Value]) -> Converter:
     """Before opset 13, these work on all axes from `axis` on, as if they were one."""
 
-    def converter(c: Call, x: Value) -> Value:
+    def converter(c: NodeContext, x: Value) -> Value:
         flattened = c.opset < 13
         return over_lines(c, x, function, c.axis(x, 1 if flattened else -1), flattened)
 
@@ -107,7 +107,11 @@ def along_axis(function: Callable[[Call, Value, int], Value]) -> Converter:
 
 
 def over_lines(
-    c: Call, x: Value, function: Callable[[Call, Value, int], Value], axis: int, flattened: bool
+    c: NodeContext,
+    x: Value,
+    function: Callable[[NodeContext, Value, int], Value],
+    axis: int,
+    flattened: bool,
 ) -> Value:
     if not flattened or axis == x.rank - 1:
         return function(c, x, axis)
@@ -115,11 +119,11 @@ def over_lines(
     return c.reshape(function(c, lines, axis), *x.shape)
 
 
-def softmax(c: Call, x: Value, axis: int) -> Value:
+def softmax(c: NodeContext, x: Value, axis: int) -> Value:
     return c.apply(ops.Softmax(axis), x)
 
 
-def log_softmax(c: Call, x: Value, axis: int) -> Value:
+def log_softmax(c: NodeContext, x: Value, axis: int) -> Value:
     """The peak's own 1 is kept out of the sum, so that a log-probability near 0 has its digits."""
     shifted = c.sub(x, greatest(c, x, (axis,)))
     peaks = c.cast(c.apply(ops.Equal(), shifted, 0), x.dtype)
@@ -127,7 +131,7 @@ def log_softmax(c: Call, x: Value, axis: int) -> Value:
     return c.sub(shifted, log1p(c, c.add(others, c.sub(total(c, peaks, (axis,)), 1))))
 
 
-def hardmax(c: Call, x: Value, axis: int) -> Value:
+def hardmax(c: NodeContext, x: Value, axis: int) -> Value:
     winners = c.apply(ops.Equal(), c.apply(ops.ArgMax(axis), x), c.positions(x.shape, axis))
     return c.cast(winners, x.dtype)
 

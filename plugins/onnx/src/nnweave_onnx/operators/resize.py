@@ -12,7 +12,7 @@ from nnweave import compose, ops
 from nnweave.ir import Dim, Value, require, require_equal
 from nnweave.ir.dims import maximum, product
 from nnweave.ops.resize import Coordinates, Mode
-from nnweave_onnx.call import Call, Converter
+from nnweave_onnx.context import Converter, NodeContext
 
 _EXACT_DENOMINATOR = 64
 """Scales that are multiples of its inverse multiply any real image's size exactly in float32."""
@@ -31,7 +31,7 @@ class _Target:
 
 
 def resize(
-    c: Call,
+    c: NodeContext,
     x: Value,
     roi: Value | None = None,
     scales: Value | None = None,
@@ -69,7 +69,7 @@ def resize(
     return _resample(c, x, op, dict(zip(axes, targets, strict=True)))
 
 
-def upsample(c: Call, x: Value, scales: Value | None = None) -> Value:
+def upsample(c: NodeContext, x: Value, scales: Value | None = None) -> Value:
     mode = c.choice("mode", _OLD_MODES, "nearest")
     factors = c.reals("scales") if scales is None else _known_floats(c, scales, "the scales")
     targets = dict(enumerate(_scaled(c, x.shape, factors)))
@@ -79,11 +79,11 @@ def upsample(c: Call, x: Value, scales: Value | None = None) -> Value:
     return x
 
 
-def _known_floats(c: Call, value: Value | None, subject: str) -> list[float]:
+def _known_floats(c: NodeContext, value: Value | None, subject: str) -> list[float]:
     return [] if value is None else list(map(float, c.known(value, subject).flat))
 
 
-def _scaled(c: Call, sizes: Sequence[Dim], scales: Sequence[float]) -> list[_Target]:
+def _scaled(c: NodeContext, sizes: Sequence[Dim], scales: Sequence[float]) -> list[_Target]:
     require_equal(len(scales), len(sizes), "the number of scales")
     targets = []
     for size, scale in zip(sizes, scales, strict=True):
@@ -98,7 +98,10 @@ def _scaled(c: Call, sizes: Sequence[Dim], scales: Sequence[float]) -> list[_Tar
 
 
 def _proportional(
-    c: Call, old: Sequence[Dim], new: Sequence[Dim], policy: Callable[[list[Fraction]], Fraction]
+    c: NodeContext,
+    old: Sequence[Dim],
+    new: Sequence[Dim],
+    policy: Callable[[list[Fraction]], Fraction],
 ) -> list[_Target]:
     before, after = ([c.fixed(dim, "the size") for dim in dims] for dims in (old, new))
     require(all(before), "an empty image has no aspect ratio")
@@ -106,7 +109,7 @@ def _proportional(
     return [_Target(math.floor(scale * size + Fraction(1, 2)), float(scale)) for size in before]
 
 
-def _resample(c: Call, x: Value, op: ops.Resize2D, targets: dict[int, _Target]) -> Value:
+def _resample(c: NodeContext, x: Value, op: ops.Resize2D, targets: dict[int, _Target]) -> Value:
     """Resize any axes with an operator that knows only a channels-last height and width."""
     changed = {
         axis: target
@@ -132,7 +135,7 @@ def _resample(c: Call, x: Value, op: ops.Resize2D, targets: dict[int, _Target]) 
     return x
 
 
-def _planes(c: Call, x: Value, op: ops.Resize2D, *targets: _Target | None) -> Value:
+def _planes(c: NodeContext, x: Value, op: ops.Resize2D, *targets: _Target | None) -> Value:
     height, width = (t or _Target(size) for t, size in zip(targets, x.shape[1:3], strict=True))
     op = replace(op, size=(height.size, width.size))
     if height.scale or width.scale:

@@ -12,7 +12,7 @@ from nnweave.ir import Dim, Value, require, require_equal
 from nnweave.ir.dims import maximum, product
 from nnweave.ops.checks import require_shape
 from nnweave.ops.window import NO_PADS, span
-from nnweave_onnx.call import Call, Converter, require_rank, require_rank_within
+from nnweave_onnx.context import Converter, NodeContext, require_rank, require_rank_within
 from nnweave_onnx.operators.convolutions import filter_taps
 from nnweave_onnx.operators.windows import declared_window
 
@@ -24,25 +24,25 @@ _REGION_SHIFTS = {"half_pixel": 0.5, "output_half_pixel": 0}
 _SAMPLE_AXES = (2, 4)  # of RoiAlign's [regions, bins, samples, bins, samples]
 
 
-def _number(c: Call, dim: Dim, like: Value) -> Value:
+def _number(c: NodeContext, dim: Dim, like: Value) -> Value:
     return c.cast(c.b.from_dims(dim), like.dtype)
 
 
-def _clamped(c: Call, x: Value, high: Value) -> Value:
+def _clamped(c: NodeContext, x: Value, high: Value) -> Value:
     return c.apply(ops.Minimum(), c.apply(ops.Maximum(), x, 0), high)
 
 
-def _nearest(c: Call, position: Value) -> _Taps:
+def _nearest(c: NodeContext, position: Value) -> _Taps:
     return [(c.apply(ops.Round(), position), compose.scalar(c.b, 1, position))]
 
 
-def _linear(c: Call, position: Value) -> _Taps:
+def _linear(c: NodeContext, position: Value) -> _Taps:
     low = c.apply(ops.Floor(), position)
     share = c.sub(position, low)
     return [(low, c.sub(1, share)), (c.add(low, 1), share)]
 
 
-def _cubic(c: Call, position: Value) -> _Taps:
+def _cubic(c: NodeContext, position: Value) -> _Taps:
     """Keys' kernel: one polynomial of the distance for the two near taps, another for the far."""
     a = _CUBIC_A
     near, far = (a + 2, -a - 3, 0, 1), (a, -5 * a, 8 * a, -4 * a)
@@ -58,14 +58,14 @@ def _cubic(c: Call, position: Value) -> _Taps:
     return taps
 
 
-def _zero_outside(c: Call, taps: _Taps, last: Value) -> _Taps:
+def _zero_outside(c: NodeContext, taps: _Taps, last: Value) -> _Taps:
     return [
         (index, c.where(c.apply(ops.Equal(), index, _clamped(c, index, last)), weight, 0))
         for index, weight in taps
     ]
 
 
-def _corners(c: Call, x: Value, images: Value, axes: Sequence[_Taps]) -> Iterator[Value]:
+def _corners(c: NodeContext, x: Value, images: Value, axes: Sequence[_Taps]) -> Iterator[Value]:
     """Each weighted pixel of channels-first `x` that the samples read, channels last."""
     pixels = c.reshape(compose.channels_last(c.b, x), x.shape[0] * product(x.shape[2:]), x.shape[1])
     for corner in itertools.product(*axes):
@@ -77,7 +77,7 @@ def _corners(c: Call, x: Value, images: Value, axes: Sequence[_Taps]) -> Iterato
         yield c.mul(c.apply(ops.Gather(0), pixels, flat), compose.unsqueeze(c.b, weight, [-1]))
 
 
-def _grid_taps(c: Call, unit: Value, size: Dim) -> _Taps:
+def _grid_taps(c: NodeContext, unit: Value, size: Dim) -> _Taps:
     kernel = c.choice("mode", _KERNELS, "linear")
     padding = c.keyword("padding_mode", "zeros", "border", "reflection")
     aligned = c.flag("align_corners")
@@ -100,7 +100,7 @@ def _grid_taps(c: Call, unit: Value, size: Dim) -> _Taps:
     return _zero_outside(c, taps, last)
 
 
-def grid_sample(c: Call, x: Value, grid: Value) -> Value:
+def grid_sample(c: NodeContext, x: Value, grid: Value) -> Value:
     require_rank_within(x, "the image", least=3, most=5)
     require_rank(grid, x.rank, "the grid")
     require_equal(grid.shape[0], x.shape[0], "the grid's batch")
@@ -113,7 +113,7 @@ def grid_sample(c: Call, x: Value, grid: Value) -> Value:
     return compose.channels_first(c.b, c.cast(reduce(c.add, corners), x.dtype))
 
 
-def affine_grid(c: Call, theta: Value, size: Value) -> Value:
+def affine_grid(c: NodeContext, theta: Value, size: Value) -> Value:
     """The standard's own definition squeezes away a batch of 1."""
     shape = c.b.dims(size)
     require(len(shape) in (4, 5), f"the size must have 4 or 5 numbers, but is {size}")
@@ -132,7 +132,7 @@ def affine_grid(c: Call, theta: Value, size: Value) -> Value:
 
 
 def _region_taps(
-    c: Call, start: Value, end: Value, bins: int, size: Dim, axis: int
+    c: NodeContext, start: Value, end: Value, bins: int, size: Dim, axis: int
 ) -> tuple[_Taps, Value, Value]:
     """Taps on `axis` and the next of `[regions, bins, samples, bins, samples]`.
 
@@ -162,7 +162,7 @@ def _region_taps(
     return [(index, c.where(outside, 0, weight)) for index, weight in taps], exists, count
 
 
-def roi_align(c: Call, x: Value, regions: Value, images: Value) -> Value:
+def roi_align(c: NodeContext, x: Value, regions: Value, images: Value) -> Value:
     require_rank(x, 4, "the image")
     require_rank(regions, 2, "the regions")
     require(c.integer("sampling_ratio", 0) >= 0, "sampling_ratio must not be negative")
@@ -188,7 +188,7 @@ def roi_align(c: Call, x: Value, regions: Value, images: Value) -> Value:
 
 
 def deform_conv(
-    c: Call,
+    c: NodeContext,
     x: Value,
     w: Value,
     offsets: Value,

@@ -11,7 +11,7 @@ import numpy as np
 from nnweave import compose, ops
 from nnweave.ir import Array, DType, TensorType, Value, require
 from nnweave.ir.dims import ceil_div
-from nnweave_onnx.call import Call, Converter, Declined
+from nnweave_onnx.context import Converter, Declined, NodeContext
 from nnweave_onnx.elements import CODES, Element, Tensor, box, stored_as
 from nnweave_onnx.schema import Proto, message_class
 
@@ -29,14 +29,14 @@ def _as_list(dtype: DType, *arrays: Array) -> list[Array]:
     return [box([array.astype(dtype) for array in arrays])]
 
 
-def _sequence(c: Call, element: Element, items: Sequence[Value]) -> Tensor:
+def _sequence(c: NodeContext, element: Element, items: Sequence[Value]) -> Tensor:
     """The list itself is made at run time only if something needs it whole."""
     boxed = TensorType(np.dtype(object), ())
     whole = ops.Custom("Sequence", partial(_as_list, stored_as(element)), results=(boxed,))
     return Tensor(c.b.add(whole, *items), element, _type_of(element, items), tuple(items))
 
 
-def _items(c: Call) -> list[Value]:
+def _items(c: NodeContext) -> list[Value]:
     if c.inputs[0] is None or (items := c.inputs[0].items) is None:
         raise Declined("a sequence that only a run can know is not compiled")
     if len(items) > MAX_ITEMS:
@@ -44,13 +44,13 @@ def _items(c: Call) -> list[Value]:
     return list(items)
 
 
-def _position(c: Call, position: Value, count: int, spare: int = 0) -> int:
+def _position(c: NodeContext, position: Value, count: int, spare: int = 0) -> int:
     index = c.known_integer(position, "the position")
     require(-count <= index < count + spare, f"a sequence of {count} has no position {index}")
     return index
 
 
-def split_to_sequence(c: Call, x: Value, sizes: Value | None = None) -> Tensor:
+def split_to_sequence(c: NodeContext, x: Value, sizes: Value | None = None) -> Tensor:
     axis = c.axis(x, 0)
     keeps_axis = c.flag("keepdims", True) or sizes is not None
     if sizes is not None and sizes.rank:
@@ -58,7 +58,7 @@ def split_to_sequence(c: Call, x: Value, sizes: Value | None = None) -> Tensor:
     part = 1 if sizes is None else c.dim(sizes, "split")
     count = c.fixed(ceil_div(x.shape[axis], part), "the number of parts")
     # An item costs as much as a node, however small it is.
-    c.scope.file.options.limits.check("nodes", count, "a sequence, whose items count as nodes,")
+    c.scope.limits.check("nodes", count, "a sequence, whose items count as nodes,")
     if not 0 < count <= MAX_ITEMS:
         raise Declined(f"a split into {count} parts is not compiled")
     parts = compose.split(c.b, x, axis, [*[part] * (count - 1), -1])
@@ -66,12 +66,12 @@ def split_to_sequence(c: Call, x: Value, sizes: Value | None = None) -> Tensor:
     return _sequence(c, c.element(0), items)
 
 
-def at(c: Call, sequence: Value, position: Value) -> Tensor:
+def at(c: NodeContext, sequence: Value, position: Value) -> Tensor:
     items = _items(c)
     return Tensor(items[_position(c, position, len(items))], c.element(0))
 
 
-def insert(c: Call, sequence: Value, item: Value, position: Value | None = None) -> Tensor:
+def insert(c: NodeContext, sequence: Value, item: Value, position: Value | None = None) -> Tensor:
     before = c.inputs[0]
     if before and before.boxed is not None and before.items is None:
         held = before.boxed.sequence_type.elem_type.tensor_type
@@ -83,7 +83,7 @@ def insert(c: Call, sequence: Value, item: Value, position: Value | None = None)
     return _sequence(c, c.element(1), items)
 
 
-def concat_from_sequence(c: Call, sequence: Value) -> Tensor:
+def concat_from_sequence(c: NodeContext, sequence: Value) -> Tensor:
     join = compose.stack if c.flag("new_axis") else compose.concat
     return Tensor(join(c.b, _items(c), c.integer("axis")), c.element(0))
 

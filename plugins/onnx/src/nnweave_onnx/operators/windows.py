@@ -6,10 +6,12 @@ from dataclasses import replace
 from nnweave import compose
 from nnweave.ir import Dim, Value, require, require_equal
 from nnweave.ops.window import same_pads
-from nnweave_onnx.call import Call
+from nnweave_onnx.context import NodeContext
 
 
-def per_axis(c: Call, name: str, count: int, default: int, least: int = 1) -> tuple[int, ...]:
+def per_axis(
+    c: NodeContext, name: str, count: int, default: int, least: int = 1
+) -> tuple[int, ...]:
     values = c.integers(name, ()) or (default,) * count
     require(
         len(values) == count and min(values, default=least) >= least,
@@ -18,12 +20,12 @@ def per_axis(c: Call, name: str, count: int, default: int, least: int = 1) -> tu
     return values
 
 
-def auto_pad(c: Call) -> str:
+def auto_pad(c: NodeContext) -> str:
     mode: str = c.keyword("auto_pad", "NOTSET", "SAME_UPPER", "SAME_LOWER", "VALID", "")
     return mode or "NOTSET"
 
 
-def declared_window(c: Call, count: int) -> compose.Window:
+def declared_window(c: NodeContext, count: int) -> compose.Window:
     """The window as its attributes give it, before `auto_pad`."""
     pads = per_axis(c, "pads", 2 * count, default=0, least=0)
     pairs = tuple(zip(pads[:count], pads[count:], strict=True))
@@ -32,7 +34,7 @@ def declared_window(c: Call, count: int) -> compose.Window:
     return compose.Window(strides, dilations, pairs)
 
 
-def read_window(c: Call, image: Value, taps: Sequence[Dim]) -> compose.Window:
+def read_window(c: NodeContext, image: Value, taps: Sequence[Dim]) -> compose.Window:
     """The window over a channels-last image."""
     require_equal(len(taps), image.rank - 2, f"for the image {image}, the window's rank")
     window = declared_window(c, len(taps))

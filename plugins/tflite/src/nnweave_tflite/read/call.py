@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import inspect
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache, wraps
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -24,15 +25,13 @@ from nnweave.ir import (
     require,
 )
 from nnweave.ir.types import float32
-from nnweave_tflite.read.file import Operation
+from nnweave.limits import Limits
+from nnweave_tflite.read.file import File, Operation
 from nnweave_tflite.read.tensors import Tensor
 from nnweave_tflite.rows import ACTIVATIONS
 
-if TYPE_CHECKING:
-    from nnweave_tflite.read.tracing import Tracer
-
 Reader: TypeAlias = Callable[..., Value | Sequence[Value]]
-"""Takes a `Call` and the operator's inputs. Only a parameter with a default may be left out."""
+"""Takes the call and its inputs. Only a parameter with a default may be left out."""
 
 Variables: TypeAlias = dict[str, Value]
 """The present value of everything that lasts between runs, by name."""
@@ -40,14 +39,32 @@ Variables: TypeAlias = dict[str, Value]
 _MAX_FORM_INTEGERS = 64  # a slice has at most one index for each old axis and each new one
 
 
+class ITracer(ABC):
+    """What a reader may ask of the walk that it is part of."""
+
+    file: File
+    limits: Limits
+    root: Builder
+    unchanging: Variables
+    """The variables that nothing assigns after their initializer."""
+    resized: dict[Tensor, str]
+    """The state that stands in for each variable that the batch does not fit."""
+
+    @abstractmethod
+    def trace(
+        self, index: int, b: Builder, arguments: Sequence[Value], variables: Variables
+    ) -> list[Value]:
+        """The outputs of a subgraph. Its assignments are made in `variables`."""
+
+
 @dataclass(frozen=True)
-class Call:
+class OperatorCall:
     """One operator of the file being written into the IR. Index it for its options."""
 
     b: Builder
     operation: Operation
     variables: Variables
-    tracer: Tracer
+    tracer: ITracer
 
     def __getitem__(self, option: str) -> Any:
         return self.operation.options[option]
@@ -159,7 +176,7 @@ def in_float(reader: Reader) -> Reader:
     """Run a reader on real numbers. Its results are quantized as the file declares them."""
 
     @wraps(reader)
-    def read(call: Call, *inputs: Value | None) -> Value | Sequence[Value]:
+    def read(call: OperatorCall, *inputs: Value | None) -> Value | Sequence[Value]:
         return reader(call, *(x and call.real_input(at, x) for at, x in enumerate(inputs)))
 
     return read

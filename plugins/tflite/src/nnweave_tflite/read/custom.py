@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from nnweave.custom import CustomOperator
 from nnweave.ir import Array, Value, require
 from nnweave.model import TensorSpec
-from nnweave_tflite.read.call import Call, Reader
+from nnweave_tflite.read.call import OperatorCall, Reader
 
 if TYPE_CHECKING:
     from _typeshed import DataclassInstance
@@ -45,7 +45,7 @@ def _flexbuffer_options(raw: Array) -> dict[str, Any] | None:
     return options
 
 
-def typed_options(call: Call, kind: type[_Options]) -> _Options:
+def typed_options(call: OperatorCall, kind: type[_Options]) -> _Options:
     """The options as a dataclass of numbers."""
     raw = call.operation.custom_options
     require(raw.size <= _MAX_TYPED_BYTES, f"its few options cannot take {raw.size:,} bytes")
@@ -61,7 +61,7 @@ def typed_options(call: Call, kind: type[_Options]) -> _Options:
 def user_reader(operator: CustomOperator) -> Reader:
     """Options that are not a FlexBuffer map reach the function as `options`, in bytes."""
 
-    def read(call: Call, *inputs: Value | None) -> tuple[Value, ...]:
+    def read(call: OperatorCall, *inputs: Value | None) -> tuple[Value, ...]:
         raw = call.operation.custom_options
         attributes = _flexbuffer_options(raw)
         if attributes is None:

@@ -16,7 +16,7 @@ from nnweave.ir import Builder, Value, require
 from nnweave.ir.types import float32
 from nnweave.limits import Limits
 from nnweave.model import FIRST_GRAPH, IModel, TensorSpec
-from nnweave_tflite.plugin import MANIFEST, ZIP_MAGIC
+from nnweave_tflite.format.nnpackage import MANIFEST, ZIP_MAGIC
 from nnweave_tflite.read.archive import Archive
 from nnweave_tflite.read.file import SCHEMAS, File, Namespace
 from nnweave_tflite.read.model import FlatModel, distinctly_named

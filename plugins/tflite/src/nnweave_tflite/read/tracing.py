@@ -6,7 +6,7 @@ from nnweave import ops
 from nnweave.errors import ModelError, UnsupportedError
 from nnweave.ir import Builder, Label, Origin, Value, require
 from nnweave.limits import Limits
-from nnweave_tflite.read.call import Call, Reader, Variables
+from nnweave_tflite.read.call import ITracer, OperatorCall, Reader, Variables
 from nnweave_tflite.read.file import File, Operation
 from nnweave_tflite.read.tensors import Tensor
 
@@ -19,23 +19,19 @@ _TAKE_COMPLEX_NUMBERS = {
 """Any other builtin would take the axis of the two parts for one of the tensor's own."""
 
 
-class Tracer:
+class Tracer(ITracer):
     """Builds a file that has passed `check_footprint` into `root`, once."""
 
     def __init__(
         self, file: File, reader_of: Callable[[Operation], Reader], limits: Limits, root: Builder
     ) -> None:
         self.file, self.limits, self.root, self._reader_of = file, limits, root, reader_of
-        self.unchanging: Variables = {}
-        """The variables that nothing assigns after their initializer."""
-        self.resized: dict[Tensor, str] = {}
-        """The state that stands in for each variable that the batch does not fit."""
+        self.unchanging, self.resized = {}, {}
         self._traced = 0
 
     def trace(
         self, index: int, b: Builder, arguments: Sequence[Value], variables: Variables
     ) -> list[Value]:
-        """The outputs of a subgraph. Its assignments are made in `variables`."""
         subgraph = self.file.subgraph(index)
         require(
             len(arguments) == len(subgraph.inputs),
@@ -63,10 +59,10 @@ class Tracer:
         for operation in subgraph.operations:
             with b.source(operation.origin):
                 inputs = [value_of(tensor) if tensor else None for tensor in operation.inputs]
-                values.update(self._apply(Call(b, operation, variables, self), inputs))
+                values.update(self._apply(OperatorCall(b, operation, variables, self), inputs))
         return [value_of(tensor) for tensor in subgraph.outputs]
 
-    def _apply(self, call: Call, inputs: Sequence[Value | None]) -> dict[Tensor, Value]:
+    def _apply(self, call: OperatorCall, inputs: Sequence[Value | None]) -> dict[Tensor, Value]:
         operation = call.operation
         self._traced += 1  # a loop's body may be traced many times
         self.limits.check("nodes", self._traced, "the model")

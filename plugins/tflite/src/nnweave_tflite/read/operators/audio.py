@@ -8,7 +8,7 @@ from nnweave import compose, ops
 from nnweave.ir import Array, Value, require
 from nnweave.ir.dims import maximum
 from nnweave.ir.types import float32, int32
-from nnweave_tflite.read.call import Call, Reader, fixed, require_rank
+from nnweave_tflite.read.call import OperatorCall, Reader, fixed, require_rank
 from nnweave_tflite.read.custom import typed_options
 from nnweave_tflite.read.operators.signal import as_complex
 
@@ -30,7 +30,7 @@ class _MfccOptions:
     dct_coefficient_count: int
 
 
-def spectrogram(call: Call, x: Value) -> Value:
+def spectrogram(call: OperatorCall, x: Value) -> Value:
     """From `[samples, channels]` to `[channels, frames, bins]`, under a periodic Hann window."""
     b = call.b
     options = typed_options(call, _SpectrogramOptions)
@@ -63,7 +63,7 @@ def _mel_filters(options: _MfccOptions, bins: int, rate: int) -> Array:
     return np.asarray(np.maximum(1 - distances, 0) * is_used)
 
 
-def mfcc(call: Call, power: Value, rate: Value) -> Value:
+def mfcc(call: OperatorCall, power: Value, rate: Value) -> Value:
     b = call.b
     options = typed_options(call, _MfccOptions)
     require_rank(power, 3, "the spectrogram")

@@ -3,16 +3,16 @@
 from nnweave import compose
 from nnweave.ir import Value, require
 from nnweave.ir.dims import product
-from nnweave_tflite.read.call import Call, Reader
+from nnweave_tflite.read.call import OperatorCall, Reader
 
 
-def _block_shape(call: Call, x: Value, blocks: Value) -> tuple[int, ...]:
+def _block_shape(call: OperatorCall, x: Value, blocks: Value) -> tuple[int, ...]:
     sizes = call.ints(blocks, "the block's shape")
     require(0 < len(sizes) < x.rank and min(sizes) > 0, f"blocks of {sizes} do not fit {x}")
     return sizes
 
 
-def space_to_batch(call: Call, x: Value, blocks: Value, pads: Value) -> Value:
+def space_to_batch(call: OperatorCall, x: Value, blocks: Value, pads: Value) -> Value:
     """Pad the axes that follow the batch, then make each place in a block a batch of its own."""
     b = call.b
     block = _block_shape(call, x, blocks)
@@ -27,7 +27,7 @@ def space_to_batch(call: Call, x: Value, blocks: Value, pads: Value) -> Value:
     return compose.reshape_to(b, moved, (x.shape[0] * product(block), *sizes, *rest))
 
 
-def batch_to_space(call: Call, x: Value, blocks: Value, crops: Value) -> Value:
+def batch_to_space(call: OperatorCall, x: Value, blocks: Value, crops: Value) -> Value:
     """The inverse of `space_to_batch`."""
     b = call.b
     block = _block_shape(call, x, blocks)

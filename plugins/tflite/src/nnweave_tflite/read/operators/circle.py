@@ -2,18 +2,18 @@
 
 from nnweave import compose, ops
 from nnweave.ir import Value, require
-from nnweave_tflite.read.call import Call, Reader, in_float, present, require_rank
+from nnweave_tflite.read.call import OperatorCall, Reader, in_float, present, require_rank
 from nnweave_tflite.read.operators.sequences import optional, time_major
 
 _HALVES, _NEIGHBOURS = 0, 1  # which elements RoPE rotates together: GPT-NeoX's or GPT-J's pairs
 
 
-def _affine(call: Call, x: Value, gain: Value, bias: Value | None) -> Value:
+def _affine(call: OperatorCall, x: Value, gain: Value, bias: Value | None) -> Value:
     x = call.apply(ops.Mul(), x, gain)
     return x if bias is None else call.apply(ops.Add(), x, bias)
 
 
-def instance_norm(call: Call, x: Value, gain: Value, bias: Value) -> Value:
+def instance_norm(call: OperatorCall, x: Value, gain: Value, bias: Value) -> Value:
     """Images are channels-last, but sequences are `[batch, channels, length]`."""
     require(x.rank in (3, 4), f"the input must have rank 3 or 4, but is {x}")
     axes, shape = ([1, 2], [-1]) if x.rank == 4 else ([2], [-1, 1])
@@ -22,11 +22,11 @@ def instance_norm(call: Call, x: Value, gain: Value, bias: Value) -> Value:
     return call.activated(_affine(call, normal, gain, bias))
 
 
-def rms_norm(call: Call, x: Value, gain: Value, bias: Value | None = None) -> Value:
+def rms_norm(call: OperatorCall, x: Value, gain: Value, bias: Value | None = None) -> Value:
     return _affine(call, call.apply(ops.Normalize(call["epsilon"], centre=False), x), gain, bias)
 
 
-def rope(call: Call, x: Value, sine: Value, cosine: Value) -> Value:
+def rope(call: OperatorCall, x: Value, sine: Value, cosine: Value) -> Value:
     b = call.b
     mode = call["mode"]
     require(mode in (_HALVES, _NEIGHBOURS), f"its mode {mode} is unknown")
@@ -38,7 +38,7 @@ def rope(call: Call, x: Value, sine: Value, cosine: Value) -> Value:
     return b.add(ops.Add(), b.add(ops.Mul(), x, cosine), b.add(ops.Mul(), turned, sine))
 
 
-def gru(call: Call, x: Value, *others: Value | None) -> Value:
+def gru(call: OperatorCall, x: Value, *others: Value | None) -> Value:
     """The state operand is where each run starts; it is not updated."""
     b = call.b
     w, bias, recurrent, recurrent_bias, state = optional(others, 5)

@@ -12,7 +12,7 @@ import numpy as np
 from nnweave import compose, ops
 from nnweave.errors import ExecutionError, ModelError, UnsupportedError
 from nnweave.ir import Array, Builder, Value, require
-from nnweave_tflite.read.call import Call, Reader, Variables, present
+from nnweave_tflite.read.call import OperatorCall, Reader, Variables, present
 from nnweave_tflite.read.file import Subgraph
 from nnweave_tflite.read.resources import resource_name
 
@@ -24,13 +24,17 @@ def _flag(b: Builder, values: Sequence[Value]) -> Value:
     return compose.reshape(b, values[0], ())
 
 
-def if_(call: Call, condition: Value, *operands: Value | None) -> list[Value]:
+def if_(call: OperatorCall, condition: Value, *operands: Value | None) -> list[Value]:
     branches = call["then_subgraph_index"], call["else_subgraph_index"]
     return _choose(call, condition, present(operands), *branches)
 
 
 def _choose(
-    call: Call, condition: Value, arguments: Sequence[Value], then: int | None, otherwise: int
+    call: OperatorCall,
+    condition: Value,
+    arguments: Sequence[Value],
+    then: int | None,
+    otherwise: int,
 ) -> list[Value]:
     """Call one of two subgraphs. `None` is one that does nothing."""
     names = list(call.variables)
@@ -51,7 +55,7 @@ def _choose(
     return results[:count]
 
 
-def while_(call: Call, *operands: Value | None) -> list[Value]:
+def while_(call: OperatorCall, *operands: Value | None) -> list[Value]:
     """The loop carries the operands other than resources, and then all variables."""
     arguments = present(operands)
     names = list(call.variables)
@@ -85,7 +89,7 @@ def _passed_on(variables: Variables, names: list[str]) -> list[Value]:
     return [variables[name] for name in names]
 
 
-def composite(call: Call, *operands: Value | None) -> list[Value]:
+def composite(call: OperatorCall, *operands: Value | None) -> list[Value]:
     index = call["decomposition_subgraph_index"]
     return call.tracer.trace(index, call.b, present(operands), call.variables)
 
@@ -100,7 +104,7 @@ def assigned_flag(variable: str) -> str:
     return f"{variable} is assigned"
 
 
-def call_once(call: Call) -> list[Value]:
+def call_once(call: OperatorCall) -> list[Value]:
     index = call["init_subgraph_index"]
     flag = initialized_flag(call.tracer.file.subgraph(index))
     if flag in call.variables:
@@ -109,7 +113,7 @@ def call_once(call: Call) -> list[Value]:
     return []
 
 
-def var_handle(call: Call) -> Value:
+def var_handle(call: OperatorCall) -> Value:
     return call.b.constant(np.array(resource_name(call.tracer.file, call.operation), object))
 
 
@@ -119,7 +123,7 @@ def _variable_name(handle: Value) -> str:
     return str(handle.data.item())
 
 
-def read_variable(call: Call, handle: Value) -> Value:
+def read_variable(call: OperatorCall, handle: Value) -> Value:
     name = _variable_name(handle)
     value = call.variables.get(name) or call.tracer.unchanging.get(name)
     if value is None:
@@ -137,7 +141,7 @@ def if_assigned(name: str, is_assigned: Array, value: Array) -> list[Array]:
     return [value]
 
 
-def assign_variable(call: Call, handle: Value, value: Value) -> list[Value]:
+def assign_variable(call: OperatorCall, handle: Value, value: Value) -> list[Value]:
     name = _variable_name(handle)
     call.variables[name] = value
     if assigned_flag(name) in call.variables:

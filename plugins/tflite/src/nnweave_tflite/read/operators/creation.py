@@ -6,16 +6,16 @@ from nnweave import compose, ops
 from nnweave.ir import Shape, Value, require
 from nnweave.ir.dims import maximum
 from nnweave.ir.types import int32, int64
-from nnweave_tflite.read.call import Call, Reader, fixed
+from nnweave_tflite.read.call import OperatorCall, Reader, fixed
 
 
-def _sizes(call: Call, dims: Shape | int) -> Value:
+def _sizes(call: OperatorCall, dims: Shape | int) -> Value:
     dtype = call.output.dtype
     require(dtype in (int32, int64), f"the output must be int32 or int64, but is {dtype}")
     return call.b.from_dims(dims, dtype)
 
 
-def broadcast_args(call: Call, first: Value, second: Value) -> Value:
+def broadcast_args(call: OperatorCall, first: Value, second: Value) -> Value:
     require(first.rank == second.rank == 1, f"{first} and {second} must be shapes")
     rank = max(fixed(x.shape[0]) for x in (first, second))
     first, second = (
@@ -25,11 +25,11 @@ def broadcast_args(call: Call, first: Value, second: Value) -> Value:
     return call.apply(ops.Where(), call.apply(ops.Equal(), first, 1), second, first)
 
 
-def fill(call: Call, shape: Value, value: Value) -> Value:
+def fill(call: OperatorCall, shape: Value, value: Value) -> Value:
     return call.apply(ops.Broadcast(call.shape(shape)), compose.reshape(call.b, value, ()))
 
 
-def range_(call: Call, start: Value, limit: Value, delta: Value) -> Value:
+def range_(call: OperatorCall, start: Value, limit: Value, delta: Value) -> Value:
     b = call.b
     start, limit, delta = (compose.reshape(b, x, ()) for x in (start, limit, delta))
     require(delta.data is None or delta.data != 0, "the step is zero")
@@ -40,13 +40,13 @@ def range_(call: Call, start: Value, limit: Value, delta: Value) -> Value:
     return b.add(ops.Add(), b.add(ops.Mul(), ramp, delta), start)
 
 
-def one_hot(call: Call, indices: Value, depth: Value, on: Value, off: Value) -> Value:
+def one_hot(call: OperatorCall, indices: Value, depth: Value, on: Value, off: Value) -> Value:
     (size,) = call.dims(depth, 1, "the depth")
     on, off = (compose.reshape(call.b, call.stored(x), ()) for x in (on, off))
     return compose.one_hot(call.b, call.indices(indices), size, on, off, call["axis"])
 
 
-def _seed(call: Call) -> int | None:
+def _seed(call: OperatorCall) -> int | None:
     """Two zeros ask for a different series on each load."""
     high, low = call["seed"] % 2**64, call["seed2"] % 2**64
     return (high << 64 | low) or None
@@ -56,7 +56,7 @@ def random(distribution: Literal["uniform", "normal"]) -> Reader:
     return lambda call, shape: call.b.add(ops.Random(call.shape(shape), distribution, _seed(call)))
 
 
-def multinomial(call: Call, logits: Value, samples: Value) -> Value:
+def multinomial(call: OperatorCall, logits: Value, samples: Value) -> Value:
     (count,) = call.dims(samples, 1, "the number of samples")
     picks = compose.multinomial(call.b, logits, count, _seed(call))
     return compose.cast(call.b, picks, call.output.dtype)

@@ -6,12 +6,12 @@ from nnweave import compose, integer, ops
 from nnweave.ir import TensorType, Value, require
 from nnweave.ir.types import float32, int32
 from nnweave.ops.checks import require_shape
-from nnweave_tflite.read.call import Call, Reader, fixed, require_rank
+from nnweave_tflite.read.call import OperatorCall, Reader, fixed, require_rank
 from nnweave_tflite.read.custom import typed_options
 from nnweave_tflite.suppression import Options, PostProcess, soft_suppress
 
 
-def _options(call: Call) -> Options:
+def _options(call: OperatorCall) -> Options:
     options = typed_options(call, Options)
     require(
         options.max_detections >= 0
@@ -22,7 +22,9 @@ def _options(call: Call) -> Options:
     return options
 
 
-def detection_postprocess(call: Call, codes: Value, scores: Value, anchors: Value) -> list[Value]:
+def detection_postprocess(
+    call: OperatorCall, codes: Value, scores: Value, anchors: Value
+) -> list[Value]:
     b = call.b
     options = _options(call)
     require_rank(codes, 3, "the box encodings")
@@ -55,7 +57,7 @@ def detection_postprocess(call: Call, codes: Value, scores: Value, anchors: Valu
 
 
 def soft_suppression(
-    call: Call,
+    call: OperatorCall,
     boxes: Value,
     scores: Value,
     limit: Value,
@@ -75,7 +77,7 @@ def soft_suppression(
 
 
 def suppression(
-    call: Call, boxes: Value, scores: Value, limit: Value, overlap: Value, threshold: Value
+    call: OperatorCall, boxes: Value, scores: Value, limit: Value, overlap: Value, threshold: Value
 ) -> list[Value]:
     sigma = call.b.constant(0, float32)
     indices, _, count = soft_suppression(call, boxes, scores, limit, overlap, threshold, sigma)

@@ -10,14 +10,14 @@ from nnweave.errors import ModelError, UnsupportedError
 from nnweave.ir import Value, require
 from nnweave.ir.types import float16, float32, float64, int32
 from nnweave_tflite import rows
-from nnweave_tflite.read.call import Call, Reader, in_float, present
+from nnweave_tflite.read.call import OperatorCall, Reader, in_float, present
 from nnweave_tflite.read.operators import signal, text
 
 _LEAST_RANGE = 1e-30  # of FAKE_QUANT, so that its step is a normal float32
 
 
 def unary(name: str) -> Reader:
-    def read(call: Call, x: Value) -> Value:
+    def read(call: OperatorCall, x: Value) -> Value:
         attributes = {ours: call[theirs] for theirs, ours in rows.ATTRIBUTES.get(name, {}).items()}
         return call.apply(rows.UNARY[name](quant=call.quant, **attributes), x)
 
@@ -29,7 +29,7 @@ def clamp(op: ops.Clip) -> Reader:
 
 
 def binary(kind: type[ops.Binary]) -> Reader:
-    def read(call: Call, x: Value, y: Value) -> Value:
+    def read(call: OperatorCall, x: Value, y: Value) -> Value:
         if call.output.is_complex and kind is ops.Mul:
             return signal.complex_product(call, x, y)
         return call.activated(call.apply(kind(quant=call.quant), x, y))
@@ -38,7 +38,7 @@ def binary(kind: type[ops.Binary]) -> Reader:
 
 
 def comparison(kind: type[ops.Comparison], swapped: bool = False) -> Reader:
-    def read(call: Call, x: Value, y: Value) -> Value:
+    def read(call: OperatorCall, x: Value, y: Value) -> Value:
         if call.declared(0).type_name == "STRING":
             return text.compare(call, kind, x, y)
         convert = call.stored if x.quant == y.quant else call.real
@@ -48,32 +48,32 @@ def comparison(kind: type[ops.Comparison], swapped: bool = False) -> Reader:
     return read
 
 
-def right_shift(call: Call, x: Value, by: Value) -> Value:
+def right_shift(call: OperatorCall, x: Value, by: Value) -> Value:
     """The shift is clamped to the type's width."""
     by = call.apply(ops.Clip(0, 8 * x.dtype.itemsize - 1), by)
     return call.apply(ops.ShiftRight(), x, by)
 
 
-def square(call: Call, x: Value) -> Value:
+def square(call: OperatorCall, x: Value) -> Value:
     return call.apply(ops.Mul(quant=call.quant), x, x)
 
 
-def add_n(call: Call, first: Value, *others: Value | None) -> Value:
+def add_n(call: OperatorCall, first: Value, *others: Value | None) -> Value:
     return functools.reduce(functools.partial(call.apply, ops.Add()), present(others), first)
 
 
-def select(call: Call, condition: Value, x: Value, y: Value) -> Value:
+def select(call: OperatorCall, condition: Value, x: Value, y: Value) -> Value:
     """Unlike in SELECT_V2, a vector of conditions picks whole rows."""
     if condition.rank == 1 < x.rank:
         condition = compose.unsqueeze(call.b, condition, range(1, x.rank))
     return select_v2(call, condition, x, y)
 
 
-def select_v2(call: Call, condition: Value, x: Value, y: Value) -> Value:
+def select_v2(call: OperatorCall, condition: Value, x: Value, y: Value) -> Value:
     return call.apply(ops.Where(), condition, call.stored(x), call.stored(y))
 
 
-def cast(call: Call, x: Value) -> Value:
+def cast(call: OperatorCall, x: Value) -> Value:
     target = call.output
     if target.type_name == "BFLOAT16":
         raise UnsupportedError("casting to bfloat16 is not supported")
@@ -91,7 +91,7 @@ def cast(call: Call, x: Value) -> Value:
     return x
 
 
-def bitcast(call: Call, x: Value) -> Value:
+def bitcast(call: OperatorCall, x: Value) -> Value:
     """Between widths, the narrow side has one more axis, which lists the parts from the lowest."""
     b, dtype = call.b, call.output.dtype
     if "FLOAT16" in (call.declared(0).type_name, call.output.type_name):
@@ -110,7 +110,7 @@ def bitcast(call: Call, x: Value) -> Value:
     return b.add(ops.Reinterpret(dtype), x)
 
 
-def quantize(call: Call, x: Value) -> Value:
+def quantize(call: OperatorCall, x: Value) -> Value:
     target = call.output
     if not (quant := target.stated_quant):
         raise ModelError(f'the output "{target.name}" has no scale')
@@ -121,7 +121,7 @@ def quantize(call: Call, x: Value) -> Value:
     return call.apply(ops.Quantize(target.dtype, quant), x)
 
 
-def fake_quant(call: Call, x: Value) -> Value:
+def fake_quant(call: OperatorCall, x: Value) -> Value:
     """The range moves so that zero is on a step. Float32 settles the tie of a symmetric range."""
     low = call["min"]
     high = call["max"]
@@ -141,7 +141,7 @@ def fake_quant(call: Call, x: Value) -> Value:
     return call.apply(ops.Add(), call.apply(ops.Mul(), level, scale), low)
 
 
-def bucketize(call: Call, x: Value) -> Value:
+def bucketize(call: OperatorCall, x: Value) -> Value:
     b = call.b
     x = compose.cast(b, x, float32 if x.dtype == float32 else float64)
     boundaries = b.constant(call["boundaries"], x.dtype)

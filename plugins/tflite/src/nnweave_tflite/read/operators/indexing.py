@@ -6,11 +6,11 @@ from nnweave import compose, ops
 from nnweave.ir import Array, Dim, TensorType, Value, fresh_symbol, require, require_at_least
 from nnweave.ir.types import bool_, float32, int32, int64
 from nnweave.ops.indexing import Combine
-from nnweave_tflite.read.call import Call, Reader, fixed, require_rank
+from nnweave_tflite.read.call import OperatorCall, Reader, fixed, require_rank
 from nnweave_tflite.read.operators.products import signed_weights
 
 
-def gather(call: Call, x: Value, indices: Value) -> Value:
+def gather(call: OperatorCall, x: Value, indices: Value) -> Value:
     batch_axes = call["batch_dims"]
     if batch_axes < 0:
         batch_axes += indices.rank
@@ -20,11 +20,11 @@ def gather(call: Call, x: Value, indices: Value) -> Value:
     return call.apply(ops.Gather(axis, batch_axes), x, call.indices(indices))
 
 
-def gather_nd(call: Call, x: Value, indices: Value) -> Value:
+def gather_nd(call: OperatorCall, x: Value, indices: Value) -> Value:
     return call.apply(ops.GatherND(), x, call.indices(indices))
 
 
-def embedding_lookup(call: Call, ids: Value, table: Value) -> Value:
+def embedding_lookup(call: OperatorCall, ids: Value, table: Value) -> Value:
     """Only the rows that are picked are dequantized."""
     b = call.b
     ids = call.indices(ids)
@@ -42,7 +42,7 @@ def embedding_lookup(call: Call, ids: Value, table: Value) -> Value:
 
 
 def embedding_lookup_sparse(
-    call: Call, ids: Value, indices: Value, shape: Value, weights: Value, table: Value
+    call: OperatorCall, ids: Value, indices: Value, shape: Value, weights: Value, table: Value
 ) -> Value:
     b = call.b
     require_rank(indices, 2, "the indices")
@@ -67,7 +67,7 @@ def embedding_lookup_sparse(
     return b.add(ops.Where(), empty, sums, b.add(ops.Div(), sums, divisor))
 
 
-def scatter_nd(call: Call, indices: Value, updates: Value, shape: Value) -> Value:
+def scatter_nd(call: OperatorCall, indices: Value, updates: Value, shape: Value) -> Value:
     b, dtype = call.b, updates.dtype
     updates = compose.cast(b, call.stored(updates), int32 if dtype == bool_ else dtype)
     zeros = compose.full(b, call.shape(shape), 0, updates.dtype)
@@ -75,7 +75,9 @@ def scatter_nd(call: Call, indices: Value, updates: Value, shape: Value) -> Valu
     return compose.cast(b, sums, dtype)
 
 
-def sparse_to_dense(call: Call, indices: Value, shape: Value, values: Value, fill: Value) -> Value:
+def sparse_to_dense(
+    call: OperatorCall, indices: Value, shape: Value, values: Value, fill: Value
+) -> Value:
     b = call.b
     if indices.rank < 2:
         indices = b.add(ops.Reshape((indices.type.size, 1)), indices)
@@ -84,7 +86,7 @@ def sparse_to_dense(call: Call, indices: Value, shape: Value, values: Value, fil
     return b.add(ops.ScatterND(), dense, call.indices(indices), values)
 
 
-def _segments(call: Call, x: Value, ids: Value, count: Dim, combine: Combine) -> Value:
+def _segments(call: OperatorCall, x: Value, ids: Value, count: Dim, combine: Combine) -> Value:
     """Rows with a negative id go to an extra first segment, which is dropped."""
     b = call.b
     require(x.dtype.kind in "fiu", f"the data must be numbers, but is {x}")
@@ -96,7 +98,7 @@ def _segments(call: Call, x: Value, ids: Value, count: Dim, combine: Combine) ->
     return compose.narrow(b, b.add(ops.ScatterND(combine), initial, places, x), 0, 1, count)
 
 
-def segment_sum(call: Call, x: Value, ids: Value) -> Value:
+def segment_sum(call: OperatorCall, x: Value, ids: Value) -> Value:
     require_rank(ids, 1, "the segment ids")
     last = compose.reduce(call.b, ops.ReduceMax, ids, [0])
     (highest,) = call.b.dims(call.apply(ops.Maximum(), last, -1))
@@ -104,14 +106,14 @@ def segment_sum(call: Call, x: Value, ids: Value) -> Value:
 
 
 def unsorted_segments(combine: Combine) -> Reader:
-    def read(call: Call, x: Value, ids: Value, count: Value) -> Value:
+    def read(call: OperatorCall, x: Value, ids: Value, count: Value) -> Value:
         (segments,) = call.dims(count, 1, "the number of segments")
         return _segments(call, x, ids, segments, combine)
 
     return read
 
 
-def dynamic_update_slice(call: Call, x: Value, update: Value, start: Value) -> Value:
+def dynamic_update_slice(call: OperatorCall, x: Value, update: Value, start: Value) -> Value:
     """A scatter, so that a moving start, as in a key-value cache, needs no new plan."""
     b = call.b
     require(update.rank == x.rank, f"{update} cannot update {x}")
@@ -134,13 +136,15 @@ def dynamic_update_slice(call: Call, x: Value, update: Value, start: Value) -> V
     return b.add(ops.ScatterND(), call.stored(x), places, call.stored(update))
 
 
-def reverse_sequence(call: Call, x: Value, lengths: Value) -> Value:
+def reverse_sequence(call: OperatorCall, x: Value, lengths: Value) -> Value:
     require_rank(lengths, 1, "the lengths")
     lengths = compose.cast(call.b, lengths, int32)
     return compose.reverse_sequence(call.b, x, lengths, call["seq_dim"], call["batch_dim"])
 
 
-def _with_diagonal(call: Call, diagonal: Value, rest: Value, height: Dim, width: Dim) -> Value:
+def _with_diagonal(
+    call: OperatorCall, diagonal: Value, rest: Value, height: Dim, width: Dim
+) -> Value:
     rows, columns = (compose.indices_along(call.b, (height, width), axis, int32) for axis in (0, 1))
     on_diagonal = call.apply(ops.Equal(), rows, columns)
     tall = fixed(height - width) >= 0
@@ -148,18 +152,18 @@ def _with_diagonal(call: Call, diagonal: Value, rest: Value, height: Dim, width:
     return call.apply(ops.Where(), on_diagonal, spread, call.stored(rest))
 
 
-def matrix_diag(call: Call, diagonal: Value) -> Value:
+def matrix_diag(call: OperatorCall, diagonal: Value) -> Value:
     require(diagonal.rank, "the diagonal must not be a scalar")
     size = diagonal.shape[-1]
     return _with_diagonal(call, diagonal, call.b.constant(0, diagonal.dtype), size, size)
 
 
-def matrix_set_diag(call: Call, x: Value, diagonal: Value) -> Value:
+def matrix_set_diag(call: OperatorCall, x: Value, diagonal: Value) -> Value:
     require(diagonal.rank == x.rank - 1 > 0, f"{diagonal} cannot be the diagonal of {x}")
     return _with_diagonal(call, diagonal, x, x.shape[-2], x.shape[-1])
 
 
-def where(call: Call, x: Value) -> Value:
+def where(call: OperatorCall, x: Value) -> Value:
     return call.apply(ops.NonZero(fresh_symbol()), compose.cast(call.b, call.stored(x), bool_))
 
 
@@ -170,7 +174,7 @@ def _unique(x: Array) -> tuple[Array, Array]:
     return x[first[order]], np.argsort(order)[inverse].astype(int64)
 
 
-def unique(call: Call, x: Value) -> list[Value]:
+def unique(call: OperatorCall, x: Value) -> list[Value]:
     require_rank(x, 1, "the input")
     require(len(call.operation.outputs) == 2, "it must have two outputs")
     count = fresh_symbol()

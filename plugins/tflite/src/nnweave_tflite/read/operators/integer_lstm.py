@@ -4,7 +4,7 @@ from nnweave import compose, integer, ops
 from nnweave.errors import UnsupportedError
 from nnweave.ir import Builder, Quantization, Value, require
 from nnweave.ir.types import int8, int16
-from nnweave_tflite.read.call import Call
+from nnweave_tflite.read.call import OperatorCall
 from nnweave_tflite.read.operators.lstm_weights import LstmWeights, stack_gates
 
 _INPUT, _FORGET, _CELL, _OUTPUT = range(4)
@@ -17,7 +17,7 @@ _NORM_EPSILON = 1e-8
 
 
 def integer_lstm(
-    call: Call, x: Value, weights: LstmWeights, output: Value, cell: Value
+    call: OperatorCall, x: Value, weights: LstmWeights, output: Value, cell: Value
 ) -> tuple[Value, Value, Value]:
     """The outputs for a time-major `x`, and the last output and cell."""
     *gate_quants, hidden_quant = _intermediates(call, weights)
@@ -78,7 +78,7 @@ def integer_lstm(
     return ys, output, cell
 
 
-def _intermediates(call: Call, weights: LstmWeights) -> list[Quantization]:
+def _intermediates(call: OperatorCall, weights: LstmWeights) -> list[Quantization]:
     """The quantization of each gate before its activation, and of the hidden state."""
     stated = [tensor.stated_quant for tensor in call.operation.intermediates]
     if len(stated) == 12:

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from nnweave import compose, ops
 from nnweave.ir import Value, require
-from nnweave_tflite.read.call import Call, Reader, in_float, present, require_rank
+from nnweave_tflite.read.call import OperatorCall, Reader, in_float, present, require_rank
 from nnweave_tflite.read.operators.indexing import matrix_diag
 from nnweave_tflite.read.operators.integer_lstm import integer_lstm
 from nnweave_tflite.read.operators.lstm_weights import WEIGHT_COUNT, LstmWeights, stack_gates
@@ -26,7 +26,7 @@ _GATES = 4
 
 
 def _float_lstm(
-    call: Call, x: Value, weights: LstmWeights, output: Value, cell: Value, reverse: bool
+    call: OperatorCall, x: Value, weights: LstmWeights, output: Value, cell: Value, reverse: bool
 ) -> tuple[Value, Value, Value]:
     b = call.b
 
@@ -66,7 +66,7 @@ def _float_lstm(
 
 
 def _layer(
-    call: Call,
+    call: OperatorCall,
     x: Value,
     weights: LstmWeights,
     states: Sequence[Value | None],
@@ -88,24 +88,24 @@ def _layer(
     return ys
 
 
-def _unidirectional(call: Call, x: Value, others: Sequence[Value | None]) -> Value:
+def _unidirectional(call: OperatorCall, x: Value, others: Sequence[Value | None]) -> Value:
     """After `x` come the weights, the states, and a normalisation gain for each gate."""
     operands = optional(others, WEIGHT_COUNT + _STATES + _GATES)
     weights = LstmWeights.of(operands[:WEIGHT_COUNT], gains=operands[-_GATES:])
     return _layer(call, x, weights, operands[WEIGHT_COUNT:-_GATES], states_at=1 + WEIGHT_COUNT)
 
 
-def sequence_lstm(call: Call, x: Value, *others: Value | None) -> Value:
+def sequence_lstm(call: OperatorCall, x: Value, *others: Value | None) -> Value:
     return time_major(call, _unidirectional(call, time_major(call, x), others))
 
 
-def _full_cell(call: Call, x: Value, *others: Value | None) -> Value:
+def _full_cell(call: OperatorCall, x: Value, *others: Value | None) -> Value:
     return one_step(call, x, lambda xs: _unidirectional(call, xs, others))
 
 
 @in_float
 def _basic_cell(
-    call: Call, x: Value, output: Value, w: Value, bias: Value, cell: Value
+    call: OperatorCall, x: Value, output: Value, w: Value, bias: Value, cell: Value
 ) -> list[Value]:
     """One matrix for all gates, in the order input, cell, forget, output."""
     b = call.b
@@ -125,11 +125,11 @@ def _basic_cell(
     return [output, cell, joined, gates]
 
 
-def lstm(call: Call, *inputs: Value | None) -> Sequence[Value]:
+def lstm(call: OperatorCall, *inputs: Value | None) -> Sequence[Value]:
     return call.read(_basic_cell if call["kernel_type"] == "BASIC" else _full_cell, inputs)
 
 
-def bidirectional_lstm(call: Call, x: Value, *others: Value | None) -> list[Value]:
+def bidirectional_lstm(call: OperatorCall, x: Value, *others: Value | None) -> list[Value]:
     """After `x` come both sides' weights, their states, an auxiliary input, and its weights."""
     first_state = 2 * WEIGHT_COUNT
     auxiliary_at = first_state + 2 * _STATES

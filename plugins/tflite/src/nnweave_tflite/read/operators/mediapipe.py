@@ -7,14 +7,14 @@ from nnweave.ir import Value, require
 from nnweave.ir.dims import maximum
 from nnweave.ir.types import float32
 from nnweave_tflite.format.flat import Record
-from nnweave_tflite.read.call import Call, Reader, require_rank
+from nnweave_tflite.read.call import OperatorCall, Reader, require_rank
 from nnweave_tflite.read.operators.spatial import convolve_transposed
 
 _SAME = 1
 _STRIDES = ("stride_w", "stride_h")
 
 
-def _options(call: Call, *names: str) -> Record:
+def _options(call: OperatorCall, *names: str) -> Record:
     """The padding, and the positive numbers that follow it."""
     raw = call.operation.custom_options
     layout = struct.Struct(f"<{1 + len(names)}i")
@@ -25,7 +25,7 @@ def _options(call: Call, *names: str) -> Record:
     return options | {"padding": "SAME" if padding == _SAME else "VALID"}
 
 
-def transpose_conv_bias(call: Call, x: Value, w: Value, bias: Value) -> Value:
+def transpose_conv_bias(call: OperatorCall, x: Value, w: Value, bias: Value) -> Value:
     require_rank(x, 4, "the image")
     require_rank(w, 4, "the filter")
     options = _options(call, *_STRIDES)
@@ -37,7 +37,7 @@ def transpose_conv_bias(call: Call, x: Value, w: Value, bias: Value) -> Value:
     return convolve_transposed(call, options, sizes, x, w, bias)
 
 
-def _tile(call: Call, x: Value) -> tuple[int, int]:
+def _tile(call: OperatorCall, x: Value) -> tuple[int, int]:
     """The window of a pool whose windows neither overlap nor leave gaps."""
     require(x.rank == 4 and x.dtype == float32, f"the input must be a float32 image, but is {x}")
     options = _options(call, *_STRIDES, "width", "height")
@@ -46,7 +46,7 @@ def _tile(call: Call, x: Value) -> tuple[int, int]:
     return tile
 
 
-def max_pool_with_positions(call: Call, x: Value) -> list[Value]:
+def max_pool_with_positions(call: OperatorCall, x: Value) -> list[Value]:
     """Positions count within each window, row by row, and are held as floats."""
     b = call.b
     height, width = _tile(call, x)
@@ -60,7 +60,7 @@ def max_pool_with_positions(call: Call, x: Value) -> list[Value]:
     return [maxima, compose.squeeze(b, positions, [3])]
 
 
-def max_unpool(call: Call, x: Value, positions: Value) -> Value:
+def max_unpool(call: OperatorCall, x: Value, positions: Value) -> Value:
     b = call.b
     height, width = _tile(call, x)
     require(positions.type == x.type, f"the positions {positions} do not fit {x}")

@@ -7,14 +7,14 @@ from itertools import chain
 from nnweave import compose, ops
 from nnweave.ir import Dim, Value, require, require_at_least
 from nnweave.ir.dims import if_negative, maximum
-from nnweave_tflite.read.call import Call, Reader, present
+from nnweave_tflite.read.call import OperatorCall, Reader, present
 
 
 def by_parts(reader: Reader) -> Reader:
     """Let a reader that moves its first input take complex numbers, one part at a time."""
 
     @wraps(reader)
-    def read(call: Call, x: Value, *others: Value | None) -> Value | Sequence[Value]:
+    def read(call: OperatorCall, x: Value, *others: Value | None) -> Value | Sequence[Value]:
         if not call.declared(0).is_complex:
             return reader(call, x, *others)
         parts = (call.read(reader, [part, *others]) for part in compose.unstack(call.b, x, -1))
@@ -23,65 +23,65 @@ def by_parts(reader: Reader) -> Reader:
     return read
 
 
-def reshape(call: Call, x: Value, shape: Value | None = None) -> Value:
+def reshape(call: OperatorCall, x: Value, shape: Value | None = None) -> Value:
     if shape is not None and shape.rank == 1 and shape.dtype.kind == "i":
         return compose.reshape(call.b, x, call.shape(shape))
     legacy_scalar = list(call["new_shape"]) == [0]
     return compose.reshape(call.b, x, () if legacy_scalar else call["new_shape"])
 
 
-def squeeze(call: Call, x: Value) -> Value:
+def squeeze(call: OperatorCall, x: Value) -> Value:
     axes = {compose.axis_index(axis, x.rank) for axis in call["squeeze_dims"]}
     return compose.squeeze(call.b, x, sorted(axes) or None)
 
 
-def expand_dims(call: Call, x: Value, axis: Value) -> Value:
+def expand_dims(call: OperatorCall, x: Value, axis: Value) -> Value:
     return compose.unsqueeze(call.b, x, [call.axis(axis)])
 
 
-def transpose(call: Call, x: Value, perm: Value) -> Value:
+def transpose(call: OperatorCall, x: Value, perm: Value) -> Value:
     axes = compose.axis_indices(call.ints(perm, "the permutation"), x.rank)
     return compose.transpose(call.b, x, axes)
 
 
-def _joinable(call: Call, inputs: Sequence[Value | None]) -> list[Value]:
+def _joinable(call: OperatorCall, inputs: Sequence[Value | None]) -> list[Value]:
     return [call.requantized(x, call.output) for x in present(inputs)]
 
 
-def concatenation(call: Call, first: Value, *others: Value | None) -> Value:
+def concatenation(call: OperatorCall, first: Value, *others: Value | None) -> Value:
     axis = compose.axis_index(call["axis"], call.rank(first))
     return call.activated(compose.concat(call.b, _joinable(call, [first, *others]), axis))
 
 
-def pack(call: Call, first: Value, *others: Value | None) -> Value:
+def pack(call: OperatorCall, first: Value, *others: Value | None) -> Value:
     count = call["values_count"]
     require(count == 1 + len(others), f"it declares {count} inputs, but has {1 + len(others)}")
     axis = compose.axis_index(call["axis"], call.rank(first) + 1)
     return compose.stack(call.b, _joinable(call, [first, *others]), axis)
 
 
-def _parts(call: Call, option: str) -> int:
+def _parts(call: OperatorCall, option: str) -> int:
     count = len(call.operation.outputs)
     require(call[option] == count > 0, f"it declares {call[option]} outputs, but has {count}")
     return count
 
 
-def unpack(call: Call, x: Value) -> list[Value]:
+def unpack(call: OperatorCall, x: Value) -> list[Value]:
     axis = compose.axis_index(call["axis"], x.rank)
     rows = compose.split(call.b, x, axis, _parts(call, "num"))
     return [compose.squeeze(call.b, row, [axis]) for row in rows]
 
 
-def split(call: Call, axis: Value, x: Value) -> list[Value]:
+def split(call: OperatorCall, axis: Value, x: Value) -> list[Value]:
     return compose.split(call.b, x, call.axis(axis), _parts(call, "num_splits"))
 
 
-def split_v(call: Call, x: Value, sizes: Value, axis: Value) -> list[Value]:
+def split_v(call: OperatorCall, x: Value, sizes: Value, axis: Value) -> list[Value]:
     parts = call.dims(sizes, _parts(call, "num_splits"), "the sizes")
     return compose.split(call.b, x, call.axis(axis), parts)
 
 
-def slice_(call: Call, x: Value, begin: Value, size: Value) -> Value:
+def slice_(call: OperatorCall, x: Value, begin: Value, size: Value) -> Value:
     starts = call.dims(begin, x.rank, "the start")
     wanted = call.dims(size, x.rank, "the size")
     sizes = tuple(
@@ -91,7 +91,7 @@ def slice_(call: Call, x: Value, begin: Value, size: Value) -> Value:
     return call.apply(ops.Slice(starts, sizes, (1,) * x.rank), x)
 
 
-def strided_slice(call: Call, x: Value, begin: Value, end: Value, strides: Value) -> Value:
+def strided_slice(call: OperatorCall, x: Value, begin: Value, end: Value, strides: Value) -> Value:
     """NumPy's indexing, with a bit mask for each kind of index that is not a plain range."""
     steps = call.ints(strides, "the strides")
     require(all(steps), f"a stride is zero: {steps}")
@@ -128,7 +128,7 @@ def strided_slice(call: Call, x: Value, begin: Value, end: Value, strides: Value
     return compose.unsqueeze(call.b, x, new_axes)
 
 
-def _pad_with(call: Call, x: Value, pads: Sequence[tuple[Dim, Dim]], fill: Value) -> Value:
+def _pad_with(call: OperatorCall, x: Value, pads: Sequence[tuple[Dim, Dim]], fill: Value) -> Value:
     for amount in chain(*pads):  # `compose` would crop
         require_at_least(amount, 0, "the padding")
     if fill.data is None:
@@ -136,19 +136,19 @@ def _pad_with(call: Call, x: Value, pads: Sequence[tuple[Dim, Dim]], fill: Value
     return compose.pad_with(call.b, x, pads, fill)
 
 
-def pad(call: Call, x: Value, pads: Value, fill: Value | None = None) -> Value:
+def pad(call: OperatorCall, x: Value, pads: Value, fill: Value | None = None) -> Value:
     pairs = call.pairs(pads, x.rank, "the padding")
     if fill is None:
         return call.apply(ops.Pad(pairs, value=x.quant.zero_points[0] if x.quant else 0), x)
     return _pad_with(call, x, pairs, fill)
 
 
-def mirror_pad(call: Call, x: Value, pads: Value) -> Value:
+def mirror_pad(call: OperatorCall, x: Value, pads: Value) -> Value:
     pairs = call.pairs(pads, x.rank, "the padding")
     return call.apply(ops.Pad(pairs, "reflect" if call["mode"] == "REFLECT" else "symmetric"), x)
 
 
-def dilate(call: Call, x: Value, dilations: Value, fill: Value) -> Value:
+def dilate(call: OperatorCall, x: Value, dilations: Value, fill: Value) -> Value:
     """Give each element an axis of its own, pad that, and merge it back."""
     steps = call.ints(dilations, "the dilations")
     require(len(steps) == x.rank and min(steps, default=1) > 0, f"cannot dilate {x} by {steps}")
@@ -162,15 +162,15 @@ def dilate(call: Call, x: Value, dilations: Value, fill: Value) -> Value:
     return x
 
 
-def tile(call: Call, x: Value, repeats: Value) -> Value:
+def tile(call: OperatorCall, x: Value, repeats: Value) -> Value:
     return compose.tile(call.b, x, call.dims(repeats, x.rank, "the repeats"))
 
 
-def reverse(call: Call, x: Value, axes: Value) -> Value:
+def reverse(call: OperatorCall, x: Value, axes: Value) -> Value:
     return compose.flip(call.b, x, call.ints(axes, "the axes"))
 
 
-def broadcast_to(call: Call, x: Value, shape: Value) -> Value:
+def broadcast_to(call: OperatorCall, x: Value, shape: Value) -> Value:
     return call.apply(ops.Broadcast(call.shape(shape)), x)
 
 

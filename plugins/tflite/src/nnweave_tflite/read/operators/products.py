@@ -7,19 +7,19 @@ from nnweave.errors import UnsupportedError
 from nnweave.ir import Quantization, Value, require
 from nnweave.ir.types import int8, int32, uint8
 from nnweave.ops.linear import accumulator_dtype
-from nnweave_tflite.read.call import Call, Reader, require_rank
+from nnweave_tflite.read.call import OperatorCall, Reader, require_rank
 
 _SHUFFLED_TILES = {"SHUFFLED4x16INT8": (4, 16), "SHUFFLED16x1FLOAT32": (16, 1)}
 
 
-def signed_weights(call: Call, x: Value, w: Value) -> Value:
+def signed_weights(call: OperatorCall, x: Value, w: Value) -> Value:
     """Early dynamic-range models declare their symmetric int8 weights as uint8."""
     if not x.quant and w.dtype == uint8 and w.quant and not any(w.quant.zero_points):
         return call.apply(ops.Reinterpret(int8, w.quant), w)
     return w
 
 
-def bias_for(call: Call, x: Value, bias: Value | None) -> Value | None:
+def bias_for(call: OperatorCall, x: Value, bias: Value | None) -> Value | None:
     """The bias as a vector of the accumulator's type."""
     if bias is None or bias.type.size == 0:
         return None
@@ -30,7 +30,7 @@ def bias_for(call: Call, x: Value, bias: Value | None) -> Value | None:
     return bias
 
 
-def result_type(call: Call, x: Value) -> dict[str, Any]:
+def result_type(call: OperatorCall, x: Value) -> dict[str, Any]:
     """The attributes that give a product the output's type."""
     quant = call.output.stated_quant if x.quant else None
     if not quant or call.output.dtype == x.dtype:
@@ -38,7 +38,7 @@ def result_type(call: Call, x: Value) -> dict[str, Any]:
     return {"quant": quant, "dtype": call.output.dtype}
 
 
-def _unshuffled(call: Call, w: Value) -> Value:
+def _unshuffled(call: OperatorCall, w: Value) -> Value:
     """Weights that were stored tile by tile, in row-major order."""
     rows, columns = _SHUFFLED_TILES[call["weights_format"]]
     shape, quant = w.shape, w.quant
@@ -49,7 +49,9 @@ def _unshuffled(call: Call, w: Value) -> Value:
     return call.apply(ops.Reinterpret(uint8, quant), call.apply(ops.Xor(), call.stored(w), 0x80))
 
 
-def fully_connected(call: Call, x: Value, w: Value, bias: Value | None = None) -> list[Value]:
+def fully_connected(
+    call: OperatorCall, x: Value, w: Value, bias: Value | None = None
+) -> list[Value]:
     require_rank(w, 2, "the weights")
     if len(call["quant_spec"]):
         raise UnsupportedError("the option quant_spec is not supported")
@@ -64,7 +66,7 @@ def fully_connected(call: Call, x: Value, w: Value, bias: Value | None = None) -
     return [y, x] if call["weights_format"] == "SHUFFLED4x16INT8" else [y]
 
 
-def batch_matmul(call: Call, x: Value, y: Value) -> Value:
+def batch_matmul(call: OperatorCall, x: Value, y: Value) -> Value:
     require(min(x.rank, y.rank) >= 2, f"{x} and {y} must be matrices")
     b = call.b
     if call["adj_x"]:

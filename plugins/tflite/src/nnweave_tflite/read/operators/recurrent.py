@@ -5,7 +5,7 @@ from typing import Any
 
 from nnweave import compose, ops
 from nnweave.ir import Value, require
-from nnweave_tflite.read.call import Call, Reader, present, require_rank
+from nnweave_tflite.read.call import OperatorCall, Reader, present, require_rank
 from nnweave_tflite.read.operators.products import signed_weights
 from nnweave_tflite.read.operators.sequences import (
     both_inputs,
@@ -20,7 +20,7 @@ from nnweave_tflite.read.operators.sequences import (
 
 
 def _layer(
-    call: Call, x: Value, operands: Sequence[Value], state_at: int, reverse: bool = False
+    call: OperatorCall, x: Value, operands: Sequence[Value], state_at: int, reverse: bool = False
 ) -> Value:
     w, recurrent, bias, state = operands
     require_rank(w, 2, "the input weights")
@@ -31,18 +31,20 @@ def _layer(
     return ys
 
 
-def rnn(call: Call, x: Value, w: Value, recurrent: Value, bias: Value, state: Value) -> Value:
+def rnn(
+    call: OperatorCall, x: Value, w: Value, recurrent: Value, bias: Value, state: Value
+) -> Value:
     return one_step(call, x, lambda xs: _layer(call, xs, [w, recurrent, bias, state], state_at=4))
 
 
 def sequence_rnn(
-    call: Call, x: Value, w: Value, recurrent: Value, bias: Value, state: Value
+    call: OperatorCall, x: Value, w: Value, recurrent: Value, bias: Value, state: Value
 ) -> Value:
     ys = _layer(call, time_major(call, x), [w, recurrent, bias, state], state_at=4)
     return time_major(call, ys)
 
 
-def bidirectional_rnn(call: Call, x: Value, *others: Value | None) -> list[Value]:
+def bidirectional_rnn(call: OperatorCall, x: Value, *others: Value | None) -> list[Value]:
     *operands, auxiliary, forward_extra, backward_extra = optional(others, 11)
     forward, backward = present(operands[:4]), present(operands[4:])
     forward[0] = widened(call, x, forward[0], forward_extra)
@@ -53,7 +55,7 @@ def bidirectional_rnn(call: Call, x: Value, *others: Value | None) -> list[Value
     return both_outputs(call, first, second)
 
 
-def svdf(call: Call, x: Value, feature: Value, time: Value, *others: Value | None) -> Value:
+def svdf(call: OperatorCall, x: Value, feature: Value, time: Value, *others: Value | None) -> Value:
     """Each filter keeps its last few responses, and `rank` filters add up to one unit."""
     b = call.b
     bias, state = optional(others, 2)

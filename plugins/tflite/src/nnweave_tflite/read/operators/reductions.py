@@ -8,7 +8,7 @@ from nnweave.ir.dims import maximum, minimum, product
 from nnweave.ir.types import int64
 from nnweave.ops.window import span
 from nnweave_tflite import rows
-from nnweave_tflite.read.call import Call, Reader, fixed, in_float, require_rank
+from nnweave_tflite.read.call import OperatorCall, Reader, fixed, in_float, require_rank
 
 _LEAST_L2_NORM = 1e-6
 _MAX_WINDOW_TAPS = 1024  # each tap of REDUCE_WINDOW becomes a node
@@ -16,7 +16,7 @@ _WINDOW_FUNCTIONS = {1: ops.Add, 2: ops.Mul, 3: ops.Minimum, 4: ops.Maximum, 5: 
 
 
 def reduction(kind: type[ops.Reduce]) -> Reader:
-    def read(call: Call, x: Value, axes: Value) -> Value:
+    def read(call: OperatorCall, x: Value, axes: Value) -> Value:
         named = call.ints(axes, "the axes") if x.rank else ()
         along = sorted({compose.axis_index(axis, x.rank) for axis in named})
         reduce = functools.partial(compose.reduce, call.b, axes=along, keepdims=call["keep_dims"])
@@ -32,7 +32,7 @@ def reduction(kind: type[ops.Reduce]) -> Reader:
 
 
 def position(kind: type[ops.ArgExtreme]) -> Reader:
-    def read(call: Call, x: Value, axis: Value) -> Value:
+    def read(call: OperatorCall, x: Value, axis: Value) -> Value:
         along = compose.axis_index(call.axis(axis), x.rank)
         found = compose.squeeze(call.b, call.apply(kind(along), x), [along])
         return compose.cast(call.b, found, call.output.dtype)
@@ -40,19 +40,19 @@ def position(kind: type[ops.ArgExtreme]) -> Reader:
     return read
 
 
-def top_k(call: Call, x: Value, k: Value) -> list[Value]:
+def top_k(call: OperatorCall, x: Value, k: Value) -> list[Value]:
     (count,) = call.dims(k, 1, "k")
     values, indices = call.b.add_all(ops.TopK(x.rank - 1, count), x)
     require(len(call.operation.outputs) == 2, "it must have two outputs")
     return [values, compose.cast(call.b, indices, call.operation.outputs[1].dtype)]
 
 
-def cumsum(call: Call, x: Value, axis: Value) -> Value:
+def cumsum(call: OperatorCall, x: Value, axis: Value) -> Value:
     along = compose.axis_index(call.axis(axis), x.rank)
     return call.apply(ops.CumSum(along, call["exclusive"], call["reverse"]), x)
 
 
-def softmax(call: Call, x: Value) -> Value:
+def softmax(call: OperatorCall, x: Value) -> Value:
     beta = call["beta"]
     target = call.output
     if beta <= 0:
@@ -61,19 +61,19 @@ def softmax(call: Call, x: Value) -> Value:
     return call.apply(ops.Softmax(x.rank - 1, beta, quant=target.quant, dtype=dtype), x)
 
 
-def log_softmax(call: Call, x: Value) -> Value:
+def log_softmax(call: OperatorCall, x: Value) -> Value:
     shifted = call.apply(ops.Sub(), x, compose.reduce(call.b, ops.ReduceMax, x, [-1]))
     total = compose.reduce(call.b, ops.ReduceSum, call.apply(ops.Exp(), shifted), [-1])
     return call.apply(ops.Sub(), shifted, call.apply(ops.Log(), total))
 
 
-def l2_normalization(call: Call, x: Value) -> Value:
+def l2_normalization(call: OperatorCall, x: Value) -> Value:
     squares = compose.reduce(call.b, ops.ReduceSum, call.apply(ops.Mul(), x, x), [-1])
     norm = call.apply(ops.Clip(_LEAST_L2_NORM), call.apply(ops.Sqrt(), squares))
     return call.activated(call.apply(ops.Div(), x, norm))
 
 
-def local_response_normalization(call: Call, x: Value) -> Value:
+def local_response_normalization(call: OperatorCall, x: Value) -> Value:
     require_rank(x, 4, "the image")
     radius = fixed(minimum(call["radius"], x.shape[3]))
     alpha = call["alpha"] * (2 * radius + 1)  # TFLite's weighs the sum, not the mean
@@ -83,7 +83,7 @@ def local_response_normalization(call: Call, x: Value) -> Value:
 
 
 def reduce_window(
-    call: Call, x: Value, initial: Value, window: Value, strides: Value, dilations: Value
+    call: OperatorCall, x: Value, initial: Value, window: Value, strides: Value, dilations: Value
 ) -> Value:
     """Combine shifted copies, one axis after another."""
     require(call["reduce_function"] in _WINDOW_FUNCTIONS, "its function is unknown")

@@ -5,24 +5,24 @@ from collections.abc import Callable, Sequence
 
 from nnweave import compose, ops
 from nnweave.ir import Dim, Value, require
-from nnweave_tflite.read.call import Call, fixed, require_rank
+from nnweave_tflite.read.call import OperatorCall, fixed, require_rank
 from nnweave_tflite.read.operators.products import signed_weights
 
 
-def time_major(call: Call, x: Value) -> Value:
+def time_major(call: OperatorCall, x: Value) -> Value:
     """Swap batch and time unless time is first already; it also undoes itself."""
     require_rank(x, 3, "a sequence")
     return x if call["time_major"] else call.apply(ops.Transpose((1, 0, 2)), x)
 
 
-def one_step(call: Call, x: Value, layer: Callable[[Value], Value]) -> Value:
+def one_step(call: OperatorCall, x: Value, layer: Callable[[Value], Value]) -> Value:
     """Run a layer for sequences on one time step."""
     require_rank(x, 2, "the input")
     return compose.squeeze(call.b, layer(compose.unsqueeze(call.b, x, [0])), [0])
 
 
 def both_inputs(
-    call: Call, x: Value, auxiliary: Value | None, is_weighted: bool
+    call: OperatorCall, x: Value, auxiliary: Value | None, is_weighted: bool
 ) -> tuple[Value, Value]:
     """What the forward and the backward layer read.
 
@@ -38,12 +38,12 @@ def both_inputs(
     return joined, joined
 
 
-def both_outputs(call: Call, forward: Value, backward: Value) -> list[Value]:
+def both_outputs(call: OperatorCall, forward: Value, backward: Value) -> list[Value]:
     outputs = [time_major(call, y) for y in (forward, backward)]
     return [compose.concat(call.b, outputs, 2)] if call["merge_outputs"] else outputs
 
 
-def widened(call: Call, x: Value, w: Value, auxiliary: Value | None) -> Value:
+def widened(call: OperatorCall, x: Value, w: Value, auxiliary: Value | None) -> Value:
     """Input weights followed by those for the auxiliary input."""
     if auxiliary is None:
         return w
@@ -58,7 +58,7 @@ def optional(inputs: Sequence[Value | None], count: int) -> list[Value | None]:
     return given + [None] * (count - len(given))
 
 
-def read_state(call: Call, position: int, x: Value, batch: Dim, width: Dim) -> Value:
+def read_state(call: OperatorCall, position: int, x: Value, batch: Dim, width: Dim) -> Value:
     """The state `x`, which is the input at `position`, as `[batch, width]`.
 
     The file sizes a variable for one batch. A batch of another size gets a state of its own.
@@ -77,7 +77,7 @@ def read_state(call: Call, position: int, x: Value, batch: Dim, width: Dim) -> V
     return compose.reshape_to(call.b, x, (batch, width))
 
 
-def keep_state(call: Call, position: int, value: Value) -> None:
+def keep_state(call: OperatorCall, position: int, value: Value) -> None:
     """Store the new value of the input at `position`, if the file makes it a variable."""
     tensor = call.declared(position)
     if tensor in call.tracer.resized:

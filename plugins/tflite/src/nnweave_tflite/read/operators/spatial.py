@@ -6,7 +6,7 @@ from typing import Any, Literal
 from nnweave import compose, ops
 from nnweave.ir import Dim, Value, require
 from nnweave.ops.window import same_pads, span
-from nnweave_tflite.read.call import Call, Reader, fixed, in_float, require_rank
+from nnweave_tflite.read.call import OperatorCall, Reader, fixed, in_float, require_rank
 from nnweave_tflite.read.operators.products import bias_for, result_type, signed_weights
 from nnweave_tflite.rows import resize_operator
 
@@ -21,7 +21,7 @@ def _steps(options: dict[str, Any], axes: str) -> tuple[tuple[int, ...], tuple[i
     return strides, dilations
 
 
-def _window(call: Call, x: Value, taps: Sequence[Dim]) -> compose.Window:
+def _window(call: OperatorCall, x: Value, taps: Sequence[Dim]) -> compose.Window:
     require_rank(x, len(taps) + 2, "the image")
     strides, dilations = _steps(call.operation.options, "dhw"[-len(taps) :])
     pads = tuple(
@@ -31,7 +31,7 @@ def _window(call: Call, x: Value, taps: Sequence[Dim]) -> compose.Window:
     return compose.Window(strides, dilations, pads)
 
 
-def _convolve(call: Call, x: Value, w: Value, bias: Value | None) -> Value:
+def _convolve(call: OperatorCall, x: Value, w: Value, bias: Value | None) -> Value:
     """`w` is `[output channels, *taps, input channels of a group]`."""
     window = _window(call, x, w.shape[1:-1])
     require(w.shape[-1] != 0, f"the filter {w} has no input channels")
@@ -41,22 +41,22 @@ def _convolve(call: Call, x: Value, w: Value, bias: Value | None) -> Value:
     return call.activated(compose.conv(call.b, x, w, bias, window, groups, **result_type(call, x)))
 
 
-def conv_2d(call: Call, x: Value, w: Value, bias: Value | None = None) -> Value:
+def conv_2d(call: OperatorCall, x: Value, w: Value, bias: Value | None = None) -> Value:
     require_rank(w, 4, "the filter")
     return _convolve(call, x, w, bias)
 
 
-def depthwise_conv_2d(call: Call, x: Value, w: Value, bias: Value | None = None) -> Value:
+def depthwise_conv_2d(call: OperatorCall, x: Value, w: Value, bias: Value | None = None) -> Value:
     require(w.rank == 4 and w.shape[0] == 1, f"the filter must be [1, h, w, channels], not {w}")
     return _convolve(call, x, call.apply(ops.Transpose((3, 1, 2, 0)), w), bias)
 
 
-def conv_3d(call: Call, x: Value, w: Value, bias: Value | None = None) -> Value:
+def conv_3d(call: OperatorCall, x: Value, w: Value, bias: Value | None = None) -> Value:
     return _convolve(call, x, call.apply(ops.Transpose((4, 0, 1, 2, 3)), w), bias)
 
 
 def convolve_transposed(
-    call: Call,
+    call: OperatorCall,
     options: dict[str, Any],
     sizes: Sequence[Dim],
     x: Value,
@@ -79,7 +79,7 @@ def convolve_transposed(
 
 
 def transpose_conv(
-    call: Call, shape: Value, w: Value, x: Value, bias: Value | None = None
+    call: OperatorCall, shape: Value, w: Value, x: Value, bias: Value | None = None
 ) -> Value:
     require_rank(x, 4, "the image")
     require_rank(w, 4, "the filter")
@@ -88,7 +88,7 @@ def transpose_conv(
 
 
 def conv_3d_transpose(
-    call: Call, shape: Value, w: Value, x: Value, bias: Value | None = None
+    call: OperatorCall, shape: Value, w: Value, x: Value, bias: Value | None = None
 ) -> Value:
     require_rank(x, 5, "the image")
     sizes = call.dims(shape, 5, "the output's shape")[1:-1]
@@ -96,27 +96,27 @@ def conv_3d_transpose(
     return convolve_transposed(call, call.operation.options, sizes, x, w, bias)
 
 
-def max_pool(call: Call, x: Value) -> Value:
+def max_pool(call: OperatorCall, x: Value) -> Value:
     taps = call["filter_height"], call["filter_width"]
     return call.activated(compose.max_pool(call.b, x, taps, _window(call, x, taps)))
 
 
-def _average(call: Call, x: Value) -> Value:
+def _average(call: OperatorCall, x: Value) -> Value:
     taps = call["filter_height"], call["filter_width"]
     quant = call.quant if x.quant else None
     return compose.average_pool(call.b, x, taps, _window(call, x, taps), quant=quant)
 
 
-def average_pool(call: Call, x: Value) -> Value:
+def average_pool(call: OperatorCall, x: Value) -> Value:
     return call.activated(_average(call, x))
 
 
-def l2_pool(call: Call, x: Value) -> Value:
+def l2_pool(call: OperatorCall, x: Value) -> Value:
     return call.activated(call.apply(ops.Sqrt(), _average(call, call.apply(ops.Mul(), x, x))))
 
 
 def resize(mode: Literal["nearest", "linear"]) -> Reader:
-    def read(call: Call, x: Value, size: Value) -> Value:
+    def read(call: OperatorCall, x: Value, size: Value) -> Value:
         height, width = call.dims(size, 2, "the size")
         corners, centres = call["align_corners"], call["half_pixel_centers"]
         require(not (corners and centres), "align_corners and half_pixel_centers are both set")

@@ -12,7 +12,7 @@ from nnweave.errors import ExecutionError, UnsupportedError
 from nnweave.ir import Array, TensorType, Value, fresh_symbol, require
 from nnweave.ir.types import bool_, float32, int32
 from nnweave.ops.checks import broadcast, require_shape
-from nnweave_tflite.read.call import Call, Reader, require_rank
+from nnweave_tflite.read.call import OperatorCall, Reader, require_rank
 
 _SPARSE, _DENSE = 1, 2
 _MAX_GRAM_WORDS = 64
@@ -23,7 +23,7 @@ def _compare(equal: bool, x: Array, y: Array) -> list[Array]:
     return [np.asarray((x == y) == equal)]
 
 
-def compare(call: Call, kind: type[ops.Comparison], x: Value, y: Value) -> Value:
+def compare(call: OperatorCall, kind: type[ops.Comparison], x: Value, y: Value) -> Value:
     require(kind in (ops.Equal, ops.NotEqual), "strings have no order")
     require(y.dtype == x.dtype, f"{x} cannot be compared with {y}")
     results = (TensorType(bool_, broadcast(x.shape, y.shape)),)
@@ -48,7 +48,7 @@ def _skip_grams(size: int, skip: int, include_shorter: bool, text: Array) -> lis
     return [np.array([gram for at, word in starts for gram in extend([word], at)], object)]
 
 
-def skip_gram(call: Call, text: Value) -> Value:
+def skip_gram(call: OperatorCall, text: Value) -> Value:
     size = call["ngram_size"]
     skip = call["max_skip_size"]
     count = fresh_symbol()
@@ -76,7 +76,9 @@ def _project(dense: bool, seeds: Array, x: Array, weights: Array | float = 1.0) 
     return [signatures.astype(int32)]
 
 
-def lsh_projection(call: Call, seeds: Value, x: Value, weights: Value | None = None) -> Value:
+def lsh_projection(
+    call: OperatorCall, seeds: Value, x: Value, weights: Value | None = None
+) -> Value:
     if find_spec("farmhash") is None:
         raise UnsupportedError("it needs the FarmHash function: `pip install pyfarmhash`")
     require_rank(seeds, 2, "the seeds")

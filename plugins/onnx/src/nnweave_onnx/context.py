@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -16,21 +16,19 @@ from nnweave_onnx.attributes import REQUIRED, Attributes
 from nnweave_onnx.elements import Element, Tensor
 from nnweave_onnx.float_sizes import truncated_sizes
 from nnweave_onnx.schema import Proto, operator_name, standard_domain
-
-if TYPE_CHECKING:
-    from nnweave_onnx.scope import Scope
+from nnweave_onnx.scope import Scope
 
 Operand: TypeAlias = Value | float
 Results: TypeAlias = Value | Tensor | Sequence[Value | Tensor | None]
 Converter: TypeAlias = Callable[..., Results]
-"""Takes the `Call` and the node's inputs. Parameters for optional inputs default to `None`."""
+"""Takes the context and the inputs. Parameters for optional inputs default to `None`."""
 
 
 class Declined(UnsupportedError):
     """This form of an operator has no place in the IR, but the reference fallback may run it."""
 
 
-class Call(Attributes):
+class NodeContext(Attributes):
     """A node's attributes and inputs, with shorthand for building."""
 
     def __init__(self, scope: Scope, node: Proto, index: int) -> None:
