@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks import timing
-from nnweave_cpu.runtime.memory import aligned_bytes
+from nnweave.compiler import aligned_bytes
 from tests.support import corpus, exports
 
 # The loop is in C, since a call through ctypes takes longer than the smallest models.

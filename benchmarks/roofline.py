@@ -13,11 +13,13 @@ import numpy as np
 
 import nnweave
 from benchmarks import timing
+from nnweave.compiler import aligned_bytes
 from nnweave.ir.types import float32, int64
 from nnweave_builtin.observers import Profiler
-from nnweave_cpu.dsl import Function, Pointer, primitives
+from nnweave_cpu.dsl import primitives
+from nnweave_cpu.dsl.function import Function
+from nnweave_cpu.dsl.memory import Pointer
 from nnweave_cpu.isa import Dot, host_target
-from nnweave_cpu.runtime.memory import aligned_bytes
 from tests.support import corpus
 from tests.support.native_kernels import load_library
 

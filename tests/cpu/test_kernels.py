@@ -11,6 +11,8 @@ import numpy as np
 import pytest
 
 from nnweave import Runtime, ops
+from nnweave.compiler import launches
+from nnweave.compiler.kernels import Kernel
 from nnweave.ir import Builder, TensorType
 from nnweave.testing import RECIPES, assert_same, interpret, operator_samples, tolerance_of
 from nnweave.testing.draft import Sample
@@ -18,9 +20,8 @@ from nnweave_builtin.kernels import evaluate
 from nnweave_cpu.compilation import padded_selection
 from nnweave_cpu.export.targets import find_target
 from nnweave_cpu.isa import ISAS, Target
-from nnweave_cpu.kernels.kernel import Kernel
+from nnweave_cpu.kernels.writer import write_kernel
 from nnweave_cpu.lowering.compiler import compile_graph
-from nnweave_cpu.program import launches
 from nnweave_cpu.runtime.codegen import assembly
 from nnweave_cpu.support import LayerSupport
 from tests.support.corpus import corpus_file, sample_inputs
@@ -181,7 +182,9 @@ def test_the_inner_loop_uses_the_instruction_set_and_never_spills(isa, element):
     sample = Case("large", "gemm", element, (96, 256), dense(192, spread=9)).sample(evaluate)
     _, kernels = compile_graph(sample.graph, target, evaluate)
     (gemm,) = (kernel for symbol, kernel in kernels.items() if symbol.startswith("gemm"))
-    blocks = re.split(r"^\.LBB\w+:|^\s+j\w+\s", assembly(target, gemm.write(target)), flags=re.M)
+    blocks = re.split(
+        r"^\.LBB\w+:|^\s+j\w+\s", assembly(target, write_kernel(gemm, target)), flags=re.M
+    )
     bytewise = "vpdpbusd" if "vnni" in isa.name else "vpmaddubsw"
     instruction = "vfmadd" if element is FLOAT else bytewise
     loop = max(blocks, key=lambda block: block.count(instruction))

@@ -6,7 +6,7 @@ import random
 import pytest
 
 from nnweave.ir.types import int64
-from nnweave_cpu.dsl import Function
+from nnweave_cpu.dsl.function import Function
 from nnweave_cpu.isa import host_target
 from tests.support.native_kernels import load_library
 

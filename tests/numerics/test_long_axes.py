@@ -8,6 +8,7 @@ from nnweave import compose, ops
 from nnweave.ir import TensorType, symbol
 from nnweave_builtin.kernels import evaluate
 from nnweave_cpu.isa import host_target
+from nnweave_cpu.kernels.writer import write_kernel
 from nnweave_cpu.lowering.compiler import compile_graph
 from tests.support.rewriting import Sketch
 
@@ -38,7 +39,7 @@ def test_only_a_long_axis_pays_for_wide_positions(size, is_wide):
     s, target = Sketch(), host_target()
     graph = s.finish([s(ops.ArgMax(0), s.input(TensorType(np.dtype("f"), (size,))))])
     (kernel,) = compile_graph(graph, target, evaluate)[1].values()
-    assert (f"<{target.isa.lanes} x i64>" in str(kernel.write(target).module)) == is_wide
+    assert (f"<{target.isa.lanes} x i64>" in str(write_kernel(kernel, target).module)) == is_wide
 
 
 def test_resizing_reaches_the_end_of_a_long_axis():

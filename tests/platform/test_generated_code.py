@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from nnweave.ir.types import int64
-from nnweave_cpu.dsl import Function
+from nnweave_cpu.dsl.function import Function
 from nnweave_cpu.isa import ISAS, Target, host_target
 from nnweave_cpu.platform.system_calls import nanoseconds
 from nnweave_cpu.runtime.codegen import assembly, compile_object

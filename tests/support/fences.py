@@ -12,13 +12,12 @@ from unittest import mock
 
 import numpy as np
 
+from nnweave.compiler import ARENA, CONSTANTS, FIRST_TENSOR, TABLES, CallLoop, launches, round_up
 from nnweave.memory import plan_memory
 from nnweave_builtin.kernels import evaluate
-from nnweave_cpu import program as programs
-from nnweave_cpu.calls import ARENA, CONSTANTS, FIRST_TENSOR, TABLES, Loop
+from nnweave_cpu.kernels.writer import write_kernel
 from nnweave_cpu.lowering.compiler import compile_graph
 from nnweave_cpu.runtime.codegen import compile_objects
-from nnweave_cpu.runtime.memory import round_up
 from tests.support import bochs
 from tests.support.kernel_cases import sizes_of
 from tests.support.toolchains import call
@@ -86,7 +85,7 @@ class _Script:
         names = ", ".join(self._kernels)
         table = f"kernel {names};\n" * bool(names) + f"static kernel *kernels[] = {{{names}}};\n"
         (folder / "kernels.h").write_text(table)
-        functions = [kernel.write(machine.target) for kernel in self._kernels.values()]
+        functions = [write_kernel(kernel, machine.target) for kernel in self._kernels.values()]
         if machine.needs_bochs:
             bochs.follow(machine, functions, folder)
         else:
@@ -102,13 +101,13 @@ class _Script:
 
     def _add_run(self, run, program, sizes, feed):
         start = len(self._memory)
-        slack = OVERREAD * any("int" in launch.name for launch in programs.launches(program.steps))
+        slack = OVERREAD * any("int" in launch.name for launch in launches(program.steps))
 
         def spread_out(blocks, *_):
             offsets = [self._place(POISON * (block.size + slack)) for block in blocks]
             return plan_memory(blocks)._replace(offsets=offsets)
 
-        with mock.patch.object(programs, "plan_memory", spread_out):
+        with mock.patch("nnweave.compiler.program.plan_memory", spread_out):
             schedule = program.schedule(sizes, None)
         shift = int(self._placement == "odd")
         inputs = [self._place(x.tobytes(), READ_ONLY, shift) for x in feed]
@@ -124,7 +123,7 @@ class _Script:
 
     def _add_calls(self, run, launches, steps, sizes):
         for launch, step in zip(launches, steps, strict=True):
-            if isinstance(step, Loop):
+            if isinstance(step, CallLoop):
                 for turn in range(step.count):
                     self._step(Step.COUNT, step.counter, turn)
                     self._add_calls(run, launch.body, step.body, sizes)

@@ -5,22 +5,22 @@ from functools import partial
 import numpy as np
 
 from nnweave.backend import DirectCall
+from nnweave.compiler import FIRST_TENSOR, KernelCall, LaunchSchedule, aligned_bytes
 from nnweave.ir import TensorType
 from nnweave.ir.types import int32, int64
-from nnweave_cpu.calls import FIRST_TENSOR, Call, Schedule
-from nnweave_cpu.dsl import Function, Pointer
+from nnweave_cpu.dsl.function import Function
+from nnweave_cpu.dsl.memory import Pointer
 from nnweave_cpu.dsl.system import address
 from nnweave_cpu.isa import host_target
 from nnweave_cpu.runtime.executable import Executable
 from nnweave_cpu.runtime.library import Library, cached_objects
-from nnweave_cpu.runtime.memory import aligned_bytes
 
 X, Y = FIRST_TENSOR, FIRST_TENSOR + 1
 HEAVY = 10**7
 """Cycles that make a call worth sharing and a worker worth waking."""
 
 
-def write_kernel(name, item):
+def write_item_kernel(name, item):
     """A kernel over int64 arrays, whose parameters are the places of two bases and a number."""
     k = Function(name, [Pointer, Pointer, int64, int64, Pointer], int32, host_target())
     parameters, bases, begin, end, local = k.arguments
@@ -60,7 +60,7 @@ def mark_thread(k, source, result, number, bases, local):
 
 
 SOURCES = {
-    item.__name__: partial(write_kernel, item.__name__, item)
+    item.__name__: partial(write_item_kernel, item.__name__, item)
     for item in (add, add_counter, slow_add, checked_copy, mark_thread)
 }
 
@@ -75,13 +75,15 @@ def load_kernels(cache_dir=None):
 
 
 def step(kernel, source, result, number, items, cycles=1):
-    return Call(kernel, (source, result, number), items, cycles, f"{kernel} {number}", name=kernel)
+    return KernelCall(
+        kernel, (source, result, number), items, cycles, f"{kernel} {number}", name=kernel
+    )
 
 
 def executable(library, steps, shape, threads=1, inputs=1, outputs=1):
     tensor = TensorType(int64, shape)
     constants, tables = (np.full(shape, value, int64) for value in (100, 200))
-    schedule = Schedule(
+    schedule = LaunchSchedule(
         steps, [tensor] * inputs, [tensor] * outputs, constants, tables, tensor.nbytes, 8
     )
     return Executable(schedule, library, threads)

@@ -6,11 +6,11 @@ import pytest
 
 from nnweave import cache
 from nnweave.cache import DiskCache
+from nnweave.compiler import aligned_bytes
 from nnweave_cpu.isa import ISAS, Target, host_target
 from nnweave_cpu.runtime import library as library_module
 from nnweave_cpu.runtime.codegen import compile_object
 from nnweave_cpu.runtime.entries import write_entries
-from nnweave_cpu.runtime.memory import aligned_bytes
 from tests.support.native_kernels import SOURCES, X, Y, executable, execute, load_library, step
 
 

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from nnweave_cpu.calls import ARENA
+from nnweave.compiler import ARENA
 from tests.support.native_kernels import HEAVY, X, Y, direct, executable, load_kernels, step
 
 GOOD = np.arange(6).reshape(2, 3)

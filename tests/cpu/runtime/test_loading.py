@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 
 from nnweave.ir.types import float32, int64
-from nnweave_cpu.dsl import Function, Pointer
+from nnweave_cpu.dsl.function import Function
+from nnweave_cpu.dsl.memory import Pointer
 from nnweave_cpu.dsl.system import call
 from nnweave_cpu.isa import ISAS, Target, host_target
 from nnweave_cpu.platform.code_memory import map_code

@@ -5,6 +5,7 @@ from functools import partial
 from nnweave import ops
 from nnweave.backend import IWorkload, IWorkloadFactory, ModelContext
 from nnweave.ir import Builder, Evaluator, Graph, Node, TensorType
+from nnweave_cpu.kernels.writer import write_kernel
 from nnweave_cpu.lowering.compiler import compile_graph
 from nnweave_cpu.lowering.private_ops import PaddedSelection
 from nnweave_cpu.runtime.library import cached_objects
@@ -12,30 +13,30 @@ from nnweave_cpu.selection import SelectionWorkload
 from nnweave_cpu.workload import Workload
 
 
-def compile_part(part: Graph, context: ModelContext) -> Workload:
+def compile_partition(partition: Graph, context: ModelContext) -> Workload:
     target = context.runtime.target
-    broadcasts = _broadcasts(part)
-    program, kernels = compile_graph(part, target, context.evaluate, context.options.winograd)
-    sources = {symbol: partial(kernel.write, target) for symbol, kernel in kernels.items()}
+    broadcasts = _broadcasts(partition)
+    program, kernels = compile_graph(partition, target, context.evaluate, context.options.winograd)
+    sources = {symbol: partial(write_kernel, kernel, target) for symbol, kernel in kernels.items()}
     objects = cached_objects(target, sources, context.cache_dir)
     return Workload(program, dict(zip(sources, objects, strict=True)), context, broadcasts)
 
 
-def _broadcasts(part: Graph) -> dict[str, TensorType]:
-    nodes = (node for graph in part.walk() for node in graph.nodes)
+def _broadcasts(partition: Graph) -> dict[str, TensorType]:
+    nodes = (node for graph in partition.walk() for node in graph.nodes)
     broadcasts = (node for node in nodes if isinstance(node.op, ops.Broadcast))
     return {f"{node}: {node.output}": node.output.type for node in broadcasts}
 
 
 class SelectionFactory(IWorkloadFactory):
-    """For the nodes that bind a size, which are never offered as parts."""
+    """For the nodes that bind a size, which are never offered as partitions."""
 
     def __init__(self, context: ModelContext) -> None:
         self._context = context
 
     def create_workload(self, node: Node) -> IWorkload:
         graph = padded_selection(node, self._context.evaluate)
-        return SelectionWorkload(compile_part(graph, self._context))
+        return SelectionWorkload(compile_partition(graph, self._context))
 
 
 def padded_selection(node: Node, evaluate: Evaluator) -> Graph:

@@ -68,9 +68,9 @@ class CpuBackend(IBackend):
         return LayerSupport(context.runtime.target.converts_halves)
 
     def optimize_subgraph(self, part: Graph, context: ModelContext) -> OptimizationViews:
-        from nnweave_cpu.compilation import compile_part
+        from nnweave_cpu.compilation import compile_partition
 
-        return OptimizationViews.whole(compile_part(part, context))
+        return OptimizationViews.whole(compile_partition(part, context))
 
     def workload_factory(self, context: ModelContext) -> IWorkloadFactory:
         from nnweave_cpu.compilation import SelectionFactory

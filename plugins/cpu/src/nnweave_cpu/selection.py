@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from nnweave.backend import IExecutable, IWorkload
+from nnweave.compiler import aligned_bytes
 from nnweave.ir import Array, Bindings, TensorType
-from nnweave_cpu.runtime.memory import aligned_bytes
 from nnweave_cpu.workload import Workload
 
 

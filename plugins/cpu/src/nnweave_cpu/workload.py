@@ -1,20 +1,20 @@
-"""A compiled part with its machine code. It pickles, so a later load can skip the compiler."""
+"""A compiled partition with its machine code. It pickles, so a later load can skip the compiler."""
 
 from dataclasses import dataclass
 from typing import Any
 
 from nnweave.backend import IExecutable, IWorkload, ModelContext
+from nnweave.compiler import LaunchList
 from nnweave.ir import Bindings, TensorType
 from nnweave.ir.dims import nominal_size
 from nnweave.lazy import cached_property
-from nnweave_cpu.program import Program
 from nnweave_cpu.runtime.executable import Executable
 from nnweave_cpu.runtime.library import Library
 
 
 @dataclass
 class Workload(IWorkload):
-    program: Program
+    program: LaunchList
     objects: dict[str, bytes]
     context: ModelContext
     broadcasts: dict[str, TensorType]

@@ -6,17 +6,27 @@ from itertools import accumulate
 
 import numpy as np
 
+from nnweave.compiler import (
+    ARENA,
+    CONSTANTS,
+    FIRST_TENSOR,
+    TABLES,
+    CallLoop,
+    KernelCall,
+    LaunchSchedule,
+    round_up,
+)
+from nnweave.compiler.kernels import Signature
 from nnweave.ir import Array, State
 from nnweave.ir.types import int32, int64, uint8
 from nnweave.memory import ALIGNMENT
-from nnweave_cpu.calls import ARENA, CONSTANTS, FIRST_TENSOR, TABLES, Call, Loop, Schedule
-from nnweave_cpu.dsl import Function, Pointer
+from nnweave_cpu.dsl.function import Function
 from nnweave_cpu.dsl.linkage import ConstantData, call_function, copy_bytes
+from nnweave_cpu.dsl.memory import Pointer
 from nnweave_cpu.dsl.system import address
 from nnweave_cpu.isa import Target
-from nnweave_cpu.kernels.kernel import Signature
+from nnweave_cpu.kernels.writer import write_kernel
 from nnweave_cpu.runtime.codegen import compile_linked
-from nnweave_cpu.runtime.memory import round_up
 
 
 @dataclass(frozen=True)
@@ -30,7 +40,7 @@ class Arena:
     size: int
 
     @staticmethod
-    def plan(schedule: Schedule, states: Sequence[State]) -> "Arena":
+    def plan(schedule: LaunchSchedule, states: Sequence[State]) -> "Arena":
         sizes = [round_up(state.initial.nbytes) for state in states]
         *state_offsets, state_bytes = accumulate(sizes, initial=0)
         tensors_offset = 2 * state_bytes
@@ -46,7 +56,7 @@ class ObjectWriter:
         self,
         name: str,
         target: Target,
-        schedule: Schedule,
+        schedule: LaunchSchedule,
         kernels: Mapping[str, Signature],
         states: Sequence[State],
     ) -> None:
@@ -57,7 +67,7 @@ class ObjectWriter:
         self._states = states
         self._calls = list(_calls(schedule.steps))
         symbols = dict.fromkeys(call.kernel for call in self._calls)
-        self._kernels = {symbol: kernels[symbol].write(target) for symbol in symbols}
+        self._kernels = {symbol: write_kernel(kernels[symbol], target) for symbol in symbols}
         self._data: list[ConstantData] = []
 
     def write(self) -> bytes:
@@ -99,13 +109,13 @@ class ObjectWriter:
     def _write_steps(
         self,
         k: Function,
-        steps: Sequence[Call | Loop],
+        steps: Sequence[KernelCall | CallLoop],
         parameters: Iterator[Pointer],
         bases: Pointer,
         local: Pointer,
     ) -> None:
         for step in filter(_runs, steps):
-            if isinstance(step, Loop):
+            if isinstance(step, CallLoop):
                 with k.loop(step.count) as turn:
                     bases[step.counter] = turn
                     self._write_steps(k, step.body, parameters, bases, local)
@@ -132,10 +142,10 @@ class ObjectWriter:
         return data.start
 
 
-def _runs(step: Call | Loop) -> bool:
-    return (step.count if isinstance(step, Loop) else step.items) > 0
+def _runs(step: KernelCall | CallLoop) -> bool:
+    return (step.count if isinstance(step, CallLoop) else step.items) > 0
 
 
-def _calls(steps: Sequence[Call | Loop]) -> Iterator[Call]:
+def _calls(steps: Sequence[KernelCall | CallLoop]) -> Iterator[KernelCall]:
     for step in filter(_runs, steps):
-        yield from _calls(step.body) if isinstance(step, Loop) else (step,)
+        yield from _calls(step.body) if isinstance(step, CallLoop) else (step,)

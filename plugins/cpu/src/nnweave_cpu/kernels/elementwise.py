@@ -9,8 +9,9 @@ import numpy as np
 from nnweave import ops
 from nnweave.ir import DType, Operator, operator
 from nnweave.ir.types import bool_, float16, float32, int32
-from nnweave_cpu.dsl import Value, mathlib
+from nnweave_cpu.dsl import mathlib
 from nnweave_cpu.dsl import primitives as p
+from nnweave_cpu.dsl.values import Value
 
 
 @operator

@@ -1,23 +1,23 @@
-"""Running a formula on a register tile, whose rows and vectors are its space's last two axes."""
+"""Running an epilogue on a register tile, whose rows and vectors are the last two axes."""
 
 from collections.abc import Sequence
 
-from nnweave_cpu.dsl import Index
-from nnweave_cpu.kernels.formula import Formula, Scope
-from nnweave_cpu.kernels.kernel import Writer
+from nnweave_cpu.dsl.values import Index
+from nnweave_cpu.kernels.expression import FusedExpression, Scope
 from nnweave_cpu.kernels.tile import Sums
+from nnweave_cpu.kernels.writer import Writer
 
 MAX_UNROLLED_COST = 16
 
 
-def is_long(formula: Formula) -> bool:
-    """Whether to loop over a tile's rows rather than write the formula out for each."""
-    return formula.cost > MAX_UNROLLED_COST
+def is_long(expression: FusedExpression) -> bool:
+    """Whether to loop over a tile's rows rather than write the expression out for each."""
+    return expression.cost > MAX_UNROLLED_COST
 
 
 def finish_tile(k: Writer, corner: Scope, sums: Sums, counts: Sequence[Index]) -> None:
     """`counts` are the lanes in use, for each vector of a row."""
-    if is_long(corner.formula):
+    if is_long(corner.expression):
         finish_rows(k, corner, sums, counts, len(sums))
         return
     lanes = sums[0][0].lanes

@@ -9,8 +9,10 @@ import numpy as np
 
 from nnweave.ir import Dim, DType
 from nnweave.ir.types import float32, float64
-from nnweave_cpu.dsl import Index, Pointer, Value, primitives
-from nnweave_cpu.kernels.kernel import Writer
+from nnweave_cpu.dsl import primitives
+from nnweave_cpu.dsl.memory import Pointer
+from nnweave_cpu.dsl.values import Index, Value
+from nnweave_cpu.kernels.writer import Writer
 
 MAX_FLOAT32_STEPS = 2048
 

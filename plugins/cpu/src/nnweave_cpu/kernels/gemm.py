@@ -1,15 +1,18 @@
-"""Matrix products and dense convolutions, with a formula as their epilogue."""
+"""Matrix products and dense convolutions, with an epilogue as their epilogue."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from nnweave.compiler import Access
+from nnweave.compiler.kernels import Kernel
 from nnweave.ir import Dim, Shape
 from nnweave.ir.dims import ceil_div, product
 from nnweave.ir.types import uint8
-from nnweave_cpu.dsl import Index, Pointer, Value, may_hold, primitives
+from nnweave_cpu.dsl import primitives
+from nnweave_cpu.dsl.memory import Pointer
+from nnweave_cpu.dsl.values import Index, Value, may_hold
 from nnweave_cpu.kernels.epilogue import finish_tile, is_long
-from nnweave_cpu.kernels.formula import Formula, Scope
-from nnweave_cpu.kernels.kernel import Kernel, Writer, lanes_in_use
+from nnweave_cpu.kernels.expression import FusedExpression, Scope
 from nnweave_cpu.kernels.tile import (
     MAX_UNROLL,
     Prefetch,
@@ -18,7 +21,7 @@ from nnweave_cpu.kernels.tile import (
     multiply,
     without_gaps,
 )
-from nnweave_cpu.views import Access
+from nnweave_cpu.kernels.writer import Writer, lanes_in_use
 
 MAIN_UNROLL = 3
 """Steps per turn of the tallest tile's loop, where multiplies do not go by lane."""
@@ -77,7 +80,7 @@ class Gemm(Kernel):
     """Padded to whole vectors."""
     reduction: Reduction
     tiling: Tiling
-    formula: Formula
+    epilogue: FusedExpression
     packed: bool = False
     """Whether each panel's weights lie together, padded to whole vectors."""
     excess: Excess | None = None
@@ -102,20 +105,20 @@ class Gemm(Kernel):
     def cycles(self) -> Dim:
         vectors = product(self.space[:-1]) * ceil_div(self.space[-1], self.tiling.lanes)
         slowdown = 2 if self.tiling.heights[0] == 1 else 1
-        return vectors * (self.reduction.steps * slowdown + self.formula.cost) // 2
+        return vectors * (self.reduction.steps * slowdown + self.epilogue.cost) // 2
 
     @property
     def _epilogue_lanes(self) -> int:
-        """A long formula takes several vectors at once, which hide each other's delay."""
+        """A long epilogue takes several vectors at once, which hide each other's delay."""
         lanes, vectors = self.tiling.lanes, self.tiling.vectors
-        if not is_long(self.formula):
+        if not is_long(self.epilogue):
             return lanes
         return lanes * (vectors if vectors <= 2 else 4)  # a power of two
 
     def emit(self, k: Writer) -> None:
         tiling = self.tiling
         *outer, rows, columns = k.sizes(self.space)
-        root = Scope(k, self.formula, len(self.space), self._epilogue_lanes)
+        root = Scope(k, self.epilogue, len(self.space), self._epilogue_lanes)
         panels = ceil_div(columns, tiling.panel) if tiling.by_panel else 1
         chunks = ceil_div(rows, tiling.chunk)
         with k.each_item([chunks, panels, *outer] if tiling.by_panel else [*outer, chunks]) as item:

@@ -2,10 +2,11 @@
 
 from dataclasses import dataclass
 
+from nnweave.compiler import Access
+from nnweave.compiler.kernels import Kernel
 from nnweave.ir import Dim
-from nnweave_cpu.dsl import Truth
-from nnweave_cpu.kernels.kernel import Kernel, Writer
-from nnweave_cpu.views import Access
+from nnweave_cpu.dsl.values import Truth
+from nnweave_cpu.kernels.writer import Writer
 
 
 @dataclass(frozen=True)

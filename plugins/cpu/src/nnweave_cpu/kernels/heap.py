@@ -3,7 +3,8 @@
 from collections.abc import Callable
 from typing import Protocol
 
-from nnweave_cpu.dsl import Function, Index, Value
+from nnweave_cpu.dsl.function import Function
+from nnweave_cpu.dsl.values import Index, Value
 
 
 class Slots(Protocol):

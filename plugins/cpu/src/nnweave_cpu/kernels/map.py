@@ -1,11 +1,12 @@
-"""A formula by itself, which also serves for every copy, fill and gather."""
+"""An expression by itself, which also serves for every copy, fill and gather."""
 
 from dataclasses import dataclass
 
+from nnweave.compiler.kernels import Kernel
 from nnweave.ir import Dim, Shape
 from nnweave.ir.dims import ceil_div, product
-from nnweave_cpu.kernels.formula import Formula, Scope
-from nnweave_cpu.kernels.kernel import Kernel, Writer
+from nnweave_cpu.kernels.expression import FusedExpression, Scope
+from nnweave_cpu.kernels.writer import Writer
 
 
 @dataclass(frozen=True)
@@ -13,7 +14,7 @@ class Map(Kernel):
     """An item is `chunk` lines of the last axis or, if there is only one, `chunk` elements."""
 
     space: Shape
-    formula: Formula
+    expression: FusedExpression
     lanes: int
     chunk: int
 
@@ -28,11 +29,11 @@ class Map(Kernel):
 
     @property
     def cycles(self) -> Dim:
-        return product(self.space) * (self.formula.cost + 1) // (2 * self.lanes)
+        return product(self.space) * (self.expression.cost + 1) // (2 * self.lanes)
 
     def emit(self, k: Writer) -> None:
         space, axis, last = k.sizes(self.space), self._chunked_axis, len(self.space) - 1
-        root = Scope(k, self.formula, len(space), self.lanes)
+        root = Scope(k, self.expression, len(space), self.lanes)
         chunks = ceil_div(space[axis], self.chunk)
         with k.each_item([*space[:axis], chunks]) as (*leading, chunk):
             start = chunk * self.chunk

@@ -3,13 +3,14 @@
 from dataclasses import dataclass
 from functools import reduce
 
+from nnweave.compiler import Local, round_up
+from nnweave.compiler.kernels import Kernel
 from nnweave.ir import Dim
 from nnweave.ir.dims import ceil_div, maximum
-from nnweave_cpu.dsl import Index, Pointer
-from nnweave_cpu.kernels.kernel import Kernel, Writer
+from nnweave_cpu.dsl.memory import Pointer
+from nnweave_cpu.dsl.values import Index
 from nnweave_cpu.kernels.window import Window
-from nnweave_cpu.runtime.memory import round_up
-from nnweave_cpu.views import Local
+from nnweave_cpu.kernels.writer import Writer
 
 _ANY = 2
 """For a first extent: only whether it is 1 matters to `Writer.position`."""

@@ -5,13 +5,16 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import reduce
 
+from nnweave.compiler import Access, Walk
+from nnweave.compiler.kernels import Kernel
 from nnweave.ir import Dim, Shape
 from nnweave.ir.dims import ceil_div, product
-from nnweave_cpu.dsl import Index, Pointer, Value, may_hold, primitives
+from nnweave_cpu.dsl import primitives
+from nnweave_cpu.dsl.memory import Pointer
+from nnweave_cpu.dsl.values import Index, Value, may_hold
+from nnweave_cpu.kernels.expression import FusedExpression, Scope
 from nnweave_cpu.kernels.fold import Fold
-from nnweave_cpu.kernels.formula import Formula, Scope
-from nnweave_cpu.kernels.kernel import Kernel, Writer, lanes_in_use
-from nnweave_cpu.views import Access, Walk
+from nnweave_cpu.kernels.writer import Writer, lanes_in_use
 
 PARTIALS = 4
 """Independent partial results, which hide the latency of combining."""
@@ -53,7 +56,7 @@ class Reduce(Kernel):
     loops: tuple[Walk, ...]
     fold: Fold
     lanes: int
-    formula: Formula
+    epilogue: FusedExpression
 
     @property
     def flops(self) -> Dim:
@@ -80,7 +83,7 @@ class ReduceLines(Reduce):
         return product(self.space)
 
     def emit(self, k: Writer) -> None:
-        root = Scope(k, self.formula, len(self.space), 1)
+        root = Scope(k, self.epilogue, len(self.space), 1)
         extent, stride = k.sizes(self.loops[-1])
         with k.each_item(k.sizes(self.space)) as position:
             folded = LineFold(k, self.fold, self.lanes)
@@ -104,7 +107,7 @@ class ReduceColumns(Reduce):
     def emit(self, k: Writer) -> None:
         *outer, columns = k.sizes(self.space)
         lanes, width = self.lanes, self.lanes * self.vectors
-        root = Scope(k, self.formula, len(self.space), lanes)
+        root = Scope(k, self.epilogue, len(self.space), lanes)
         with k.each_item([*outer, ceil_div(columns, width)]) as (*position, block):
             scope, left = root.at_leading(position), block * width
             right = k.minimum(left + width, columns)

@@ -5,15 +5,17 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypeAlias
 
+from nnweave.compiler import Access
+from nnweave.compiler.kernels import Kernel
 from nnweave.ir import Dim, Shape
 from nnweave.ir.dims import ceil_div, product
 from nnweave.ir.types import float32
-from nnweave_cpu.dsl import Index, Value, mathlib, primitives
+from nnweave_cpu.dsl import mathlib, primitives
+from nnweave_cpu.dsl.values import Index, Value
+from nnweave_cpu.kernels.expression import FusedExpression, Scope
 from nnweave_cpu.kernels.fold import Fold
-from nnweave_cpu.kernels.formula import Formula, Scope
-from nnweave_cpu.kernels.kernel import Kernel, Writer
 from nnweave_cpu.kernels.reduce import LineFold
-from nnweave_cpu.views import Access
+from nnweave_cpu.kernels.writer import Writer
 
 Reader: TypeAlias = Callable[[Index, Index], Value]
 """Gives the vector at an index on the line, of which so many lanes are in use."""
@@ -96,7 +98,7 @@ class LineStatistic(Kernel):
     source: Access
     statistic: Statistic
     lanes: int
-    formula: Formula
+    epilogue: FusedExpression
 
     @property
     def name(self) -> str:
@@ -108,7 +110,7 @@ class LineStatistic(Kernel):
 
     @property
     def cycles(self) -> Dim:
-        return product(self.space) * (8 + self.formula.cost) // 8 + self.items * 40
+        return product(self.space) * (8 + self.epilogue.cost) // 8 + self.items * 40
 
 
 @dataclass(frozen=True)
@@ -126,7 +128,7 @@ class AlongRows(LineStatistic):
 
     def emit(self, k: Writer) -> None:
         *outer, size = k.sizes(self.space)
-        root = Scope(k, self.formula, len(self.space), self.lanes)
+        root = Scope(k, self.epilogue, len(self.space), self.lanes)
         step = k.size(self.source.strides[-1])
 
         def fold(kind: Fold, read: Reader) -> Value:
@@ -161,7 +163,7 @@ class DownColumns(LineStatistic):
 
     def emit(self, k: Writer) -> None:
         *outer, _, columns = k.sizes(self.space)
-        root = Scope(k, self.formula, len(self.space), self.lanes)
+        root = Scope(k, self.epilogue, len(self.space), self.lanes)
         with k.each_item([*outer, ceil_div(columns, self.lanes)]) as (*position, block):
             left = block * self.lanes
             right = k.minimum(left + self.lanes, columns)

@@ -6,13 +6,17 @@ from functools import reduce
 from operator import mul
 from typing import NamedTuple
 
+from nnweave.compiler import Access
+from nnweave.compiler.kernels import Kernel
 from nnweave.ir import Dim, Shape
 from nnweave.ir.dims import product
 from nnweave.ir.types import float32, int64
-from nnweave_cpu.dsl import Index, Pointer, Value, Variable, primitives
+from nnweave_cpu.dsl import primitives
+from nnweave_cpu.dsl.memory import Pointer
+from nnweave_cpu.dsl.values import Index, Value
+from nnweave_cpu.dsl.variables import Variable
 from nnweave_cpu.kernels.heap import Heap
-from nnweave_cpu.kernels.kernel import Kernel, Writer
-from nnweave_cpu.views import Access
+from nnweave_cpu.kernels.writer import Writer
 
 
 @dataclass(frozen=True)

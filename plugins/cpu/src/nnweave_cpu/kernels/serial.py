@@ -6,16 +6,19 @@ from dataclasses import dataclass
 from functools import partial, reduce
 from operator import mul
 
+from nnweave.compiler import Access
+from nnweave.compiler.kernels import Kernel
 from nnweave.ir import Dim, Shape
 from nnweave.ir.dims import product
 from nnweave.ir.types import index_dtype, int64
-from nnweave_cpu.dsl import Index, Pointer, Value, primitives
+from nnweave_cpu.dsl import primitives
+from nnweave_cpu.dsl.memory import Pointer
+from nnweave_cpu.dsl.values import Index, Value
+from nnweave_cpu.kernels.expression import checked_index
 from nnweave_cpu.kernels.fold import Fold
-from nnweave_cpu.kernels.formula import checked_index
 from nnweave_cpu.kernels.heap import Heap
-from nnweave_cpu.kernels.kernel import Kernel, Writer
 from nnweave_cpu.kernels.reduce import LineFold
-from nnweave_cpu.views import Access
+from nnweave_cpu.kernels.writer import Writer
 
 _COMBINE: dict[str, Callable[[Value, Value], Value]] = {
     "replace": lambda _, new: new,

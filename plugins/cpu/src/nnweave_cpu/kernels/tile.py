@@ -7,14 +7,16 @@ from functools import reduce
 from itertools import chain
 from typing import TypeAlias
 
+from nnweave.compiler import CACHE_LINE, Walk
 from nnweave.ir import Dim
 from nnweave.ir.dims import ceil_div, product
 from nnweave.ir.types import int32, int64
-from nnweave_cpu.dsl import Index, Pointer, Value, Variable, primitives
+from nnweave_cpu.dsl import primitives
+from nnweave_cpu.dsl.memory import Pointer
+from nnweave_cpu.dsl.values import Index, Value
+from nnweave_cpu.dsl.variables import Variable
 from nnweave_cpu.isa import Dot
-from nnweave_cpu.kernels.kernel import Writer
-from nnweave_cpu.runtime.memory import CACHE_LINE
-from nnweave_cpu.views import Walk
+from nnweave_cpu.kernels.writer import Writer
 
 Sums: TypeAlias = list[list[Value]]
 """A tile of results, by row and then by vector."""

@@ -7,7 +7,8 @@ import numpy as np
 
 from nnweave.ir import Array
 from nnweave.lazy import cached_property
-from nnweave_cpu.dsl import Value, primitives
+from nnweave_cpu.dsl import primitives
+from nnweave_cpu.dsl.values import Value
 
 _POINTS = (0.0, 1.0, -1.0, 2.0, -2.0, 0.5, -0.5)
 MAX_SIZE = len(_POINTS) + 1

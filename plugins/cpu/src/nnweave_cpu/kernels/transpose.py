@@ -1,14 +1,17 @@
-"""A formula that reads one tensor across its lines, a square at a time through registers."""
+"""An expression that reads one tensor across its lines, a square at a time through registers."""
 
 from dataclasses import dataclass
 
+from nnweave.compiler import Access
+from nnweave.compiler.kernels import Kernel
 from nnweave.ir import Dim, Shape
 from nnweave.ir.dims import ceil_div, product
-from nnweave_cpu.dsl import Index, Pointer, Value, primitives
+from nnweave_cpu.dsl import primitives
+from nnweave_cpu.dsl.memory import Pointer
+from nnweave_cpu.dsl.values import Index, Value
 from nnweave_cpu.kernels.epilogue import finish_rows, finish_tile
-from nnweave_cpu.kernels.formula import Formula, Scope
-from nnweave_cpu.kernels.kernel import Kernel, Writer
-from nnweave_cpu.views import Access
+from nnweave_cpu.kernels.expression import FusedExpression, Scope
+from nnweave_cpu.kernels.writer import Writer
 
 BLOCK = 64
 """An item has so many rows and columns, whose cache lines stay near until they are used up."""
@@ -21,7 +24,7 @@ class Transpose(Kernel):
     space: Shape
     source: Access
     lanes: int
-    formula: Formula
+    expression: FusedExpression
 
     @property
     def items(self) -> Dim:
@@ -30,12 +33,12 @@ class Transpose(Kernel):
 
     @property
     def cycles(self) -> Dim:
-        return product(self.space) * (self.formula.cost + 8) // (2 * self.lanes)
+        return product(self.space) * (self.expression.cost + 8) // (2 * self.lanes)
 
     def emit(self, k: Writer) -> None:
         *outer, rows, columns = k.sizes(self.space)
         lanes = self.lanes
-        root = Scope(k, self.formula, len(self.space), lanes)
+        root = Scope(k, self.expression, len(self.space), lanes)
         with k.each_item([*outer, ceil_div(rows, BLOCK), ceil_div(columns, BLOCK)]) as item:
             *position, row_block, column_block = item
             top, left = row_block * BLOCK, column_block * BLOCK

@@ -7,15 +7,19 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from nnweave.compiler import Access
+from nnweave.compiler.kernels import Kernel
 from nnweave.ir import Dim, Shape
 from nnweave.ir.dims import ceil_div, product
-from nnweave_cpu.dsl import Index, Pointer, Truth, Value, Variable, may_hold, primitives
+from nnweave_cpu.dsl import primitives
+from nnweave_cpu.dsl.memory import Pointer
+from nnweave_cpu.dsl.values import Index, Truth, Value, may_hold
+from nnweave_cpu.dsl.variables import Variable
 from nnweave_cpu.kernels.epilogue import finish_rows, finish_tile
+from nnweave_cpu.kernels.expression import FusedExpression, Scope
 from nnweave_cpu.kernels.fold import Fold
-from nnweave_cpu.kernels.formula import Formula, Scope
-from nnweave_cpu.kernels.kernel import Kernel, Writer
 from nnweave_cpu.kernels.tile import Sums
-from nnweave_cpu.views import Access
+from nnweave_cpu.kernels.writer import Writer
 
 MAX_UNROLLED_TAPS = 32
 """A longer row of taps is a loop, for one pixel at a time."""
@@ -87,7 +91,7 @@ class Window(Kernel):
     lanes: int
     pixels: int
     """The width of a tile."""
-    formula: Formula
+    epilogue: FusedExpression
     ring: int = 0
     """If not 0, the image is only its latest rows: this many, a power of two."""
 
@@ -106,7 +110,7 @@ class Window(Kernel):
     @property
     def cycles(self) -> Dim:
         vectors = product(self.space[:3]) * ceil_div(self.space[3], self.lanes)
-        return vectors * (self._taps + self.formula.cost) * 2 // 3
+        return vectors * (self._taps + self.epilogue.cost) * 2 // 3
 
     @property
     def _taps(self) -> int:
@@ -114,7 +118,7 @@ class Window(Kernel):
 
     def emit(self, k: Writer) -> None:
         batch, height, width, channels = k.sizes(self.space)
-        root = Scope(k, self.formula, len(self.space), self.lanes)
+        root = Scope(k, self.epilogue, len(self.space), self.lanes)
         with k.each_item([batch, height]) as (n, y):
             scope = root.at_leading([n, y])
             top = self.down.first_pixel(k, y)

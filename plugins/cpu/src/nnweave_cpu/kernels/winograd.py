@@ -3,18 +3,19 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from nnweave.compiler import Access, Walk, round_up
+from nnweave.compiler.kernels import Kernel
 from nnweave.ir import Dim, Shape
 from nnweave.ir.dims import ceil_div, product
 from nnweave.ir.types import uint8
-from nnweave_cpu.dsl import Index, Pointer, Truth, Value, may_hold
+from nnweave_cpu.dsl.memory import Pointer
+from nnweave_cpu.dsl.values import Index, Truth, Value, may_hold
 from nnweave_cpu.isa import Dot
-from nnweave_cpu.kernels.formula import Formula, Scope
-from nnweave_cpu.kernels.kernel import Kernel, Writer
+from nnweave_cpu.kernels.expression import FusedExpression, Scope
 from nnweave_cpu.kernels.tile import Prefetch, Reduction, Sums, multiply
 from nnweave_cpu.kernels.transforms import Transform
 from nnweave_cpu.kernels.winograd_check import DirectTile, TileCheck
-from nnweave_cpu.runtime.memory import round_up
-from nnweave_cpu.views import Access, Walk
+from nnweave_cpu.kernels.writer import Writer
 
 _SPREAD_VECTORS = 4
 _SKEW = 32
@@ -53,7 +54,7 @@ class Winograd(Kernel):
     shift: int
     lanes: int
     blocking: Blocking
-    formula: Formula
+    epilogue: FusedExpression
     direct: DirectTile | None
     """For the float tiles that fail their check. Integers are exact."""
 
@@ -112,7 +113,7 @@ class Winograd(Kernel):
         tiles = batch * rows * columns
         spread = k.local.view(self.dot.activation)
         products = (spread + blocking.points * self._spread_plane).view(self.dot.accumulator)
-        root = Scope(k, self.formula, len(self.space), self.lanes)
+        root = Scope(k, self.epilogue, len(self.space), self.lanes)
         spread_block = k.variable(-1)  # which the next panels of that block need not spread again
 
         def corner(tile: Index) -> tuple[Index, Index, Index]:
@@ -197,7 +198,7 @@ class Winograd(Kernel):
         channel: Index,
         used: Index,
     ) -> None:
-        """Transform one tile's products down, then across, and run the formula on its pixels."""
+        """Transform one tile's products down, then across, and run the epilogue on its pixels."""
         down, across, lanes = self.blocking.down, self.blocking.across, self.lanes
         n, top, left = corner
         _, height, width, _ = k.sizes(self.space)

@@ -8,12 +8,14 @@ import itertools
 import math
 from dataclasses import dataclass
 
+from nnweave.compiler import Access
 from nnweave.ir.types import float32
 from nnweave.ops.window import Pair
-from nnweave_cpu.dsl import Index, Pointer, Truth, Value, primitives
-from nnweave_cpu.kernels.kernel import Writer
+from nnweave_cpu.dsl import primitives
+from nnweave_cpu.dsl.memory import Pointer
+from nnweave_cpu.dsl.values import Index, Truth, Value
 from nnweave_cpu.kernels.transforms import Transform
-from nnweave_cpu.views import Access
+from nnweave_cpu.kernels.writer import Writer
 
 NOISE = 2.0**-14
 """A result below this share of its tile's total magnitude may be nothing but rounding error."""

@@ -5,12 +5,12 @@ from dataclasses import replace
 from functools import partial
 
 from nnweave import ops
+from nnweave.compiler import FIRST_TENSOR, Buffer, Encoding, LaunchList, View
+from nnweave.compiler.kernels import Kernel, Signature
+from nnweave.compiler.lowering import Assets
 from nnweave.ir import Evaluator, Graph, Operator, Rule, apply_rules
-from nnweave_cpu.calls import FIRST_TENSOR
 from nnweave_cpu.isa import Isa, Target
-from nnweave_cpu.kernels.kernel import Kernel, Signature
 from nnweave_cpu.lowering import indexing_rules, integer_rules, linear_rules, reduction_rules
-from nnweave_cpu.lowering.assets import Assets
 from nnweave_cpu.lowering.concatenation import assemble
 from nnweave_cpu.lowering.context import Context
 from nnweave_cpu.lowering.control import lower_if, lower_scan
@@ -18,9 +18,9 @@ from nnweave_cpu.lowering.dynamic_range import dynamic_range_rule
 from nnweave_cpu.lowering.estimates import Estimate, typical_sizes
 from nnweave_cpu.lowering.fusion import Group, fuse
 from nnweave_cpu.lowering.linear import lower_convolution, lower_fully_connected, lower_matmul
-from nnweave_cpu.lowering.maps import lower_formula
+from nnweave_cpu.lowering.maps import lower_expression
 from nnweave_cpu.lowering.pipelines import chains, lower_chain
-from nnweave_cpu.lowering.private_ops import PaddedSelection, SumPool2D, Table, WinogradConv
+from nnweave_cpu.lowering.private_ops import PaddedSelection, SizeTable, SumPool2D, WinogradConv
 from nnweave_cpu.lowering.reductions import lower_reduction, lower_rows
 from nnweave_cpu.lowering.serial import lower_lines, lower_scatter, lower_selection
 from nnweave_cpu.lowering.transposed import convolve_by_phase
@@ -28,8 +28,6 @@ from nnweave_cpu.lowering.widening import widening_rule
 from nnweave_cpu.lowering.windows import lower_depthwise, lower_pool
 from nnweave_cpu.lowering.winograd import lower_winograd
 from nnweave_cpu.lowering.winograd_rules import winograd_rule
-from nnweave_cpu.program import Program
-from nnweave_cpu.views import Buffer, Encoding, View
 
 _LOWERINGS: dict[type[Operator], Callable[[Context, Group], Kernel]] = {
     ops.Conv2D: lower_convolution,
@@ -50,7 +48,7 @@ _LOWERINGS: dict[type[Operator], Callable[[Context, Group], Kernel]] = {
 
 def compile_graph(
     graph: Graph, target: Target, evaluate: Evaluator, winograd: bool = True
-) -> tuple[Program, dict[str, Signature]]:
+) -> tuple[LaunchList, dict[str, Signature]]:
     """Rewrites `graph`, whose nodes the backend must have accepted. Gives the kernels too."""
     _unshare_bodies(graph)
     edges = [*graph.inputs, *graph.outputs]
@@ -64,7 +62,7 @@ def compile_graph(
     c = Context(graph, views[:inputs], views[inputs:], target, estimate, assets)
     _lower_graph(c)
     types = [value.type for value in edges]
-    program = Program(c.steps, types[:inputs], types[inputs:], assets.constants(), assets.tables)
+    program = LaunchList(c.steps, types[:inputs], types[inputs:], assets.constants(), assets.tables)
     return program, assets.kernels
 
 
@@ -115,9 +113,9 @@ def _lower_group(c: Context, group: Group) -> None:
         lower_scan(c, node, _lower_graph)
     elif isinstance(op, ops.If):
         lower_if(c, node, _lower_graph)
-    elif isinstance(op, Table):
+    elif isinstance(op, SizeTable):
         y = node.output
-        c.views[y] = View.dense(c.assets.add_table(op.recipe), Encoding(y.dtype), y.shape)
+        c.views[y] = View.dense(c.assets.add_table(op.function), Encoding(y.dtype), y.shape)
     else:
         c.launch(_kernel(c, group))
 
@@ -125,7 +123,7 @@ def _lower_group(c: Context, group: Group) -> None:
 def _kernel(c: Context, group: Group) -> Kernel:
     node = group.head
     if isinstance(node.op, ops.Elementwise):
-        return lower_formula(node.output.shape, c.formula(group), c.target.isa, c.estimate)
+        return lower_expression(node.output.shape, c.expression(group), c.target.isa, c.estimate)
     if linear_rules.is_depthwise(node):
         return lower_depthwise(c, group)
     lower = next(lower for kind, lower in _LOWERINGS.items() if isinstance(node.op, kind))

@@ -5,14 +5,14 @@ from dataclasses import replace
 import numpy as np
 
 from nnweave import ops
+from nnweave.compiler import View
 from nnweave.ir import Dim, Node
 from nnweave_cpu.lowering.context import Context
-from nnweave_cpu.views import View
 
 
 def assemble(c: Context, node: Node) -> None:
     """Bring in the other pieces, and fill the border."""
-    for value, piece in c.placement.pieces(node):
+    for value, piece in c.buffers.pieces(node):
         c.copy(value, c.view_of(value), piece)
     op, y = node.op, node.output
     rest = c.destination(y)

@@ -6,20 +6,27 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from nnweave import ops
+from nnweave.compiler import (
+    FIRST_COUNTER,
+    Access,
+    Encoding,
+    Launch,
+    LaunchLoop,
+    View,
+    dense_strides,
+    fresh_view,
+)
+from nnweave.compiler.kernels import Kernel, Signature
+from nnweave.compiler.lowering import Assets
 from nnweave.ir import Array, Graph, Node, Value
-from nnweave_cpu.calls import FIRST_COUNTER
 from nnweave_cpu.isa import Target
-from nnweave_cpu.kernels.formula import Formula
+from nnweave_cpu.kernels.expression import FusedExpression
 from nnweave_cpu.kernels.guarded import Guarded
-from nnweave_cpu.kernels.kernel import Kernel, Signature
-from nnweave_cpu.lowering.assets import Assets
+from nnweave_cpu.lowering.buffers import BufferAssignment
 from nnweave_cpu.lowering.estimates import Estimate
-from nnweave_cpu.lowering.formulas import FormulaWriter
+from nnweave_cpu.lowering.expressions import ExpressionBuilder
 from nnweave_cpu.lowering.fusion import VIEWS, Group
-from nnweave_cpu.lowering.maps import lower_formula
-from nnweave_cpu.lowering.placement import Placement
-from nnweave_cpu.program import Launch, Repeat
-from nnweave_cpu.views import Access, Encoding, View, dense_strides, fresh_view
+from nnweave_cpu.lowering.maps import lower_expression
 
 
 @dataclass(eq=False)
@@ -36,14 +43,14 @@ class Context:
     """The first loop counter that is free."""
     conditions: tuple[tuple[Access, bool], ...] = ()
     """What the flags of the enclosing branches must be for a kernel to run."""
-    steps: list[Launch | Repeat] = field(init=False, default_factory=list)
+    steps: list[Launch | LaunchLoop] = field(init=False, default_factory=list)
     nodes: Sequence[Node] = field(init=False, default=())
     """Those being lowered, to which launches are attributed."""
 
     def __post_init__(self) -> None:
         self.views = dict(zip(self.graph.inputs, self.inputs, strict=True))
         homes = dict(zip(self.graph.outputs, self.outputs, strict=True))
-        self.placement = Placement(self.graph, homes, self.target.isa, self.estimate)
+        self.buffers = BufferAssignment(self.graph, homes, self.target.isa, self.estimate)
 
     def view_of(self, value: Value) -> View:
         """Where a value lies. A view is derived, and copied if need be, when first asked for."""
@@ -56,37 +63,37 @@ class Context:
             self.views[root] = replace(self.constant(root.data), encoding=Encoding.of(root.type))
         for derived in reversed(chain):
             assert derived.producer
-            view, home = self._derive(derived.producer), self.placement.homes.get(derived)
+            view, home = self._derive(derived.producer), self.buffers.homes.get(derived)
             self.views[derived] = self.copy(derived, view, home) if home else view
         return self.views[value]
 
     def destination(self, value: Value) -> View:
         """Where a kernel is to write this value."""
-        self.views[value] = self.placement.home(value)
+        self.views[value] = self.buffers.home(value)
         return self.views[value]
 
     def constant(self, array: Array) -> View:
         return View.dense(self.assets.add_constant(array), Encoding(array.dtype), array.shape)
 
-    def epilogue(self, group: Group, result: Encoding, saturate: bool = False) -> Formula:
+    def epilogue(self, group: Group, result: Encoding, saturate: bool = False) -> FusedExpression:
         """The rest of a group, for a kernel that computes its head in this encoding."""
-        writer = FormulaWriter(group.head.output.shape, self.view_of)
-        writer.take_result(group.head.output, result)
+        builder = ExpressionBuilder(group.head.output.shape, self.view_of)
+        builder.take_result(group.head.output, result)
         if saturate:
-            writer.saturate(group.head.output)
-        return self._formula(writer, group.nodes[1:], group)
+            builder.saturate(group.head.output)
+        return self._finish(builder, group.nodes[1:], group)
 
-    def formula(self, group: Group) -> Formula:
+    def expression(self, group: Group) -> FusedExpression:
         """All of a group whose head is element-wise too."""
-        writer = FormulaWriter(group.head.output.shape, self.view_of)
-        return self._formula(writer, group.nodes, group)
+        builder = ExpressionBuilder(group.head.output.shape, self.view_of)
+        return self._finish(builder, group.nodes, group)
 
     def copy(self, value: Value, source: View, target: View) -> View:
         """Copy one view of `value` to another, unless they are the same, and return the target."""
         if not source.same_place(target):
-            writer = FormulaWriter(target.shape, self.view_of)
-            writer.take_view(value, source)
-            self._write(writer, value, target)
+            builder = ExpressionBuilder(target.shape, self.view_of)
+            builder.take_view(value, source)
+            self._write(builder, value, target)
         return target
 
     def dense_copy(self, value: Value, view: View, encoding: Encoding) -> View:
@@ -94,9 +101,9 @@ class Context:
 
     def fill(self, value: Value, target: View, stored: float) -> None:
         """Set a part of `value` to one number."""
-        writer = FormulaWriter(target.shape, self.view_of)
-        writer.take_constant(value, stored)
-        self._write(writer, value, target)
+        builder = ExpressionBuilder(target.shape, self.view_of)
+        builder.take_constant(value, stored)
+        self._write(builder, value, target)
 
     def launch(self, kernel: Kernel) -> None:
         signature = Signature(Guarded(kernel, self.conditions) if self.conditions else kernel)
@@ -126,18 +133,20 @@ class Context:
                 return view.broadcast(shape)
         if reshaped := view.reshaped(shape):
             return reshaped
-        dense = self.dense_copy(x, view, self.placement.encoding(node.output))
+        dense = self.dense_copy(x, view, self.buffers.encoding(node.output))
         return replace(dense, shape=shape, strides=dense_strides(shape))
 
-    def _formula(self, writer: FormulaWriter, nodes: Sequence[Node], group: Group) -> Formula:
+    def _finish(
+        self, builder: ExpressionBuilder, nodes: Sequence[Node], group: Group
+    ) -> FusedExpression:
         for node in nodes:
-            writer.compute(node)
+            builder.compute(node)
         for value in group.results:
-            writer.save(value, self.destination(value))
-        return writer.finish()
+            builder.save(value, self.destination(value))
+        return builder.finish()
 
-    def _write(self, writer: FormulaWriter, value: Value, target: View) -> None:
+    def _write(self, builder: ExpressionBuilder, value: Value, target: View) -> None:
         if 0 not in target.shape:
-            writer.save(value, target)
-            formula = writer.finish()
-            self.launch(lower_formula(target.shape, formula, self.target.isa, self.estimate))
+            builder.save(value, target)
+            expression = builder.finish()
+            self.launch(lower_expression(target.shape, expression, self.target.isa, self.estimate))

@@ -4,10 +4,9 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from nnweave import ops
+from nnweave.compiler import LaunchLoop, View, fresh_view
 from nnweave.ir import Node
 from nnweave_cpu.lowering.context import Context
-from nnweave_cpu.program import Repeat
-from nnweave_cpu.views import View, fresh_view
 
 
 def lower_scan(c: Context, node: Node, lower: Callable[[Context], None]) -> None:
@@ -35,7 +34,7 @@ def lower_scan(c: Context, node: Node, lower: Callable[[Context], None]) -> None
     body.nodes = c.nodes
     for value, source, target in zip(carried, following, current, strict=True):
         body.copy(value, source, target)
-    c.steps.append(Repeat(op.steps, c.counter, body.steps))
+    c.steps.append(LaunchLoop(op.steps, c.counter, body.steps))
 
 
 def lower_if(c: Context, node: Node, lower: Callable[[Context], None]) -> None:

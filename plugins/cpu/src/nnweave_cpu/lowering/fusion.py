@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from nnweave import ops
 from nnweave.ir import Graph, Node, Value
-from nnweave_cpu.lowering.private_ops import Centre, Pick, SumPool2D, Table
+from nnweave_cpu.lowering.private_ops import FusedGather, SizeTable, SubtractZeroPoint, SumPool2D
 
 VIEWS = (ops.Reshape, ops.Transpose, ops.Slice, ops.Broadcast)
 """Operators that need no kernel of their own."""
@@ -20,7 +20,7 @@ _WITH_EPILOGUE = (
 SMALL_ELEMENTS = 4096
 MAX_NODES = 64
 MAX_DECODING_NODES = 2
-"""A `Centre` and its scaling."""
+"""A `SubtractZeroPoint` and its scaling."""
 
 
 @dataclass(eq=False)
@@ -95,7 +95,7 @@ def _is_early(node: Node) -> bool:
     if isinstance(node.op, ops.MaxPool2D | SumPool2D):
         # A pool on a shortcut would otherwise come between the stages of a pipeline.
         return node.inputs[0].only_user is None
-    return isinstance(node.op, ops.Pad | ops.Concat | Table)
+    return isinstance(node.op, ops.Pad | ops.Concat | SizeTable)
 
 
 def _decoding(node: Node, group: Group) -> list[Node]:
@@ -103,7 +103,7 @@ def _decoding(node: Node, group: Group) -> list[Node]:
 
     They are better done by the reader, so that memory holds the narrow form.
     """
-    if not isinstance(node.op, ops.Elementwise) or isinstance(node.op, Pick):
+    if not isinstance(node.op, ops.Elementwise) or isinstance(node.op, FusedGather):
         return []
     for value in node.inputs:
         chain: list[Node] = []
@@ -112,7 +112,7 @@ def _decoding(node: Node, group: Group) -> list[Node]:
             if producer is None or producer not in group.nodes[1:]:
                 break
             chain.insert(0, producer)
-            if isinstance(producer.op, Centre) and value.shape == node.output.shape:
+            if isinstance(producer.op, SubtractZeroPoint) and value.shape == node.output.shape:
                 return chain
             value, *others = producer.inputs
             if any(other.data is None for other in others):
@@ -127,7 +127,7 @@ def _can_join(node: Node, group: Group, writers: dict[Value, Group]) -> bool:
     if len(group.nodes) >= MAX_NODES or group.head.output.shape != node.output.shape:
         return False
     from_memory = [value for value in node.inputs if isinstance(value.op, VIEWS)]
-    if isinstance(node.op, Pick):
+    if isinstance(node.op, FusedGather):
         from_memory.append(node.inputs[0])
     return all(writers.get(value) is not group for value in from_memory)
 

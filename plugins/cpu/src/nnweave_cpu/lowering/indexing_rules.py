@@ -1,4 +1,4 @@
-"""Turns gathers, resizes and mirrored pads into `Pick`s, which fuse like element-wise operators."""
+"""Rewrites gathers, resizes and mirrored pads to `FusedGather`, which is element-wise."""
 
 from collections.abc import Callable, Sequence
 from functools import partial, reduce
@@ -8,18 +8,20 @@ import numpy as np
 from nnweave import compose, ops
 from nnweave.ir import Array, Builder, Dim, DType, Node, Shape, Value, rewrite
 from nnweave.ir.types import float32, index_dtype
-from nnweave_cpu.lowering.integer_rules import centre, store
-from nnweave_cpu.lowering.private_ops import Pick, table
+from nnweave_cpu.lowering.integer_rules import store, subtract_zero_point
+from nnweave_cpu.lowering.private_ops import FusedGather, size_table
 
 RESIZE_TAPS = {"nearest": 1, "linear": 2, "cubic": 4}
 
 
-def _pick(
+def _gather(
     b: Builder, x: Value, axes: Sequence[int], rest: Shape, indices: Sequence[Value], checked: bool
 ) -> Value:
     """Index `axes` of `x`. Its other axes, reshaped to `rest`, line up with the result's."""
     x = compose.transpose(b, x, [*axes, *(axis for axis in range(x.rank) if axis not in axes)])
-    return b.add(Pick(checked), compose.reshape_to(b, x, x.shape[: len(axes)] + rest), *indices)
+    return b.add(
+        FusedGather(checked), compose.reshape_to(b, x, x.shape[: len(axes)] + rest), *indices
+    )
 
 
 def _along(size: Dim, axis: int, rank: int) -> Shape:
@@ -31,26 +33,26 @@ def _without(shape: Shape, axes: Sequence[int]) -> Shape:
 
 
 @rewrite(ops.Gather)
-def pick_slices(b: Builder, node: Node) -> Value:
+def gather_slices(b: Builder, node: Node) -> Value:
     (x, indices), op = node.inputs, node.op
     assert isinstance(op, ops.Gather)
-    batch, picked = indices.shape[: op.batch_axes], indices.shape[op.batch_axes :]
+    batch, gathered = indices.shape[: op.batch_axes], indices.shape[op.batch_axes :]
     before, after = x.shape[: op.axis], x.shape[op.axis + 1 :]
-    lined_up = (*batch, *[1] * (op.axis - op.batch_axes), *picked, *[1] * len(after))
-    rest = (*before, *[1] * len(picked), *after)
-    return _pick(b, x, [op.axis], rest, [compose.reshape_to(b, indices, lined_up)], checked=True)
+    lined_up = (*batch, *[1] * (op.axis - op.batch_axes), *gathered, *[1] * len(after))
+    rest = (*before, *[1] * len(gathered), *after)
+    return _gather(b, x, [op.axis], rest, [compose.reshape_to(b, indices, lined_up)], checked=True)
 
 
 @rewrite(ops.GatherElements)
-def pick_elements(b: Builder, node: Node) -> Value:
+def gather_elements(b: Builder, node: Node) -> Value:
     (x, indices), op = node.inputs, node.op
     assert isinstance(op, ops.GatherElements)
     x = compose.cut(b, x, {a: (0, n, 1) for a, n in enumerate(indices.shape) if a != op.axis})
-    return _pick(b, x, [op.axis], _without(x.shape, [op.axis]), [indices], checked=True)
+    return _gather(b, x, [op.axis], _without(x.shape, [op.axis]), [indices], checked=True)
 
 
 @rewrite(ops.GatherND)
-def pick_by_coordinates(b: Builder, node: Node) -> Value:
+def gather_by_coordinates(b: Builder, node: Node) -> Value:
     (x, indices), op = node.inputs, node.op
     assert isinstance(op, ops.GatherND)
     *listed, depth = indices.shape
@@ -62,8 +64,8 @@ def pick_by_coordinates(b: Builder, node: Node) -> Value:
         compose.reshape_to(b, column, (*listed, *[1] * len(after)))
         for column in compose.unstack(b, indices, -1)
     ]
-    picked = _pick(b, x, axes, rest, coordinates, checked=True)
-    return picked if depth else b.add(ops.Broadcast(node.output.shape), picked)
+    gathered = _gather(b, x, axes, rest, coordinates, checked=True)
+    return gathered if depth else b.add(ops.Broadcast(node.output.shape), gathered)
 
 
 def _padded_positions(mode: str, size: int, before: int, after: int) -> Array:
@@ -71,14 +73,14 @@ def _padded_positions(mode: str, size: int, before: int, after: int) -> Array:
 
 
 @rewrite(ops.Pad)
-def pick_mirrored(b: Builder, node: Node) -> Value | None:
+def gather_mirrored(b: Builder, node: Node) -> Value | None:
     (x,), op = node.inputs, node.op
     assert isinstance(op, ops.Pad)
     if op.mode == "constant":
         return None
     axes = [axis for axis, pads in enumerate(op.pads) if pads != (0, 0)]
     indices = [
-        table(
+        size_table(
             b,
             partial(_padded_positions, op.mode),
             (x.shape[axis], *op.pads[axis]),
@@ -87,7 +89,7 @@ def pick_mirrored(b: Builder, node: Node) -> Value | None:
         )
         for axis in axes
     ]
-    return _pick(b, x, axes, _without(x.shape, axes), indices, checked=False)
+    return _gather(b, x, axes, _without(x.shape, axes), indices, checked=False)
 
 
 def _tap_indices(op: ops.Resize2D, axis: int, tap: int, old: int, new: int) -> Array:
@@ -101,7 +103,7 @@ def _tap_weights(op: ops.Resize2D, axis: int, tap: int, old: int, new: int) -> A
 
 
 @rewrite(ops.Resize2D)
-def pick_taps(b: Builder, node: Node) -> Value:
+def gather_taps(b: Builder, node: Node) -> Value:
     (x,), op = node.inputs, node.op
     assert isinstance(op, ops.Resize2D)
 
@@ -109,12 +111,14 @@ def pick_taps(b: Builder, node: Node) -> Value:
         """For each tap, a number for each new row or column."""
         sizes, shape = (x.shape[1 + axis], op.size[axis]), _along(op.size[axis], 1 + axis, x.rank)
         taps = range(RESIZE_TAPS[op.mode])
-        return [table(b, partial(contents, op, axis, tap), sizes, dtype, shape) for tap in taps]
+        return [
+            size_table(b, partial(contents, op, axis, tap), sizes, dtype, shape) for tap in taps
+        ]
 
     rows, columns = (tables(_tap_indices, index_dtype(x.shape[1 + a]), a) for a in (0, 1))
 
     def pixel(row: Value, column: Value) -> Value:
-        return _pick(b, x, [1, 2], _without(x.shape, [1, 2]), [row, column], checked=False)
+        return _gather(b, x, [1, 2], _without(x.shape, [1, 2]), [row, column], checked=False)
 
     if op.mode == "nearest":
         return pixel(rows[0], columns[0])
@@ -122,7 +126,7 @@ def pick_taps(b: Builder, node: Node) -> Value:
 
     def blend(axis: int, values: list[Value]) -> Value:
         terms = (
-            b.add(ops.Mul(), centre(b, value) if value.quant else value, weight)
+            b.add(ops.Mul(), subtract_zero_point(b, value) if value.quant else value, weight)
             for value, weight in zip(values, weights[axis], strict=True)
         )
         return reduce(partial(b.add, ops.Add()), terms)
@@ -139,8 +143,15 @@ def _as_array(*sizes: int) -> Array:
 def tabulate_sizes(b: Builder, node: Node) -> Value:
     y = node.output
     if isinstance(node.op, ops.DimValues):
-        return table(b, _as_array, node.op.values, y.dtype, y.shape)
-    return table(b, np.arange, y.shape, y.dtype, y.shape)
+        return size_table(b, _as_array, node.op.values, y.dtype, y.shape)
+    return size_table(b, np.arange, y.shape, y.dtype, y.shape)
 
 
-RULES = (pick_slices, pick_elements, pick_by_coordinates, pick_mirrored, pick_taps, tabulate_sizes)
+RULES = (
+    gather_slices,
+    gather_elements,
+    gather_by_coordinates,
+    gather_mirrored,
+    gather_taps,
+    tabulate_sizes,
+)

@@ -7,7 +7,13 @@ import numpy as np
 from nnweave import compose, integer, ops
 from nnweave.ir import Builder, Node, Quantization, TensorType, Value, rewrite
 from nnweave.ir.types import float32, int32
-from nnweave_cpu.lowering.private_ops import Centre, IntegerSum, Pick, Position, Store
+from nnweave_cpu.lowering.private_ops import (
+    FusedGather,
+    IntegerSum,
+    Position,
+    Store,
+    SubtractZeroPoint,
+)
 
 
 def store(b: Builder, steps: Value, y: TensorType) -> Value:
@@ -20,12 +26,16 @@ def scaled(b: Builder, x: Value, factor: np.typing.ArrayLike) -> Value:
     return b.add(ops.Mul(), x, b.constant(np.squeeze(factor), float32))
 
 
-def centre(b: Builder, x: Value) -> Value:
-    return b.add(Centre(), x) if x.data is None else b.constant(integer.centred(x.data, x.type))
+def subtract_zero_point(b: Builder, x: Value) -> Value:
+    return (
+        b.add(SubtractZeroPoint(), x)
+        if x.data is None
+        else b.constant(integer.centred(x.data, x.type))
+    )
 
 
 def _real(b: Builder, x: Value) -> Value:
-    return scaled(b, centre(b, x), integer.quantization(x.type).scale)
+    return scaled(b, subtract_zero_point(b, x), integer.quantization(x.type).scale)
 
 
 def _from_real(b: Builder, real: Value, y: TensorType) -> Value:
@@ -33,7 +43,7 @@ def _from_real(b: Builder, real: Value, y: TensorType) -> Value:
 
 
 def _rescaled(b: Builder, x: Value, y: TensorType) -> Value:
-    return scaled(b, centre(b, x), integer.ratio(x.type, y))
+    return scaled(b, subtract_zero_point(b, x), integer.ratio(x.type, y))
 
 
 @rewrite(ops.Dequantize)
@@ -58,7 +68,7 @@ def narrow_store(b: Builder, node: Node) -> Value | None:
     if x.producer and isinstance(op := x.op, Store) and x.only_user:
         low, high = (min(max(bound, low), high) for bound in (op.low, op.high))
         return b.add(replace(op, low=low, high=high), *x.producer.inputs)
-    return b.add(Store(x.dtype, x.quant, low, high), centre(b, x))
+    return b.add(Store(x.dtype, x.quant, low, high), subtract_zero_point(b, x))
 
 
 @rewrite(ops.Unary)
@@ -68,7 +78,7 @@ def look_up(b: Builder, node: Node) -> Value | None:
         return None
     (results,) = b.evaluate(node, [integer.stored_values(x.type)])
     entries = b.constant(results, quant=node.output.quant)
-    return b.add(Pick(checked=False), entries, b.add(Position(), x))
+    return b.add(FusedGather(checked=False), entries, b.add(Position(), x))
 
 
 @rewrite(ops.Binary)
@@ -80,7 +90,7 @@ def spell_binary(b: Builder, node: Node) -> Value | None:
     if isinstance(plain, ops.Add | ops.Sub):
         return store(b, b.add(plain, _rescaled(b, left, y), _rescaled(b, right, y)), y)
     if isinstance(plain, ops.Mul):
-        product = b.add(plain, centre(b, left), centre(b, right))
+        product = b.add(plain, subtract_zero_point(b, left), subtract_zero_point(b, right))
         return store(b, scaled(b, product, integer.product_ratio(left.type, right.type, y)), y)
     return _from_real(b, b.add(plain, _real(b, left), _real(b, right)), y)
 
@@ -114,10 +124,10 @@ def spell_softmax(b: Builder, node: Node) -> Value | None:
     top = b.add(ops.ReduceMax((op.axis,)), x)
     distance = b.add(ops.Sub(), b.add(Position(), top), b.add(Position(), x))
     entries = b.constant(integer.softmax_table(x.type, op.beta), int32, Quantization.of(1.0))
-    powers = b.add(Pick(checked=False), entries, distance)
+    powers = b.add(FusedGather(checked=False), entries, distance)
     total = b.add(IntegerSum((op.axis,)), powers)
     share = compose.apply(b, ops.Div(), 1 / y.quant.scale, total)
-    return store(b, b.add(ops.Mul(), centre(b, powers), share), y)
+    return store(b, b.add(ops.Mul(), subtract_zero_point(b, powers), share), y)
 
 
 RULES = (

@@ -5,11 +5,12 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from nnweave import ops
+from nnweave.compiler import Access, Encoding, View, Walk, merge_leading_axes, walks
 from nnweave.ir import Array, Dim, Node, Shape
 from nnweave.ir.dims import ceil_div, product
 from nnweave.ir.types import int8
 from nnweave_cpu.isa import Dot
-from nnweave_cpu.kernels.formula import Formula
+from nnweave_cpu.kernels.expression import FusedExpression
 from nnweave_cpu.kernels.gemm import Excess, Gemm
 from nnweave_cpu.kernels.tile import Reduction
 from nnweave_cpu.lowering.arithmetic import choose_dot, encoding_for, real_weights
@@ -18,7 +19,6 @@ from nnweave_cpu.lowering.fusion import Group
 from nnweave_cpu.lowering.packing import split_excess, storage_dtype, tiled
 from nnweave_cpu.lowering.private_ops import WidenedConv
 from nnweave_cpu.lowering.tiling import ProductSize, choose_tiling
-from nnweave_cpu.views import Access, Encoding, View, Walk, merge_leading_axes, walks
 
 MANY_ROWS = 192
 """From here it pays to copy a right operand whose rows lie far apart and share cache sets."""
@@ -33,7 +33,7 @@ class _Product:
     dot: Dot
     loops: tuple[Walk, ...]
     """Over the activations that one result sums."""
-    formula: Formula
+    epilogue: FusedExpression
 
 
 def lower_matmul(c: Context, group: Group) -> Gemm:
@@ -56,7 +56,7 @@ def lower_matmul(c: Context, group: Group) -> Gemm:
         activations=left.access.with_strides((*left.strides[:-1], 0)),
         dot=dot,
         loops=(Walk(depth, left.strides[-1]),),
-        formula=c.epilogue(group, Encoding(dot.accumulator)),
+        epilogue=c.epilogue(group, Encoding(dot.accumulator)),
     )
     weights = right.access.with_strides((*batch_strides, 0, 1))
     return _with_plain_weights(c, work, weights, weight_step=right.strides[-2])
@@ -68,13 +68,13 @@ def lower_fully_connected(c: Context, group: Group) -> Gemm:
     dot = choose_dot(node, c.target.isa)
     x = activations(c, node, dot)
     channels, depth = node.inputs[1].shape
-    formula = c.epilogue(group, Encoding(dot.accumulator))
+    epilogue = c.epilogue(group, Encoding(dot.accumulator))
     work = _Product(
         space=(1, *node.output.shape[:-1], channels),
         activations=x.access.with_strides((0, *x.strides[:-1], 0)),
         dot=dot,
         loops=(Walk(depth, x.strides[-1]),),
-        formula=formula.rearranged(lambda strides: (0, *strides)),
+        epilogue=epilogue.rearranged(lambda strides: (0, *strides)),
     )
     return _with_packed_weights(c, node, work)
 
@@ -95,13 +95,13 @@ def lower_convolution(c: Context, group: Group) -> Gemm:
     if not loops or (dot.group > 1 and loops[-1].stride != 1):
         loops += (Walk(1, 1),)  # a dot product's group must be neighbours in memory
     strides = (by_channel * depth, by_image, by_row * op.strides[0], by_pixel * op.strides[1], 0)
-    formula = c.epilogue(group, Encoding(dot.accumulator))
+    epilogue = c.epilogue(group, Encoding(dot.accumulator))
     work = _Product(
         space=(op.groups, *node.output.shape[:3], columns),
         activations=x.access.with_strides(strides),
         dot=dot,
         loops=loops,
-        formula=formula.rearranged(lambda strides: (strides[3] * columns, *strides)),
+        epilogue=epilogue.rearranged(lambda strides: (strides[3] * columns, *strides)),
     )
     if w.data is not None:
         return _with_packed_weights(c, node, work)
@@ -128,17 +128,17 @@ def activations(c: Context, node: Node, dot: Dot) -> View:
 
 def _as_rows(work: _Product, weight_strides: Shape) -> tuple[_Product, Shape]:
     """Merge the leading axes. The last of them is the rows, which must share their weights."""
-    tensors = [work.activations.strides, weight_strides, *work.formula.strides]
+    tensors = [work.activations.strides, weight_strides, *work.epilogue.strides]
     space, merged = merge_leading_axes(work.space, tensors)
     if len(space) == 1 or merged[1][-2] != 0:  # then each line has a single row
         space = (*space[:-1], 1, space[-1])
         merged = [(*strides[:-1], 0, strides[-1]) for strides in merged]
-    activation_strides, weight_strides, *formula_strides = merged
+    activation_strides, weight_strides, *epilogue_strides = merged
     work = replace(
         work,
         space=space,
         activations=work.activations.with_strides(activation_strides),
-        formula=work.formula.with_strides(formula_strides),
+        epilogue=work.epilogue.with_strides(epilogue_strides),
     )
     return work, weight_strides
 
@@ -154,7 +154,7 @@ def _with_plain_weights(c: Context, work: _Product, weights: Access, weight_step
         weights=weights.with_strides(weight_strides),
         reduction=reduction,
         tiling=choose_tiling(c.target.isa, work.dot, size, packed_itemsize=0),
-        formula=work.formula,
+        epilogue=work.epilogue,
     )
 
 
@@ -204,7 +204,7 @@ def _with_packed_weights(c: Context, node: Node, work: _Product) -> Gemm:
         bias=place(initial),
         reduction=Reduction(dot, loops, weight_step=tiling.panel * dot.group),
         tiling=tiling,
-        formula=work.formula,
+        epilogue=work.epilogue,
         packed=True,
         excess=excess,
         has_gaps=has_gaps,

@@ -1,18 +1,18 @@
-"""Lowers a formula by itself: chooses the axis that its lanes run along, and its kernel."""
+"""Lowers an expression by itself: chooses the axis that its lanes run along, and its kernel."""
 
 from functools import partial
 
+from nnweave.compiler import Access, merge_axes, moved_last, permuted
+from nnweave.compiler.kernels import Kernel
 from nnweave.ir import Shape
 from nnweave.ir.dims import ceil_div, product
 from nnweave_cpu.isa import Isa
-from nnweave_cpu.kernels.formula import Formula, Load, Result, Save, Step
-from nnweave_cpu.kernels.kernel import Kernel
+from nnweave_cpu.kernels.expression import FusedExpression, Instruction, Load, Result, Save
 from nnweave_cpu.kernels.map import Map
 from nnweave_cpu.kernels.transpose import Transpose
 from nnweave_cpu.lowering.estimates import Estimate
-from nnweave_cpu.views import Access, merge_axes, moved_last, permuted
 
-LONG_FORMULA = 20
+LONG_EXPRESSION = 20
 """From here, two vectors at a time hide each other's delay."""
 ITEM_ELEMENTS = 2048
 """Enough work to hide the divisions that turn an item's number into a position."""
@@ -20,38 +20,42 @@ MIN_TRANSPOSED = 2048
 """Fewer elements are not worth the longer code."""
 
 
-def lower_formula(space: Shape, formula: Formula, isa: Isa, estimate: Estimate) -> Kernel:
-    space, strides = merge_axes(space, formula.strides, keep_one=True)
-    formula = formula.with_strides(strides)
-    return _transpose(space, formula, isa, estimate) or _map(space, formula, isa, estimate)
+def lower_expression(
+    space: Shape, expression: FusedExpression, isa: Isa, estimate: Estimate
+) -> Kernel:
+    space, strides = merge_axes(space, expression.strides, keep_one=True)
+    expression = expression.with_strides(strides)
+    return _transpose(space, expression, isa, estimate) or _map(space, expression, isa, estimate)
 
 
-def _map(space: Shape, formula: Formula, isa: Isa, estimate: Estimate) -> Map:
-    widest = max(step.dtype.itemsize for step in formula.steps)
+def _map(space: Shape, expression: FusedExpression, isa: Isa, estimate: Estimate) -> Map:
+    widest = max(step.dtype.itemsize for step in expression.steps)
     lanes = max(isa.vector_bytes // widest, isa.lanes)
 
     def cost_per_element(axis: int) -> float:
-        scattered = sum(strides[axis] not in (0, 1) for strides in formula.strides)
-        return scattered + (formula.cost + 2) / min(lanes, estimate(space[axis]))
+        scattered = sum(strides[axis] not in (0, 1) for strides in expression.strides)
+        return scattered + (expression.cost + 2) / min(lanes, estimate(space[axis]))
 
     arrange = partial(moved_last, axis=min(reversed(range(len(space))), key=cost_per_element))
-    space, formula = arrange(space), formula.rearranged(arrange)
-    if formula.cost > LONG_FORMULA:
+    space, expression = arrange(space), expression.rearranged(arrange)
+    if expression.cost > LONG_EXPRESSION:
         lanes *= 2
     while isinstance(space[-1], int) and lanes >= 2 * space[-1]:
         lanes //= 2
     chunk = ITEM_ELEMENTS if len(space) == 1 else ceil_div(ITEM_ELEMENTS, estimate(space[-1]))
-    return Map(space, formula, lanes, chunk)
+    return Map(space, expression, lanes, chunk)
 
 
-def _transpose(space: Shape, formula: Formula, isa: Isa, estimate: Estimate) -> Transpose | None:
-    """For a formula that reads a tensor along one axis and writes its result along another."""
-    first_save = next(step for step in formula.steps if isinstance(step.action, Save))
+def _transpose(
+    space: Shape, expression: FusedExpression, isa: Isa, estimate: Estimate
+) -> Transpose | None:
+    """For an expression that reads a tensor along one axis and writes its result along another."""
+    first_save = next(step for step in expression.steps if isinstance(step.action, Save))
     assert first_save.access
     if 1 not in first_save.access.strides or estimate(product(space)) < MIN_TRANSPOSED:
         return None
     columns = first_save.access.strides.index(1)
-    crossing = _first_load_across(formula, columns)
+    crossing = _first_load_across(expression, columns)
     if crossing is None:
         return None
     number, source = crossing
@@ -61,15 +65,15 @@ def _transpose(space: Shape, formula: Formula, isa: Isa, estimate: Estimate) -> 
 
     leading = [axis for axis in range(len(space)) if axis not in (rows, columns)]
     arrange = partial(permuted, order=[*leading, rows, columns])
-    steps = list(formula.steps)
-    steps[number] = Step(Result(), source.dtype)  # the kernel loads it
-    rest = Formula(tuple(steps)).rearranged(arrange)
+    steps = list(expression.steps)
+    steps[number] = Instruction(Result(), source.dtype)  # the kernel loads it
+    rest = FusedExpression(tuple(steps)).rearranged(arrange)
     return Transpose(arrange(space), source.with_strides(arrange(source.strides)), isa.lanes, rest)
 
 
-def _first_load_across(formula: Formula, axis: int) -> tuple[int, Access] | None:
+def _first_load_across(expression: FusedExpression, axis: int) -> tuple[int, Access] | None:
     """A plain load that is scattered along `axis` and dense along another, with its number."""
-    for number, step in enumerate(formula.steps):
+    for number, step in enumerate(expression.steps):
         if step.action == Load() and step.access:
             strides = step.access.strides
             if 1 in strides and strides[axis] not in (0, 1):

@@ -7,11 +7,12 @@ from itertools import pairwise
 from typing import TypeAlias
 
 from nnweave import ops
+from nnweave.compiler import CACHE_LINE, Encoding, Local, View, round_up
+from nnweave.compiler.kernels import Kernel
 from nnweave.ir import Value
 from nnweave.ir.dims import MAX_EXTENT, product
 from nnweave.ir.types import float32
 from nnweave_cpu.kernels.gemm import Gemm
-from nnweave_cpu.kernels.kernel import Kernel
 from nnweave_cpu.kernels.pipeline import BandPipeline, ImagePipeline, Link
 from nnweave_cpu.kernels.window import Window
 from nnweave_cpu.lowering.context import Context
@@ -19,8 +20,6 @@ from nnweave_cpu.lowering.estimates import FAR_BYTES
 from nnweave_cpu.lowering.fusion import Group
 from nnweave_cpu.lowering.linear_rules import is_depthwise
 from nnweave_cpu.lowering.private_ops import SumPool2D
-from nnweave_cpu.runtime.memory import CACHE_LINE, round_up
-from nnweave_cpu.views import Encoding, Local, View
 
 Lower: TypeAlias = Callable[[Group], Kernel]
 
@@ -78,7 +77,7 @@ def _ring(c: Context, number: int, writer: Group, reader: Group) -> Link:
     """Room for the latest rows of the writer's result: a power of two of them."""
     (value,) = writer.results
     as_floats = value.quant and c.target.isa.roomy and is_depthwise(reader.head)
-    encoding = Encoding(float32) if as_floats else c.placement.encoding(value)
+    encoding = Encoding(float32) if as_floats else c.buffers.encoding(value)
     # A spare cache line keeps the rows out of each other's cache sets.
     line_bytes = product(value.shape[2:]) * encoding.dtype.itemsize + CACHE_LINE
     lines = 1 << (_reach(reader) - 1).bit_length()
@@ -98,7 +97,7 @@ def _keep_local(c: Context, number: int, value: Value, encoding: Encoding) -> Lo
     """Put a value in thread-local memory, where only its last two axes tell places apart."""
     place = Local(number)
     strides = (*[0] * (value.rank - 2), value.shape[-1], 1)
-    c.placement.homes[value] = View(place, encoding, value.shape, strides)
+    c.buffers.homes[value] = View(place, encoding, value.shape, strides)
     return place
 
 
@@ -116,8 +115,8 @@ def _feeds(c: Context, writer: Group, reader: Group) -> bool:
         not others
         and value.only_user is reader.head
         and value not in reader.head.inputs[1:]
-        and value not in c.placement.homes
-        and c.estimate(value.type.size) * c.placement.encoding(value).dtype.itemsize > FAR_BYTES
+        and value not in c.buffers.homes
+        and c.estimate(value.type.size) * c.buffers.encoding(value).dtype.itemsize > FAR_BYTES
     )
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from nnweave import ops
+from nnweave.compiler import SizeFunction
 from nnweave.ir import (
     Array,
     Builder,
@@ -19,11 +20,10 @@ from nnweave.ir.types import float32, float64, int32, int64
 from nnweave.ops.checks import broadcast
 from nnweave.ops.window import Pair
 from nnweave_cpu.kernels.winograd import Blocking
-from nnweave_cpu.program import Recipe
 
 
 @operator
-class Centre(ops.Elementwise):
+class SubtractZeroPoint(ops.Elementwise):
     """`centred(x)`, which is how registers hold a quantized tensor anyway."""
 
     folds = False
@@ -57,7 +57,7 @@ class Position(ops.Elementwise):
 
 
 @operator
-class Pick(ops.Elementwise):
+class FusedGather(ops.Elementwise):
     """`x[i, j, ...]` for index tensors that broadcast with each other and the other axes of `x`."""
 
     folds = False
@@ -68,14 +68,14 @@ class Pick(ops.Elementwise):
 
 
 @operator
-class Table(Operator):
+class SizeTable(Operator):
     """A tensor that follows from sizes."""
 
     folds = False
-    recipe: Recipe
+    function: SizeFunction
 
     def infer(self) -> TensorType:
-        return self.recipe.type
+        return self.function.type
 
 
 @operator
@@ -144,10 +144,10 @@ class PaddedSelection(Operator):
         return TensorType(int64, (searched.size, searched.rank)), TensorType(int64, ())
 
 
-def table(
-    b: Builder, function: Callable[..., Array], sizes: Shape, dtype: DType, shape: Shape
+def size_table(
+    b: Builder, compute: Callable[..., Array], sizes: Shape, dtype: DType, shape: Shape
 ) -> Value:
-    recipe = Recipe(function, sizes, TensorType(dtype, shape))
+    function = SizeFunction(compute, sizes, TensorType(dtype, shape))
     if symbols_of((*sizes, *shape)):
-        return b.add(Table(recipe))
-    return b.constant(recipe.contents(Bindings()))
+        return b.add(SizeTable(function))
+    return b.constant(function.contents(Bindings()))

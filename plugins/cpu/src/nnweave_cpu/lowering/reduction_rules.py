@@ -12,7 +12,7 @@ from nnweave.ir.dims import ceil_div, product
 from nnweave.ir.types import float32
 from nnweave_cpu.lowering.fusion import VIEWS
 from nnweave_cpu.lowering.integer_rules import scaled, store
-from nnweave_cpu.lowering.private_ops import Float64Sum, IntegerSum, SumPool2D, table
+from nnweave_cpu.lowering.private_ops import Float64Sum, IntegerSum, SumPool2D, size_table
 
 FEW_CHANNELS = (1, 2, 3)
 MAX_SHIFTS = 16
@@ -47,7 +47,7 @@ def mean_by_sum(b: Builder, node: Node) -> Value:
         kind = Float64Sum  # then the mean of equal numbers is that number
     sums = b.add(kind(op.axes), x)
     count = product(x.shape[axis] for axis in op.axes)
-    mean = _averaged(b, node, sums, table(b, np.array, (count,), sums.dtype, ()))
+    mean = _averaged(b, node, sums, size_table(b, np.array, (count,), sums.dtype, ()))
     return compose.cast(b, mean, node.output.dtype)
 
 
@@ -77,7 +77,7 @@ def average_by_sum(b: Builder, node: Node) -> Value:
         for axis, new in enumerate((height, width))
         for size in (x.shape[1 + axis], new, op.pads[axis][0], *op.counted_pads[axis])
     )
-    counts = table(b, partial(_tap_counts, op), sizes, sums.dtype, (height, width, 1))
+    counts = size_table(b, partial(_tap_counts, op), sizes, sums.dtype, (height, width, 1))
     return _averaged(b, node, sums, counts)
 
 

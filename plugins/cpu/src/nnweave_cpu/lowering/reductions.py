@@ -7,19 +7,7 @@ from typing import Literal
 import numpy as np
 
 from nnweave import ops
-from nnweave.ir import Dim
-from nnweave.ir.dims import ceil_div, product
-from nnweave.ir.types import float64
-from nnweave_cpu.kernels.fold import Fold
-from nnweave_cpu.kernels.formula import Formula
-from nnweave_cpu.kernels.kernel import Kernel
-from nnweave_cpu.kernels.reduce import ReduceColumns, ReduceLines
-from nnweave_cpu.kernels.rows import AlongRows, DownColumns, Normalize, Softmax
-from nnweave_cpu.lowering.arithmetic import magnitude, sum_dtype
-from nnweave_cpu.lowering.context import Context
-from nnweave_cpu.lowering.fusion import Group
-from nnweave_cpu.lowering.private_ops import Float64Sum
-from nnweave_cpu.views import (
+from nnweave.compiler import (
     Encoding,
     Local,
     View,
@@ -31,11 +19,23 @@ from nnweave_cpu.views import (
     permuted,
     walks,
 )
+from nnweave.compiler.kernels import Kernel
+from nnweave.ir import Dim
+from nnweave.ir.dims import ceil_div, product
+from nnweave.ir.types import float64
+from nnweave_cpu.kernels.expression import FusedExpression
+from nnweave_cpu.kernels.fold import Fold
+from nnweave_cpu.kernels.reduce import ReduceColumns, ReduceLines
+from nnweave_cpu.kernels.rows import AlongRows, DownColumns, Normalize, Softmax
+from nnweave_cpu.lowering.arithmetic import magnitude, sum_dtype
+from nnweave_cpu.lowering.context import Context
+from nnweave_cpu.lowering.fusion import Group
+from nnweave_cpu.lowering.private_ops import Float64Sum
 
 MAX_VECTORS = 8
 
 
-def sum_fold(c: Context, group: Group, source: View, count: Dim) -> tuple[Fold, Formula]:
+def sum_fold(c: Context, group: Group, source: View, count: Dim) -> tuple[Fold, FusedExpression]:
     (x,) = group.head.inputs
     dtype = sum_dtype(count * magnitude(x.type)) if x.quant else x.dtype
     return Fold("sum", dtype, source.encoding.zero), c.epilogue(group, Encoding(dtype))
@@ -43,7 +43,7 @@ def sum_fold(c: Context, group: Group, source: View, count: Dim) -> tuple[Fold, 
 
 def extreme_fold(
     c: Context, group: Group, source: View, kind: Literal["max", "min"]
-) -> tuple[Fold, Formula]:
+) -> tuple[Fold, FusedExpression]:
     """Encodings keep order, so the numbers are compared as they are stored."""
     quantized = group.head.output.quant is not None
     return Fold(kind, source.encoding.dtype), c.epilogue(group, source.encoding, saturate=quantized)
@@ -55,23 +55,25 @@ def lower_reduction(c: Context, group: Group) -> Kernel:
     source = c.view_of(x)
     folded_shape = permuted(source.shape, op.axes)
     loops = walks(folded_shape, permuted(source.strides, op.axes)) or (Walk(1, 1),)
-    fold, formula = _reduction_fold(c, group, source, product(folded_shape))
-    space, (source_strides, *formula_strides) = merge_axes(
-        group.head.output.shape, [source.strides, *formula.strides], keep_one=True
+    fold, epilogue = _reduction_fold(c, group, source, product(folded_shape))
+    space, (source_strides, *epilogue_strides) = merge_axes(
+        group.head.output.shape, [source.strides, *epilogue.strides], keep_one=True
     )
     access = source.access.with_strides(source_strides)
-    formula = formula.with_strides(formula_strides)
+    epilogue = epilogue.with_strides(epilogue_strides)
 
     lanes = c.target.isa.lanes_of(fold.dtype)
     has_long_lines = loops[-1].stride == 1 and c.estimate(loops[-1].extent) >= lanes
     if has_long_lines or space[-1] == 1:
-        return ReduceLines(space, access, loops, fold, lanes, formula)
+        return ReduceLines(space, access, loops, fold, lanes, epilogue)
     vectors = max(ceil_div(space[-1], lanes), 1) if isinstance(space[-1], int) else 1
     blocks = ceil_div(vectors, MAX_VECTORS // 2 if fold.wide else MAX_VECTORS)
-    return ReduceColumns(space, access, loops, fold, lanes, formula, ceil_div(vectors, blocks))
+    return ReduceColumns(space, access, loops, fold, lanes, epilogue, ceil_div(vectors, blocks))
 
 
-def _reduction_fold(c: Context, group: Group, source: View, count: Dim) -> tuple[Fold, Formula]:
+def _reduction_fold(
+    c: Context, group: Group, source: View, count: Dim
+) -> tuple[Fold, FusedExpression]:
     (x,), op = group.head.inputs, group.head.op
     if isinstance(op, ops.ReduceProd):
         return Fold("product", x.dtype), c.epilogue(group, source.encoding)
@@ -79,10 +81,10 @@ def _reduction_fold(c: Context, group: Group, source: View, count: Dim) -> tuple
         return Fold("sum", float64), c.epilogue(group, Encoding(float64))
     if isinstance(op, ops.ReduceExtreme):
         is_max = isinstance(op, ops.ReduceMax)
-        fold, formula = extreme_fold(c, group, source, "max" if is_max else "min")
-        return replace(fold, skip_nan=op.skip_nan), formula
-    fold, formula = sum_fold(c, group, source, count)
-    return (fold if x.quant else fold.for_steps(count)), formula
+        fold, epilogue = extreme_fold(c, group, source, "max" if is_max else "min")
+        return replace(fold, skip_nan=op.skip_nan), epilogue
+    fold, epilogue = sum_fold(c, group, source, count)
+    return (fold if x.quant else fold.for_steps(count)), epilogue
 
 
 def lower_rows(c: Context, group: Group) -> Kernel:
@@ -94,9 +96,9 @@ def lower_rows(c: Context, group: Group) -> Kernel:
     source = c.view_of(x)
     if 1 in source.strides[:-1]:
         _store_results_like(c, group, source)
-    formula = c.epilogue(group, Encoding(x.dtype))
-    space, (strides, *others) = merge_leading_axes(x.shape, [source.strides, *formula.strides])
-    access, formula = source.access.with_strides(strides), formula.with_strides(others)
+    epilogue = c.epilogue(group, Encoding(x.dtype))
+    space, (strides, *others) = merge_leading_axes(x.shape, [source.strides, *epilogue.strides])
+    access, epilogue = source.access.with_strides(strides), epilogue.with_strides(others)
 
     lanes, size = c.target.isa.lanes, c.estimate(space[-1])
     lane_axis = None  # along which each lane would get a line of its own
@@ -108,17 +110,17 @@ def lower_rows(c: Context, group: Group) -> Kernel:
     if lane_axis is None or isinstance(source.address, Local):
         if size >= 4 * lanes:
             lanes *= 4 if size >= 16 * lanes else 2
-        return AlongRows(space, access, statistic, lanes, formula)
+        return AlongRows(space, access, statistic, lanes, epilogue)
     if c.estimate(space[lane_axis]) >= 2 * lanes:
         lanes *= 2
     arrange = partial(moved_last, axis=lane_axis)
     access = access.with_strides(arrange(strides))
-    return DownColumns(arrange(space), access, statistic, lanes, formula.rearranged(arrange))
+    return DownColumns(arrange(space), access, statistic, lanes, epilogue.rearranged(arrange))
 
 
 def _store_results_like(c: Context, group: Group, source: View) -> None:
     """A transpose brought the lines to the last axis, and another is likely to undo that."""
     order = sorted(range(len(source.shape)), key=lambda axis: source.strides[axis] == 1)
     for y in group.results:
-        stored = fresh_view(c.placement.encoding(y), permuted(y.shape, order), y.name)
-        c.placement.homes.setdefault(y, stored.transposed(np.argsort(order).tolist()))
+        stored = fresh_view(c.buffers.encoding(y), permuted(y.shape, order), y.name)
+        c.buffers.homes.setdefault(y, stored.transposed(np.argsort(order).tolist()))

@@ -1,14 +1,14 @@
 """Lowers running sums, searches and scatters."""
 
 from nnweave import ops
+from nnweave.compiler import Access, View, merge_axes, permuted
+from nnweave.compiler.kernels import Kernel
 from nnweave.ir import Value
-from nnweave_cpu.kernels.kernel import Kernel
 from nnweave_cpu.kernels.selection import NonMaxSuppression, NonZero
 from nnweave_cpu.kernels.serial import ArgExtreme, CumSum, Scatter, TopK
 from nnweave_cpu.lowering.context import Context
 from nnweave_cpu.lowering.fusion import Group
 from nnweave_cpu.lowering.private_ops import PaddedSelection
-from nnweave_cpu.views import Access, View, merge_axes, permuted
 
 
 def lower_lines(c: Context, group: Group) -> Kernel:

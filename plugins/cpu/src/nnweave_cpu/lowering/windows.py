@@ -3,11 +3,12 @@
 import numpy as np
 
 from nnweave import ops
+from nnweave.compiler import Access, Encoding, View
 from nnweave.ir import Dim, Value
 from nnweave.ir.dims import ceil_div
 from nnweave.ir.types import int64
+from nnweave_cpu.kernels.expression import FusedExpression
 from nnweave_cpu.kernels.fold import Fold
-from nnweave_cpu.kernels.formula import Formula
 from nnweave_cpu.kernels.tile import CHAINS
 from nnweave_cpu.kernels.window import MAX_HELD_TAPS, Slide, Window
 from nnweave_cpu.lowering.arithmetic import magnitude, real_weights, sum_dtype
@@ -15,7 +16,6 @@ from nnweave_cpu.lowering.context import Context
 from nnweave_cpu.lowering.fusion import Group
 from nnweave_cpu.lowering.private_ops import SumPool2D
 from nnweave_cpu.lowering.reductions import extreme_fold, sum_fold
-from nnweave_cpu.views import Access, Encoding, View
 
 MAX_PIXELS = 12
 DYNAMIC_PIXELS = 8
@@ -38,8 +38,8 @@ def lower_depthwise(c: Context, group: Group) -> Window:
     padded = np.pad(by_channel.astype(dtype), ((0, -channels % lanes), (0, 0)))
     weights = c.constant(padded.reshape(-1, lanes, 1 + height * width).transpose(0, 2, 1))
     fold = Fold("sum", dtype, image.encoding.zero)
-    formula = c.epilogue(group, Encoding(dtype))
-    return _window(c, group, image, (height, width), fold, formula, weights.access)
+    epilogue = c.epilogue(group, Encoding(dtype))
+    return _window(c, group, image, (height, width), fold, epilogue, weights.access)
 
 
 def lower_pool(c: Context, group: Group) -> Window:
@@ -47,10 +47,10 @@ def lower_pool(c: Context, group: Group) -> Window:
     assert isinstance(op, ops.MaxPool2D | SumPool2D)
     image = _image(c, x)
     if isinstance(op, SumPool2D):
-        fold, formula = sum_fold(c, group, image, op.window[0] * op.window[1])
+        fold, epilogue = sum_fold(c, group, image, op.window[0] * op.window[1])
     else:
-        fold, formula = extreme_fold(c, group, image, "max")
-    return _window(c, group, image, op.window, fold, formula)
+        fold, epilogue = extreme_fold(c, group, image, "max")
+    return _window(c, group, image, op.window, fold, epilogue)
 
 
 def _image(c: Context, x: Value) -> View:
@@ -64,7 +64,7 @@ def _window(
     image: View,
     window: tuple[int, ...],
     fold: Fold,
-    formula: Formula,
+    epilogue: FusedExpression,
     weights: Access | None = None,
 ) -> Window:
     op, isa, space = group.head.op, c.target.isa, group.head.output.shape
@@ -79,7 +79,7 @@ def _window(
     else:
         pixels = _tile_width(space[2], most=CHAINS)
     lanes = isa.lanes_of(fold.dtype)
-    return Window(space, image.access, weights, fold, down, across, lanes, pixels, formula)
+    return Window(space, image.access, weights, fold, down, across, lanes, pixels, epilogue)
 
 
 def _tile_width(width: Dim, most: int) -> int:

@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+from nnweave.compiler import Encoding
 from nnweave.ir.types import float32, float64
 from nnweave_cpu.kernels.winograd import Winograd
 from nnweave_cpu.kernels.winograd_check import DirectTile
@@ -13,7 +14,6 @@ from nnweave_cpu.lowering.fusion import Group
 from nnweave_cpu.lowering.linear import activations
 from nnweave_cpu.lowering.packing import tiled
 from nnweave_cpu.lowering.private_ops import WinogradConv
-from nnweave_cpu.views import Encoding
 
 
 def lower_winograd(c: Context, group: Group) -> Winograd:
@@ -45,7 +45,7 @@ def lower_winograd(c: Context, group: Group) -> Winograd:
         shift=shift,
         lanes=lanes,
         blocking=op.blocking,
-        formula=c.epilogue(group, Encoding(dot.accumulator)),
+        epilogue=c.epilogue(group, Encoding(dot.accumulator)),
         direct=None if x.quant else _direct_tile(c, op, depth),
     )
 

@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from nnweave import compose, ops
+from nnweave.compiler import round_up
 from nnweave.ir import Builder, Node, Rule, Shape, Value, rewrite
 from nnweave.ir.dims import ceil_div, maximum
 from nnweave.ir.types import float32, int64
@@ -16,7 +17,6 @@ from nnweave_cpu.lowering.arithmetic import magnitude, real_weights
 from nnweave_cpu.lowering.estimates import Estimate
 from nnweave_cpu.lowering.private_ops import WidenedConv, WinogradConv
 from nnweave_cpu.lowering.winograd_costs import best_blocking
-from nnweave_cpu.runtime.memory import round_up
 
 MIN_GAIN = 1.2
 MIN_DILATED_GAIN = 1.5

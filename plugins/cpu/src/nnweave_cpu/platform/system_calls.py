@@ -1,8 +1,10 @@
 """The calls that generated code makes for threads and time, as its target's system spells them."""
 
 from nnweave.ir.types import int32, int64
-from nnweave_cpu.dsl import Function, Pointer, Value
+from nnweave_cpu.dsl.function import Function
+from nnweave_cpu.dsl.memory import Pointer
 from nnweave_cpu.dsl.system import call
+from nnweave_cpu.dsl.values import Value
 
 _CLOCK_MONOTONIC = 1  # Linux
 _CLOCK_UPTIME_RAW = 8  # macOS

@@ -10,10 +10,10 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from nnweave.backend import DirectCall, checkpoint
+from nnweave.compiler import aligned_bytes, round_up
 from nnweave.ir import Array, TensorType
 from nnweave_cpu.runtime.layouts import IDLE_ARENAS, Plan, Tensor
 from nnweave_cpu.runtime.library import Library
-from nnweave_cpu.runtime.memory import aligned_bytes, round_up
 from nnweave_cpu.runtime.object_layout import checked_numpy
 from nnweave_cpu.runtime.process import this_process
 from nnweave_cpu.runtime.table import Table

@@ -17,7 +17,7 @@ from typing import Any
 import llvmlite.binding as llvm
 
 from nnweave.concurrency import around_fork
-from nnweave_cpu.dsl import Function
+from nnweave_cpu.dsl.function import Function
 from nnweave_cpu.dsl.system import module_text
 from nnweave_cpu.isa import Target
 

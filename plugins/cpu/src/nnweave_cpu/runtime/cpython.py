@@ -4,8 +4,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from nnweave.ir.types import int32, int64
-from nnweave_cpu.dsl import Function, Pointer, Value
+from nnweave_cpu.dsl.function import Function
+from nnweave_cpu.dsl.memory import Pointer
 from nnweave_cpu.dsl.system import call
+from nnweave_cpu.dsl.values import Value
 from nnweave_cpu.runtime.object_layout import DENSE_AND_ALIGNED, HEADER_WORDS, Field
 
 _BUFFER_WORDS = 10  # Py_buffer, which starts with the address, the owner and the length

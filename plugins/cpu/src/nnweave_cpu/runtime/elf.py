@@ -6,8 +6,8 @@ Our objects hold only code and constants that refer to each other by distance, s
 import struct
 from collections.abc import Iterable
 
+from nnweave.compiler import round_up
 from nnweave_cpu.platform.code_memory import find_function
-from nnweave_cpu.runtime.memory import round_up
 
 _X86_64 = 62
 _HEADER = struct.Struct("<18xH20xQ12xH")  # machine, place and number of the section headers

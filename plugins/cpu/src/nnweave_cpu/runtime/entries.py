@@ -6,9 +6,10 @@ Each is bound to a tuple: the address of its `Plan`, then the plan and all that 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+from nnweave.compiler import ARENA, FIRST_TENSOR
 from nnweave.ir.types import int32, int64, uint8
-from nnweave_cpu.calls import ARENA, FIRST_TENSOR
-from nnweave_cpu.dsl import Function, Index, Pointer, Value
+from nnweave_cpu.dsl.function import Function
+from nnweave_cpu.dsl.memory import Pointer
 from nnweave_cpu.dsl.system import (
     address,
     call,
@@ -17,6 +18,7 @@ from nnweave_cpu.dsl.system import (
     load_acquire,
     stack_words,
 )
+from nnweave_cpu.dsl.values import Index, Value
 from nnweave_cpu.isa import Target
 from nnweave_cpu.runtime import cpython
 from nnweave_cpu.runtime.cpython import NdArray, call_object, release, retain

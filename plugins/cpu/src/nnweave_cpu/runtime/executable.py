@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from nnweave.backend import DirectCall, IExecutable, LazySteps, PlacedTensor, StepProfile
+from nnweave.compiler import LaunchSchedule
 from nnweave.errors import ExecutionError
 from nnweave.ir import Array
 from nnweave.memory import ALIGNMENT
-from nnweave_cpu.calls import Schedule
 from nnweave_cpu.runtime.binding import bind_execute, bind_run
 from nnweave_cpu.runtime.layouts import MISFIT, SUCCESS
 from nnweave_cpu.runtime.library import Library
@@ -18,7 +18,7 @@ from nnweave_cpu.runtime.table import Table
 
 
 class Executable(IExecutable):
-    def __init__(self, schedule: Schedule, library: Library, threads: int) -> None:
+    def __init__(self, schedule: LaunchSchedule, library: Library, threads: int) -> None:
         self._table = Table(schedule, library, threads)
         self._execute = bind_execute(self._table)
         self._tensors = len(schedule.inputs) + len(schedule.outputs)

@@ -15,7 +15,7 @@ from nnweave_cpu.platform.code_memory import map_anonymous, map_code
 from nnweave_cpu.runtime import elf
 
 if TYPE_CHECKING:
-    from nnweave_cpu.dsl import Function
+    from nnweave_cpu.dsl.function import Function
 
 Sources: TypeAlias = Mapping[str, Callable[[], "Function"]]
 

@@ -11,7 +11,8 @@ caller leaves when no word has chunks or a mark, so a late worker never sees a f
 from enum import IntEnum
 
 from nnweave.ir.types import int32, int64
-from nnweave_cpu.dsl import Function, Index, Pointer, Value
+from nnweave_cpu.dsl.function import Function
+from nnweave_cpu.dsl.memory import Pointer
 from nnweave_cpu.dsl.system import (
     address,
     call,
@@ -20,6 +21,7 @@ from nnweave_cpu.dsl.system import (
     load_acquire,
     store_release,
 )
+from nnweave_cpu.dsl.values import Index, Value
 from nnweave_cpu.runtime.layouts import MAX_THREADS, Row
 from nnweave_cpu.runtime.workers import Slot, spin_until, wake, write_worker
 

@@ -3,12 +3,11 @@
 from array import array
 from collections.abc import Sequence
 
+from nnweave.compiler import CallLoop, KernelCall, LaunchSchedule, round_up
 from nnweave.ir.dims import ceil_div
 from nnweave.platform import allowed_cpus
-from nnweave_cpu.calls import Call, Loop, Schedule
 from nnweave_cpu.runtime.layouts import CHECKPOINT_CYCLES, MAX_THREADS, Header, Repeat, Row
 from nnweave_cpu.runtime.library import Library
-from nnweave_cpu.runtime.memory import round_up
 
 _CYCLES_PER_CALL = 20
 _CYCLES_PER_SHARE = 3_000
@@ -25,9 +24,9 @@ _TRIAL_RUNS, _TRIAL_CYCLES = 8, 1_500_000
 class Table:
     """The encoded schedule. It keeps alive all that its words point to."""
 
-    def __init__(self, schedule: Schedule, library: Library, threads: int) -> None:
+    def __init__(self, schedule: LaunchSchedule, library: Library, threads: int) -> None:
         self.schedule, self.library = schedule, library
-        self.calls: list[Call] = []
+        self.calls: list[KernelCall] = []
         self.repeats: list[int] = []
         """How often each of the calls runs."""
         self.cycles = 0
@@ -51,12 +50,14 @@ class Table:
         self._words = array("q", words)
         self.address = self._words.buffer_info()[0]
 
-    def _encode(self, steps: Sequence[Call | Loop], repeats: int, words: list[int]) -> None:
+    def _encode(
+        self, steps: Sequence[KernelCall | CallLoop], repeats: int, words: list[int]
+    ) -> None:
         """Append a `Row` for each call that has work, and a `Repeat` after each loop's rows."""
         row_words, address = len(Row), self.library.address
         for step in steps:
             start = len(words)
-            if isinstance(step, Loop):
+            if isinstance(step, CallLoop):
                 self._encode(step.body, repeats * max(step.count, 0), words)
                 if len(words) > start:
                     words += (0, len(words) + len(Repeat), start, step.count, step.counter)

@@ -9,8 +9,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from nnweave.ir.types import int64
-from nnweave_cpu.dsl import Pointer, Value
+from nnweave_cpu.dsl.memory import Pointer
 from nnweave_cpu.dsl.system import load_acquire, store_release
+from nnweave_cpu.dsl.values import Value
 from nnweave_cpu.platform.system_calls import nanoseconds
 from nnweave_cpu.runtime.layouts import Header
 

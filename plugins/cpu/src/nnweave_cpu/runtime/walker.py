@@ -1,9 +1,11 @@
 """The generated loop that runs a table."""
 
+from nnweave.compiler import ARENA, CONSTANTS, FIRST_COUNTER, FIRST_TENSOR, TABLES
 from nnweave.ir.types import int64
-from nnweave_cpu.calls import ARENA, CONSTANTS, FIRST_COUNTER, FIRST_TENSOR, TABLES
-from nnweave_cpu.dsl import Function, Pointer, Value
+from nnweave_cpu.dsl.function import Function
+from nnweave_cpu.dsl.memory import Pointer
 from nnweave_cpu.dsl.system import address, helper, load_acquire
+from nnweave_cpu.dsl.values import Value
 from nnweave_cpu.platform.system_calls import nanoseconds
 from nnweave_cpu.runtime import cpython
 from nnweave_cpu.runtime.layouts import (

@@ -8,7 +8,8 @@ from collections.abc import Callable
 from enum import IntEnum
 
 from nnweave.ir.types import int64
-from nnweave_cpu.dsl import Function, Pointer, Value
+from nnweave_cpu.dsl.function import Function
+from nnweave_cpu.dsl.memory import Pointer
 from nnweave_cpu.dsl.system import (
     call,
     compare_and_swap,
@@ -18,6 +19,7 @@ from nnweave_cpu.dsl.system import (
     pause,
     store_release,
 )
+from nnweave_cpu.dsl.values import Value
 from nnweave_cpu.platform.system_calls import Monitor, nanoseconds, start_thread, yield_core
 
 _SPIN_NS = 500_000

@@ -1,4 +1,4 @@
-"""Writes a group's element-wise nodes as a formula.
+"""Writes a group's element-wise nodes as an expression.
 
 In registers a quantized tensor is `centred(x)`; loads and stores convert from and to its encoding.
 """
@@ -9,13 +9,13 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from nnweave import integer, ops
+from nnweave.compiler import Encoding, View
+from nnweave.compiler.kernels import Number
 from nnweave.ir import DType, Node, Operator, Shape, Value
 from nnweave.ir.types import float32, int32
 from nnweave_cpu.kernels.elementwise import Bound, Convert, Narrow, RoundSmall, RoundToInteger
-from nnweave_cpu.kernels.formula import Formula, Load, Result, Save, Step
-from nnweave_cpu.kernels.kernel import Number
-from nnweave_cpu.lowering.private_ops import Centre, Pick, Position, Store
-from nnweave_cpu.views import Encoding, View
+from nnweave_cpu.kernels.expression import FusedExpression, Instruction, Load, Result, Save
+from nnweave_cpu.lowering.private_ops import FusedGather, Position, Store, SubtractZeroPoint
 
 
 @dataclass(frozen=True)
@@ -27,15 +27,15 @@ class _Term:
     """The step that it was converted from, which lets a copy skip the conversions."""
 
 
-class FormulaWriter:
+class ExpressionBuilder:
     def __init__(self, space: Shape, view_of: Callable[[Value], View]) -> None:
         self._space, self._view_of = space, view_of
-        self._steps: list[Step] = []
+        self._steps: list[Instruction] = []
         self._terms: dict[Value, _Term] = {}
 
     def take_result(self, value: Value, encoding: Encoding) -> None:
         """The kernel itself supplies `value`, in this encoding."""
-        result = self._add(Step(Result(), encoding.dtype))
+        result = self._add(Instruction(Result(), encoding.dtype))
         self._terms[value] = self._decoded(result, encoding, value)
 
     def saturate(self, value: Value) -> None:
@@ -48,7 +48,7 @@ class FormulaWriter:
         self._terms[value] = self._decoded(self._number(stored, value.dtype), encoding, value)
 
     def take_view(self, value: Value, view: View) -> None:
-        load = Step(Load(), view.encoding.dtype, access=view.broadcast(self._space).access)
+        load = Instruction(Load(), view.encoding.dtype, access=view.broadcast(self._space).access)
         self._terms[value] = self._decoded(self._add(load), view.encoding, value)
 
     def compute(self, node: Node) -> None:
@@ -56,9 +56,9 @@ class FormulaWriter:
 
     def save(self, value: Value, view: View) -> None:
         encoded = self._encoded(value, view.encoding)
-        self._add(Step(Save(), view.encoding.dtype, (encoded,), view.access))
+        self._add(Instruction(Save(), view.encoding.dtype, (encoded,), view.access))
 
-    def finish(self) -> Formula:
+    def finish(self) -> FusedExpression:
         """The steps that the stores depend on."""
         needed = {n for n, step in enumerate(self._steps) if isinstance(step.action, Save)}
         for n in reversed(range(len(self._steps))):
@@ -68,21 +68,21 @@ class FormulaWriter:
         steps = []
         for step in (self._steps[n] for n in places):
             steps.append(replace(step, arguments=tuple(places[n] for n in step.arguments)))
-        return Formula(tuple(steps))
+        return FusedExpression(tuple(steps))
 
     def _term_of(self, node: Node) -> _Term:
         op, y = node.op, node.output
         x, *others = node.inputs
         match op:
-            case Centre():
+            case SubtractZeroPoint():
                 return _Term(self._exact(x))
             case Store():
                 return self._bounded(x, op.low, op.high)
             case Position():
                 zero = Encoding.of(x.type).zero - np.iinfo(x.dtype).min
                 return _Term(self._encoded(x, Encoding(int32, zero)))
-            case Pick():
-                return self._picked(op, x, others, y)
+            case FusedGather():
+                return self._gathered(op, x, others, y)
             case ops.Reinterpret():
                 stored = self._encoded(x, Encoding.of(x.type))
                 bits = self._apply(ops.Reinterpret(y.dtype), y.dtype, stored)
@@ -92,13 +92,13 @@ class FormulaWriter:
         dtype = float32 if y.quant else y.dtype
         return _Term(self._apply(op, dtype, *map(self._exact, node.inputs)))
 
-    def _picked(self, op: Pick, x: Value, indices: list[Value], y: Value) -> _Term:
+    def _gathered(self, op: FusedGather, x: Value, indices: list[Value], y: Value) -> _Term:
         view, count = self._view_of(x), len(indices)
         rest = replace(view, shape=view.shape[count:], strides=view.strides[count:])
         load = Load(view.strides[:count], view.shape[:count] if op.checked else None)
         arguments = tuple(map(self._exact, indices))
         access = rest.broadcast(self._space).access
-        loaded = self._add(Step(load, access.dtype, arguments, access))
+        loaded = self._add(Instruction(load, access.dtype, arguments, access))
         return self._decoded(loaded, view.encoding, y)
 
     def _term(self, value: Value) -> _Term:
@@ -142,11 +142,11 @@ class FormulaWriter:
         return self._apply(ops.Add(), dtype, step, self._number(wrapped, dtype))
 
     def _number(self, number: float, dtype: DType) -> int:
-        return self._add(Step(Number(number, dtype), dtype))
+        return self._add(Instruction(Number(number, dtype), dtype))
 
     def _apply(self, op: Operator, dtype: DType, *arguments: int) -> int:
-        return self._add(Step(op, dtype, arguments))
+        return self._add(Instruction(op, dtype, arguments))
 
-    def _add(self, step: Step) -> int:
+    def _add(self, step: Instruction) -> int:
         self._steps.append(step)
         return len(self._steps) - 1

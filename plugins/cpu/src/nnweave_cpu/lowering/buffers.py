@@ -5,19 +5,19 @@ from collections.abc import Mapping
 import numpy as np
 
 from nnweave import ops
+from nnweave.compiler import Encoding, View, fresh_view
 from nnweave.ir import Dim, Graph, Node, Value
 from nnweave.ir.types import int16
 from nnweave_cpu.isa import Isa
 from nnweave_cpu.lowering.arithmetic import wanted_encodings
 from nnweave_cpu.lowering.estimates import Estimate
 from nnweave_cpu.lowering.fusion import VIEWS
-from nnweave_cpu.views import Encoding, View, fresh_view
 
 MIN_BORDERED_WIDTH = 12
 """A border breaks an image into lines, and shorter ones would waste the producer's tiles."""
 
 
-class Placement:
+class BufferAssignment:
     def __init__(
         self, graph: Graph, outputs: Mapping[Value, View], isa: Isa, estimate: Estimate
     ) -> None:

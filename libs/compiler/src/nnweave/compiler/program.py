@@ -1,4 +1,4 @@
-"""A compiled part over symbolic sizes. A new shape only evaluates extents and plans the arena."""
+"""The launch list over dynamic dimensions. A new shape only evaluates it and plans the arena."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -6,30 +6,30 @@ from dataclasses import dataclass
 import numpy as np
 
 from nnweave.backend import PlacedTensor
+from nnweave.compiler.calls import ARENA, CallLoop, KernelCall, LaunchSchedule
+from nnweave.compiler.memory import aligned_bytes, round_up
+from nnweave.compiler.views import Address, Buffer
 from nnweave.ir import Array, Bindings, Dim, Origin, Shape, TensorType
 from nnweave.lazy import cached_property
 from nnweave.memory import ALIGNMENT, Block, Planner, plan_memory
-from nnweave_cpu.calls import ARENA, Call, Loop, Schedule
-from nnweave_cpu.runtime.memory import aligned_bytes, round_up
-from nnweave_cpu.views import Address, Buffer
 
 
 @dataclass(frozen=True)
-class Recipe:
-    """Makes a tensor that depends on sizes: `function(*sizes)`."""
+class SizeFunction:
+    """Makes a tensor that depends on sizes: `compute(*sizes)`."""
 
-    function: Callable[..., Array]
+    compute: Callable[..., Array]
     sizes: Shape
     type: TensorType
 
     def contents(self, sizes: Bindings) -> Array:
-        array = self.function(*sizes.shape(self.sizes))
+        array = self.compute(*sizes.shape(self.sizes))
         return array.astype(self.type.dtype).reshape(sizes.shape(self.type.shape))
 
 
 @dataclass(frozen=True)
 class Launch:
-    """A `Call` before its sizes are known."""
+    """A `KernelCall` before its sizes are known."""
 
     kernel: str
     name: str
@@ -54,28 +54,28 @@ class Launch:
 
 
 @dataclass(frozen=True)
-class Repeat:
-    """A `Loop` before its sizes are known."""
+class LaunchLoop:
+    """A `CallLoop` before its sizes are known."""
 
     count: Dim
     counter: int
-    body: Sequence["Launch | Repeat"]
+    body: Sequence["Launch | LaunchLoop"]
 
 
-def launches(steps: Sequence[Launch | Repeat]) -> Iterator[Launch]:
+def launches(steps: Sequence[Launch | LaunchLoop]) -> Iterator[Launch]:
     for step in steps:
-        yield from launches(step.body) if isinstance(step, Repeat) else (step,)
+        yield from launches(step.body) if isinstance(step, LaunchLoop) else (step,)
 
 
 @dataclass(frozen=True)
-class Program:
-    steps: Sequence[Launch | Repeat]
+class LaunchList:
+    steps: Sequence[Launch | LaunchLoop]
     inputs: Sequence[TensorType]
     outputs: Sequence[TensorType]
     constants: Array
-    tables: Mapping[Buffer, Recipe]
+    tables: Mapping[Buffer, SizeFunction]
 
-    def schedule(self, sizes: Bindings, planner: Planner) -> Schedule:
+    def schedule(self, sizes: Bindings, planner: Planner) -> LaunchSchedule:
         blocks = [Block(sizes(buffer.nbytes), *life) for buffer, life in self._lifetimes.items()]
         plan = plan_memory(blocks, ALIGNMENT, planner)
         offsets = dict(zip(self._lifetimes, plan.offsets, strict=True))
@@ -85,7 +85,7 @@ class Program:
             for types in (self.inputs, self.outputs)
         )
         rows = self._numbers.evaluate(sizes, offsets)
-        return Schedule(
+        return LaunchSchedule(
             [_bind(step, sizes, rows) for step in self.steps],
             inputs,
             outputs,
@@ -122,8 +122,8 @@ class Program:
             offsets[buffer] = end
             end += round_up(sizes(buffer.nbytes))
         block = aligned_bytes(end)
-        for buffer, recipe in self.tables.items():
-            contents = recipe.contents(sizes)
+        for buffer, function in self.tables.items():
+            contents = function.contents(sizes)
             np.ndarray(contents.shape, contents.dtype, block, offsets[buffer])[...] = contents
         return block
 
@@ -131,7 +131,7 @@ class Program:
 class _Numbers:
     """The distinct numbers in a program's calls. Layers repeat most, and each is evaluated once."""
 
-    def __init__(self, steps: Sequence[Launch | Repeat]) -> None:
+    def __init__(self, steps: Sequence[Launch | LaunchLoop]) -> None:
         self._places: dict[Dim | Address, int] = {}
         self._rows = [self._row(launch) for launch in launches(steps)]
 
@@ -156,12 +156,14 @@ class _Numbers:
         return [self._places.setdefault(number, len(self._places)) for number in numbers]
 
 
-def _bind(step: Launch | Repeat, sizes: Bindings, rows: Iterator[list[int]]) -> Call | Loop:
-    if isinstance(step, Repeat):
+def _bind(
+    step: Launch | LaunchLoop, sizes: Bindings, rows: Iterator[list[int]]
+) -> KernelCall | CallLoop:
+    if isinstance(step, LaunchLoop):
         body = [_bind(inner, sizes, rows) for inner in step.body]
-        return Loop(sizes(step.count), step.counter, body)
+        return CallLoop(sizes(step.count), step.counter, body)
     items, cycles, *numbers = next(rows)
-    return Call(
+    return KernelCall(
         step.kernel,
         numbers,
         items,

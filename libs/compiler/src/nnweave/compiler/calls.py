@@ -1,4 +1,4 @@
-"""The table of kernel calls that a compiled part becomes for one set of sizes.
+"""The table of kernel calls that a compiled partition becomes for one set of sizes.
 
 A kernel is `int32 kernel(int64 *parameters, int64 *bases, int64 begin, int64 end, void *local)`.
 It computes its work items from `begin` to `end`, which are independent, and returns 0, or 1 if an
@@ -19,7 +19,7 @@ FIRST_TENSOR = FIRST_COUNTER + MAX_LOOP_DEPTH
 """Places in `bases`. The inputs start at `FIRST_TENSOR`, and the outputs follow them."""
 
 
-class Call(NamedTuple):
+class KernelCall(NamedTuple):
     kernel: str
     """The symbol of its function."""
     parameters: Sequence[int]
@@ -37,17 +37,17 @@ class Call(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Loop:
+class CallLoop:
     """Run `body` `count` times, with `bases[counter]` counting from 0."""
 
     count: int
     counter: int
-    body: Sequence["Call | Loop"]
+    body: Sequence["KernelCall | CallLoop"]
 
 
 @dataclass(frozen=True)
-class Schedule:
-    steps: Sequence[Call | Loop]
+class LaunchSchedule:
+    steps: Sequence[KernelCall | CallLoop]
     inputs: Sequence[TensorType]
     outputs: Sequence[TensorType]
     constants: Array

@@ -6,13 +6,16 @@ from collections.abc import Callable, Sequence
 from copy import copy
 from dataclasses import dataclass, replace
 
+from nnweave.compiler import Access
+from nnweave.compiler.kernels import Number
 from nnweave.ir import Dim, DType, Operator, Shape
 from nnweave.ir.types import int32, int64
 from nnweave.lazy import cached_property
-from nnweave_cpu.dsl import Index, Pointer, Value, primitives
+from nnweave_cpu.dsl import primitives
+from nnweave_cpu.dsl.memory import Pointer
+from nnweave_cpu.dsl.values import Index, Value
 from nnweave_cpu.kernels import elementwise
-from nnweave_cpu.kernels.kernel import Number, Writer
-from nnweave_cpu.views import Access
+from nnweave_cpu.kernels.writer import Writer
 
 
 @dataclass(frozen=True)
@@ -37,7 +40,7 @@ class Save:
 
 
 @dataclass(frozen=True)
-class Step:
+class Instruction:
     action: Operator | Number | Result | Load | Save
     dtype: DType
     arguments: tuple[int, ...] = ()
@@ -46,26 +49,26 @@ class Step:
 
 
 @dataclass(frozen=True)
-class Formula:
+class FusedExpression:
     """Steps over a space of positions, whose last axis runs along the lanes of a vector."""
 
-    steps: tuple[Step, ...]
+    steps: tuple[Instruction, ...]
 
     @property
     def strides(self) -> list[Shape]:
         """Of each tensor that it reads or writes."""
         return [step.access.strides for step in self.steps if step.access]
 
-    def with_strides(self, strides: Sequence[Shape]) -> Formula:
-        """The formula over another arrangement of its space."""
+    def with_strides(self, strides: Sequence[Shape]) -> FusedExpression:
+        """The expression over another arrangement of its space."""
         new = iter(strides)
         steps = (
             replace(step, access=step.access.with_strides(next(new))) if step.access else step
             for step in self.steps
         )
-        return Formula(tuple(steps))
+        return FusedExpression(tuple(steps))
 
-    def rearranged(self, arrange: Callable[[Shape], Shape]) -> Formula:
+    def rearranged(self, arrange: Callable[[Shape], Shape]) -> FusedExpression:
         return self.with_strides([arrange(strides) for strides in self.strides])
 
     @cached_property
@@ -83,14 +86,14 @@ _RESULT = -1
 
 
 class Scope:
-    """A formula at a partly fixed position. Each step runs as soon as all its axes are fixed.
+    """An expression at a partly fixed position. Each step runs as soon as all its axes are fixed.
 
     So what does not change along a loop is computed outside it, and what does not change along
     the lanes is computed as a scalar.
     """
 
-    def __init__(self, k: Writer, formula: Formula, rank: int, lanes: int) -> None:
-        self._k, self.formula, self._steps = k, formula, formula.steps
+    def __init__(self, k: Writer, expression: FusedExpression, rank: int, lanes: int) -> None:
+        self._k, self.expression, self._steps = k, expression, expression.steps
         self.lanes, self.last_axis = lanes, rank - 1
         self._free = frozenset({_RESULT, *range(rank)})
         self._axes: list[frozenset[int]] = []

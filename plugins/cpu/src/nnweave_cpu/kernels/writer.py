@@ -1,124 +1,25 @@
-"""What all kernels share: the split into code and parameters, and the function's frame."""
+"""The function of one kernel: its frame, its parameters and its loop over work items."""
 
 from __future__ import annotations
 
-import hashlib
-from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, is_dataclass
-from typing import TypeAlias
 
 import numpy as np
 
-from nnweave.ir import Dim, DType, Expr
+from nnweave.compiler import Access, Address, Local
+from nnweave.compiler.kernels import Kernel, Number, Parameter, Signature
+from nnweave.ir import Dim, Expr
 from nnweave.ir.types import int32, int64
-from nnweave_cpu.dsl import Function, Index, Pointer, Value, may_hold
+from nnweave_cpu.dsl.function import Function
+from nnweave_cpu.dsl.memory import Pointer
+from nnweave_cpu.dsl.values import Index, Value, may_hold
 from nnweave_cpu.isa import Target
-from nnweave_cpu.views import Access, Address, Local
-
-
-@dataclass(frozen=True, eq=False)
-class Number:
-    """A scalar that is passed as a parameter, so that layers which differ in it share code."""
-
-    value: float
-    dtype: DType
-
-    @property
-    def bits(self) -> int:
-        return int.from_bytes(np.array(self.value, self.dtype).tobytes(), "little", signed=True)
-
-
-Parameter: TypeAlias = Expr | Number | Address
-
-
-@dataclass(frozen=True)
-class Kernel(ABC):
-    """Its symbolic sizes, `Number`s and addresses become parameters; all else shapes the code."""
-
-    @abstractmethod
-    def emit(self, k: Writer) -> None: ...
-
-    @property
-    def name(self) -> str:
-        """For profiles."""
-        return type(self).__name__.lower()
-
-    @property
-    @abstractmethod
-    def items(self) -> Dim:
-        """How many independent pieces the work has."""
-
-    @property
-    @abstractmethod
-    def cycles(self) -> Dim:
-        """A rough cost of all items."""
-
-    @property
-    def flops(self) -> Dim:
-        return 0
-
-    @property
-    def local_bytes(self) -> Dim:
-        """The working memory that each thread needs."""
-        return 0
 
 
 def lanes_in_use(count: int, lanes: int) -> list[Index]:
     """How many of `count` elements fall in each vector."""
     return [min(lanes, count - start) for start in range(0, count, lanes)]
-
-
-class Signature:
-    """A kernel's symbol and parameters. Kernels with the same symbol have the same code.
-
-    An address takes one place for its region, one for its offset and one for each loop step.
-    """
-
-    def __init__(self, kernel: Kernel) -> None:
-        self.kernel = kernel
-        self.places: dict[Parameter, int] = {}
-        self._count = 0
-        digest = hashlib.blake2b(self._describe(kernel).encode(), digest_size=10).hexdigest()
-        self.symbol = f"{type(kernel).__name__.lower()}_{digest}"
-
-    @property
-    def parameters(self) -> tuple[Dim | Address, ...]:
-        return tuple(p.bits if isinstance(p, Number) else p for p in self.places)
-
-    def write(self, target: Target) -> Function:
-        k = Writer(self, target)
-        self.kernel.emit(k)
-        k.ret(k.constant(0, int32))
-        return k
-
-    def _describe(self, part: object) -> str:
-        """All that shapes the code, as text. Each parameter gets a place, and shows only that."""
-        if part is None or isinstance(part, int):
-            return repr(part)
-        if isinstance(part, tuple):
-            return f"({','.join(map(self._describe, part))})"
-        if isinstance(part, Address):
-            counters = [counter for counter, _ in part.steps]
-            return f"@{self._place(part, width=2 + len(counters))}{counters}"
-        if isinstance(part, Expr):
-            return f"${self._place(part)}"
-        if isinstance(part, Number):
-            return f"${self._place(part)}{part.dtype.char}"
-        if isinstance(part, np.dtype):
-            return part.str
-        if is_dataclass(part):  # its cached properties are no fields
-            names = part.__dataclass_fields__
-            values = (value for name, value in vars(part).items() if name in names)
-            return f"{type(part).__name__}({','.join(map(self._describe, values))})"
-        return repr(part)
-
-    def _place(self, parameter: Parameter, width: int = 1) -> int:
-        if parameter not in self.places:
-            self.places[parameter] = self._count
-            self._count += width
-        return self.places[parameter]
 
 
 class Writer(Function):
@@ -215,3 +116,10 @@ class Writer(Function):
             for step, (counter, _) in enumerate(parameter.steps, place + 2):
                 value += self._bases[counter] * self._parameters[step]
         return value
+
+
+def write_kernel(signature: Signature, target: Target) -> Function:
+    k = Writer(signature, target)
+    signature.kernel.emit(k)
+    k.ret(k.constant(0, int32))
+    return k

@@ -2,18 +2,18 @@
 
 import numpy as np
 
+from nnweave.compiler.calls import CONSTANTS, TABLES
+from nnweave.compiler.kernels.kernel import Signature
+from nnweave.compiler.memory import aligned_bytes, round_up
+from nnweave.compiler.program import SizeFunction
+from nnweave.compiler.views import Buffer
 from nnweave.ir import Array
-from nnweave_cpu.calls import CONSTANTS, TABLES
-from nnweave_cpu.kernels.kernel import Signature
-from nnweave_cpu.program import Recipe
-from nnweave_cpu.runtime.memory import aligned_bytes, round_up
-from nnweave_cpu.views import Buffer
 
 
 class Assets:
     def __init__(self) -> None:
         self.kernels: dict[str, Signature] = {}
-        self.tables: dict[Buffer, Recipe] = {}
+        self.tables: dict[Buffer, SizeFunction] = {}
         self._constants: list[tuple[int, Array]] = []
         self._size = 0
 
@@ -23,9 +23,9 @@ class Assets:
         self._size += round_up(array.nbytes)
         return buffer
 
-    def add_table(self, recipe: Recipe) -> Buffer:
-        buffer = Buffer(TABLES, recipe.type.nbytes)
-        self.tables[buffer] = recipe
+    def add_table(self, function: SizeFunction) -> Buffer:
+        buffer = Buffer(TABLES, function.type.nbytes)
+        self.tables[buffer] = function
         return buffer
 
     def constants(self) -> Array:

@@ -6,14 +6,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from nnweave.compiler.calls import ARENA
 from nnweave.ir import Dim, DType, Shape, TensorType
 from nnweave.ir.dims import product
-from nnweave_cpu.calls import ARENA
 
 
 @dataclass(frozen=True)
 class Encoding:
-    """How numbers are stored. Inside a part, a quantized tensor takes the form its user likes."""
+    """How numbers are stored. In a partition, a quantized tensor has the type its reader wants."""
 
     dtype: DType
     zero: int = 0
@@ -21,7 +21,7 @@ class Encoding:
 
     @staticmethod
     def of(type_: TensorType) -> Encoding:
-        """The form that the tensor has outside the part."""
+        """The form that the tensor has outside the partition."""
         return Encoding(type_.dtype, type_.quant.zero_point if type_.quant else 0)
 
 
