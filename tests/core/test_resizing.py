@@ -151,6 +151,24 @@ def test_a_stream_of_batches_that_run_sample_by_sample_is_built_once():
     assert source.builds == builds
 
 
+def test_a_batch_that_is_squeezed_away_only_when_it_is_one_is_stacked():
+    data = model(
+        "float[1,4,2,2] x", "g = GlobalAveragePool(x) s = Squeeze(g) y = Softmax<axis=0>(s)"
+    )
+    session = load(data)
+    for count in (3, 4, 2):
+        x = noise(count, 4, 2, 2)
+        assert_same(session.run(x)["y"], np.stack([peer(data, sample[None]) for sample in x]))
+    assert session.run(x[:1])["y"].shape == (4,)
+
+
+def test_an_image_declared_as_one_pixel_may_be_padded():
+    body = 'p = Pad<mode="edge">(x, q) y = Conv(p, w)'
+    constants, x = {"q": [0, 0, 1, 1, 0, 0, 1, 1], "w": noise(4, 3, 3, 3)}, noise(1, 3, 8, 9)
+    found = load(model("float[1,3,1,1] x", body, **constants)).run(x)["y"]
+    assert_same(found, peer(model("float[1,3,8,9] x", body, **constants), x))
+
+
 def test_the_samples_share_an_input_that_has_no_batch():
     data = model("float[1,4] x, float[4] z", "a = Mul(x, z) y = Reshape(a, s)", s=[1, -1, 2])
     session, x, z = load(data), noise(4, 4), noise(4)
@@ -212,6 +230,7 @@ OPERANDS = {
     "four": 4,
     "one": [1],
     "six": [6],
+    "count": np.float32(6),
     "indices": [5, 2],
 }
 
@@ -229,6 +248,7 @@ OPERANDS = {
         ("1,6", (1, 9), "y = Slice(x, one, six, one)", [], 1, "Slice"),
         ("1,6", (1, 9), "y = Gather<axis=1>(x, indices)", [], 1, "Gather"),
         ("1,1,4,4", (1, 1, 6, 4), f"y = {POOL}(x)", [], 2, "AveragePool"),
+        ("1,6", (1, 9), "t = ReduceSum(x, one) y = Div(t, count)", [], 1, "Div"),
         ("1,4", (1, 6), f"y = {COUNTED}(four, true, v0)", [], 1, "Gather"),
         ("1,1,4", (1, 3, 4), "t = Transpose<perm=[0,2,1]>(x) y = MatMul(x, t)", [], 1, "MatMul"),
         ("2,4", (4, 4), "y = Softmax<axis=0>(x)", [], 0, "Softmax"),

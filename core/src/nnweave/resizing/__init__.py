@@ -38,7 +38,17 @@ def trace_resized(
         raise refusal
     one = [(1, *shape[1:]) if at in batched else shape for at, shape in enumerate(shapes)]
     sample, names = _trace_carried(convert, Resizing(specs, one), one, pinned)
-    if obstacle := batches.obstacle_to_looping(sample, names):
+
+    def is_squeezed(position: int) -> bool:
+        """As by PyTorch's `squeeze()`, which drops a batch of one along with the other ones."""
+        try:
+            whole, _ = convert(shapes, pinned)
+        except (ModelError, NeedsSpecialization):
+            return False
+        stacked = (shapes[batched[0]][0], *sample.outputs[position].shape)
+        return whole.outputs[position].shape == stacked
+
+    if obstacle := batches.obstacle_to_looping(sample, names, is_squeezed):
         raise InputError(f"{refusal}; nor can the samples run one by one, as {obstacle}")
     return batches.loop_over_samples(sample, batched, shapes, evaluate), names
 

@@ -4,7 +4,7 @@ A tensor holds the samples apart if just one of its sizes depends on the batch, 
 one block for each sample. Any operator that is not known to keep it so is taken to mix them.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 from nnweave import compose, ops
 from nnweave.ir import Builder, Evaluator, Expr, Graph, Node, Shape, Value
@@ -24,8 +24,8 @@ def first_mixing(root: Graph, batch: Expr) -> Node | None:
 
 
 def slides(node: Node) -> bool:
-    """Whether it steps along an axis, which shows that axis to be a length."""
-    return isinstance(node.op, ops.Scan | ops.Windowed)
+    """Whether it steps along an axis or extends it, which shows that axis to be a length."""
+    return isinstance(node.op, ops.Scan | ops.Windowed | ops.Pad | ops.Resize2D)
 
 
 def recurrence_along(graph: Graph, axis: Expr) -> Node | None:
@@ -110,11 +110,14 @@ def _keeps_apart(node: Node, batch: Expr) -> bool:
     return False
 
 
-def obstacle_to_looping(sample: Graph, output_names: Sequence[str]) -> str | None:
+def obstacle_to_looping(
+    sample: Graph, output_names: Sequence[str], is_squeezed: Callable[[int], bool]
+) -> str | None:
+    """`is_squeezed` tells whether the output at a position has a batch axis in larger batches."""
     if sample.states:
         return "they would share the model's state"
-    for name, y in zip(output_names, sample.outputs, strict=True):
-        if y.shape[:1] != (1,):
+    for position, (name, y) in enumerate(zip(output_names, sample.outputs, strict=True)):
+        if y.shape[:1] != (1,) and not is_squeezed(position):
             return f'the output "{name}" {y.type} has no batch axis'
         if any(map(depends_on_data, y.shape)):
             return f'data decides the size of the output "{name}"'
@@ -139,4 +142,5 @@ def loop_over_samples(
     operands = [compose.unsqueeze(b, inputs[at], [1] if at in batched else []) for at in order]
     sample.name, sample.inputs = "sample", [sample.inputs[at] for at in order]
     loop = ops.Scan(sample, shapes[batched[0]][0], carried=0, scanned=len(batched))
-    return b.finish(compose.squeeze(b, y, [1]) for y in b.add_all(loop, *operands))
+    stacks = b.add_all(loop, *operands)
+    return b.finish(compose.squeeze(b, y, [1]) if y.shape[1:2] == (1,) else y for y in stacks)

@@ -1,5 +1,6 @@
 """Finds where a graph holds constants that were written for the declared sizes of its inputs."""
 
+import math
 from collections.abc import Iterator, Mapping
 from itertools import accumulate, product
 from operator import mul
@@ -9,9 +10,10 @@ import numpy as np
 
 from nnweave import ops
 from nnweave.compose.slicing import FAR_INDEX
-from nnweave.ir import Dim, Expr, Graph, Guard, Node, Origin, Shape
+from nnweave.ir import Dim, Expr, Graph, Guard, Node, Origin, Shape, dims
 from nnweave.ir.dims import bounds, depends_on_data, substitute, symbols_of
 from nnweave.ops.window import span
+from nnweave.passes.matching import as_affine, unshaped
 from nnweave.resizing.batches import indexed_axes, resizes_state
 
 WRITTEN_FOR_ONE_SIZE = "it is written for the declared size"
@@ -96,6 +98,8 @@ class SizeRules:
                         reach = span(op.window[axis], op.dilations[axis])
                         rest = (shape[1 + axis] + sum(op.pads[axis]) - reach) % op.strides[axis]
                         yield self._unchanged(rest, "what its window leaves out of {}", shape)
+            case ops.Mul() | ops.Div() if (count := _terms_averaged(node, self._declared)) != 1:
+                yield Fixed(symbols_of([count]), "it divides a sum by the declared size")
             case _ if axes := indexed_axes(node):
                 symbols, indices = symbols_of(shape[axis] for axis in axes), node.inputs[1].data
                 if indices is None:
@@ -133,6 +137,21 @@ class SizeRules:
         for size in shape:
             counts += [counts[-1] * n for n in (*self._merged.get(size, ()), size)]
         return dict.fromkeys(counts)
+
+
+def _terms_averaged(node: Node, declared: Mapping[str, int]) -> Dim:
+    """The length of a sum that the node divides by its declared length, or else 1."""
+    affine = as_affine(node.output)
+    if not affine or affine.scale.size != 1:
+        return 1
+    total = unshaped(affine.x)
+    if not isinstance(total.op, ops.ReduceSum):
+        return 1
+    count = dims.product(total.operands[0].shape[axis] for axis in total.op.axes)
+    known = substitute(count, declared)
+    # The reciprocal may have been rounded to float16.
+    is_mean = isinstance(known, int) and math.isclose(affine.scale.item() * known, 1, rel_tol=1e-3)
+    return count if is_mean and known != 1 else 1
 
 
 def _divides(part: Dim, whole: Dim) -> bool:
