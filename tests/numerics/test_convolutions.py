@@ -91,9 +91,22 @@ def test_no_data_values_spare_the_pixels_beside_them():
     assert_allclose(runner(graph)(marked)[beside], plain[beside], atol=SUM_TOLERANCE)
 
 
+@pytest.mark.parametrize(
+    "reweigh",
+    [lambda w: np.round(w * 30), lambda w: np.round((w - w[:, ::-1]) * 30) / 8],
+    ids=["whole numbers", "differences"],
+)
+def test_a_filter_that_cancels_exactly_keeps_its_zeros(reweigh):
+    graph, x = convolution(*WINOGRAD["3x3"], reweigh=reweigh)
+    x = np.stack([np.full_like(x[0], 7), np.round(x[1])])
+    (expected,) = interpret(graph, [x])
+    assert (expected == 0).any()
+    assert_array_equal(runner(graph)(x), expected)
+
+
 def test_the_option_turns_winograd_off():
-    """Sums of small whole numbers are exact in a direct convolution."""
-    graph, x = convolution(*WINOGRAD["3x3"], reweigh=lambda w: np.round(w * 100))
+    """Sums of small multiples of 1 / 8 are exact in a direct convolution."""
+    graph, x = convolution(*WINOGRAD["3x3"], reweigh=lambda w: np.round(w * 100) / 8)
     x = np.round(x * 10)
     (expected,) = interpret(graph, [x])
     assert not np.array_equal(runner(graph)(x), expected)

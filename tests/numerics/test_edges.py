@@ -20,6 +20,11 @@ def layer(s, x, *weights):
     return compose.fully_connected(s, x, s.constant([weights], "f"))
 
 
+def rms(s, x):
+    lines = compose.unsqueeze(s, x, [x.rank])
+    return compose.reshape_to(s, s(ops.Normalize(1e-12, centre=False), lines), x.shape)
+
+
 def ramps(s, rng):
     """Ways to write a ramp that ends at exactly 0, each from an input at that end."""
     low, span = float(rng.integers(1, 12)), float(rng.integers(3, 300))
@@ -54,6 +59,7 @@ READERS = {
     "Atanh": lambda s, x: s(ops.Atanh(), s(SUB, 1, x)),
     "Atan2": lambda s, x: s(ops.Atan2(), x, -1),
     "Div": lambda s, x: s(DIV, 1, x),
+    "RMS": rms,
     "Equal": lambda s, x: s(ops.Equal(), x, 0),
     "Floor": lambda s, x: s(ops.Floor(), x),
     "Round": lambda s, x: s(ops.Round(), s(ADD, x, 0.5)),

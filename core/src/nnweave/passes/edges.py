@@ -22,6 +22,8 @@ _ROOTS = ops.Sqrt | ops.Rsqrt | ops.Pow
 _BOUNDED_DOMAINS = _ROOTS | ops.Log | ops.Asin | ops.Acos | ops.Acosh | ops.Atanh
 _BLURS = ops.Normalize | ops.Softmax | ops.Quantize
 """Nobody can count on the last bit of what these give."""
+_SMALL_EPSILON = 1e-8
+"""Below it, an RMS normalisation scales a rounding error of 1e-7 up to more than 1e-3."""
 _SUM_BLURS = ops.MatMul | ops.Exp | ops.Sigmoid | ops.Softplus
 
 
@@ -79,6 +81,8 @@ def _is_edge(node: Node, operand: Value) -> bool:
             return not is_float(node.output)
         case ops.Div():
             return operand is node.inputs[1]
+        case ops.Normalize(centre=False, epsilon=epsilon):
+            return epsilon < _SMALL_EPSILON
         case ops.Comparison() if _picks_side_of_zero(node, operand):
             return False
     return isinstance(node.op, _STEPS | _BOUNDED_DOMAINS) and not is_square(node)

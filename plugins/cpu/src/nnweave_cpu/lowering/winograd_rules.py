@@ -5,9 +5,9 @@ from dataclasses import replace
 import numpy as np
 
 from nnweave import compose, ops
-from nnweave.ir import Builder, Node, Rule, Shape, Value, rewrite
+from nnweave.ir import Array, Builder, Node, Rule, Shape, Value, rewrite
 from nnweave.ir.dims import ceil_div, maximum
-from nnweave.ir.types import float32, int64
+from nnweave.ir.types import float32, float64, int64
 from nnweave.ops.window import NO_PADS
 from nnweave.passes.edges import has_one_signed_channel, sum_meets_edge
 from nnweave_cpu.isa import Isa
@@ -51,7 +51,18 @@ def _tolerates_rounding(node: Node) -> bool:
     if x.dtype != float32 or isinstance(node.op, WidenedConv) or sum_meets_edge(node.output):
         return False
     weights = real_weights(w)
-    return bool(np.isfinite(weights).all()) and not has_one_signed_channel(weights)
+    if not np.isfinite(weights).all():
+        return False
+    return not (has_one_signed_channel(weights) or _cancels_exactly(weights))
+
+
+def _cancels_exactly(weights: Array) -> bool:
+    """Whether it is made of whole numbers or of differences, as an edge detector is.
+
+    On a flat tile all its results are 0, so the check at run time has no scale for their errors.
+    """
+    is_whole = all((row == np.rint(row)).all() for row in weights)
+    return is_whole or all(row.sum(dtype=float64) == 0 for row in weights)
 
 
 def _fits_int32(node: Node) -> bool:
