@@ -12,6 +12,8 @@ from tests.tflite.harness import (
     assert_same_runs,
     litert,
     ours,
+    out,
+    quantized,
     rewritten,
 )
 
@@ -43,6 +45,14 @@ def case(request):
 def test_is_read_as_litert_runs_it(case):
     model = case.model()
     assert_same_runs(case, ours(model), litert(model))
+
+
+def test_an_int32_product_ignores_zero_points():
+    """LiteRT did so too, before it came to refuse them."""
+    x, y = quantized(np.int8, 2, 3, 4, zero_point=-7), quantized(np.int8, 2, 4, 5, zero_point=9)
+    case = Case("BATCH_MATMUL", [x, y], out(np.int32))
+    (product,) = ours(case.model())(*case.arrays)
+    np.testing.assert_array_equal(product, x.data.astype(np.int32) @ y.data, strict=True)
 
 
 def test_is_written_so_that_litert_runs_it(case):

@@ -1,6 +1,7 @@
 """Convolutions, products, pools, resizing and detection."""
 
 import itertools
+from functools import partial
 
 import numpy as np
 from numpy import float32, int8, int16, int32, int64, uint8
@@ -80,7 +81,8 @@ def products():
     outputs = [out(int16, 0.01), out(uint8, x.quant.scale, 128, shape=(4, 32))]
     inputs = [x, const(w), const(bias)]
     yield Case("FULLY_CONNECTED", inputs, outputs, shown=1, weights_format="SHUFFLED4x16INT8")
-    for make in (quantized, lambda dtype, *shape: integers(*shape, high=127, dtype=dtype)):
+    symmetric = partial(quantized, zero_point=0)  # LiteRT allows no other with an int32 result
+    for make in (symmetric, lambda dtype, *shape: integers(*shape, high=127, dtype=dtype)):
         yield Case("BATCH_MATMUL", [make(int8, 2, 3, 4), make(int8, 2, 4, 5)], out(int32))
     for adj_x, adj_y in itertools.product((False, True), repeat=2):
         options = {"adj_x": adj_x, "adj_y": adj_y}
