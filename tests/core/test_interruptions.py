@@ -231,6 +231,35 @@ def test_a_child_forked_during_a_build_builds_for_itself():
     assert succeeded and not building.exception()
 
 
+@pytest.mark.parametrize(
+    "options", [{}, {"observers": ["tracing"]}, {"backends": ["builtin"]}], ids=str
+)
+def test_a_child_forked_while_a_large_state_is_updated_gets_all_of_it_or_none(options):
+    def model(b, x):
+        totals = [b.add(ops.Add(), b.state(name, np.zeros(1 << 20, "f")), x) for name in "ab"]
+        for name, total in zip("ab", totals, strict=True):
+            b.update_state(name, total)
+        return [b.add(ops.Neg(), total) for total in totals]
+
+    def keep_running():
+        while not stopped.is_set():
+            session.run(ones(1))
+            session.run(ones(1))
+            session.reset()
+
+    def counters_agree():
+        assert np.ptp(list(session.run(ones(1)).values())) == 0
+
+    session, stopped = nnweave.load(Model(model, x=(1,)), **options), threading.Event()
+    with ThreadPoolExecutor(1) as pool:
+        running = pool.submit(keep_running)
+        try:
+            assert all(succeeds_in_a_child(counters_agree) for _ in range(20))
+        finally:
+            stopped.set()
+    running.result()
+
+
 def test_a_lock_that_a_waiting_thread_has_just_won_is_free_in_a_child():
     interval = sys.getswitchinterval()
     sys.setswitchinterval(PATIENCE)  # so the other thread cannot go on and mark the lock as held

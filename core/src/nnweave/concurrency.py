@@ -8,7 +8,7 @@ import threading
 import time
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from itertools import repeat
 from operator import setitem
 from types import FrameType
@@ -123,9 +123,30 @@ else:
             return vars(instance).setdefault(self._compute.__name__, self._compute(instance))
 
 
-def overwrite(targets: Iterable[Any], sources: Iterable[Any]) -> None:
-    """Copy arrays into others, all or none: no Python runs in between, so Ctrl-C cannot come."""
-    deque(map(setitem, targets, repeat(...), sources), maxlen=0)
+_overwriting: dict[object, tuple[Sequence[Any], Sequence[Any]]] = {}
+
+
+def overwrite(targets: Sequence[Any], sources: Sequence[Any]) -> None:
+    """Copy arrays into others, all or none.
+
+    No Python runs in between, so Ctrl-C cannot come. A fork can, as NumPy lets other threads run
+    during a large copy: the child then does it all again.
+    """
+    key = object()
+    try:
+        _overwriting[key] = targets, sources
+        deque(map(setitem, targets, repeat(...), sources), maxlen=0)
+    finally:
+        _overwriting.pop(key, None)
+
+
+def _finish_overwriting() -> None:
+    while _overwriting:
+        _, (targets, sources) = _overwriting.popitem()
+        overwrite(targets, sources)
+
+
+after_fork(_finish_overwriting)
 
 
 class BoundedCache(Generic[_K, _V]):

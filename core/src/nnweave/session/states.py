@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-import numpy as np
-
 from nnweave.concurrency import fork_safe_lock, overwrite
 from nnweave.ir import Array, DType, State
 
@@ -49,10 +47,9 @@ class States:
             return {key: (present.copy(), initial) for key, (present, initial) in entries}
 
     def restore(self, snapshot: Snapshot) -> None:
+        states = [State(name, initial) for (name, _, _), (_, initial) in snapshot.items()]
         with self.lock:
-            for (name, _, _), (present, initial) in snapshot.items():
-                (array,) = self.arrays([State(name, initial)])
-                np.copyto(array, present)
+            overwrite(self.arrays(states), [present for present, _ in snapshot.values()])
 
     def __reduce__(self) -> tuple[Any, ...]:
         return States, (self.snapshot(),)
