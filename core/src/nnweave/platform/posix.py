@@ -21,6 +21,7 @@ __all__ = [
     "lock_file",
     "open_plain_file",
     "open_shared",
+    "read_from_start",
     "register_at_fork",
     "replace_file",
     "unlock_file",
@@ -31,6 +32,7 @@ __all__ = [
 OPEN_FILES_CAN_BE_REPLACED = True
 """Whether others can rename a file over one that we hold open. Where not, hold none for long."""
 MAKE_PRIVATE = "chmod go-w"
+_LARGEST_READ = 1 << 30
 
 replace_file = os.replace
 
@@ -72,6 +74,14 @@ def open_shared(path: str | Path, *, create: bool = False) -> int:
 def open_plain_file(path: str) -> int:
     """For reading. A link could lead to any file of ours, and a pipe would wait for ever."""
     return os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+
+
+def read_from_start(descriptor: int, size: int) -> bytes:
+    """It does not use the file's position, which threads and forked processes share."""
+    return b"".join(
+        os.pread(descriptor, min(size - start, _LARGEST_READ), start)
+        for start in range(0, size, _LARGEST_READ)
+    )
 
 
 def lock_file(descriptor: int) -> None:

@@ -6,6 +6,7 @@ assert sys.platform == "win32"
 
 import _winapi
 import ctypes
+import mmap
 import msvcrt
 import os
 import time
@@ -25,6 +26,7 @@ __all__ = [
     "lock_file",
     "open_plain_file",
     "open_shared",
+    "read_from_start",
     "register_at_fork",
     "replace_file",
     "unlock_file",
@@ -97,6 +99,11 @@ def _open(path: str | Path, access: int, disposition: int, flags: int = 0) -> in
         error = ctypes.WinError(ctypes.get_last_error())
         raise OSError(error.errno, error.strerror, str(path))
     return msvcrt.open_osfhandle(handle, os.O_NOINHERIT)
+
+
+def read_from_start(descriptor: int, size: int) -> bytes:
+    with mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ) as contents:
+        return contents[:size]
 
 
 def lock_file(descriptor: int) -> None:

@@ -21,7 +21,6 @@ from nnweave.source import FileStamp, ModelSource
 SMALL_FILE_BYTES = 1 << 20
 MAX_OPEN_FILES = 64
 """A model may have a file for each tensor, and macOS gives a process only 256 descriptors."""
-_LARGEST_READ = 1 << 30
 
 
 class RetainedSource:
@@ -108,13 +107,9 @@ class _OpenFile:
         self._size, self.digest = len(data), hashlib.sha256(data).digest()
 
     def read(self) -> bytes:
-        path, size = self.stamp.path, self._size
+        path = self.stamp.path
         try:
-            # Forked processes share the file's position, so each read gives its own.
-            data = b"".join(
-                os.pread(self._descriptor, min(size - start, _LARGEST_READ), start)
-                for start in range(0, size, _LARGEST_READ)
-            )
+            data = platform.read_from_start(self._descriptor, self._size)
         except OSError as error:
             raise ExecutionError(f"cannot read {path} again: {error.strerror}") from error
         if hashlib.sha256(data).digest() != self.digest:
