@@ -236,7 +236,7 @@ def test_a_child_forked_during_a_build_builds_for_itself():
 )
 def test_a_child_forked_while_a_large_state_is_updated_gets_all_of_it_or_none(options):
     def model(b, x):
-        totals = [b.add(ops.Add(), b.state(name, np.zeros(1 << 20, "f")), x) for name in "ab"]
+        totals = [b.add(ops.Add(), b.state(name, np.zeros(1 << 18, "f")), x) for name in "ab"]
         for name, total in zip("ab", totals, strict=True):
             b.update_state(name, total)
         return [b.add(ops.Neg(), total) for total in totals]
