@@ -159,7 +159,8 @@ def test_a_batch_that_is_squeezed_away_only_when_it_is_one_is_stacked():
     for count in (3, 4, 2):
         x = noise(count, 4, 2, 2)
         assert_same(session.run(x)["y"], np.stack([peer(data, sample[None]) for sample in x]))
-    assert session.run(x[:1])["y"].shape == (4,)
+    for size in (2, 3):
+        assert session.run(noise(1, 4, size, size))["y"].shape == (4,)
 
 
 def test_an_image_declared_as_one_pixel_may_be_padded():

@@ -41,12 +41,14 @@ def trace_resized(
 
     def is_squeezed(position: int) -> bool:
         """As by PyTorch's `squeeze()`, which drops a batch of one along with the other ones."""
+        count = shapes[batched[0]][0]
+        if not isinstance(count, int):  # it may turn out to be 1
+            return False
         try:
             whole, _ = convert(shapes, pinned)
         except (ModelError, NeedsSpecialization):
             return False
-        stacked = (shapes[batched[0]][0], *sample.outputs[position].shape)
-        return whole.outputs[position].shape == stacked
+        return whole.outputs[position].shape == (count, *sample.outputs[position].shape)
 
     if obstacle := batches.obstacle_to_looping(sample, names, is_squeezed):
         raise InputError(f"{refusal}; nor can the samples run one by one, as {obstacle}")
