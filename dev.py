@@ -41,7 +41,7 @@ def main(command: list[str]) -> int | str:
     try:
         set_up(with_tools=command[0] != "nnweave")
     except subprocess.CalledProcessError as error:
-        return f"Setting up {ENVIRONMENT} failed: {error}"
+        return f"Setting up failed: {error.cmd[0]} exited with status {error.returncode}"
     os.environ["VIRTUAL_ENV"] = str(ENVIRONMENT)
     os.environ["PATH"] = f"{PROGRAMS}{os.pathsep}{os.environ['PATH']}"
     if not (program := shutil.which(command[0])):
