@@ -6,7 +6,7 @@ import numpy as np
 
 from nnweave.ir import Array
 from nnweave.ir.dims import ceil_div
-from nnweave_cpu.platform.huge_pages import HUGE_PAGE, map_huge_pages
+from nnweave.platform.huge_pages import HUGE_PAGE, map_huge_pages
 
 CACHE_LINE = 64
 _Size = TypeVar("_Size", bound=Any)
