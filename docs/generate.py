@@ -14,7 +14,7 @@ import click
 
 import nnweave_onnx
 import nnweave_tflite
-from nnweave import hookspecs, ops
+from nnweave import composites, hookspecs, ops
 from nnweave.ir import Operator
 from nnweave_cli.main import all_commands
 
@@ -90,7 +90,7 @@ def onnx_operators():
 
 
 def ir_operators():
-    kinds = [kind for kind in vars(ops).values() if inspect.isclass(kind)]
+    kinds = [kind for kind in (vars(ops) | vars(composites)).values() if inspect.isclass(kind)]
     kinds = [kind for kind in kinds if issubclass(kind, Operator)]
     bases = {base for kind in kinds for base in kind.__mro__[1:]}
     rows = [

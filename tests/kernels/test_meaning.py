@@ -5,7 +5,7 @@ from math import inf, nan
 import numpy as np
 import pytest
 
-from nnweave import ops
+from nnweave import composites, ops
 from nnweave.errors import ExecutionError
 from nnweave.ir import Operator, Quantization, fresh_symbol
 from nnweave.ir.types import int8
@@ -126,7 +126,8 @@ def test_a_huge_window_costs_only_the_taps_that_meet_the_image():
 
 
 def test_every_operator_has_a_kernel_and_a_conformance_recipe():
-    kinds = {x for x in vars(ops).values() if isinstance(x, type) and issubclass(x, Operator)}
+    names = vars(ops) | vars(composites)
+    kinds = {x for x in names.values() if isinstance(x, type) and issubclass(x, Operator)}
     concrete = {kind for kind in kinds if kinds.isdisjoint(kind.__subclasses__())}
     without_kernel = {kind for kind in concrete if not has_kernel(object.__new__(kind))}
     assert without_kernel == {ops.If, ops.While, ops.Scan, ops.Custom, ops.ReadDims}

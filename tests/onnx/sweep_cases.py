@@ -417,7 +417,6 @@ case(
     tolerance=0.02,  # ONNX Runtime rounds the activations to 8 bits, and nnweave does not
 )
 
-# Operators that are expanded from the standard's definition
 for keys, past in ((3, 0), (5, 0), (3, 2)):
     cache = [real(2, 2, past, 8) for _ in range(past)]
     parts = (
@@ -437,7 +436,11 @@ for keys, past in ((3, 0), (5, 0), (3, 2)):
         softcap=[2.0],
         softmax_precision=STASH,
         qk_matmul_output_mode=[1, 3],
+        left_window_size=[0, 1],
+        right_window_size=[0, 1],
     )
+
+# Operators that are expanded from the standard's definition
 for half, fixed in ((8, {}), (4, {"rotary_embedding_dim": 8})):
     tables = np.cos(ANGLES[:, :half]), np.sin(ANGLES[:, :half]), whole(0, 12, 2, 3)
     case("RotaryEmbedding", real(2, 3, 32), *tables, fixed=HEADS | fixed, interleaved=ON)

@@ -264,7 +264,7 @@ def test_a_misspelt_option_is_refused():
 
 def test_the_operator_table_covers_the_standard():
     ways = supported_operators()
-    assert (ways["Conv"], ways["Attention"], ways["Det"]) == ("native", "function", "reference")
+    assert (ways["Conv"], ways["HannWindow"], ways["Det"]) == ("native", "function", "reference")
     assert "MaxRoiPool" not in ways
     standard = {name for name in ways if "." not in name} - {"SimplifiedLayerNormalization"}
     assert all(map(onnx.defs.has, standard - {"Scatter", "Upsample"}))

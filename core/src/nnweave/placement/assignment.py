@@ -10,7 +10,7 @@ from nnweave.backend import Refusal
 from nnweave.config import RuntimeConfig
 from nnweave.errors import UnsupportedError
 from nnweave.hints import nearest
-from nnweave.ir import Graph, Node, Origin
+from nnweave.ir import Composite, Graph, Node, Origin
 from nnweave.placement.backends import ActiveBackend
 from nnweave.probes import Probe
 
@@ -61,8 +61,8 @@ class Assignment:
     def _forbidden(self, backend: ActiveBackend, node: Node, wanted: str | None) -> Refusal | None:
         config = self._config
         if backend.capabilities.reference:
-            if node.subgraphs:  # it computes nothing itself, so only its bodies are restricted
-                return None
+            if node.subgraphs or isinstance(node.op, Composite):
+                return None  # it computes nothing itself, so only its bodies are restricted
             if config.protected:
                 return Refusal("has no protected memory")
         elif config.backends is not None and backend.id not in (*config.backends, wanted):

@@ -8,7 +8,7 @@ from typing import Any
 
 from nnweave.backend import HOST, ITensorHandleFactory, ITensorManager
 from nnweave.execution.jobs import Job, Slot, Transfer
-from nnweave.ir import Graph, Value
+from nnweave.ir import Composite, Graph, Value
 from nnweave.observer import JobInfo
 from nnweave.placement.backends import ActiveBackend
 from nnweave.placement.parts import Unit
@@ -151,4 +151,7 @@ def _reaches_caller(slot: Slot) -> bool:
 
 def _calls_bodies(unit: Unit) -> bool:
     """An untouched node with subgraphs runs them through the core; a fused one runs them itself."""
-    return not unit.is_fused and bool(unit.nodes[0].subgraphs)
+    node = unit.nodes[0]
+    if isinstance(node.op, Composite):  # the reference backend runs its decomposition as a body
+        return bool(unit.backend and unit.backend.capabilities.reference)
+    return not unit.is_fused and bool(node.subgraphs)

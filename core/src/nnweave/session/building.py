@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 from nnweave.execution.plan import check_guards
 from nnweave.execution.step import GuardFailure
@@ -12,6 +13,7 @@ from nnweave.model import TensorSpec
 from nnweave.observer import IExecutionObserver
 from nnweave.passes import simplify
 from nnweave.placement.assignment import check_selectors
+from nnweave.placement.composites import keeps_whole
 from nnweave.placement.explanation import PlacementRecord
 from nnweave.probes import add_probes
 from nnweave.session.loaded import LoadedModel
@@ -33,6 +35,7 @@ def build(
             outputs=model.recipe.outputs,
             float_io=config.float_io,
             stretch=request.stretch,
+            keeps_whole=partial(keeps_whole, model.compiler.backends, config),
         )
     except NeedsSpecialization as need:
         return Needs(need.inputs), 0

@@ -2,17 +2,35 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
+from typing import TypeAlias
 
 from nnweave.errors import ConfigError, Error, InputError, ModelError
 from nnweave.hints import unknown
-from nnweave.ir import Array, Builder, Evaluator, Graph, Operator, Shape, TensorType, Value, symbol
+from nnweave.ir import (
+    Array,
+    Builder,
+    Composite,
+    Evaluator,
+    Graph,
+    Node,
+    Operator,
+    Shape,
+    TensorType,
+    Value,
+    symbol,
+)
+from nnweave.ir.dims import depends_on_data
 from nnweave.ir.types import float32
+from nnweave.ir.verify import infer
 from nnweave.limits import Limits
 from nnweave.model import IModel, TensorSpec
+
+KeepsWhole: TypeAlias = Callable[[Node], bool]
+"""Whether a composite operator stays whole, in place of its decomposition."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,24 +51,41 @@ class _TracingBuilder(Builder):
     """
 
     def __init__(
-        self, evaluate: Evaluator, limits: Limits, name: str = "", parent: Builder | None = None
+        self,
+        evaluate: Evaluator,
+        limits: Limits,
+        keeps_whole: KeepsWhole | None,
+        name: str = "",
+        parent: Builder | None = None,
     ) -> None:
         super().__init__(evaluate, Graph(name), parent)
         self._limits = limits
+        self._keeps_whole = keeps_whole
         self.named: dict[str, Value] = {}
 
     def subgraph(self, name: str = "") -> Builder:
-        return _TracingBuilder(self.evaluate, self._limits, name, self)
+        return _TracingBuilder(self.evaluate, self._limits, self._keeps_whole, name, self)
 
     def expect(self, count: int) -> None:
         self._limits.check("nodes", self._root.added + count, "the model")
 
     def add_all(self, op: Operator, *inputs: Value) -> tuple[Value, ...]:
+        if isinstance(op, Composite) and self._decomposes(op, inputs):
+            with self.guarding():
+                return (op.decompose(self, *inputs),)
         if self.stretches:
             from nnweave.compose.stretching import stretch_operands
 
             return super().add_all(op, *stretch_operands(self, op, inputs))
         return super().add_all(op, *inputs)
+
+    def _decomposes(self, op: Composite, inputs: Sequence[Value]) -> bool:
+        if self.stretches and any(depends_on_data(dim) for x in inputs for dim in x.shape):
+            return True  # only simple operators are stretched
+        with self.guarding():
+            node = Node(op, inputs, infer(op, [x.type for x in inputs]), self.origins)
+        node.detach()
+        return not (self._keeps_whole and self._keeps_whole(node))
 
     def label(self, value: Value, name: str) -> Value:
         self.named.setdefault(name, value)
@@ -71,14 +106,17 @@ def trace(
     outputs: Sequence[str] | None = None,
     float_io: bool = False,
     stretch: bool = False,
+    keeps_whole: KeepsWhole | None = None,
 ) -> ImportedGraph:
     """A pinned input stays an input of the graph, but the model gets a constant in its place.
 
     With `stretch`, a size that depends on data may be 1 and broadcast. A size that the file fixes
     may differ where the graph carries it through. A batch that it does not carry becomes a loop
     over the samples, and any other such size is an `InputError`.
+
+    Composite operators are decomposed, except those for which `keeps_whole` is true.
     """
-    convert = partial(_convert, model, evaluate, limits, outputs, float_io, stretch)
+    convert = partial(_convert, model, evaluate, limits, outputs, float_io, stretch, keeps_whole)
     pairs = zip(model.inputs, shapes, strict=True)
     sizes = (pair for spec, shape in pairs for pair in zip(spec.shape, shape, strict=False))
     if all(isinstance(declared, str) or declared == given for declared, given in sizes):
@@ -98,12 +136,14 @@ def _convert(
     outputs: Sequence[str] | None,
     float_io: bool,
     stretch: bool,
+    keeps_whole: KeepsWhole | None,
     shapes: Sequence[Shape],
     pinned: Mapping[int, Array],
+    decomposed: bool = False,
 ) -> tuple[Graph, tuple[str, ...]]:
     from nnweave import ops
 
-    b = _TracingBuilder(evaluate, limits)
+    b = _TracingBuilder(evaluate, limits, None if decomposed else keeps_whole)
     b.stretches = stretch
     inputs = []
     for position, (spec, shape) in enumerate(zip(model.inputs, shapes, strict=True)):

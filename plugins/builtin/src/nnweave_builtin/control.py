@@ -43,6 +43,10 @@ def run_if(
     return (then if condition.item() else otherwise).run(operands, sizes)
 
 
+def run_decomposition(body: IProgram, sizes: Bindings, inputs: Sequence[Array]) -> Sequence[Array]:
+    return body.run(inputs, sizes)
+
+
 def run_while(
     body: IProgram, loop: Loop, sizes: Bindings, inputs: Sequence[Array]
 ) -> Sequence[Array]:

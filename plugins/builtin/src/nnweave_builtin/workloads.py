@@ -16,7 +16,7 @@ from nnweave.backend import (
     Refusal,
 )
 from nnweave.errors import ExecutionError
-from nnweave.ir import Array, Bindings, Node, Operator, TensorType, Value
+from nnweave.ir import Array, Bindings, Composite, Node, Operator, TensorType, Value, decomposition
 from nnweave_builtin import control, kernels
 
 Compute = Callable[[Sequence[Array]], Sequence[Array]]
@@ -24,7 +24,7 @@ Compute = Callable[[Sequence[Array]], Sequence[Array]]
 
 class LayerSupport(ILayerSupport):
     def check(self, node: Node) -> Refusal | None:
-        if isinstance(node.op, ops.Opaque | ops.Scan) or kernels.has_kernel(node.op):
+        if isinstance(node.op, ops.Opaque | ops.Scan | Composite) or kernels.has_kernel(node.op):
             return None
         return Refusal(f"has no kernel for {node.op.kind}")
 
@@ -47,6 +47,9 @@ class WorkloadFactory(IWorkloadFactory):
                 rows = _types(op.body.outputs[op.carried :])
                 sweep = control.Sweep(op.steps, op.carried, op.scanned, op.reverse, rows)
                 run = partial(control.run_scan, compile_body(op.body), sweep)
+            case Composite():  # a backend accepted it, and then gave it back
+                body = decomposition(node, self._context.evaluate)
+                run = partial(control.run_decomposition, compile_body(body))
             case ops.Custom():
                 run = partial(control.run_custom, op)
             case _:

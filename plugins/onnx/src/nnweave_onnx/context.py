@@ -28,6 +28,10 @@ class Declined(UnsupportedError):
     """This form of an operator has no place in the IR, but the reference fallback may run it."""
 
 
+class LeftToFunction(Exception):
+    """A converter leaves this form of its operator to the standard's definition in other ones."""
+
+
 class NodeContext(Attributes):
     """A node's attributes and inputs, with shorthand for building."""
 

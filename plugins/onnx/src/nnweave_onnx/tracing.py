@@ -6,6 +6,7 @@ import inspect
 import itertools
 from collections import ChainMap
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Self
@@ -13,7 +14,7 @@ from typing import Self
 from nnweave.custom import CustomOperator
 from nnweave.errors import ModelError, UnsupportedError
 from nnweave.ir import Builder, Origin, Value, require
-from nnweave_onnx.context import Converter, Declined, NodeContext, Results
+from nnweave_onnx.context import Converter, Declined, LeftToFunction, NodeContext, Results
 from nnweave_onnx.declarations import declared_spec
 from nnweave_onnx.elements import Tensor, constant, held_as
 from nnweave_onnx.file import FALLBACK_OPTION, OnnxFile
@@ -94,10 +95,14 @@ class Tracer(Scope):
 
     def _convert(self, c: NodeContext) -> Results:
         _decline_uncompiled_types(c)
-        if (converter := OPERATORS.get(c.name)) is None:
-            from nnweave_onnx.standard import function_body
+        if converter := OPERATORS.get(c.name):
+            with suppress(LeftToFunction):
+                return self._call_converter(c, converter)
+        from nnweave_onnx.standard import function_body
 
-            return self._call_function(c, *function_body(c))
+        return self._call_function(c, *function_body(c))
+
+    def _call_converter(self, c: NodeContext, converter: Converter) -> Results:
         inputs = [tensor.value if tensor else None for tensor in c.inputs]
         while inputs and inputs[-1] is None:
             inputs.pop()

@@ -1,6 +1,7 @@
 """The graph IR that all formats load into and all backends read."""
 
 from nnweave.ir.builder import Builder, NeedsSpecialization
+from nnweave.ir.composite import Composite, decomposition
 from nnweave.ir.dims import Bindings, Dim, Expr, Shape, fresh_symbol, symbol
 from nnweave.ir.folding import Evaluator
 from nnweave.ir.graph import Graph, Node, State, Value
@@ -15,6 +16,7 @@ __all__ = [
     "Array",
     "Bindings",
     "Builder",
+    "Composite",
     "DType",
     "Dim",
     "Evaluator",
@@ -33,6 +35,7 @@ __all__ = [
     "TensorType",
     "Value",
     "apply_rules",
+    "decomposition",
     "fresh_symbol",
     "operator",
     "require",

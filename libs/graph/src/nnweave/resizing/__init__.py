@@ -4,11 +4,11 @@ The model is traced with a symbol for each resized axis. `sizes` finds the const
 that were written for the declared sizes, and `batches` the operators that mix samples.
 """
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import TypeAlias
+from collections.abc import Mapping, Sequence
+from typing import Protocol, TypeAlias
 
 from nnweave.errors import InputError, LimitError, ModelError
-from nnweave.ir import Array, Evaluator, Graph, NeedsSpecialization, Shape
+from nnweave.ir import Array, Composite, Evaluator, Graph, NeedsSpecialization, Shape
 from nnweave.model import TensorSpec
 from nnweave.resizing import batches
 from nnweave.resizing.axes import Resizing
@@ -16,8 +16,13 @@ from nnweave.resizing.sizes import WRITTEN_FOR_ONE_SIZE
 
 Traced: TypeAlias = tuple[Graph, tuple[str, ...]]
 """A graph and the names of its outputs."""
-Convert: TypeAlias = Callable[[Sequence[Shape], Mapping[int, Array]], Traced]
-"""Traces the model for any shapes and pinned inputs."""
+
+
+class Convert(Protocol):
+    def __call__(
+        self, shapes: Sequence[Shape], pinned: Mapping[int, Array], decomposed: bool = False
+    ) -> Traced:
+        """Trace the model. With `decomposed`, the graph has no composite operators."""
 
 
 def trace_resized(
@@ -71,7 +76,9 @@ def _trace_carried(
         if need.inputs:
             raise
         raise resizing.refusal(f"{need.origin or 'the graph'}: {WRITTEN_FOR_ONE_SIZE}") from need
-    guards = resizing.guards(graph)
+    # The proofs know only simple operators, so their verdict is the same for every backend.
+    is_opaque = any(isinstance(node.op, Composite) and node.symbols for node in graph.all_nodes())
+    guards = resizing.guards(convert(resizing.shapes, static, True)[0] if is_opaque else graph)
     if resizing.shapes != list(shapes):
         graph, names = convert(shapes, pinned)
     graph.guards = resizing.ties | guards | graph.guards

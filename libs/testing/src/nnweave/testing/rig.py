@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from nnweave.graph_model import GraphModel
-from nnweave.ir import Array
+from nnweave.ir import Array, Composite
 from nnweave.runtime import Runtime
 from nnweave.session import Session
 from nnweave.testing.allocator import CheckingAllocator
@@ -46,7 +46,7 @@ class Rig:
                 feeds = [[array.copy() for array in feed] for feed in sample.feeds]
                 # Comparing after the last run shows results that share memory with the session.
                 results = [session.run(*feed) for feed in feeds]
-                refusal = self.refusal(session)
+                refusal = self.refusal(session) or _decomposed(sample, session)
             for original, feed, found in zip(sample.feeds, feeds, results, strict=True):
                 for before, after in zip(original, feed, strict=True):
                     np.testing.assert_array_equal(after, before, "the run changed an input")
@@ -79,3 +79,12 @@ class Rig:
                 declined.append(operator)
         heading = f"{self.id} runs {len(lines)} of {len(self._tried)} operators"
         return "\n".join([heading, *lines, f"  declined: {', '.join(declined) or 'none'}"])
+
+
+def _decomposed(sample: Sample, session: Session) -> str | None:
+    """Running a composite's decomposition does not count as accepting the composite."""
+    placed = {kind for operator in session.explain().operators for kind in operator.kinds}
+    for node in sample.graph.nodes:
+        if isinstance(node.op, Composite) and node.op.kind not in placed:
+            return f"takes {node.op.kind} only as its decomposition"
+    return None

@@ -6,6 +6,7 @@ import numpy as np
 
 from nnweave.ir import Array, Node, Operator
 from nnweave_builtin.kernels import (
+    composites,
     elementwise,
     images,
     indexing,
@@ -21,7 +22,7 @@ __all__ = ["evaluate", "has_kernel", "random_generator"]
 
 _KERNELS = {
     kind: function
-    for module in (elementwise, images, indexing, linear, movement, reduction, sources)
+    for module in (composites, elementwise, images, indexing, linear, movement, reduction, sources)
     for kind, function in module.kernels.items()
 }
 

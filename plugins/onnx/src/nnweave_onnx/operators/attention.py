@@ -1,4 +1,4 @@
-"""ONNX Runtime's fused attention. The standard's `Attention` is expanded from its definition.
+"""The standard's `Attention`, and ONNX Runtime's fused forms of it.
 
 Heads are `[batch, heads, positions, width]`.
 """
@@ -8,12 +8,15 @@ import math
 import numpy as np
 
 from nnweave import compose, ops
+from nnweave.composites import Attention
 from nnweave.errors import ModelError
-from nnweave.ir import Dim, Value, require, require_equal
-from nnweave.ir.dims import maximum
+from nnweave.ir import Dim, Shape, Value, require, require_equal
+from nnweave.ir.dims import MAX_EXTENT, maximum
+from nnweave_onnx.attributes import REQUIRED
 from nnweave_onnx.context import (
     Converter,
     Declined,
+    LeftToFunction,
     NodeContext,
     Results,
     require_rank,
@@ -22,7 +25,8 @@ from nnweave_onnx.context import (
 from nnweave_onnx.operators.integer_products import matmul_integer_to_float
 from nnweave_onnx.operators.matrices import matmul
 
-_LOWEST = float(np.finfo(np.float32).min)
+_FIRST_OPSET, _PADDING_OPSET, _WINDOW_OPSET = 23, 24, 25
+"""In which `Attention` came, began to pad short masks, and gained windows."""
 
 
 def _heads(c: NodeContext, x: Value, count: Dim) -> Value:
@@ -45,18 +49,88 @@ def _only_default(c: NodeContext, **defaults: object) -> None:
             raise Declined(f"{name} must be {default}, but is {value}")
 
 
-def _scores(c: NodeContext, query: Value, key: Value) -> Value:
-    scale = c.real("scale", 0.0) or 1 / math.sqrt(c.fixed(query.shape[-1], "the heads' width"))
-    return c.mul(matmul(c, query, compose.move_axis(c.b, key, -1, -2)), scale)
+def _scale(c: NodeContext, query: Value) -> float:
+    return c.real("scale", 0.0) or 1 / math.sqrt(c.fixed(query.shape[-1], "the heads' width"))
 
 
-def _padding(c: NodeContext, mask: Value, scores: Value) -> Value:
+def _counted_from(c: NodeContext, first: Value, length: Dim) -> Value:
+    """The positions of `length` queries, given the first's for all rows or for each."""
+    return c.add(c.reshape(first, first.type.size, 1, 1, 1), c.positions((1, 1, length, 1), 2))
+
+
+def _reach(keys: int) -> int | None:
+    """How far a window reaches to one side. A negative number leaves that side open."""
+    return keys if 0 <= keys <= MAX_EXTENT else None
+
+
+def standard_attention(
+    c: NodeContext,
+    query: Value,
+    key: Value,
+    value: Value,
+    mask: Value | None = None,
+    past_key: Value | None = None,
+    past_value: Value | None = None,
+    lengths: Value | None = None,
+) -> Results:
+    """`lengths` counts the keys that are in use in each row."""
+    precision = c.element_attribute("softmax_precision", "float32")
+    is_mixed = value.dtype != query.dtype or precision == "float64" != query.dtype.name
+    if c.opset < _FIRST_OPSET or c.wants(3) or is_mixed:
+        raise LeftToFunction
+    c.ignore("qk_matmul_output_mode")  # it concerns output 3
+    require(query.rank == key.rank == value.rank, "the query, key and value must have one rank")
+    is_flat = query.rank == 3
+    query = _heads(c, query, c.integer("q_num_heads", REQUIRED if is_flat else 0))
+    groups = c.integer("kv_num_heads", REQUIRED if is_flat else 0)
+    key, value = _heads(c, key, groups), _heads(c, value, groups)
+    scale, width = c.real("scale", None), query.shape[3]
+    if scale is None:
+        if not isinstance(width, int):
+            raise LeftToFunction
+        scale = 1 / math.sqrt(width)
+    require((past_key is None) == (past_value is None), "past_key and past_value go together")
+    first = c.b.from_dims(0)
+    if past_key is not None and past_value is not None:
+        key = compose.concat(c.b, [past_key, key], 2)
+        value = compose.concat(c.b, [past_value, value], 2)
+        first = c.b.from_dims(past_key.shape[2])
+    elif lengths is not None:
+        first = c.sub(lengths, c.b.from_dims(query.shape[2]))
+    masks = [] if mask is None else [_standard_mask(c, mask, key)]
+    if lengths is not None:
+        ends = c.reshape(lengths, lengths.type.size, 1, 1, 1)
+        masks.append(c.less(c.positions(key.shape[2:3], 0), ends))
+    before = after = None
+    if c.opset >= _WINDOW_OPSET:
+        before, after = (_reach(c.integer(f"{side}_window_size", -1)) for side in ("left", "right"))
+    after = 0 if c.flag("is_causal") else after
+    softcap = max(c.real("softcap", 0.0), 0.0)
+    op = Attention(scale, softcap, before, after, zero_if_masked=bool(masks) or before is not None)
+    if op.has_window:
+        masks.insert(0, _counted_from(c, first, query.shape[2]))
+    y = c.b.add(op, query, key, value, *masks)
+    return _merged(c, y) if is_flat else y, key, value
+
+
+def _standard_mask(c: NodeContext, mask: Value, key: Value) -> Value:
+    """A mask that is too short hides the keys that it does not reach."""
+    require_rank_within(mask, "attn_mask", least=0, most=4)
+    is_boolean = mask.dtype == bool
+    mask = compose.with_rank(c.b, mask if is_boolean else c.cast(mask, key.dtype), 4)
+    if c.opset < _PADDING_OPSET:
+        return mask
+    pads = [(0, 0)] * 3 + [(0, key.shape[2] - mask.shape[3])]
+    return compose.pad(c.b, mask, pads, value=0 if is_boolean else -math.inf)
+
+
+def _padding(c: NodeContext, mask: Value, scores: Shape) -> Value:
     """Which keys a mask hides. It holds flags, or each row's end and perhaps its start."""
     require_rank_within(mask, "the mask", least=1, most=3)
     if mask.rank > 1:
         return c.less(compose.unsqueeze(c.b, mask, range(1, 5 - mask.rank)), 1)
-    batch = scores.shape[0]
-    keys = c.cast(c.positions(scores.shape, 3), mask.dtype)
+    batch = scores[0]
+    keys = c.cast(c.positions(scores, 3), mask.dtype)
     has_starts = mask.shape[0] != batch and c.fixed(mask.shape[0] - batch, "the mask's length")
     if has_starts:
         ends, starts = (c.along(x, 0, 4) for x in compose.split(c.b, mask, 0, [batch, batch]))
@@ -67,19 +141,22 @@ def _padding(c: NodeContext, mask: Value, scores: Value) -> Value:
 def _attend(
     c: NodeContext, heads: list[Value], past_length: Dim, mask: Value | None, bias: Value | None
 ) -> Value:
-    query, key, value = heads
-    scores = c.add_optional(_scores(c, query, key), bias)
+    query, key, _ = heads
+    length, total = query.shape[2], key.shape[2]
+    masks = [] if bias is None else [compose.with_rank(c.b, bias, 4)]
     penalty = c.real("mask_filter_value", -1e4)
     if mask is not None:
-        scores = c.add(scores, c.mul(c.cast(_padding(c, mask, scores), scores.dtype), penalty))
-    length, total = scores.shape[2:]
-    if c.flag("unidirectional") and length != 1:
-        now = c.add(c.positions(scores.shape, 2), c.b.from_dims(past_length))
+        hidden = _padding(c, mask, (*query.shape[:3], total))
+        masks.append(c.mul(c.cast(hidden, query.dtype), penalty))
+    is_causal = c.flag("unidirectional") and length != 1
+    if is_causal:
+        now = _counted_from(c, c.b.from_dims(past_length), length)
         if total != past_length + length:  # ONNX Runtime hides no key from the last query
-            is_earlier = c.less(c.positions(scores.shape, 2), c.b.from_dims(length - 1))
+            is_earlier = c.less(c.positions(now.shape, 2), c.b.from_dims(length - 1))
             now = c.where(is_earlier, now, c.b.from_dims(total))
-        scores = c.where(c.less(now, c.positions(scores.shape, 3)), _LOWEST, scores)
-    return _merged(c, matmul(c, c.apply(ops.Softmax(3), scores), value))
+        masks.insert(0, now)
+    op = Attention(_scale(c, query), after=0 if is_causal else None)
+    return _merged(c, c.b.add(op, *heads, *masks))
 
 
 def _self_attention(
@@ -212,7 +289,7 @@ def group_query_attention(
     query = _heads(c, query, count)
     key = _heads(c, key, shared)
     value = _heads(c, value, shared)
-    batch, _, length, width = query.shape
+    batch, _, length, _ = query.shape
     ends = c.reshape(c.cast(last, np.int64), -1, 1)
     # A padded prompt is shorter than `length`, and starts at 0 like any other.
     starts = c.apply(ops.Maximum(), c.sub(ends, c.b.from_dims(length - 1)), 0)
@@ -227,18 +304,17 @@ def group_query_attention(
     size = c.dim(total, "total_sequence_length")
     key = _cached(c, past_key, key, rows, size)
     value = _cached(c, past_value, value, rows, size)
-    grouped = c.reshape(query, batch, shared, count // shared * length, width)
-    scores = c.reshape(_scores(c, grouped, key), batch, count, length, key.shape[2])
-    if (cap := c.real("softcap", 0.0)) > 0:
-        scores = c.mul(c.apply(ops.Tanh(), c.div(scores, cap)), cap)
     newest = c.apply(ops.Minimum(), rows, c.reshape(ends, -1, 1, 1, 1))  # padding is never seen
+    masks = []
     if score_bias is not None:  # it need not cover the room that the cache has to spare
         require_rank(score_bias, 4, "attention_bias")
         spare = key.shape[2] - score_bias.shape[3]
-        scores = c.add(scores, compose.pad(c.b, score_bias, [(0, 0)] * 3 + [(0, spare)]))
-    scores = _causal(c, scores, newest)
-    weights = c.reshape(c.apply(ops.Softmax(3), scores), *grouped.shape[:3], key.shape[2])
-    return _merged(c, c.reshape(matmul(c, weights, value), *query.shape)), key, value
+        masks.append(compose.pad(c.b, score_bias, [(0, 0)] * 3 + [(0, spare)]))
+    window = c.integer("local_window_size", -1)
+    require(window, "local_window_size must not be 0, which would hide every key")
+    softcap = max(c.real("softcap", 0.0), 0.0)
+    op = Attention(_scale(c, query), softcap, before=_reach(window - 1), after=0)
+    return _merged(c, c.b.add(op, query, key, value, newest, *masks)), key, value
 
 
 def _given_positions(c: NodeContext, positions: Value, length: Dim, total: Value) -> Value:
@@ -247,15 +323,6 @@ def _given_positions(c: NodeContext, positions: Value, length: Dim, total: Value
     counted = c.add(first, c.positions((length,), 0))
     is_first = c.apply(ops.Equal(), c.cast(c.reshape(total), np.int64), c.b.from_dims(length))
     return c.where(is_first, counted, positions)
-
-
-def _causal(c: NodeContext, scores: Value, newest: Value) -> Value:
-    """Hide from each query the keys after position `newest`, and those before its window."""
-    ages = c.sub(newest, c.positions(scores.shape, 3))
-    scores = c.where(c.less(ages, 0), _LOWEST, scores)
-    window = c.integer("local_window_size", -1)
-    require(window, "local_window_size must not be 0, which would hide every key")
-    return scores if window < 0 else c.where(c.less(ages, window), scores, _LOWEST)
 
 
 def _cached(c: NodeContext, past: Value | None, fresh: Value, rows: Value, size: Dim) -> Value:
@@ -267,6 +334,7 @@ def _cached(c: NodeContext, past: Value | None, fresh: Value, rows: Value, size:
 
 
 OPERATORS: dict[str, Converter] = {
+    "Attention": standard_attention,
     "com.microsoft.Attention": attention,
     "com.microsoft.GroupQueryAttention": group_query_attention,
     "com.microsoft.MultiHeadAttention": multi_head_attention,

@@ -14,7 +14,19 @@ import numpy as np
 
 from nnweave import ops
 from nnweave.errors import UnsupportedError
-from nnweave.ir import Array, Builder, Dim, Expr, Graph, Node, Operator, TensorType, Value, operator
+from nnweave.ir import (
+    Array,
+    Builder,
+    Composite,
+    Dim,
+    Expr,
+    Graph,
+    Node,
+    Operator,
+    TensorType,
+    Value,
+    operator,
+)
 from nnweave.ir.types import int32
 from nnweave.ir.verify import infer
 from nnweave_tflite.write.kernels import is_offset_int16, kernel_version
@@ -80,6 +92,9 @@ class Lowering(Builder):
             return super().add_all(op, *inputs)
         with self.guarding():
             types = infer(op, [value.type for value in inputs])
+        if isinstance(op, Composite):
+            with self.guarding():
+                return (op.decompose(self, *inputs),)
         demand(not isinstance(op, ops.ReadDims), "a shape depends on data")
         demand(not isinstance(op, ops.DimValues), _FREE_SIZE)
         demand(type(op) in self.rules, f"the format has nothing like {op.kind}")

@@ -1,9 +1,17 @@
 """For each operator, a way to apply it with random attributes."""
 
-from nnweave.testing.recipes import control, elementwise, indexing, layers, movement, reduction
+from nnweave.testing.recipes import (
+    composites,
+    control,
+    elementwise,
+    indexing,
+    layers,
+    movement,
+    reduction,
+)
 
 RECIPES = {
     kind: recipe
-    for module in (control, elementwise, indexing, layers, movement, reduction)
+    for module in (composites, control, elementwise, indexing, layers, movement, reduction)
     for kind, recipe in module.recipes.items()
 }

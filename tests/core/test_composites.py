@@ -1,0 +1,110 @@
+"""A composite operator stays whole for a backend that accepts it, and is decomposed for others."""
+
+import numpy as np
+import pytest
+
+import nnweave
+from nnweave import ops
+from nnweave.backend import OptimizationViews
+from nnweave.composites import Attention
+from nnweave.errors import InputError
+from nnweave.ir import Composite
+from nnweave.testing import RECIPES, Rig, assert_same, operator_samples
+from tests.onnx.models import MICROSOFT, TOLERANCE, noise, peer, single
+from tests.support.mocks import Mock, plugin
+
+RNG = np.random.default_rng(0)
+QUERY, KEY, PAST = noise(RNG, 1, 3, 64), noise(RNG, 1, 3, 32), noise(RNG, 1, 2, 2, 16)
+LENGTHS = np.int32([4]), np.array(5, np.int32)
+MODELS = {
+    "Attention": single(
+        *("Attention", QUERY, KEY, -KEY, noise(RNG, 3, 3) > 0),
+        opset=23,
+        q_num_heads=4,
+        kv_num_heads=2,
+        is_causal=1,
+    ),
+    "MultiHeadAttention": single(
+        "MultiHeadAttention", KEY, KEY, -KEY, domain=MICROSOFT, num_heads=2, unidirectional=1
+    ),
+    "GroupQueryAttention": single(
+        *("GroupQueryAttention", QUERY, KEY, -KEY, PAST, -PAST, *LENGTHS),
+        domain=MICROSOFT,
+        num_heads=4,
+        kv_num_heads=2,
+        outputs=3,
+    ),
+}
+
+
+def load(model, *mocks, **options):
+    runtime = nnweave.Runtime(plugins=[plugin(backends=mocks)])
+    return runtime.load(model.SerializeToString(), backends=[m.id for m in mocks], **options)
+
+
+def run_checked(name, *mocks, **options):
+    model, feeds = MODELS[name]
+    session = load(model, *mocks, **options)
+    assert_same(session.run(feeds).values(), peer(model, feeds), TOLERANCE)
+    return session
+
+
+def offered(mock):
+    return {kind for partition in mock.parts for kind in partition}
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_a_backend_that_accepts_it_gets_it_whole(name):
+    npu = Mock("npu", Attention | ops.MatMul)
+    (operator,) = run_checked(name, npu).explain().operators
+    assert offered(npu) == {"Attention"}
+    assert "npu" in operator.backends
+    assert "Attention" in operator.kinds
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_any_other_gets_its_decomposition(name):
+    npu = Mock("npu", ops.MatMul | ops.Softmax)
+    run_checked(name, npu)
+    assert offered(npu) == {"MatMul", "Softmax"}
+
+
+@pytest.mark.parametrize(("preferred", "whole"), [(ops.MatMul, False), (ops.Mul, True)])
+def test_a_preferred_backend_that_takes_the_products_has_it_decomposed(preferred, whole):
+    second = Mock("second", Attention)
+    run_checked("Attention", Mock("first", preferred), second)
+    assert bool(offered(second)) == whole
+
+
+def test_one_that_is_given_back_is_decomposed_for_the_next_backend():
+    simple = tuple(kind for kind in RECIPES if not issubclass(kind, Composite))
+    fickle, other = Mock("fickle", Attention), Mock("other", simple)
+    fickle.optimize_subgraph = lambda *_: OptimizationViews.refused("has no room")
+    run_checked("Attention", fickle, other, strict=True)
+    assert {"MatMul", "Softmax"} <= offered(other)
+
+
+@pytest.mark.parametrize("accepts", [Attention, ops.MatMul])
+def test_resizing_has_one_verdict_for_all_backends(accepts):
+    x = noise(RNG, 1, 2, 1, 4)
+    model, _ = single("Attention", x, x, x, opset=23)
+    npu = Mock("npu", accepts)
+    session, batch = load(model, npu), noise(RNG, 3, 2, 1, 4)
+    assert_same(session.run(batch, batch, batch).values(), [batch], TOLERANCE)  # one key each
+    queries = noise(RNG, 1, 2, 5, 4)
+    assert_same(session.run(queries, x, x).values(), [x.repeat(5, 2)], TOLERANCE)
+    with pytest.raises(InputError, match="samples along that axis"):
+        session.run(x, queries, queries)
+
+
+def test_tools_get_no_composite():
+    graph = nnweave.Runtime().import_graph(MODELS["Attention"][0].SerializeToString()).graph
+    assert not any(isinstance(node.op, Composite) for node in graph.all_nodes())
+
+
+@pytest.mark.parametrize("kind", [kind for kind in RECIPES if issubclass(kind, Composite)])
+def test_a_decomposition_agrees_with_the_reference_kernel(kind):
+    rig = Rig("builtin")
+    for element in RECIPES[kind].elements:
+        for sample in operator_samples(kind, element, rig.runtime.evaluate, rounds=8):
+            assert rig.check(sample), "the reference backend must get the decomposition"
