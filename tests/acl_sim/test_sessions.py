@@ -9,7 +9,7 @@ import nnweave
 from nnweave import ops
 from nnweave.backend import HostAllocator, MemorySource
 from nnweave.errors import BackendUnavailable, ConfigError, UnsupportedError
-from nnweave.session.variants import MAX_VARIANTS
+from nnweave.session.specializer import MAX_SPECIALIZATIONS
 from nnweave.testing.allocator import CheckingAllocator
 from nnweave_acl_sim import products
 from nnweave_builtin.observers import Profiler
@@ -141,8 +141,8 @@ def test_constants_do_not_pile_up_over_rebuilds():
     own = CheckingAllocator()
     session = load(function, shape=("batch", *X.shape[1:]), allocators={"acl_sim": own})
     counts = []
-    for first in 1, 1 + 2 * MAX_VARIANTS:
-        for batch in range(first, first + 2 * MAX_VARIANTS):
+    for first in 1, 1 + 2 * MAX_SPECIALIZATIONS:
+        for batch in range(first, first + 2 * MAX_SPECIALIZATIONS):
             session.run(np.zeros((batch, *X.shape[1:]), "f4"))
         gc.collect()
         session.run(X)

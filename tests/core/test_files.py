@@ -175,7 +175,7 @@ def test_a_changed_file_gives_no_session_other_weights(load, tmp_path, monkeypat
         return [answer(session, batch=3), answer(pickle.loads(pickle.dumps(session)))]
 
     monkeypatch.setattr("nnweave.session.retained.SMALL_FILE_BYTES", 0)
-    monkeypatch.setattr("nnweave.session.outcomes.COLLECT_ABOVE_BYTES", 0)
+    monkeypatch.setattr("nnweave.session.loaded.COLLECT_ABOVE_BYTES", 0)
     monkeypatch.setattr("gc.collect", lambda: 0)  # it would take most of the test's time
     old, new = (
         np.random.default_rng([*(layout + change).encode()]).permutation(99)[:4].reshape(2, 2)

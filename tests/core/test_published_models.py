@@ -87,7 +87,7 @@ def test_a_pickle_keeps_its_input_types_under_another_configuration(monkeypatch)
     assert not pickle.loads(pickled).config.float_io
 
 
-def test_observers_hear_the_same_from_a_direct_call():
+def test_observers_hear_the_same_with_a_timeout():
     class Log(nnweave.IExecutionObserver):
         def subgraph_begin(self, run):
             heard.append((run.model, run.name, run.parent))
@@ -104,7 +104,6 @@ def test_observers_hear_the_same_from_a_direct_call():
     heard, x = [], np.ones((1, 16, 16, 1), np.float32)
     session = nnweave.load(DIGITS, observers=[Log()])
     np.testing.assert_equal(session.run(x), session.run(x, timeout=60))
-    assert "run" in vars(session)
     assert (len(heard), heard[:4]) == (8, heard[4:])
 
 
@@ -118,4 +117,4 @@ def test_a_direct_call_follows_states_and_the_values_that_it_was_built_for(obser
     choices = [False] * 5 + [True] * 9 + [False] * 2
     totals = [-session.run(np.ones(3, np.float32), np.array(c))["y0"][0] for c in choices]
     assert totals == np.cumsum(np.where(choices, -1, 1)).tolist()
-    assert "run" in vars(session)
+    assert ("run" in vars(session)) == (not observers)

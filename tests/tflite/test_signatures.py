@@ -219,7 +219,7 @@ def test_a_signature_is_compiled_once_and_freed_with_its_sessions():
     assert restore.observers == (profiler,)
     restore.close()
     for other in (session, session.clone()):
-        builds.append(other.signature("restore")._runner.variants)
+        builds.append(other.signature("restore")._runner.specializer)
     assert builds[0] is builds[1]
     model = weakref.ref(builds[0].model)
     del builds, other

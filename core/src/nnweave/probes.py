@@ -46,7 +46,7 @@ class ProbeWorkload(IWorkload, IExecutable):
     def execute(self, inputs: Sequence[Any], outputs: Sequence[Any], scratch: Any) -> None:
         np.copyto(outputs[0], inputs[0])
         run = current_run.get()
-        if run and run.subgraph and self._op.observer in run.observers:
+        if run and self._op.observer in run.observers:
             arrays = iter(inputs[1:])
             seen = [(label, list(islice(arrays, count))) for label, count in self._op.counts]
             self._op.observer.probed(run.subgraph, seen)

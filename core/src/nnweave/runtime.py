@@ -21,16 +21,15 @@ from nnweave.observer import has_probes
 from nnweave.placement.backends import Devices
 from nnweave.registry import BackendStatus, PluginStatus, Registry
 from nnweave.session import Session
-from nnweave.session.loaded import LoadedModel, name_of
+from nnweave.session.loaded import LoadedModel, RuntimeServices, name_of
 from nnweave.session.recipe import Recipe, ShapeTable
 from nnweave.session.retained import RetainedSource
+from nnweave.session.runner import PICKLE_VERSION
+from nnweave.session.specializer import Specializer
 from nnweave.session.states import States
-from nnweave.session.variants import Variants
 from nnweave.source import Location, open_source
 
 Model: TypeAlias = Location | ModelSource | IModel
-
-PICKLE_VERSION = 2
 
 
 class Runtime:
@@ -59,16 +58,10 @@ class Runtime:
         """Load a path, bytes, `hf://owner/repo/file` or a parsed model.
 
         `outputs` are any tensors, by their names in the file. `signature` chooses among a file's
-        entry points. `shapes` replace the declared ones, a string or `None` being a free size.
-        Other options are those of `RuntimeConfig`, for this session alone.
+        entry points. `shapes` replace the declared ones, a string or `None` being a dynamic
+        dimension. Other options are those of `RuntimeConfig`, for this session alone.
         """
-        return self._load(
-            model, Recipe.of(self._plugins, outputs, signature, shapes), options, States()
-        )
-
-    def _load(
-        self, model: Model, recipe: Recipe, options: dict[str, Any], states: States
-    ) -> Session:
+        recipe = Recipe.of(self._plugins, outputs, signature, shapes)
         if options.get("plugins") is not None:
             raise ConfigError("the option `plugins` belongs to the runtime, not to one session")
         config = self.config.with_options(**options)
@@ -77,12 +70,10 @@ class Runtime:
             for observer in config.observers
         ]
         files = model if isinstance(model, IModel) else RetainedSource(_source(model))
-        loaded = LoadedModel(
-            files, partial(self._parse, config=config), self._devices, config, recipe
-        )
-        with loaded.loading():
-            variants = Variants(loaded, tuple(filter(has_probes, observers)))
-            return Session(variants, observers, states, {})
+        services = RuntimeServices(self._devices, self._parse, unpickle_session)
+        with LoadedModel(files, recipe, config, services).loading() as loaded:
+            specializer = Specializer(loaded, tuple(filter(has_probes, observers)))
+            return Session(specializer, observers, States(), {})
 
     def open(
         self, model: Model, *, signature: str | None = None, standalone: bool = False
@@ -114,11 +105,11 @@ class Runtime:
         recipe = Recipe.of(self._plugins, outputs, signature, shapes)
         with naming(name_of(origin)):
             parsed = self.open(origin, signature=signature, standalone=standalone)
-            pattern = [symbolic(shape) for shape in declared_shapes(parsed.inputs, recipe.shapes)]
+            dims = [symbolic(shape) for shape in declared_shapes(parsed.inputs, recipe.shapes)]
             try:
                 imported = trace(
                     parsed,
-                    pattern,
+                    dims,
                     self.evaluate,
                     self.config.limits,
                     outputs=recipe.outputs,
@@ -242,10 +233,13 @@ def unpickle_session(
             f"{PICKLE_VERSION}; upgrade it"
         )
     runtime = Runtime(RuntimeConfig(**options), recipe.plugins)
-    is_ambiguous = version == 1 and recipe.signature is None
-    if is_ambiguous and DEFAULT_SIGNATURE in runtime.open(model).signatures:
-        recipe = recipe._replace(signature=FIRST_GRAPH)
-    return runtime._load(model, recipe, {}, states or States())
+    signature = recipe.signature
+    if version == 1 and signature is None and DEFAULT_SIGNATURE in runtime.open(model).signatures:
+        signature = FIRST_GRAPH
+    with runtime.load(
+        model, outputs=recipe.outputs, signature=signature, shapes=recipe.shapes
+    ) as session:
+        return session._with_states(states or States())
 
 
 def _origin(model: Model) -> ModelSource | IModel:

@@ -15,19 +15,19 @@ from nnweave.observer import IExecutionObserver, SubgraphRun
 _T = TypeVar("_T")
 
 
-class RunContext(NamedTuple):
+class ObservedRun(NamedTuple):
     observers: Sequence[IExecutionObserver]
-    subgraph: SubgraphRun | None = None
+    subgraph: SubgraphRun
 
 
-current_run: ContextVar[RunContext | None] = ContextVar("current_run", default=None)
-"""`None` in a run with neither observers nor a timeout."""
+current_run: ContextVar[ObservedRun | None] = ContextVar("current_run", default=None)
+"""`None` in a run without observers."""
 
 
-def watched_context(observers: Sequence[IExecutionObserver], timeout: float | None) -> Context:
+def run_context(timeout: float | None) -> Context:
     """A context for one run. It is a copy, as Ctrl-C could skip a reset of the caller's own."""
     context = copy_context()
-    context.run(current_run.set, RunContext(observers))
+    context.run(current_run.set, None)
     if timeout:
         context.run(_add_check, partial(_check_deadline, time.monotonic() + timeout, timeout))
     return context

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextvars import copy_context
 from functools import partial
 from typing import Any
@@ -13,14 +13,14 @@ from nnweave.backend import IExecutable, IProgram, checkpoint
 from nnweave.backend.memory import dense
 from nnweave.concurrency import BoundedCache
 from nnweave.errors import Error, InputError
-from nnweave.execution.context import RunContext, current_run
+from nnweave.execution.context import ObservedRun, current_run
 from nnweave.execution.executors import LinearExecutor
 from nnweave.execution.jobs import Slot
 from nnweave.execution.plan import Frame, Plan
 from nnweave.execution.resources import Resources
 from nnweave.execution.stage import Stage
 from nnweave.ir import Array, Bindings, Expr
-from nnweave.observer import SubgraphRun
+from nnweave.observer import IExecutionObserver, SubgraphRun
 
 MAX_PLANS = 256
 MAX_PLANNED_JOBS = 16_384
@@ -59,13 +59,10 @@ class Program(IProgram):
         """The frames that no run is using."""
         self.latest: dict[Stage, Plan] = {}
 
-    def plan(self, stage: Stage, values: Mapping[str, int]) -> Plan:
-        key = tuple(map(values.get, stage.symbols))
-        if (plan := self._plans[stage].get(key)) is None:
-            sizes = Bindings({name: values[name] for name in stage.symbols if name in values})
-            shared = self._resources
-            plan = self._plans[stage].put(key, Plan(stage, sizes, shared.manager, shared.limits))
-        self.latest[stage] = plan
+    def new_plan(self, stage: Stage, values: Mapping[str, int]) -> Plan:
+        sizes = Bindings({name: values[name] for name in stage.symbols if name in values})
+        shared = self._resources
+        plan = self.latest[stage] = Plan(stage, sizes, shared.manager, shared.limits)
         return plan
 
     def sole_executable(self, plan: Plan) -> IExecutable | None:
@@ -83,20 +80,35 @@ class Program(IProgram):
         values = sizes.values.copy()
         for name, position, axis in self._input_symbols:
             values[name] = inputs[position].shape[axis]
-        return self.execute(inputs, values, self.plan(self.stages[0], values))
+        plan, outer = self._plan(self.stages[0], values), current_run.get()
+        return self.execute(inputs, values, plan, outer.observers if outer else ())
 
     def execute(
         self,
         inputs: Sequence[Array],
         values: dict[str, int],
         plan: Plan,
+        observers: Sequence[IExecutionObserver],
         buffers: Mapping[Slot, Array] | None = None,
     ) -> list[Array]:
         """Run from the first stage's plan. Outputs that `buffers` has are written there."""
-        if (run := current_run.get()) is None or not run.observers:
-            return self._execute(inputs, values, plan, buffers)
-        execute = partial(self._execute, inputs, values, plan, buffers)
-        return copy_context().run(self._observe, run, execute)
+        if not observers:
+            return self._run_stages(inputs, values, plan, buffers, None)
+        outer, context = current_run.get(), copy_context()
+        subgraph = SubgraphRun(self._resources.model, self.name, outer.subgraph if outer else None)
+        context.run(current_run.set, observed := ObservedRun(observers, subgraph))
+        begun = []
+        failed = True
+        try:
+            for observer in observers:
+                observer.subgraph_begin(subgraph)
+                begun.append(observer)
+            outputs = context.run(self._run_stages, inputs, values, plan, buffers, observed)
+            failed = False
+            return outputs
+        finally:
+            while begun:
+                begun.pop().subgraph_end(subgraph, failed)
 
     def __reduce__(self) -> tuple[Any, ...]:
         ports = self.inputs, self.outputs, self._constants
@@ -114,28 +126,18 @@ class Program(IProgram):
         except IndexError:
             return {}
 
-    def _observe(self, outer: RunContext, execute: Callable[[], list[Array]]) -> list[Array]:
-        subgraph = SubgraphRun(self._resources.model, self.name, outer.subgraph)
-        current_run.set(RunContext(outer.observers, subgraph))
-        begun = []
-        failed = True
-        try:
-            for observer in outer.observers:
-                observer.subgraph_begin(subgraph)
-                begun.append(observer)
-            outputs = execute()
-            failed = False
-            return outputs
-        finally:
-            while begun:
-                begun.pop().subgraph_end(subgraph, failed)
+    def _plan(self, stage: Stage, values: Mapping[str, int]) -> Plan:
+        key, plans = tuple(map(values.get, stage.symbols)), self._plans[stage]
+        plan = self.latest[stage] = plans.get(key) or plans.put(key, self.new_plan(stage, values))
+        return plan
 
-    def _execute(
+    def _run_stages(
         self,
         inputs: Sequence[Array],
         values: dict[str, int],
         plan: Plan,
         buffers: Mapping[Slot, Array] | None,
+        observed: ObservedRun | None,
     ) -> list[Array]:
         tensors = self._constants.copy()
         tensors.update(zip(self.inputs, inputs))  # noqa: B905 (checked by the caller, and slow)
@@ -144,7 +146,7 @@ class Program(IProgram):
             for stage in self.stages:
                 if stage is not plan.stage:
                     values = _with_bound_symbols(values, plan, tensors)
-                    plan = self.plan(stage, values)
+                    plan = self._plan(stage, values)
                 frame = frames.get(stage)
                 if frame is None or frame.plan is not plan:
                     if frame:
@@ -155,7 +157,12 @@ class Program(IProgram):
                     tensors[slot] = np.empty(shape, dtype)
                 if buffers:
                     _use_buffers(plan, buffers, tensors)
-                self._run_stage(plan, tensors, frames)
+                if len(plan.steps) < 2 or type(self._executor) is LinearExecutor:
+                    for step in plan.steps:  # saves a call for each job
+                        step.run(tensors, observed)
+                else:
+                    run_job = partial(_run_job, plan, tensors, observed, frames)
+                    self._executor.execute(stage.schedule, run_job)
         except BaseException as error:
             # After Ctrl-C, workers may still be writing there.
             if isinstance(error, Error) or not self._executor.concurrent:
@@ -164,24 +171,12 @@ class Program(IProgram):
         self._workspaces.append(frames)
         return [*map(tensors.__getitem__, self.outputs)]
 
-    def _run_stage(self, plan: Plan, tensors: dict[Slot, Any], frames: object) -> None:
-        steps, run = plan.steps, current_run.get()
-        if len(steps) < 2 or type(self._executor) is LinearExecutor:  # saves a call for each job
-            for step in steps:
-                if run:
-                    step.run_watched(tensors, run)
-                else:
-                    step.run(tensors)
-            return
 
-        # A job that outlasts an interrupted run holds its frames, so no other run gets them.
-        def run_job(job: int, _kept_alive: object = frames) -> None:
-            if run:
-                steps[job].run_watched(tensors, run)
-            else:
-                steps[job].run(tensors)
-
-        self._executor.execute(plan.stage.schedule, run_job)
+def _run_job(
+    plan: Plan, tensors: dict[Slot, Any], observed: ObservedRun | None, frames: object, job: int
+) -> None:
+    """A job that outlasts an interrupted run holds its `frames`, so no other run gets them."""
+    plan.steps[job].run(tensors, observed)
 
 
 def _plans_kept(stage: Stage) -> int:

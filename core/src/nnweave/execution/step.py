@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Sequence
+from time import perf_counter_ns
 from typing import Any
 
-from nnweave.backend import StepProfile, checkpoint
+from nnweave.backend import StepProfile
 from nnweave.backend.memory import dense
+from nnweave.backend.stopping import stop_checks
 from nnweave.errors import Error, ExecutionError
-from nnweave.execution.context import RunContext
+from nnweave.execution.context import ObservedRun
 from nnweave.execution.jobs import Job, ReadDimsWorkload, Slot
 from nnweave.ir import Array, Bindings, Expr
 from nnweave.ir.dims import bounds
@@ -17,7 +18,7 @@ from nnweave.observer import JobProfile
 
 
 class GuardFailure(ExecutionError):
-    """The sizes break an assumption of the graph. Built for fixed sizes, it may need none."""
+    """The sizes break an assumption of the graph. Compiled for fixed shapes, it may need none."""
 
     symbols: frozenset[str] = frozenset()
     may_broadcast: bool = False
@@ -34,31 +35,29 @@ class Step:
         try:
             self.executable = job.workload.bind(sizes)
         except Exception as error:
-            raise self.blame(error) from error
+            raise self._blame(error) from error
 
-    def run(self, tensors: dict[Slot, Any], profile: bool = False) -> Sequence[StepProfile]:
+    def run(self, tensors: dict[Slot, Any], observed: ObservedRun | None) -> None:
+        for check in stop_checks.get():  # as `checkpoint`, without a call for each job
+            check()
+        if observed:
+            for observer in observed.observers:
+                observer.job_begin(observed.subgraph, self.job.info)
+            start = perf_counter_ns()
         try:
             if self._lock is None:
-                return self._call(tensors, profile)
-            with self._lock:
-                return self._call(tensors, profile)
+                steps = self._call(tensors, observed is not None)
+            else:
+                with self._lock:
+                    steps = self._call(tensors, observed is not None)
         except GuardFailure:
             raise
         except Exception as error:
-            raise self.blame(error) from error
-
-    def run_watched(self, tensors: dict[Slot, Any], run: RunContext) -> None:
-        checkpoint()
-        if not (run.observers and run.subgraph):
-            self.run(tensors)
-            return
-        for observer in run.observers:
-            observer.job_begin(run.subgraph, self.job.info)
-        start = time.perf_counter_ns()
-        steps = self.run(tensors, profile=True)
-        profile = JobProfile(start, time.perf_counter_ns() - start, steps, self._sizes)
-        for observer in run.observers:
-            observer.job_end(run.subgraph, self.job.info, profile)
+            raise self._blame(error) from error
+        if observed:
+            profile = JobProfile(start, perf_counter_ns() - start, steps, self._sizes)
+            for observer in observed.observers:
+                observer.job_end(observed.subgraph, self.job.info, profile)
 
     def bind_symbols(self, tensors: dict[Slot, Any], values: dict[str, int]) -> None:
         """Add what a binder has found to `values`, and check its results against their types."""
@@ -101,7 +100,7 @@ class Step:
             self.executable.execute(inputs, [*map(find, job.outputs)], find(job.scratch))
         return ()
 
-    def blame(self, error: Exception) -> Error:
+    def _blame(self, error: Exception) -> Error:
         """The error as one of ours that names the job."""
         if isinstance(error, Error):
             # A plugin's own kind of error is kept, whatever its constructor takes.

@@ -17,7 +17,7 @@ from nnweave.model import TensorSpec
 
 def to_arrays(specs: Sequence[TensorSpec], arguments: Sequence[Any], limits: Limits) -> list[Array]:
     """`arguments` are the inputs in order, or one mapping from their names."""
-    if len(arguments) == 1 and _by_name(specs, arguments[0]):
+    if len(arguments) == 1 and type(arguments[0]) is not np.ndarray and _by_name(specs, *arguments):
         arguments = _from_mapping(specs, arguments[0])
     if len(arguments) != len(specs):
         listed = len(arguments) == 1 and isinstance(arguments[0], list | tuple)
@@ -54,10 +54,8 @@ def holds_object(spec: TensorSpec) -> bool:
 
 def _by_name(specs: Sequence[TensorSpec], argument: object) -> bool:
     """Whether it maps names to inputs. A mapping may also be the value of a model's one input."""
-    if type(argument) is np.ndarray or not isinstance(argument, Mapping):  # the first is quicker
-        return False
     takes_one_object = len(specs) == 1 and holds_object(specs[0])
-    return not takes_one_object or specs[0].name in argument
+    return isinstance(argument, Mapping) and (not takes_one_object or specs[0].name in argument)
 
 
 def _from_mapping(specs: Sequence[TensorSpec], given: Mapping[str, Any]) -> list[Any]:
@@ -73,7 +71,7 @@ def _from_mapping(specs: Sequence[TensorSpec], given: Mapping[str, Any]) -> list
 
 def _convert(spec: TensorSpec, value: Any, limits: Limits) -> Array:
     is_exact = type(value) is np.ndarray and value.dtype == spec.dtype
-    if holds_object(spec) and (not is_exact or value.ndim):
+    if not spec.shape and holds_object(spec) and (not is_exact or value.ndim):
         box = np.empty((), object)
         is_text = isinstance(value, np.ndarray) and value.dtype.kind in "SU" and not value.shape
         box[()] = value.item() if is_text else value

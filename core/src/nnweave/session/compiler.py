@@ -1,17 +1,66 @@
-"""A session's backends, from load to unload."""
+"""Compiles a model for one shape signature: trace, simplify, then partition among the backends."""
 
 from __future__ import annotations
 
+from collections.abc import Hashable, Mapping, Sequence
 from contextlib import ExitStack
+from functools import partial
+from typing import NamedTuple, TypeAlias
 
 from nnweave.backend import HOST, HostAllocator, ITensorManager, ModelContext
 from nnweave.config import RuntimeConfig
+from nnweave.execution.plan import check_guards
 from nnweave.execution.program import Program
 from nnweave.execution.resources import Resources
-from nnweave.ir import Graph
+from nnweave.execution.step import GuardFailure
+from nnweave.graph_model import spec_of
+from nnweave.importing import trace
+from nnweave.ir import Array, Bindings, Graph, Guard, NeedsSpecialization, Origin, State
 from nnweave.ir.dims import symbols_of
+from nnweave.model import IModel, TensorSpec
+from nnweave.observer import IExecutionObserver
 from nnweave.placement.backends import Devices, activate
 from nnweave.placement.explanation import PlacementRecord
+from nnweave.shape_signatures import ShapeSignature, spelled
+
+
+class CompileRequest(NamedTuple):
+    signature: ShapeSignature
+    pinned: Mapping[int, Array]
+    """By position, the inputs whose values decide the form of the graph."""
+    stretch: bool
+    """Whether a size that depends on data may be 1 and broadcast."""
+
+    @property
+    def key(self) -> Hashable:
+        """Made of plain values, so that its `repr` can key the disk cache too."""
+        pinned = tuple((position, x.shape, x.tobytes()) for position, x in self.pinned.items())
+        return spelled(self.signature), pinned, self.stretch
+
+
+class Specialization(NamedTuple):
+    """The model, compiled for one request."""
+
+    program: Program
+    outputs: Sequence[TensorSpec]
+    states: Sequence[State]
+    pinned: Mapping[int, Array]
+    record: PlacementRecord
+
+
+class BrokenGuards(NamedTuple):
+    """Nothing was compiled, as the call's sizes broke one of these guards. Other sizes may not."""
+
+    guards: Mapping[Guard, Origin | None]
+
+
+class NeedsPinning(NamedTuple):
+    """Tracing needs the values of these inputs. If it had them already, it needs fixed shapes."""
+
+    inputs: frozenset[int] = frozenset()
+
+
+CompileResult: TypeAlias = Specialization | BrokenGuards | NeedsPinning
 
 
 class Compiler:
@@ -21,14 +70,66 @@ class Compiler:
         registry = self.registry = devices.registry
         self.config = config
         self._devices = devices  # they close when the last reference goes
-        self.evaluate = devices.reference.evaluate
         executor = registry.get("executors", config.executor)()
         self._host_manager = registry.get("tensor_managers", config.tensor_manager)
         self._planner = registry.get("planners", config.planner)
         self.resources = Resources(name, executor, self._create_host_manager, config.limits)
-        self._record = PlacementRecord()
         self.backends, self.left_out = activate(devices, config, name, self._compile_body)
         self._opened: list[ModelContext] = []
+        self._record = PlacementRecord()
+        self.traced_bytes = 0
+        """The size of the latest graph's weights, which only the garbage collector can free."""
+
+    def compile(
+        self,
+        model: IModel,
+        outputs: Sequence[str] | None,
+        probers: Sequence[IExecutionObserver],
+        request: CompileRequest,
+        sizes: Bindings,
+    ) -> CompileResult:
+        """One call at a time. `sizes` are those of the call that needs the specialization."""
+        # A warm load does without these.
+        from nnweave.passes import simplify
+        from nnweave.placement.assignment import check_selectors
+        from nnweave.placement.composites import keeps_whole
+        from nnweave.placement.programs import make_program
+        from nnweave.probes import add_probes
+
+        config, evaluate = self.config, self._devices.reference.evaluate
+        self.traced_bytes = 0
+        try:
+            imported = trace(
+                model,
+                request.signature,
+                evaluate,
+                config.limits,
+                pinned=request.pinned,
+                outputs=outputs,
+                float_io=config.float_io,
+                stretch=request.stretch,
+                keeps_whole=partial(keeps_whole, self.backends, config),
+            )
+        except NeedsSpecialization as need:
+            return NeedsPinning(need.inputs)
+        graph = imported.graph
+        self.traced_bytes = graph.constant_bytes
+        try:
+            check_guards(graph.guards, sizes)
+        except GuardFailure:
+            return BrokenGuards(graph.guards)
+        record = self._record = PlacementRecord()
+        record.add_file(graph)
+        if config.placement or config.ranks:
+            check_selectors((*config.placement, *config.ranks), graph)
+        for observer in probers:
+            add_probes(graph, observer, evaluate)
+        simplify(graph, evaluate)
+        specs = [*map(spec_of, imported.output_names, graph.outputs)]
+        states = [State(state.name, state.initial.copy()) for state in graph.states]
+        symbols = symbols_of(dim for x in graph.inputs for dim in x.shape)
+        program = make_program(graph, symbols, self.backends, config, self.resources, record)
+        return Specialization(program, specs, states, request.pinned, record)
 
     def open(self) -> None:
         for active in self.backends:
@@ -56,11 +157,6 @@ class Compiler:
             context.state = None
         del self._devices, self.resources
 
-    def compile(self, graph: Graph, record: PlacementRecord) -> Program:
-        """One call at a time. Bodies are compiled meanwhile, by the workloads that run them."""
-        self._record = record
-        return self._compile(graph, symbols_of(dim for x in graph.inputs for dim in x.shape))
-
     def _create_host_manager(self) -> ITensorManager:
         """Backends that work in host memory share one arena, so one's allocator serves them all."""
         owners = ["host", *(b.id for b in self.backends if b.factories[0] is HOST)]
@@ -68,12 +164,10 @@ class Compiler:
         manager: ITensorManager = self._host_manager(next(given, HostAllocator()), self._planner)
         return manager
 
-    def _compile_body(self, graph: Graph) -> Program:
-        return self._compile(graph, graph.symbols)
-
-    def _compile(self, graph: Graph, symbols: frozenset[str]) -> Program:
-        from nnweave.placement.programs import make_program  # a warm load does without
+    def _compile_body(self, body: Graph) -> Program:
+        """Workloads of control flow call this during `compile`."""
+        from nnweave.placement.programs import make_program
 
         return make_program(
-            graph, symbols, self.backends, self.config, self.resources, self._record
+            body, body.symbols, self.backends, self.config, self.resources, self._record
         )

@@ -1,16 +1,16 @@
-"""A model with its backends, which a session and its clones share."""
+"""A model's files, its compiler and its disk cache, which a session and its clones share."""
 
 from __future__ import annotations
 
+import gc
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
-from typing import TypeAlias
+from typing import NamedTuple, Self, TypeAlias
 
 from nnweave.concurrency import fork_safe_lock
 from nnweave.config import RuntimeConfig
-from nnweave.formats import ModelSource
 from nnweave.importing import declared_shapes, naming
 from nnweave.ir.types import float32
 from nnweave.model import IModel, TensorSpec
@@ -20,54 +20,79 @@ from nnweave.session.compiler import Compiler
 from nnweave.session.recipe import Recipe
 from nnweave.session.retained import RetainedSource
 from nnweave.session.store import ModelStore
+from nnweave.source import ModelSource
+
+COLLECT_ABOVE_BYTES = 8 << 20
 
 _Edges: TypeAlias = tuple[tuple[TensorSpec, ...], tuple[TensorSpec, ...], tuple[str, ...]]
 """The inputs and outputs, as the file declares them, and the names of its signatures."""
 
 
+class RuntimeServices(NamedTuple):
+    """What a session needs of its runtime."""
+
+    devices: Devices
+    parse: Callable[[ModelSource, str | None, RuntimeConfig], IModel]
+    unpickle: Callable[..., object]
+
+
 class LoadedModel:
     """Unloads from the backends when its last reference goes, and so never during a run."""
+
+    inputs: tuple[TensorSpec, ...]
+    declared_outputs: tuple[TensorSpec, ...]
+    signatures: tuple[str, ...]
+    store: ModelStore | None
 
     def __init__(
         self,
         origin: RetainedSource | IModel,
-        parse: Callable[[ModelSource, str | None], IModel],
-        devices: Devices,
-        config: RuntimeConfig,
         recipe: Recipe,
+        config: RuntimeConfig,
+        runtime: RuntimeServices,
     ) -> None:
-        self.recipe, self.config = recipe, config
+        self.recipe, self.config, self.runtime = recipe, config, runtime
         self.name = name_of(origin)
-        self.compiler = Compiler(devices, config, self.name)
-        self._parse, self._devices = parse, devices
-        self.building = fork_safe_lock()
-        """Held around each build."""
+        self.compiler = Compiler(runtime.devices, config, self.name)
+        self.lock = fork_safe_lock()
+        """Held while the model is compiled, or its files are read."""
         self._observing = fork_safe_lock()
         self._observed: weakref.WeakSet[object] = weakref.WeakSet()
         self._parsed = origin if isinstance(origin, IModel) else None
         self._files = None if isinstance(origin, IModel) else origin
-        self.store: ModelStore | None = None
-        self.inputs: tuple[TensorSpec, ...] = ()
-        self.declared_outputs: tuple[TensorSpec, ...] = ()
-        self.signatures: tuple[str, ...] = ()
-        self.unload = weakref.finalize(self, self.compiler.close)
-        self.unload.atexit = False  # other threads may still be running then
+        self._unload = weakref.finalize(self, self.compiler.close)
+        self._unload.atexit = False  # other threads may still be running then
 
     @contextmanager
-    def loading(self) -> Iterator[None]:
-        """Around the first build. If that fails, the backends are unloaded at once."""
+    def loading(self) -> Iterator[Self]:
+        """Around the first compilation. If that fails, the backends are unloaded at once."""
         try:
-            self._open()
-            yield
+            with naming(self.name):
+                self.compiler.open()
+                self.store = self._open_store()
+                self._read_edges()
+            yield self
             self.compiler.announce_loaded()
         except BaseException:
-            self.unload()
+            self._unload()
             raise
+
+    @contextmanager
+    def compiling(self) -> Iterator[None]:
+        """Around each compilation: shows progress, and then frees the weights of a large model."""
+        progress = self.config.progress
+        with progress(f"preparing {self.name}") if progress else nullcontext():
+            yield
+        if self._files:
+            self._files.retain_companions()
+        if self.compiler.traced_bytes > COLLECT_ABOVE_BYTES:
+            self._release_files()
+            gc.collect()  # graphs are cyclic, so nothing else frees the original weights
 
     def with_recipe(self, recipe: Recipe) -> LoadedModel:
         """Another signature of the same files, as they were when this one was loaded."""
         assert self._files
-        return LoadedModel(self._files.share(), self._parse, self._devices, self.config, recipe)
+        return LoadedModel(self._files.share(), recipe, self.config, self.runtime)
 
     def count_observed(self, session: object, observed: bool) -> None:
         """Keep the backends' profiling on while this session or a clone has observers."""
@@ -83,39 +108,21 @@ class LoadedModel:
 
     def portable(self) -> ModelSource | IModel:
         """The model with all its files, for another process."""
-        with self.building:
+        with self.lock:
             return self._files.portable() if self._files else self.parsed()
 
     def parsed(self) -> IModel:
         if self._parsed is None:
             assert self._files
-            self._parsed = self._parse(self._files.source(), self.recipe.signature)
+            source = self._files.source()
+            self._parsed = self.runtime.parse(source, self.recipe.signature, self.config)
         return self._parsed
 
-    def retain_files(self) -> None:
-        """Note the files that the loader has read by now."""
-        if self._files:
-            self._files.retain_companions()
-
-    def forget(self) -> None:
+    def _release_files(self) -> None:
         """Let go of the files' contents, until a new shape needs them again."""
         if self._files:
             self._parsed = None
             self._files.release()
-
-    def _open(self) -> None:
-        """Start the backends, and find the inputs and outputs, from the store if it has them."""
-        with naming(self.name):
-            self.compiler.open()
-            self.store = self._open_store()
-            inputs, outputs, signatures = self._edges()
-            self.signatures = signatures if self._files else ()
-            shapes = declared_shapes(inputs, self.recipe.shapes)
-            self.inputs = tuple(
-                replace(self._as_seen(spec), shape=shape)
-                for spec, shape in zip(inputs, shapes, strict=True)
-            )
-            self.declared_outputs = tuple(map(self._as_seen, outputs))
 
     def _open_store(self) -> ModelStore | None:
         compiler, files = self.compiler, self._files
@@ -125,17 +132,26 @@ class LoadedModel:
         shared = compiler.resources, *backends, *(backend.context for backend in backends)
         return ModelStore(self.config.cache_dir, settings, files, packages, shared)
 
-    def _edges(self) -> _Edges:
+    def _read_edges(self) -> None:
+        """Find the inputs and outputs, without parsing if the disk cache has them."""
         edges: _Edges | None = self.store.get("edges") if self.store else None
         if edges:
-            self.forget()
-            return edges
-        model = self.parsed()
-        edges = tuple(model.inputs), tuple(model.outputs), tuple(model.signatures)
-        self.retain_files()
-        if self.store:
-            self.store.put("edges", edges)
-        return edges
+            self._release_files()
+        else:
+            model = self.parsed()
+            edges = tuple(model.inputs), tuple(model.outputs), tuple(model.signatures)
+            if self._files:
+                self._files.retain_companions()
+            if self.store:
+                self.store.put("edges", edges)
+        inputs, outputs, signatures = edges
+        shapes = declared_shapes(inputs, self.recipe.shapes)
+        self.inputs = tuple(
+            replace(self._as_seen(spec), shape=shape)
+            for spec, shape in zip(inputs, shapes, strict=True)
+        )
+        self.declared_outputs = tuple(map(self._as_seen, outputs))
+        self.signatures = signatures if self._files else ()
 
     def _as_seen(self, spec: TensorSpec) -> TensorSpec:
         """As the caller passes or gets it."""

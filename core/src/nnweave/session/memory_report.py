@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from nnweave.backend import PlacedTensor
 from nnweave.execution.plan import Plan
+from nnweave.execution.program import Program
 from nnweave.memory import ALIGNMENT, Block, lower_bound
 from nnweave.work import bytes_of
 
@@ -21,7 +22,13 @@ class ArenaReport:
     tensors: Sequence[PlacedTensor]
 
 
-def report(stage: int, plan: Plan) -> Iterator[ArenaReport]:
+def report(program: Program) -> Iterator[ArenaReport]:
+    for number, stage in enumerate(program.stages):
+        if plan := program.latest.get(stage):
+            yield from _arenas(number, plan)
+
+
+def _arenas(stage: int, plan: Plan) -> Iterator[ArenaReport]:
     for name, layout in plan.layouts.items():
         tensors = []
         requests = plan.requests[name].items()

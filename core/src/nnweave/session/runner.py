@@ -1,213 +1,154 @@
-"""The ordinary path of a run, and the choice of a shorter one for shapes that repeat."""
+"""A run, from the caller's arguments to the outputs, and the direct call for shapes that repeat."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from numbers import Real
-from typing import Any
+from typing import Any, TypeAlias
 
 from nnweave.backend import DirectCall
 from nnweave.concurrency import overwrite
 from nnweave.errors import ConfigError, Error, ExecutionError
-from nnweave.execution.context import current_run, watched_context
+from nnweave.execution.context import current_run, run_context
 from nnweave.execution.step import GuardFailure
-from nnweave.execution.watched import WatchedCall
 from nnweave.importing import named
 from nnweave.ir import Array
 from nnweave.observer import IExecutionObserver
 from nnweave.session.arguments import output_buffers, to_arrays
+from nnweave.session.specializer import BoundShapes, Specializer
 from nnweave.session.states import States
-from nnweave.session.variants import Entry, Variants
 
-Run = Callable[..., dict[str, Any]]
+Run: TypeAlias = Callable[..., dict[str, Any]]
 
+PICKLE_VERSION = 2
 REPEATS_BEFORE_DIRECT = 3
 """A direct call brings its own working memory, which a stream of shapes should not pay for."""
 MAX_REPEATS_BEFORE_DIRECT = 256
 """The number doubles with each change, so that shapes that alternate do not keep changing it."""
 
 
-class _Fallback:
-    """What a direct call hands over to, and pickles as."""
-
-    def __init__(self, runner: Runner, variants: Variants) -> None:
-        self._runner = runner
-        self._variants = variants  # so that a direct call in use keeps the model loaded
-
-    def __call__(self, *arguments: Any, **options: Any) -> dict[str, Any]:
-        return self._runner.run(*arguments, **options)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return getattr, (self._runner, "run")
-
-
 class Runner:
-    """Makes a session's runs. It is apart from the session, which holds the direct call, so that
-    the direct call can fall back on it without a reference cycle.
+    """Runs a model with one set of observers, and keeps it loaded for as long as it lives.
 
-    `install` puts a direct call in place of `Session.run`, or with `None` takes it away.
+    It is apart from the session, which holds the direct call, so that the direct call can fall back
+    on it without a reference cycle. `install` puts a direct call in place of `Session.run`.
     """
 
     def __init__(
         self,
-        variants: Variants,
+        specializer: Specializer,
         observers: Sequence[IExecutionObserver],
         states: States,
-        install: Callable[[Run | None], None],
+        install: Callable[[Runner, Run], None],
     ) -> None:
-        self._variants: Variants | None = variants
-        self.name = variants.model.name
-        self.observers = observers
-        self.states = states
-        self._install = install
-        self._timeout = variants.model.config.timeout
-        self._last: Entry | None = None
+        self.specializer, self.model = specializer, specializer.model
+        self._observers, self._states, self._install = observers, states, install
+        self._last: BoundShapes | None = None
         self._repeats = 0
         self._repeats_needed = REPEATS_BEFORE_DIRECT
 
-    @property
-    def is_closed(self) -> bool:
-        return self._variants is None
-
-    @property
-    def variants(self) -> Variants:
-        if (variants := self._variants) is None:
-            raise ExecutionError(f"{self.name}: the session is closed")
-        return variants
-
-    def configure(self, variants: Variants | None, observers: Sequence[IExecutionObserver]) -> None:
-        """It takes no lock, so that a signal handler may close the session."""
-        self._variants, self.observers, self._last = variants, observers, None
-        self._install(None)
-
-    def run(self, *arguments: Any, **options: Any) -> dict[str, Any]:
-        return self.run_on(self.variants, arguments, **options)
-
-    def run_on(
+    def run(
         self,
-        variants: Variants,
-        arguments: Sequence[Any],
+        *arguments: Any,
         timeout: float | None = None,
         observers: Sequence[type[IExecutionObserver]] | None = None,
         into: Mapping[str, Array] | None = None,
     ) -> dict[str, Any]:
-        """Holding `variants` keeps the model loaded until this run ends."""
+        model = self.model
         try:
-            arrays = to_arrays(variants.model.inputs, arguments, variants.model.config.limits)
-            entry = variants.select(arrays)
-            plain = timeout is None and observers is None and into is None
-            may_go_direct = plain and variants is self._variants and self._count_call(entry)
-            if may_go_direct and (direct := self.go_direct(variants, entry)):
+            arrays = to_arrays(model.inputs, arguments, model.config.limits)
+            bound = self.specializer.select(arrays)
+            watching = self._observers if observers is None else self._of_types(observers)
+            seconds = model.config.timeout if timeout is None else _checked_timeout(timeout)
+            is_plain = not (self._observers or seconds) and into is None
+            if is_plain and self._count_call(bound) and (direct := self.go_direct(bound)):
                 return direct(*arrays)
-            watching = self.observers if observers is None else self._of_types(observers)
-            seconds = self._timeout if timeout is None else _checked_timeout(timeout)
             # A run that another session's custom operator makes must not reach its observers.
-            if watching or seconds or current_run.get():
-                context = watched_context(watching, seconds)
-                return context.run(self._execute_or_rebuild, variants, entry, arrays, into)
-            return self._execute_or_rebuild(variants, entry, arrays, into)
+            if seconds or current_run.get():
+                return run_context(seconds).run(self._execute, bound, arrays, watching, into)
+            return self._execute(bound, arrays, watching, into)
         except Error as error:
-            raise named(self.name, error) from error.__cause__
+            raise named(model.name, error) from error.__cause__
         except MemoryError as error:
-            raise ExecutionError(f"{self.name}: there is not enough memory for the run") from error
+            raise ExecutionError(f"{model.name}: there is not enough memory for the run") from error
 
-    def go_direct(self, variants: Variants, entry: Entry) -> Run | None:
-        """Put a shorter path in place of `Session.run`, if one job covers the model."""
-        self._last = entry
-        self._repeats = MAX_REPEATS_BEFORE_DIRECT  # so that more calls with it do not ask again
-        observers = self.observers
-        direct = self._direct_call(variants, entry, observers)
-
-        def is_current() -> bool:
-            return self._variants is variants and self.observers is observers
-
-        if direct and is_current():
-            self._install(direct)
-        if not is_current():  # `configure` came in between
-            self._install(None)
+    def go_direct(self, bound: BoundShapes) -> Run | None:
+        """Install the backend's own entry for these shapes, if one job covers the model."""
+        self._last = bound
+        self._repeats = MAX_REPEATS_BEFORE_DIRECT  # so that more calls with them do not ask again
+        specialization, config = bound.specialization, self.model.config
+        executable = specialization.program.sole_executable(bound.plan)
+        has_own_memory = config.allocators or config.tensor_manager != "arena"
+        if executable is None or bound.boxed or has_own_memory or config.timeout or self._observers:
+            return None
+        states = self._states.arrays(specialization.states)
+        call = DirectCall(
+            output_names=bound.output_names,
+            states=states,
+            lock=self._states.lock if states else None,
+            fallback=self.run,
+            pinned=tuple(specialization.pinned.items()),
+            input_names=tuple(spec.name for spec in self.model.inputs),
+        )
+        if direct := executable.direct_call(call):
+            self._install(self, direct)
         return direct
 
     def __reduce__(self) -> tuple[Any, ...]:
         """It comes back as a whole session."""
-        from nnweave.runtime import PICKLE_VERSION, unpickle_session
-
-        model = self.variants.model
+        model = self.model
         parts = model.portable(), model.recipe, model.config.portable()
-        return unpickle_session, (*parts, PICKLE_VERSION, self.states)
+        return model.runtime.unpickle, (*parts, PICKLE_VERSION, self._states)
 
-    def _count_call(self, entry: Entry) -> bool:
-        """Whether its shape now deserves the direct call: it is the first, or has come often."""
+    def _execute(
+        self,
+        bound: BoundShapes,
+        arrays: list[Array],
+        observers: Sequence[IExecutionObserver],
+        into: Mapping[str, Array] | None,
+        may_retry: bool = True,
+    ) -> dict[str, Any]:
+        specialization, values, plan, names, boxed = bound
+        program = specialization.program
+        buffers = None if into is None else output_buffers(names, program.outputs, into, arrays)
+        try:
+            if specialization.states:
+                states = self._states.arrays(specialization.states)
+                with self._states.lock:
+                    results = program.execute([*arrays, *states], values, plan, observers, buffers)
+                    overwrite(states, results[len(names) :])
+            else:
+                results = program.execute(arrays, values, plan, observers, buffers)
+        except GuardFailure as failure:
+            rests_on_inputs = not failure.symbols.isdisjoint(values)
+            if not (may_retry and (rests_on_inputs or failure.may_broadcast)):
+                raise
+        else:
+            outputs = dict(zip(names, results))  # noqa: B905 (states follow)
+            for name in boxed:
+                outputs[name] = outputs[name][()]
+            return outputs
+        exact = self.specializer.select(arrays, stretch=True)
+        return self._execute(exact, arrays, observers, into, may_retry=False)
+
+    def _count_call(self, bound: BoundShapes) -> bool:
+        """Whether its shapes now deserve the direct call: they are the first, or come often."""
         if self._last is None:
             return True
-        self._repeats = self._repeats + 1 if entry is self._last else 1
-        self._last = entry
+        self._repeats = self._repeats + 1 if bound is self._last else 1
+        self._last = bound
         if self._repeats != self._repeats_needed:
             return False
         self._repeats_needed = min(2 * self._repeats_needed, MAX_REPEATS_BEFORE_DIRECT)
         return True
 
-    def _direct_call(
-        self, variants: Variants, entry: Entry, observers: Sequence[IExecutionObserver]
-    ) -> Run | None:
-        program, config = entry.variant.program, variants.model.config
-        executable = program.sole_executable(entry.plan)
-        has_own_memory = config.allocators or config.tensor_manager != "arena"
-        if executable is None or entry.boxed or has_own_memory or config.timeout:
-            return None
-        states = self.states.arrays(entry.variant.states)
-        call = DirectCall(
-            output_names=entry.names,
-            states=states,
-            lock=self.states.lock if states else None,
-            fallback=_Fallback(self, variants),
-            pinned=tuple(entry.variant.pinned.items()),
-            input_names=tuple(spec.name for spec in variants.model.inputs),
-        )
-        if observers:
-            return WatchedCall(call, self.name, program.name, entry.plan, observers)
-        return executable.direct_call(call)
-
     def _of_types(self, kinds: Sequence[type[IExecutionObserver]]) -> list[IExecutionObserver]:
         if not isinstance(kinds, Collection):
             raise ConfigError(f"observers must be a list of types, but is {kinds!r}")
         for kind in kinds:
-            if not (isinstance(kind, type) and any(isinstance(o, kind) for o in self.observers)):
+            if not (isinstance(kind, type) and any(isinstance(o, kind) for o in self._observers)):
                 raise ConfigError(f"{kind!r} is not the type of one of the session's observers")
-        return [observer for observer in self.observers if isinstance(observer, tuple(kinds))]
-
-    def _execute_or_rebuild(
-        self,
-        variants: Variants,
-        entry: Entry,
-        arrays: list[Array],
-        into: Mapping[str, Array] | None,
-    ) -> dict[str, Any]:
-        try:
-            return self._execute(entry, arrays, into)
-        except GuardFailure as failure:
-            rests_on_inputs = not failure.symbols.isdisjoint(entry.values)
-            if not (rests_on_inputs or failure.may_broadcast):
-                raise
-        return self._execute(variants.specialise(arrays), arrays, into)
-
-    def _execute(
-        self, entry: Entry, arrays: list[Array], into: Mapping[str, Array] | None
-    ) -> dict[str, Any]:
-        variant, program = entry.variant, entry.variant.program
-        buffers = None
-        if into is not None:
-            buffers = output_buffers(entry.names, program.outputs, into, arrays)
-        if variant.states:
-            states = self.states.arrays(variant.states)
-            with self.states.lock:
-                results = program.execute([*arrays, *states], entry.values, entry.plan, buffers)
-                overwrite(states, results[len(entry.names) :])
-        else:
-            results = program.execute(arrays, entry.values, entry.plan, buffers)
-        outputs = dict(zip(entry.names, results))  # noqa: B905 (states follow)
-        for name in entry.boxed:
-            outputs[name] = outputs[name][()]
-        return outputs
+        return [observer for observer in self._observers if isinstance(observer, tuple(kinds))]
 
 
 def _checked_timeout(timeout: object) -> float:

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from contextlib import suppress
-from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
@@ -17,11 +15,10 @@ from nnweave.ir import Array
 from nnweave.model import TensorSpec
 from nnweave.observer import IExecutionObserver, has_probes
 from nnweave.placement.explanation import Explanation
-from nnweave.session.loaded import LoadedModel
 from nnweave.session.recipe import Recipe, ShapeTable
 from nnweave.session.runner import Run, Runner
+from nnweave.session.specializer import Specializer
 from nnweave.session.states import Snapshot, States
-from nnweave.session.variants import Variants
 
 if TYPE_CHECKING:
     from nnweave.session.background import Background, RunFuture
@@ -41,34 +38,27 @@ class Session:
 
     def __init__(
         self,
-        variants: Variants,
+        specializer: Specializer,
         observers: Sequence[IExecutionObserver],
         states: States,
-        compiled: dict[Hashable, Variants],
+        specializers: dict[Hashable, Specializer],
     ) -> None:
-        """`compiled` holds the file's signatures by recipe. Clones and signatures share it."""
-        model = variants.model
-        self.name = model.name
-        self.inputs = model.inputs
-        self.signatures = model.signatures
+        """`specializers` are those of the file's signatures, by recipe. Clones share them."""
+        model = specializer.model
         self.config: RuntimeConfig = model.config
+        if self.config.strict or self.config.protected:
+            specializer.representative()  # so that a refusal comes now
+        self.name, self.signatures = model.name, model.signatures
+        self.inputs, self.outputs = model.inputs, specializer.outputs()
         self.backends = tuple(backend.id for backend in model.compiler.backends)
         """In order of preference."""
-        install = partial(_install, weakref.ref(self))
-        self._runner = Runner(variants, tuple(observers), states, install)
-        self._compiled = compiled
+        self._states, self._specializers = states, specializers
         self._signature_sessions: dict[Hashable, Session] = {}
         self._background: Background | None = None
         self._lock = fork_safe_lock()
-        entry = variants.load()
-        if self.config.strict or self.config.protected:
-            variants.representative()  # so that a refusal comes now
-        self.outputs = _output_specs(variants)
-        compiled[model.recipe.key] = variants
-        if observers:
-            model.count_observed(self._runner, True)
-        if entry:
-            self._runner.go_direct(variants, entry)
+        self._runner: Runner | None = None
+        """`None` once the session is closed."""
+        self._start_runner(specializer, tuple(observers))
 
     def run(
         self,
@@ -82,7 +72,8 @@ class Session:
         `timeout` is in seconds. `observers` switches on only the session's observers of these
         types. `into` gives the caller's own arrays for any outputs, which are written with no copy.
         """
-        return self._runner.run_on(self._runner.variants, inputs, timeout, observers, into)
+        runner = self._runner or self._open_runner()
+        return runner.run(*inputs, timeout=timeout, observers=observers, into=into)
 
     def run_async(self, *inputs: Any, **options: Any) -> RunFuture:
         """As `run`, in another thread. Leave the inputs as they are until the future is done.
@@ -91,16 +82,15 @@ class Session:
         """
         from nnweave.session.background import Background
 
-        variants = self._runner.variants  # closing the session now lets this run finish
-        run = partial(self._runner.run_on, variants, inputs, **options)
-        states = self._runner.states
+        runner, states = self._open_runner(), self._states
+        latest = runner.specializer.latest
         with _starting_background:
-            if variants.latest is None or variants.latest.states:
+            if latest is None or latest.states:
                 background = states.background = states.background or Background(1)
             else:
                 workers = max(MIN_BACKGROUND_RUNS, self.config.threads)
                 background = self._background = self._background or Background(workers)
-        return background.submit(run)
+        return background.submit(partial(runner.run, *inputs, **options))
 
     def signature(
         self, name: str, *, outputs: Sequence[str] | None = None, shapes: ShapeTable | None = None
@@ -110,55 +100,50 @@ class Session:
         It has this session's options and observers; `outputs` and `shapes` are as in `load`.
         Asking again gives the same session, unless that one is closed.
         """
-        model = self._runner.variants.model
+        model = self._open_runner().model
         recipe = Recipe.of(model.recipe.plugins, outputs, name, shapes)
         if name not in self.signatures:
             known = ", ".join(map(repr, self.signatures)) or "none"
             raise ConfigError(f"{self.name}: the model has no signature {name!r}; it has {known}")
         with self._lock:
             session = self._signature_sessions.get(recipe.key)
-            if session is None or session._runner.is_closed:
-                session = self._signature_sessions[recipe.key] = self._load_signature(model, recipe)
+            if session is None or session._runner is None:
+                session = self._signature_sessions[recipe.key] = self._load_signature(recipe)
             return session
 
     def explain(self) -> Explanation:
         """Each operator's backend, and why each earlier one declined, for the latest shapes."""
-        variants = self._runner.variants
-        variant = variants.representative()
-        notes = list(variants.model.compiler.left_out.values())
-        if variant is None:
-            notes.append("It can be built only for real inputs: run it once, or give `shapes`.")
-        elif variant is not variants.as_declared:
-            shapes = [str(slot.type) for slot in variant.program.inputs[: len(self.inputs)]]
-            for position, value in variant.pinned.items():
+        specializer = self._open_runner().specializer
+        latest = specializer.representative()
+        notes = list(specializer.model.compiler.left_out.values())
+        if latest is None:
+            notes.append("It can be compiled only for real inputs: run it once, or give `shapes`.")
+        elif latest is not specializer.as_declared:
+            shapes = [str(slot.type) for slot in latest.program.inputs[: len(self.inputs)]]
+            for position, value in latest.pinned.items():
                 shapes[position] += f" = {value.tolist()}"
-            notes.append(f"As built for {', '.join(shapes)}.")
-        return Explanation(self.name, variant.record.operators() if variant else (), notes)
+            notes.append(f"As specialized for {', '.join(shapes)}.")
+        return Explanation(self.name, latest.record.operators() if latest else (), notes)
 
     def memory_plan(self) -> list[ArenaReport]:
         """The arenas of the latest shapes, each beside its lower bound. Bodies have their own."""
         from nnweave.session.memory_report import report
 
-        if (variant := self._runner.variants.latest) is None:
-            return []
-        arenas: list[ArenaReport] = []
-        for number, stage in enumerate(variant.program.stages):
-            if plan := variant.program.latest.get(stage):
-                arenas += report(number, plan)
-        return arenas
+        latest = self._open_runner().specializer.latest
+        return list(report(latest.program)) if latest else []
 
     @property
     def counters(self) -> dict[str, Sequence[Counter]]:
         """What each backend's profiles count."""
-        backends = self._runner.variants.model.compiler.backends
+        backends = self._open_runner().model.compiler.backends
         return {backend.id: backend.profiling.counters for backend in backends}
 
     @property
     def observers(self) -> Sequence[IExecutionObserver]:
-        return self._runner.observers
+        return self._observers
 
     def add_observer(self, observer: IExecutionObserver) -> None:
-        """If the observer has probes, the model is built again. A `run` taken from the session
+        """If the observer has probes, the model is compiled again. A `run` taken from the session
         earlier, as in `f = session.run`, may not know of the observer."""
         if not isinstance(observer, IExecutionObserver):
             raise ConfigError(f"an observer must be an IExecutionObserver, but is {observer!r}")
@@ -169,21 +154,22 @@ class Session:
 
     def reset(self) -> None:
         """Put the state back to what it was after loading, for all signatures that share it."""
-        self._runner.states.reset()
+        self._states.reset()
 
     def clone(self) -> Session:
         """A session that shares the compiled model and the observers, with a copy of the state."""
-        states = States(self._runner.states.snapshot())
-        return Session(self._runner.variants, self.observers, states, self._compiled)
+        return self._with_states(States(self._states.snapshot()))
 
     __copy__ = clone
 
     def close(self) -> None:
         """Refuse new runs. Memory and devices are released when the last run and clone are done."""
-        with suppress(ExecutionError):  # it is closed already
-            self._runner.variants.model.count_observed(self._runner, False)
-        self._runner.configure(None, self.observers)
-        self._background, self._compiled, self._signature_sessions = None, {}, {}
+        # It takes no lock of the session's, so that a signal handler may call it.
+        runner, self._runner = self._runner, None
+        vars(self).pop("run", None)
+        self._background, self._specializers, self._signature_sessions = None, {}, {}
+        if runner:
+            runner.model.count_observed(self, False)
 
     def __enter__(self) -> Self:
         return self
@@ -196,14 +182,14 @@ class Session:
 
         Signatures that share their state and are pickled together still share it afterwards.
         """
-        return self._runner.__reduce__()
+        return self._open_runner().__reduce__()
 
     def __setstate__(self, snapshot: Snapshot) -> None:
-        self._runner.states.restore(snapshot)
+        self._states.restore(snapshot)
 
     def __repr__(self) -> str:
         inputs, outputs = (", ".join(map(str, side)) for side in (self.inputs, self.outputs))
-        where = "closed" if self._runner.is_closed else f"on {', '.join(self.backends)}"
+        where = f"on {', '.join(self.backends)}" if self._runner else "closed"
         return f"<nnweave.Session {self.name}: ({inputs}) -> ({outputs}), {where}>"
 
     def _repr_html_(self) -> str:
@@ -218,47 +204,48 @@ class Session:
         caption = escape(f"{self.name} on {', '.join(self.backends)}")
         return f"<table><caption>{caption}</caption>{''.join(rows)}</table>"
 
-    def _load_signature(self, model: LoadedModel, recipe: Recipe) -> Session:
-        def session_on(variants: Variants) -> Session:
-            return Session(variants, self.observers, self._runner.states, self._compiled)
+    def _open_runner(self) -> Runner:
+        if (runner := self._runner) is None:
+            raise ExecutionError(f"{self.name}: the session is closed")
+        return runner
 
-        probers = tuple(filter(has_probes, self.observers))
-        if known := self._compiled.get(recipe.key):
-            return session_on(known if known.probers == probers else Variants(known.model, probers))
-        loaded = model.with_recipe(recipe)
-        with loaded.loading():
-            return session_on(Variants(loaded, probers))
+    def _start_runner(
+        self, specializer: Specializer, observers: Sequence[IExecutionObserver]
+    ) -> None:
+        runner = Runner(specializer, observers, self._states, partial(_install, weakref.ref(self)))
+        runner.model.count_observed(self, bool(observers))
+        self._specializers[runner.model.recipe.key] = specializer
+        self._runner, self._observers = runner, observers
+        vars(self).pop("run", None)
+        if specializer.bound_as_declared:
+            runner.go_direct(specializer.bound_as_declared)
+
+    def _with_states(self, states: States) -> Session:
+        return Session(self._open_runner().specializer, self._observers, states, self._specializers)
+
+    def _load_signature(self, recipe: Recipe) -> Session:
+        probers = tuple(filter(has_probes, self._observers))
+        if (specializer := self._specializers.get(recipe.key)) is None:
+            with self._open_runner().model.with_recipe(recipe).loading() as model:
+                specializer = Specializer(model, probers)
+        elif specializer.probers != probers:
+            specializer = Specializer(specializer.model, probers)
+        return Session(specializer, self._observers, self._states, self._specializers)
 
     def _observe(
         self, change: Callable[[Sequence[IExecutionObserver]], Sequence[IExecutionObserver]]
     ) -> None:
         with self._lock:
-            variants = self._runner.variants
-            observers = change(self.observers)
-            if (probers := tuple(filter(has_probes, observers))) != variants.probers:
-                variants = Variants(variants.model, probers)
-                variants.load()
-                self._compiled[variants.model.recipe.key] = variants
-            variants.model.count_observed(self._runner, bool(observers))
-            self._runner.configure(variants, observers)
+            specializer, observers = self._open_runner().specializer, change(self._observers)
+            if (probers := tuple(filter(has_probes, observers))) != specializer.probers:
+                specializer = Specializer(specializer.model, probers)
+            self._open_runner()  # it may have been closed during the compilation
+            self._start_runner(specializer, observers)
 
 
-def _output_specs(variants: Variants) -> tuple[TensorSpec, ...]:
-    """As inferred where the model could be built before a call, else as declared."""
-    model = variants.model
-    if variants.as_declared:
-        return tuple(variants.as_declared.outputs)
-    if model.recipe.outputs is None:
-        return model.declared_outputs
-    if sample := variants.representative():
-        return tuple(replace(spec, shape=("?",) * len(spec.shape)) for spec in sample.outputs)
-    return tuple(spec for spec in model.declared_outputs if spec.name in model.recipe.outputs)
-
-
-def _install(reference: weakref.ref[Session], direct: Run | None) -> None:
-    if (session := reference()) is None:
-        return
-    if direct:
+def _install(reference: weakref.ref[Session], runner: Runner, direct: Run) -> None:
+    """Put a direct call in place of the session's `run`, unless it has another runner by now."""
+    if (session := reference()) and session._runner is runner:
         vars(session)["run"] = direct
-    else:
-        vars(session).pop("run", None)
+        if session._runner is not runner:  # another thread came in between
+            vars(session).pop("run", None)

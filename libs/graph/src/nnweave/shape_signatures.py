@@ -1,4 +1,4 @@
-"""Patterns of input shapes, in which some sizes are symbols."""
+"""Shape signatures: the shapes of a model's inputs, with a symbol for each dynamic dimension."""
 
 from collections.abc import Container, Sequence
 from typing import TypeAlias
@@ -6,30 +6,30 @@ from typing import TypeAlias
 from nnweave.ir import Dim, Expr, Shape, symbol
 from nnweave.ir.dims import MAX_EXTENT
 
-Pattern: TypeAlias = tuple[Shape, ...]
+ShapeSignature: TypeAlias = tuple[Shape, ...]
 Shapes: TypeAlias = tuple[tuple[int, ...], ...]
 
 
-def is_fixed(pattern: Pattern) -> bool:
-    return not any(isinstance(dim, Expr) for shape in pattern for dim in shape)
+def is_fixed(signature: ShapeSignature) -> bool:
+    return not any(isinstance(dim, Expr) for shape in signature for dim in shape)
 
 
-def spelled(pattern: Pattern) -> tuple[tuple[int | str, ...], ...]:
+def spelled(signature: ShapeSignature) -> tuple[tuple[int | str, ...], ...]:
     """With names in place of symbols. Unlike a symbol, the name "1" does not print as 1 does."""
-    return tuple(tuple(map(_spelling, shape)) for shape in pattern)
+    return tuple(tuple(map(_spelling, shape)) for shape in signature)
 
 
 def _spelling(dim: Dim) -> int | str:
     if isinstance(dim, int):
         return dim
-    assert dim.name is not None, "a pattern holds no formulas"
+    assert dim.name is not None, "a shape signature holds no expressions"
     return dim.name
 
 
-def match(pattern: Pattern, shapes: Shapes) -> dict[str, int] | None:
+def match(signature: ShapeSignature, shapes: Shapes) -> dict[str, int] | None:
     """The symbols' values, if the shapes fit. No symbol stands for zero."""
     values: dict[str, int] = {}
-    for dims, shape in zip(spelled(pattern), shapes, strict=True):
+    for dims, shape in zip(spelled(signature), shapes, strict=True):
         if len(dims) != len(shape):
             return None
         for dim, size in zip(dims, shape, strict=True):
@@ -42,17 +42,17 @@ def match(pattern: Pattern, shapes: Shapes) -> dict[str, int] | None:
     return values
 
 
-def widen(pattern: Pattern, shapes: Shapes) -> Pattern:
-    """The pattern with a new symbol wherever these shapes differ from it.
+def widen(signature: ShapeSignature, shapes: Shapes) -> ShapeSignature:
+    """The signature with a new symbol wherever these shapes differ from it.
 
     Axes of several inputs that change alike, as batches do, get one symbol.
     """
     values: dict[Expr, int] = {}
     added: dict[tuple[int, object, int], Expr] = {}
-    taken = {dim for shape in pattern for dim in shape}
+    taken = {dim for shape in signature for dim in shape}
 
     def widened(position: int, axis: int, dim: Dim | None, size: int) -> Dim:
-        """`dim` is `None` where the pattern has another rank."""
+        """`dim` is `None` where the signature has another rank."""
         if size == 0:
             return 0
         expected = values.setdefault(dim, size) if isinstance(dim, Expr) else dim
@@ -69,22 +69,22 @@ def widen(pattern: Pattern, shapes: Shapes) -> Pattern:
             widened(position, axis, dims[axis] if len(dims) == len(shape) else None, size)
             for axis, size in enumerate(shape)
         )
-        for position, (dims, shape) in enumerate(zip(pattern, shapes, strict=True))
+        for position, (dims, shape) in enumerate(zip(signature, shapes, strict=True))
     )
 
 
-def with_ones(pattern: Pattern, shapes: Shapes) -> Pattern:
-    """The pattern with 1 wherever the shapes have it: that size broadcasts and can be squeezed."""
+def with_ones(signature: ShapeSignature, shapes: Shapes) -> ShapeSignature:
+    """The signature with 1 wherever the shapes have it, since 1 broadcasts and can be squeezed."""
     return tuple(
         tuple(1 if size == 1 else dim for dim, size in zip(dims, shape, strict=True))
-        for dims, shape in zip(pattern, shapes, strict=True)
+        for dims, shape in zip(signature, shapes, strict=True)
     )
 
 
-def samples(pattern: Pattern) -> Sequence[Shapes]:
-    """Shapes to try when a model must be built before any call: a batch of one, and for other
-    sizes ones that common strides divide."""
-    batches = {shape[0] for shape in pattern if len(shape) > 1}
+def samples(signature: ShapeSignature) -> Sequence[Shapes]:
+    """Shapes to try when a model must be compiled before any call: a batch of one, and other
+    sizes that common strides divide."""
+    batches = {shape[0] for shape in signature if len(shape) > 1}
 
     def filled(size: int, ones: Container[Dim] = ()) -> Shapes:
         def fill(dim: Dim) -> int:
@@ -92,6 +92,6 @@ def samples(pattern: Pattern) -> Sequence[Shapes]:
                 return dim
             return 1 if dim in ones else size
 
-        return tuple(tuple(map(fill, shape)) for shape in pattern)
+        return tuple(tuple(map(fill, shape)) for shape in signature)
 
     return list(dict.fromkeys([filled(256, ones=batches), filled(1), filled(64)]))
