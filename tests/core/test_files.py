@@ -125,7 +125,6 @@ def test_a_pickle_carries_the_files(load, tmp_path):
     assert answer(pickle.loads(cold)) == answer(pickle.loads(warm), batch=2) == [3, 4]
 
 
-@pytest.mark.skipif(not platform.OPEN_FILES_CAN_BE_REPLACED, reason="files stay in memory here")
 def test_large_files_are_let_go_yet_deleting_them_does_no_harm(load, tmp_path):
     write(path := tmp_path / "m.offs", 1, 2)
     answer(load(path))  # imports what a load needs
@@ -174,7 +173,7 @@ def test_a_changed_file_gives_no_session_other_weights(load, tmp_path, monkeypat
     def answers(session):
         return [answer(session, batch=3), answer(pickle.loads(pickle.dumps(session)))]
 
-    monkeypatch.setattr("nnweave.session.retained.SMALL_FILE_BYTES", 0)
+    monkeypatch.setattr("nnweave.model_file.SMALL_FILE_BYTES", 0)
     monkeypatch.setattr("nnweave.session.loaded.COLLECT_ABOVE_BYTES", 0)
     monkeypatch.setattr("gc.collect", lambda: 0)  # it would take most of the test's time
     old, new = (
@@ -186,7 +185,7 @@ def test_a_changed_file_gives_no_session_other_weights(load, tmp_path, monkeypat
     (HARMLESS | HARMFUL)[change](data, other_data.read_bytes())
     for session in sessions:
         assert answer(session) == old.tolist()
-        if change in HARMLESS or not platform.OPEN_FILES_CAN_BE_REPLACED:
+        if change in HARMLESS or not platform.may_stay_open(0):
             assert answers(session) == [old.tolist()] * 2
         else:
             with pytest.raises(nnweave.Error, match="has changed since it was loaded"):

@@ -44,7 +44,7 @@ class ILoader(ABC):
 
     @abstractmethod
     def recognizes(self, source: ModelSource) -> bool:
-        """Whether the contents look like this format. It must be quick."""
+        """Whether the contents look like this format. It must be quick: use `source.head`."""
 
     @abstractmethod
     def load(self, source: ModelSource, options: LoadOptions) -> IModel:
@@ -87,7 +87,7 @@ def choose_loader(loaders: Sequence[ILoader], source: ModelSource) -> ILoader:
     if loader := next(by_content, None) or next(by_suffix, None):
         return loader
     known = ", ".join(suffix for loader in loaders for suffix in loader.suffixes)
-    found = "a folder" if source.is_folder else f"a file that starts with {source.data[:12]!r}"
+    found = "a folder" if source.is_folder else f"a file that starts with {source.head[:12]!r}"
     expected = f"expected a model ({known})" if known else "no loader is installed"
     raise ModelError(
         f"{expected}, but found {found}; "

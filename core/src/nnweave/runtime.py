@@ -23,7 +23,6 @@ from nnweave.registry import BackendStatus, PluginStatus, Registry
 from nnweave.session import Session
 from nnweave.session.loaded import LoadedModel, RuntimeServices, name_of
 from nnweave.session.recipe import Recipe, ShapeTable
-from nnweave.session.retained import RetainedSource
 from nnweave.session.runner import PICKLE_VERSION
 from nnweave.session.specializer import Specializer
 from nnweave.session.states import States
@@ -69,9 +68,8 @@ class Runtime:
             self._registry.get("observers", observer)() if isinstance(observer, str) else observer
             for observer in config.observers
         ]
-        files = model if isinstance(model, IModel) else RetainedSource(_source(model))
         services = RuntimeServices(self._devices, self._parse, unpickle_session)
-        with LoadedModel(files, recipe, config, services).loading() as loaded:
+        with LoadedModel(_origin(model), recipe, config, services).loading() as loaded:
             specializer = Specializer(loaded, tuple(filter(has_probes, observers)))
             return Session(specializer, observers, States(), {})
 
@@ -243,8 +241,4 @@ def unpickle_session(
 
 
 def _origin(model: Model) -> ModelSource | IModel:
-    return model if isinstance(model, IModel) else _source(model)
-
-
-def _source(model: Location | ModelSource) -> ModelSource:
-    return model if isinstance(model, ModelSource) else open_source(model)
+    return model if isinstance(model, IModel | ModelSource) else open_source(model)

@@ -1,61 +1,87 @@
-"""The bytes of a model, wherever they come from."""
+"""The files of a model, wherever they come from."""
 
 from __future__ import annotations
 
 import os
-from dataclasses import dataclass, field
+from collections.abc import Mapping
 from pathlib import Path
-from typing import NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 from nnweave import hub
 from nnweave.errors import ModelError
+from nnweave.ir import Array
+from nnweave.model_file import ModelFile
 
 Location: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview
 
 LFS_POINTER = b"version https://git-lfs"
 
 
-class FileStamp(NamedTuple):
-    """Tells whether a path still leads to the file that was read, but not what that file holds."""
-
-    path: Path
-    inode: int
-    size: int
-    modified_ns: int
-
-    @staticmethod
-    def of(path: Path, descriptor: int) -> FileStamp:
-        status = os.fstat(descriptor)
-        return FileStamp(path, status.st_ino, status.st_size, status.st_mtime_ns)
-
-
-@dataclass(frozen=True, eq=False)
 class ModelSource:
-    """A model file or folder, as a loader gets it."""
+    """A model file or folder, as a loader gets it. A folder has no bytes of its own."""
 
-    name: str
-    data: bytes = field(repr=False)
-    """Empty for a folder."""
-    path: Path | None = None
-    is_folder: bool = False
-    companions: dict[str, bytes] = field(default_factory=dict, repr=False)
-    """The files that `read` has given so far."""
-    stamps: dict[str | None, FileStamp] = field(default_factory=dict, repr=False)
-    """By companion, and under `None` for the file itself."""
+    def __init__(
+        self,
+        name: str,
+        data: bytes | ModelFile,
+        path: Path | None = None,
+        is_folder: bool = False,
+        companions: Mapping[str, bytes] | None = None,
+    ) -> None:
+        self.name, self.path, self.is_folder = name, path, is_folder
+        self.file = data if isinstance(data, ModelFile) else ModelFile(bytes(data))
+        self.companions = {key: ModelFile(value) for key, value in (companions or {}).items()}
+        """The other files that a loader has asked for so far."""
+
+    @property
+    def head(self) -> bytes:
+        """The first 256 bytes, by which to recognize a format without reading a large file."""
+        return self.file.head
+
+    @property
+    def data(self) -> bytes:
+        """The whole file, in memory."""
+        return self.file.read()
 
     def read(self, relative: str) -> bytes:
         """Another file of the model, inside its folder.
 
-        Read each one in `ILoader.load`: by the time of a later `build` it may be another model's.
+        Ask for each in `ILoader.load`: by the time of a later `build` it may be another model's.
         """
+        return self.companion(relative).read()
+
+    def view(self, relative: str | None = None) -> Array:
+        """As `data` or `read`, but as read-only uint8, which take memory only while in use.
+
+        Make constants as views of it, and a large model is packed one weight at a time.
+        """
+        return (self.file if relative is None else self.companion(relative)).view()
+
+    def companion(self, relative: str) -> ModelFile:
         # One spelling on all systems, or each spelling of one file would take memory.
         name = Path(os.path.normpath(relative)).as_posix()
         if name not in self.companions:
             try:
-                self.companions[name], self.stamps[name] = _read(self._locate(name), name)
+                self.companions.setdefault(name, _fetched(ModelFile(self._locate(name)), name))
             except (OSError, ValueError) as error:
                 raise ModelError(f"cannot read {relative!r} of the model: {error}") from error
         return self.companions[name]
+
+    def release(self) -> None:
+        """Let go of the large files' contents, until they are asked for again."""
+        for file in (self.file, *list(self.companions.values())):
+            file.release()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """With the files' contents in place of their path, for a process that may lack them."""
+        companions = {name: file.read() for name, file in list(self.companions.items())}
+        state = {"name": self.name, "data": self.data, "is_folder": self.is_folder}
+        self.release()
+        return state | {"companions": companions}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        name, data = state["name"], state["data"]
+        ModelSource.__init__(self, name, data, None, state["is_folder"], state["companions"])
 
     def _locate(self, relative: str) -> Path:
         if self.path is None:
@@ -78,7 +104,7 @@ class ModelSource:
 
 def open_source(location: Location) -> ModelSource:
     if isinstance(location, bytes | bytearray | memoryview):
-        return _not_empty(ModelSource("<bytes>", _fetched(bytes(location), "<bytes>")))
+        return _not_empty(ModelSource("<bytes>", _fetched(ModelFile(bytes(location)), "<bytes>")))
     if not isinstance(location, str | os.PathLike):
         raise ModelError(f"a model must be a path or bytes, but is {type(location).__name__}")
     name = os.fsdecode(location)
@@ -86,8 +112,7 @@ def open_source(location: Location) -> ModelSource:
         path = hub.download(name) if name.startswith(hub.HUB_PREFIX) else Path(name).absolute()
         if path.is_dir():
             return ModelSource(name, b"", path, is_folder=True)
-        data, stamp = _read(path, name)
-        return _not_empty(ModelSource(name, data, path, stamps={None: stamp}))
+        return _not_empty(ModelSource(name, _fetched(ModelFile(path), name), path))
     except (OSError, ValueError) as error:
         reason = getattr(error, "strerror", error)
         raise ModelError(f"{name}: cannot read the model: {reason}") from error
@@ -95,22 +120,16 @@ def open_source(location: Location) -> ModelSource:
         raise ModelError(f"{name}: there is not enough memory to read it") from error
 
 
-def _read(path: Path, name: str) -> tuple[bytes, FileStamp]:
-    with path.open("rb") as file:
-        stamp = FileStamp.of(path, file.fileno())
-        return _fetched(file.read(), name), stamp
-
-
 def _not_empty(source: ModelSource) -> ModelSource:
     """For the model itself. A companion may be empty, as the data of an empty tensor is."""
-    if not source.data:
+    if not source.head:
         raise ModelError(f"{source.name}: expected a model, but the file is empty")
     return source
 
 
-def _fetched(data: bytes, name: str) -> bytes:
-    if data.startswith(LFS_POINTER):
+def _fetched(file: ModelFile, name: str) -> ModelFile:
+    if file.head.startswith(LFS_POINTER):
         raise ModelError(
             f"{name}: expected a model, but found a Git LFS pointer; fetch it with `git lfs pull`"
         )
-    return data
+    return file

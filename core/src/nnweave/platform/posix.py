@@ -4,9 +4,12 @@ import sys
 
 assert sys.platform != "win32"
 
+import ctypes
 import fcntl
+import mmap
 import os
 import stat
+import weakref
 from os import register_at_fork
 from pathlib import Path
 
@@ -14,14 +17,15 @@ from nnweave.platform.cgroups import cpu_quotas
 
 __all__ = [
     "MAKE_PRIVATE",
-    "OPEN_FILES_CAN_BE_REPLACED",
+    "MappedFile",
     "allowed_cpus",
     "is_private",
     "keeps_its_children",
     "lock_file",
+    "may_stay_open",
     "open_plain_file",
     "open_shared",
-    "read_from_start",
+    "read_at",
     "register_at_fork",
     "replace_file",
     "unlock_file",
@@ -29,12 +33,14 @@ __all__ = [
     "user_cache_dir",
 ]
 
-OPEN_FILES_CAN_BE_REPLACED = True
-"""Whether others can rename a file over one that we hold open. Where not, hold none for long."""
 MAKE_PRIVATE = "chmod go-w"
-_LARGEST_READ = 1 << 30
+
+_libc = ctypes.CDLL(None, use_errno=True)
+_libc.mmap.restype = ctypes.c_ssize_t
 
 replace_file = os.replace
+read_at = os.pread
+"""It does not use the file's position, which threads and forked processes share."""
 
 
 def user_cache_dir() -> str:
@@ -55,11 +61,9 @@ def usable_cores() -> int:
 
 def sysctl(name: str) -> int:
     """A number that macOS gives by name; 0 if this version has none such."""
-    import ctypes
-
     number = ctypes.c_int()
     answer = ctypes.byref(number), ctypes.byref(ctypes.c_size_t(ctypes.sizeof(number)))
-    ctypes.CDLL(None).sysctlbyname(name.encode(), *answer, None, ctypes.c_size_t())
+    _libc.sysctlbyname(name.encode(), *answer, None, ctypes.c_size_t())
     return number.value
 
 
@@ -76,12 +80,29 @@ def open_plain_file(path: str) -> int:
     return os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
 
 
-def read_from_start(descriptor: int, size: int) -> bytes:
-    """It does not use the file's position, which threads and forked processes share."""
-    return b"".join(
-        os.pread(descriptor, min(size - start, _LARGEST_READ), start)
-        for start in range(0, size, _LARGEST_READ)
-    )
+def may_stay_open(descriptor: int) -> bool:
+    """Whether holding a file hinders nobody. Half of the process's descriptors are left free."""
+    return descriptor < os.sysconf("SC_OPEN_MAX") // 2
+
+
+class MappedFile:
+    """A file's first bytes, read-only, for `np.asarray`. It outlasts the descriptor.
+
+    Before Python 3.13, each `mmap.mmap` would keep a descriptor of its own.
+    """
+
+    def __init__(self, descriptor: int, size: int) -> None:
+        length, offset = ctypes.c_size_t(size), ctypes.c_int64(0)
+        address = _libc.mmap(None, length, mmap.PROT_READ, mmap.MAP_SHARED, descriptor, offset)
+        if address == -1:
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+        self._range = ctypes.c_void_p(address), length
+        weakref.finalize(self, _libc.munmap, *self._range).atexit = False  # runs may outlast it
+        self.__array_interface__ = {"data": (address, True), "shape": (size,), "typestr": "|u1"}
+
+    def page_out(self) -> None:
+        """Take its pages out of the process's memory, until they are next read."""
+        _libc.madvise(*self._range, mmap.MADV_DONTNEED)
 
 
 def lock_file(descriptor: int) -> None:

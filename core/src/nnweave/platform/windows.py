@@ -15,18 +15,21 @@ from ctypes import byref, c_size_t, c_uint64
 from ctypes.wintypes import HANDLE
 from pathlib import Path
 
+import numpy as np
+
 from nnweave.platform import windows_acl as acl
 
 __all__ = [
     "MAKE_PRIVATE",
-    "OPEN_FILES_CAN_BE_REPLACED",
+    "MappedFile",
     "allowed_cpus",
     "is_private",
     "keeps_its_children",
     "lock_file",
+    "may_stay_open",
     "open_plain_file",
     "open_shared",
-    "read_from_start",
+    "read_at",
     "register_at_fork",
     "replace_file",
     "unlock_file",
@@ -34,7 +37,6 @@ __all__ = [
     "user_cache_dir",
 ]
 
-OPEN_FILES_CAN_BE_REPLACED = False
 MAKE_PRIVATE = "Properties > Security"
 
 _SHARE_ALL = 7  # FILE_SHARE_READ, FILE_SHARE_WRITE and FILE_SHARE_DELETE
@@ -101,9 +103,25 @@ def _open(path: str | Path, access: int, disposition: int, flags: int = 0) -> in
     return msvcrt.open_osfhandle(handle, os.O_NOINHERIT)
 
 
-def read_from_start(descriptor: int, size: int) -> bytes:
-    with mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ) as contents:
-        return contents[:size]
+def read_at(descriptor: int, size: int, offset: int) -> bytes:
+    """No file stays open for other threads to share its position."""
+    os.lseek(descriptor, offset, os.SEEK_SET)
+    return os.read(descriptor, size)
+
+
+def may_stay_open(descriptor: int) -> bool:
+    """Nobody could rename another file over it."""
+    return False
+
+
+class MappedFile:
+    def __init__(self, descriptor: int, size: int) -> None:
+        self._bytes = np.frombuffer(mmap.mmap(descriptor, size, access=mmap.ACCESS_READ), np.uint8)
+        self.__array_interface__ = self._bytes.__array_interface__
+
+    def page_out(self) -> None:
+        """Unlocking pages that are not locked takes them out of the working set."""
+        _kernel32.VirtualUnlock(self._bytes.ctypes, c_size_t(self._bytes.size))
 
 
 def lock_file(descriptor: int) -> None:

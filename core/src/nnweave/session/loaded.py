@@ -18,7 +18,6 @@ from nnweave.placement.backends import Devices
 from nnweave.session.cache_key import settings_key
 from nnweave.session.compiler import Compiler
 from nnweave.session.recipe import Recipe
-from nnweave.session.retained import RetainedSource
 from nnweave.session.store import ModelStore
 from nnweave.source import ModelSource
 
@@ -46,7 +45,7 @@ class LoadedModel:
 
     def __init__(
         self,
-        origin: RetainedSource | IModel,
+        origin: ModelSource | IModel,
         recipe: Recipe,
         config: RuntimeConfig,
         runtime: RuntimeServices,
@@ -83,8 +82,6 @@ class LoadedModel:
         progress = self.config.progress
         with progress(f"preparing {self.name}") if progress else nullcontext():
             yield
-        if self._files:
-            self._files.retain_companions()
         if self.compiler.traced_bytes > COLLECT_ABOVE_BYTES:
             self._release_files()
             gc.collect()  # graphs are cyclic, so nothing else frees the original weights
@@ -92,7 +89,7 @@ class LoadedModel:
     def with_recipe(self, recipe: Recipe) -> LoadedModel:
         """Another signature of the same files, as they were when this one was loaded."""
         assert self._files
-        return LoadedModel(self._files.share(), recipe, self.config, self.runtime)
+        return LoadedModel(self._files, recipe, self.config, self.runtime)
 
     def count_observed(self, session: object, observed: bool) -> None:
         """Keep the backends' profiling on while this session or a clone has observers."""
@@ -109,13 +106,12 @@ class LoadedModel:
     def portable(self) -> ModelSource | IModel:
         """The model with all its files, for another process."""
         with self.lock:
-            return self._files.portable() if self._files else self.parsed()
+            return self._files or self.parsed()
 
     def parsed(self) -> IModel:
         if self._parsed is None:
             assert self._files
-            source = self._files.source()
-            self._parsed = self.runtime.parse(source, self.recipe.signature, self.config)
+            self._parsed = self.runtime.parse(self._files, self.recipe.signature, self.config)
         return self._parsed
 
     def _release_files(self) -> None:
@@ -126,7 +122,8 @@ class LoadedModel:
 
     def _open_store(self) -> ModelStore | None:
         compiler, files = self.compiler, self._files
-        if not (files and files.is_file and (settings := settings_key(compiler, self.recipe))):
+        is_file = files and files.path and not files.is_folder
+        if not (files and is_file and (settings := settings_key(compiler, self.recipe))):
             return None
         backends, packages = compiler.backends, compiler.registry.packages or ()
         shared = compiler.resources, *backends, *(backend.context for backend in backends)
@@ -140,8 +137,6 @@ class LoadedModel:
         else:
             model = self.parsed()
             edges = tuple(model.inputs), tuple(model.outputs), tuple(model.signatures)
-            if self._files:
-                self._files.retain_companions()
             if self.store:
                 self.store.put("edges", edges)
         inputs, outputs, signatures = edges
@@ -159,5 +154,5 @@ class LoadedModel:
         return replace(spec, dtype=float32, quantization=None) if converted else spec
 
 
-def name_of(origin: ModelSource | RetainedSource | IModel) -> str:
+def name_of(origin: ModelSource | IModel) -> str:
     return type(origin).__name__ if isinstance(origin, IModel) else origin.name

@@ -23,7 +23,7 @@ from nnweave.cache import DiskCache, source_fingerprint
 from nnweave.errors import Error
 from nnweave.ir import Array
 from nnweave.memory import ALIGNMENT
-from nnweave.session.retained import RetainedSource
+from nnweave.source import ModelSource
 
 LIMIT_BYTES = 4 << 30
 _SIZE_BYTES = 8
@@ -42,12 +42,12 @@ class ModelStore:
         self,
         cache_dir: Path,
         settings: bytes,
-        files: RetainedSource,
+        files: ModelSource,
         packages: Sequence[str],
         shared: Sequence[object],
     ) -> None:
         self._disk = DiskCache(cache_dir / "models", LIMIT_BYTES)
-        self._key = hashlib.sha256(settings + files.digest).hexdigest()
+        self._key = hashlib.sha256(settings + files.file.digest(self._disk)).hexdigest()
         self._files = files
         self._packages = *sys.modules["nnweave"].__path__, *packages
         self._shared = [HOST, *shared]
@@ -59,7 +59,7 @@ class ModelStore:
         try:
             start = _SIZE_BYTES + int.from_bytes(entry[:_SIZE_BYTES].tobytes())
             companions, sizes = pickle.loads(entry[_SIZE_BYTES:start].data)
-            if any(self._files.digest_of(file) != digest for file, digest in companions.items()):
+            if any(self._digest(name) != digest for name, digest in companions.items()):
                 return None
             stream, *buffers = _cut(entry, start, sizes)
             return _Unpickler(io.BytesIO(stream.data), buffers, self._shared).load()
@@ -74,7 +74,7 @@ class ModelStore:
         except _UNPICKLABLE:
             return
         parts = [stream.getbuffer(), *(buffer.raw() for buffer in buffers)]
-        companions = self._files.companion_digests()
+        companions = {name: self._digest(name) for name in list(self._files.companions)}
         index = pickle.dumps((companions, [len(part) for part in parts]))
         pieces: list[bytes | memoryview] = [len(index).to_bytes(_SIZE_BYTES), index]
         end = _SIZE_BYTES + len(index)
@@ -83,6 +83,9 @@ class ModelStore:
             pieces += [padding, part]
             end += len(padding) + len(part)
         self._disk.put(self._key_of(name), *pieces)
+
+    def _digest(self, companion: str) -> bytes:
+        return self._files.companion(companion).digest(self._disk)
 
     def _key_of(self, name: object) -> str:
         return repr((self._key, [*map(source_fingerprint, self._packages)], name))

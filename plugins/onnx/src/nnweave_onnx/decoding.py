@@ -1,7 +1,6 @@
 """Decodes the tensors stored in a model."""
 
 import math
-import posixpath
 from collections.abc import Sequence
 
 import numpy as np
@@ -12,8 +11,8 @@ from nnweave.ir import Array, require
 from nnweave.limits import Limits
 from nnweave_onnx.elements import Element, element_of, held_as, is_exotic
 from nnweave_onnx.schema import Proto
+from nnweave_onnx.wire import EXTERNAL, MIN_BYTES, OWN_FILE
 
-EXTERNAL = 1
 _MAX_DIGITS = 20
 
 # Where a tensor without raw bytes keeps its elements, if not in `int32_data`.
@@ -81,8 +80,7 @@ class Decoder:
         entries = {entry.key: entry.value for entry in tensor.external_data}
         subject = f'the external data of "{tensor.name}"'
         require("location" in entries, f"{subject} has no location")
-        # A file is read once for each way of spelling its path.
-        contents = self._source.read(posixpath.normpath(entries["location"]))
+        contents = external_file(self._source, entries["location"])
         offset, length = entries.get("offset", "0"), entries.get("length", "0")
         require(
             all(text.isdecimal() and len(text) <= _MAX_DIGITS for text in (offset, length)),
@@ -95,13 +93,19 @@ class Decoder:
             f"{subject} lies at bytes {start} to {stop}, but {entries['location']!r} has only "
             f"{len(contents)}; it may be cut short",
         )
-        return memoryview(contents)[start:stop]
+        return contents[start:stop].data
+
+
+def external_file(source: ModelSource, location: str) -> Array:
+    return source.view(None if location == OWN_FILE else location)
 
 
 def _from_bytes(raw: bytes | memoryview, element: str) -> Array:
     if element == "bool":  # generated code relies on booleans being 0 or 1
         return np.asarray(np.frombuffer(raw, np.uint8) != 0)
-    return np.require(np.frombuffer(raw, element), requirements="A")
+    flat = np.frombuffer(raw, element)
+    # A file does not align its tensors. Packing copies the large ones anyway, one at a time.
+    return flat if flat.nbytes >= MIN_BYTES else np.require(flat, requirements="A")
 
 
 def _from_field(tensor: Proto, element: str) -> Array:

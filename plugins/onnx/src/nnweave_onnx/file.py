@@ -7,7 +7,7 @@ from nnweave.custom import CustomOperator
 from nnweave.errors import ConfigError, UnsupportedError
 from nnweave.formats import LoadOptions, ModelSource
 from nnweave.ir import require
-from nnweave_onnx.decoding import EXTERNAL
+from nnweave_onnx.decoding import external_file
 from nnweave_onnx.operators import NEWEST_OPSET, OPERATORS
 from nnweave_onnx.schema import (
     Proto,
@@ -17,6 +17,7 @@ from nnweave_onnx.schema import (
     standard_domain,
     subgraphs,
 )
+from nnweave_onnx.wire import EXTERNAL, without_large_tensors
 
 Place: TypeAlias = tuple[int, int, str]
 """Where a subgraph lies: the number of the graph around it, the node's index and the attribute."""
@@ -30,7 +31,7 @@ class OnnxFile:
     def __init__(self, source: ModelSource, options: LoadOptions) -> None:
         self.source, self.options = source, options
         self.use_reference = _use_reference(options)
-        model = parse_model(source.data)
+        model = parse_model(without_large_tensors(source.view().data))
         self.graph = model.graph
         self.properties = {p.key.decode(errors="replace"): p.value for p in model.metadata_props}
         self.opsets = opsets_of(model)
@@ -73,7 +74,7 @@ class OnnxFile:
             if tensor.data_location == EXTERNAL:
                 entries = {entry.key: entry.value for entry in tensor.external_data}
                 if "location" in entries:
-                    self.source.read(entries["location"])
+                    external_file(self.source, entries["location"])
 
     def _check_operators(self) -> None:
         """Refuse at once whatever cannot run, and a file whose functions expand without bound."""

@@ -15,7 +15,7 @@ class OnnxLoader(ILoader):
     suffixes = (".onnx",)
 
     def recognizes(self, source: ModelSource) -> bool:
-        return bool(_START.match(source.data))
+        return bool(_START.match(source.head))
 
     def load(self, source: ModelSource, options: LoadOptions) -> IModel:
         from nnweave_onnx.model import OnnxModel

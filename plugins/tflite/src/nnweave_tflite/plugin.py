@@ -14,13 +14,13 @@ class FlatLoader(ILoader):
     suffixes = (".tflite", ".lite", ".circle")
 
     def recognizes(self, source: ModelSource) -> bool:
-        return source.data[4:8] in (b"TFL3", b"CIR0")
+        return source.head[4:8] in (b"TFL3", b"CIR0")
 
     def load(self, source: ModelSource, options: LoadOptions) -> IModel:
         from nnweave_tflite.read.file import File, Namespace
         from nnweave_tflite.read.model import FlatModel
 
-        return FlatModel(File(source.data, Namespace()), options)
+        return FlatModel(File(source.view().data, Namespace()), options)
 
 
 class PackageLoader(ILoader):
@@ -31,7 +31,7 @@ class PackageLoader(ILoader):
         if source.is_folder:
             unpickled = MANIFEST in source.companions
             return unpickled or bool(source.path and (source.path / MANIFEST).exists())
-        return source.data.startswith(ZIP_MAGIC) and b"MANIFEST" in source.data
+        return source.head.startswith(ZIP_MAGIC) and b"MANIFEST" in source.data
 
     def load(self, source: ModelSource, options: LoadOptions) -> IModel:
         from nnweave_tflite.read.package import load_package

@@ -79,7 +79,7 @@ class ProgramLoader(ILoader):
     suffixes = (".trix", ".tvn")
 
     def recognizes(self, source: ModelSource) -> bool:
-        return source.data.startswith(MAGIC)
+        return source.head.startswith(MAGIC)
 
     def load(self, source: ModelSource, options: LoadOptions) -> IModel:
         from nnweave_trix.bulk import ProgramModel

@@ -18,6 +18,7 @@ from nnweave.ir.graph import Graph, Node, State, Value
 from nnweave.ir.guards import recording, require
 from nnweave.ir.operator import Operator
 from nnweave.ir.origins import Label, Origin
+from nnweave.ir.paging import page_out_after
 from nnweave.ir.types import Array, Quantization, TensorType, int64
 from nnweave.ir.verify import check_type, infer
 
@@ -103,6 +104,7 @@ class Builder:
         check_type(type_)
         value = Value(type_, array)
         self.folder.credit(array)
+        page_out_after(array)
         if self._parent:
             self._locals.add(value)
         return value

@@ -7,6 +7,7 @@ from typing import TypeAlias
 from nnweave.errors import ExecutionError, ModelError
 from nnweave.ir.dims import nominal_size, static
 from nnweave.ir.graph import Node, Value
+from nnweave.ir.paging import page_out_after
 from nnweave.ir.types import Array
 
 Evaluator: TypeAlias = Callable[[Node, Sequence[Array]], Sequence[Array]]
@@ -45,9 +46,12 @@ class Folder:
                 return None
             self._budget -= size
         try:
-            return tuple(map(Value, types, self.evaluate(node, arrays)))
+            results = self.evaluate(node, arrays)
         except ExecutionError as error:
             raise ModelError(str(error)) from error
+        for array in results:
+            page_out_after(array)
+        return tuple(map(Value, types, results))
 
 
 def _allowance(operands: Sequence[Array]) -> int:

@@ -13,7 +13,7 @@ from nnweave.errors import UnsupportedError
 from nnweave.ir import Array, Dim, Expr, TensorType, fresh_symbol
 from nnweave.limits import Limits
 from nnweave_onnx.context import Declined, NodeContext
-from nnweave_onnx.decoding import EXTERNAL, Decoder
+from nnweave_onnx.decoding import Decoder
 from nnweave_onnx.elements import Element, Tensor, box, element_of, held_as, stored_as
 from nnweave_onnx.fallback import lists
 from nnweave_onnx.fallback.inference import has_rank, output_types
@@ -22,6 +22,7 @@ from nnweave_onnx.fallback.worker import NodeModel
 from nnweave_onnx.onnx_types import type_proto
 from nnweave_onnx.schema import Proto
 from nnweave_onnx.standard import find_schema, resolved_node
+from nnweave_onnx.wire import EXTERNAL
 
 
 @dataclass(frozen=True, eq=False)

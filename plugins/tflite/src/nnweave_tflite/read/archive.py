@@ -15,7 +15,7 @@ _UTF8_NAME_FLAG = 1 << 11
 class Archive:
     """Names are compared as people read them, however the system that zipped them spells them."""
 
-    def __init__(self, data: bytes) -> None:
+    def __init__(self, data: bytes | memoryview) -> None:
         with _reading("the zip archive"):
             self._zip = zipfile.ZipFile(io.BytesIO(data))
         self._members = {_name(member): member for member in self._zip.infolist()}

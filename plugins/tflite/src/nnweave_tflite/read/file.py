@@ -61,8 +61,8 @@ class Namespace:
 class File:
     """Constants stay views of `data`."""
 
-    def __init__(self, data: bytes, namespace: Namespace) -> None:
-        identifier = data[4:8]
+    def __init__(self, data: bytes | memoryview, namespace: Namespace) -> None:
+        identifier = bytes(data[4:8])
         require(
             identifier in SCHEMAS,
             f"bytes 4 to 7 of a TFLite or Circle file are TFL3 or CIR0, but are {identifier!r}",

@@ -1,0 +1,152 @@
+"""One file of a model, whose contents stay as they were first read, or else reading them fails.
+
+The file itself is never mapped: a writer could change the weights under a compilation, or cut the
+file short and so kill the process. Loaders get a snapshot, which is a mapped temporary file that
+has no name. Its SHA-256 digest is taken as it is written, so the digest names just those bytes.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import io
+import os
+import stat
+import weakref
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+
+from nnweave import platform
+from nnweave.cache import DiskCache
+from nnweave.errors import ExecutionError
+from nnweave.ir import Array
+from nnweave.ir.paging import track_pages
+from nnweave.platform.stamps import stamp_shows_writes
+
+SMALL_FILE_BYTES = 1 << 20
+"""Up to this size a file stays in memory. A larger one stays open, and is read when needed."""
+MIN_SNAPSHOT_BYTES = 8 << 20
+"""A smaller file is read into memory instead."""
+_HEAD_BYTES = 256
+_CHUNK_BYTES = 1 << 20
+
+
+class ModelFile:
+    """Outlasts the file's renaming, replacement or deletion."""
+
+    def __init__(self, origin: Path | bytes) -> None:
+        self._digest: bytes | None = None
+        self._data: bytes | None = None
+        self._snapshot: Array | None = None
+        self._descriptor: int | None = None
+        self._stamp_is_proof = False
+        """Whether the file has this digest for as long as it has this stamp."""
+        self._digests: DiskCache | None = None
+        if isinstance(origin, bytes):
+            self._data, self.head = origin, origin[:_HEAD_BYTES]
+        else:
+            self._open(origin)
+
+    def read(self) -> bytes:
+        if (data := self._data) is None:
+            if self._descriptor is None:
+                return self.view().tobytes()
+            self._scan((memory := io.BytesIO()).write)
+            data = self._data = memory.getvalue()
+        return data
+
+    def view(self) -> Array:
+        """The contents as read-only uint8, which take memory only where they are used."""
+        if (snapshot := self._snapshot) is None and self._data is None:
+            snapshot = self._snapshot = self._take_snapshot()
+        return np.frombuffer(self.read(), np.uint8) if snapshot is None else snapshot
+
+    def release(self) -> None:
+        """Let go of the contents, if they can be read again."""
+        if self._descriptor is not None:
+            self._data = self._snapshot = None
+
+    def digest(self, digests: DiskCache) -> bytes:
+        """`digests` has those of large files by their stamps, which saves reading them."""
+        if self._descriptor is None:
+            self._digest = self._digest or hashlib.sha256(self.read()).digest()
+        elif self._digests is None:
+            self._digests = digests
+            if self._digest:
+                self._note(self._digest)
+            elif (known := digests.get(self._stamp)) is not None:
+                self._digest, self._stamp_is_proof = known.tobytes(), True
+        return self._digest or self._scan(len)
+
+    def _open(self, path: Path) -> None:
+        descriptor = platform.open_shared(path)
+        close = weakref.finalize(self, os.close, descriptor)
+        close.atexit = False  # runs may outlast the main thread
+        status = os.fstat(descriptor)
+        if stat.S_ISREG(status.st_mode):
+            self._path, self._descriptor = path, descriptor
+            self._size, self._stamp = status.st_size, _stamp_of(status)
+            self.head = platform.read_at(descriptor, _HEAD_BYTES, 0)
+            if self._size > SMALL_FILE_BYTES and platform.may_stay_open(descriptor):
+                return
+            self.view()
+            self._descriptor = None
+        else:
+            with open(descriptor, "rb", closefd=False) as pipe:
+                self._data = pipe.read()
+            self.head = self._data[:_HEAD_BYTES]
+        close()
+
+    def _take_snapshot(self) -> Array | None:
+        if self._size < MIN_SNAPSHOT_BYTES:
+            return None
+        import tempfile  # a warm load does without
+
+        with suppress(OSError), tempfile.TemporaryFile() as copy:  # there may be no room
+            self._scan(copy.write)
+            copy.flush()
+            track_pages(mapped := platform.MappedFile(copy.fileno(), copy.tell()))
+            return np.asarray(mapped)
+        return None
+
+    def _scan(self, consume: Callable[[bytes], object]) -> bytes:
+        """Pass on the contents, and give their digest, which must be that of any earlier time."""
+        assert self._descriptor is not None
+        if not self._digest and self._size > SMALL_FILE_BYTES:
+            self._stamp_is_proof = stamp_shows_writes(self._descriptor)
+        digest = self._hash(consume)
+        if _stamp_of(os.fstat(self._descriptor)) != self._stamp:
+            self._stamp_is_proof = False
+            # Renaming changes the stamp too. Only a second reading tells that from a write.
+            self._digest = self._digest or self._hash(len)
+        self._note(digest)
+        if digest != (self._digest or digest):
+            raise ExecutionError(f"{self._path} has changed since it was loaded; load it again")
+        self._digest = digest
+        return digest
+
+    def _hash(self, consume: Callable[[bytes], object]) -> bytes:
+        assert self._descriptor is not None
+        digest, offset = hashlib.sha256(), 0
+        while True:
+            try:
+                chunk = platform.read_at(self._descriptor, _CHUNK_BYTES, offset)
+            except OSError as error:
+                raise ExecutionError(f"cannot read {self._path}: {error.strerror}") from error
+            if not chunk:
+                return digest.digest()
+            digest.update(chunk)
+            consume(chunk)
+            offset += len(chunk)
+
+    def _note(self, digest: bytes) -> None:
+        if self._digests and self._stamp_is_proof:
+            self._digests.put(self._stamp, digest)
+
+
+def _stamp_of(status: os.stat_result) -> str:
+    """No program can set the time of the last change, as it can the time of modification."""
+    times = status.st_mtime_ns, status.st_ctime_ns
+    return f"digest of {(status.st_dev, status.st_ino, status.st_size, *times)}"
