@@ -14,12 +14,12 @@ import numpy as np
 import nnweave
 from benchmarks import timing
 from nnweave.compiler import aligned_bytes
+from nnweave.compiler.dsl import Pointer
 from nnweave.ir.types import float32, int64
 from nnweave_builtin.observers import Profiler
-from nnweave_cpu.dsl import primitives
-from nnweave_cpu.dsl.function import Function
-from nnweave_cpu.dsl.memory import Pointer
 from nnweave_cpu.isa import Dot, host_target
+from nnweave_cpu.llvm import primitives
+from nnweave_cpu.llvm.function import LlvmFunction
 from tests.support import corpus
 from tests.support.native_kernels import load_library
 
@@ -31,7 +31,7 @@ FLOAT = Dot(float32, float32, float32)
 
 def seconds(write, memory, count):
     """The best time of a generated function of a pointer and a count."""
-    k = Function("probe", [Pointer, int64], None, host_target())
+    k = LlvmFunction("probe", [Pointer, int64], None, host_target())
     write(k, *k.arguments)
     k.ret()
     library = load_library(k.target, {"probe": lambda: k}, None)

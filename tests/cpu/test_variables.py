@@ -6,8 +6,8 @@ import random
 import pytest
 
 from nnweave.ir.types import int64
-from nnweave_cpu.dsl.function import Function
 from nnweave_cpu.isa import host_target
+from nnweave_cpu.llvm.function import LlvmFunction
 from tests.support.native_kernels import load_library
 
 VARIABLES, MODULUS = 4, 1009
@@ -70,7 +70,7 @@ def checksum(values):
 def test_a_random_program(seed):
     rng = random.Random(seed)
     body = random_body(rng, depth=4)
-    k = Function("program", [int64] * VARIABLES, int64, host_target())
+    k = LlvmFunction("program", [int64] * VARIABLES, int64, host_target())
     variables = [k.variable(argument) for argument in k.arguments]
     emit(k, body, variables)
     k.ret(checksum([variable.value for variable in variables]))

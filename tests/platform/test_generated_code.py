@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from nnweave.ir.types import int64
-from nnweave_cpu.dsl.function import Function
 from nnweave_cpu.isa import ISAS, Target, host_target
+from nnweave_cpu.llvm.function import LlvmFunction
 from nnweave_cpu.platform.system_calls import nanoseconds
 from nnweave_cpu.runtime.codegen import assembly, compile_object
 from nnweave_cpu.runtime.entries import write_entries
@@ -33,7 +33,7 @@ def test_a_worker_starts_sleeps_and_wakes(monkeypatch):
 
 
 def test_its_clock_is_pythons():
-    k = Function("now", [], int64, host_target())
+    k = LlvmFunction("now", [], int64, host_target())
     k.ret(nanoseconds(k))
     before, now, after = time.perf_counter_ns(), called(k), time.perf_counter_ns()
     assert before <= now <= after
@@ -41,7 +41,7 @@ def test_its_clock_is_pythons():
 
 def test_a_large_frame_can_be_used_from_its_far_end():
     """Windows grows a stack only page by page."""
-    k = Function("deep", [int64, int64], int64, host_target())
+    k = LlvmFunction("deep", [int64, int64], int64, host_target())
     frame = k.stack_array(int64, 32_000)
     frame[k.arguments[0]] = 7
     k.ret(frame[k.arguments[1]])

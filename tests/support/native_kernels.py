@@ -6,12 +6,12 @@ import numpy as np
 
 from nnweave.backend import DirectCall
 from nnweave.compiler import FIRST_TENSOR, KernelCall, LaunchSchedule, aligned_bytes
+from nnweave.compiler.dsl import Pointer
 from nnweave.ir import TensorType
 from nnweave.ir.types import int32, int64
-from nnweave_cpu.dsl.function import Function
-from nnweave_cpu.dsl.memory import Pointer
-from nnweave_cpu.dsl.system import address
 from nnweave_cpu.isa import host_target
+from nnweave_cpu.llvm.function import LlvmFunction
+from nnweave_cpu.llvm.system import address
 from nnweave_cpu.runtime.executable import Executable
 from nnweave_cpu.runtime.library import Library, cached_objects
 
@@ -22,7 +22,7 @@ HEAVY = 10**7
 
 def write_item_kernel(name, item):
     """A kernel over int64 arrays, whose parameters are the places of two bases and a number."""
-    k = Function(name, [Pointer, Pointer, int64, int64, Pointer], int32, host_target())
+    k = LlvmFunction(name, [Pointer, Pointer, int64, int64, Pointer], int32, host_target())
     parameters, bases, begin, end, local = k.arguments
     parameters, bases = parameters.view(int64), bases.view(int64)
     source, result = (k.pointer(bases[parameters[place]], int64) for place in (0, 1))

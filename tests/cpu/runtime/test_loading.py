@@ -4,11 +4,11 @@ import llvmlite.binding as llvm
 import numpy as np
 import pytest
 
+from nnweave.compiler.dsl import Pointer
 from nnweave.ir.types import float32, int64
-from nnweave_cpu.dsl.function import Function
-from nnweave_cpu.dsl.memory import Pointer
-from nnweave_cpu.dsl.system import call
 from nnweave_cpu.isa import ISAS, Target, host_target
+from nnweave_cpu.llvm.function import LlvmFunction
+from nnweave_cpu.llvm.system import call
 from nnweave_cpu.platform.code_memory import map_code
 from nnweave_cpu.platform.processor import X86_FEATURES, host_processor
 from nnweave_cpu.runtime import elf
@@ -17,7 +17,7 @@ from nnweave_cpu.runtime.codegen import compile_object, link
 
 def write_ramp(name, slope, target):
     """Needs an aligned constant and a function of the process."""
-    k = Function(name, [Pointer, int64], int64, target)
+    k = LlvmFunction(name, [Pointer, int64], int64, target)
     numbers = k.arguments[0].view(float32)
     numbers.store(numbers.load(4) + k.lane_numbers(4).astype(float32) * slope)
     k.ret(call(k, "labs", k.arguments[1]))

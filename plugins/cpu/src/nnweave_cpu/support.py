@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from nnweave import ops
 from nnweave.backend import ILayerSupport, Refusal
 from nnweave.compiler import MAX_LOOP_DEPTH
+from nnweave.compiler.kernels import elementwise
 from nnweave.ir import Bindings, Node, Value
 from nnweave.ir.dims import symbols_of
 from nnweave.ir.types import float16, float32, float64
-from nnweave_cpu.kernels import elementwise
 from nnweave_cpu.lowering.estimates import TYPICAL_EXTENT
 from nnweave_cpu.lowering.fusion import VIEWS
 from nnweave_cpu.lowering.linear_rules import is_depthwise

@@ -16,16 +16,16 @@ from nnweave.compiler import (
     LaunchSchedule,
     round_up,
 )
+from nnweave.compiler.dsl import Pointer
 from nnweave.compiler.kernels import Signature
 from nnweave.ir import Array, State
 from nnweave.ir.types import int32, int64, uint8
 from nnweave.memory import ALIGNMENT
-from nnweave_cpu.dsl.function import Function
-from nnweave_cpu.dsl.linkage import ConstantData, call_function, copy_bytes
-from nnweave_cpu.dsl.memory import Pointer
-from nnweave_cpu.dsl.system import address
 from nnweave_cpu.isa import Target
 from nnweave_cpu.kernels.writer import write_kernel
+from nnweave_cpu.llvm.function import LlvmFunction
+from nnweave_cpu.llvm.linkage import ConstantData, call_function, copy_bytes
+from nnweave_cpu.llvm.system import address
 from nnweave_cpu.runtime.codegen import compile_linked
 
 
@@ -79,11 +79,13 @@ class ObjectWriter:
             data.fill(code)
         return bytes(code)
 
-    def _write_run(self) -> Function:
+    def _write_run(self) -> LlvmFunction:
         schedule, layout = self._schedule, self.arena
         inputs = len(schedule.inputs) - len(self._states)
         outputs = len(schedule.outputs) - len(self._states)
-        k = Function(f"{self._name}_run", [Pointer] * (1 + inputs + outputs), int32, self._target)
+        k = LlvmFunction(
+            f"{self._name}_run", [Pointer] * (1 + inputs + outputs), int32, self._target
+        )
         arena, *given = k.arguments
         states = [arena + offset for offset in layout.state_offsets]
         successors = [state + layout.state_bytes for state in states]
@@ -108,7 +110,7 @@ class ObjectWriter:
 
     def _write_steps(
         self,
-        k: Function,
+        k: LlvmFunction,
         steps: Sequence[KernelCall | CallLoop],
         parameters: Iterator[Pointer],
         bases: Pointer,
@@ -125,8 +127,8 @@ class ObjectWriter:
                 with k.when(~status.equals(0)):
                     k.ret(status)
 
-    def _write_reset(self) -> Function:
-        k = Function(f"{self._name}_reset", [Pointer], None, self._target)
+    def _write_reset(self) -> LlvmFunction:
+        k = LlvmFunction(f"{self._name}_reset", [Pointer], None, self._target)
         (arena,) = k.arguments
         initial = np.zeros(self.arena.state_bytes, uint8)
         for state, offset in zip(self._states, self.arena.state_offsets, strict=True):
@@ -136,7 +138,7 @@ class ObjectWriter:
         k.ret()
         return k
 
-    def _embed(self, k: Function, name: str, contents: Array) -> Pointer:
+    def _embed(self, k: LlvmFunction, name: str, contents: Array) -> Pointer:
         data = ConstantData(k, f"{self._name}.{name}", contents, ALIGNMENT)
         self._data.append(data)
         return data.start

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from nnweave_cpu.dsl.values import Index
-from nnweave_cpu.kernels.expression import FusedExpression, Scope
+from nnweave.compiler.dsl import Index
+from nnweave.compiler.kernels import FusedExpression, Scope
 from nnweave_cpu.kernels.tile import Sums
 from nnweave_cpu.kernels.writer import Writer
 

@@ -7,20 +7,18 @@ from typing import Literal
 
 import numpy as np
 
+from nnweave.compiler.dsl import Index, Pointer, Register, numeric
 from nnweave.ir import Dim, DType
 from nnweave.ir.types import float32, float64
-from nnweave_cpu.dsl import primitives
-from nnweave_cpu.dsl.memory import Pointer
-from nnweave_cpu.dsl.values import Index, Value
 from nnweave_cpu.kernels.writer import Writer
 
 MAX_FLOAT32_STEPS = 2048
 
-_COMBINE: dict[str, Callable[[Value, Value], Value]] = {
-    "sum": Value.__add__,
-    "product": Value.__mul__,
-    "max": primitives.greater,
-    "min": primitives.lesser,
+_COMBINE: dict[str, Callable[[Register, Register], Register]] = {
+    "sum": Register.__add__,
+    "product": Register.__mul__,
+    "max": numeric.greater,
+    "min": numeric.lesser,
     "max of numbers": lambda total, x: total.k.maximum(total, x),
     "min of numbers": lambda total, x: total.k.minimum(total, x),
 }
@@ -42,7 +40,7 @@ class Fold:
         is_long = not isinstance(steps, int) or steps > MAX_FLOAT32_STEPS
         return replace(self, wide=is_long and (self.kind, self.dtype) == ("sum", float32))
 
-    def identity(self, k: Writer, lanes: int) -> Value:
+    def identity(self, k: Writer, lanes: int) -> Register:
         least: float
         most: float
         if self.dtype.kind in "iu":
@@ -52,15 +50,15 @@ class Fold:
         number = {"sum": 0, "product": 1, "max": least, "min": most}[self.kind]
         return k.constant(number, float64 if self.wide else self.dtype, lanes)
 
-    def read(self, pointer: Pointer, lanes: int, count: Index, stride: Index = 1) -> Value:
+    def read(self, pointer: Pointer, lanes: int, count: Index, stride: Index = 1) -> Register:
         value = pointer.load(lanes, count, stride).astype(self.dtype)
         return value - self.zero if self.zero else value
 
-    def combine(self, a: Value, b: Value) -> Value:
+    def combine(self, a: Register, b: Register) -> Register:
         kind = f"{self.kind} of numbers" if self.skip_nan else self.kind
         return _COMBINE[kind](a, b.astype(a.dtype))
 
-    def neutral_past(self, k: Writer, value: Value, count: Index) -> Value:
+    def neutral_past(self, k: Writer, value: Register, count: Index) -> Register:
         """`value` with the identity in the lanes from `count` on."""
         if isinstance(count, int) and count == value.lanes:
             return value

@@ -4,15 +4,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from nnweave.compiler import Access
-from nnweave.compiler.kernels import Kernel
+from nnweave.compiler.dsl import Index, Pointer, Register, may_hold
+from nnweave.compiler.kernels import FusedExpression, Kernel, Scope
 from nnweave.ir import Dim, Shape
 from nnweave.ir.dims import ceil_div, product
 from nnweave.ir.types import uint8
-from nnweave_cpu.dsl import primitives
-from nnweave_cpu.dsl.memory import Pointer
-from nnweave_cpu.dsl.values import Index, Value, may_hold
 from nnweave_cpu.kernels.epilogue import finish_tile, is_long
-from nnweave_cpu.kernels.expression import FusedExpression, Scope
 from nnweave_cpu.kernels.tile import (
     MAX_UNROLL,
     Prefetch,
@@ -22,6 +19,7 @@ from nnweave_cpu.kernels.tile import (
     without_gaps,
 )
 from nnweave_cpu.kernels.writer import Writer, lanes_in_use
+from nnweave_cpu.llvm import primitives
 
 MAIN_UNROLL = 3
 """Steps per turn of the tallest tile's loop, where multiplies do not go by lane."""
@@ -184,7 +182,7 @@ class Gemm(Kernel):
                 finish_tile(k, scope.shift(row_axis, row), sums, panel.counts)
             start = stop
 
-    def _initial(self, k: Writer, panel: _Panel) -> list[Value]:
+    def _initial(self, k: Writer, panel: _Panel) -> list[Register]:
         lanes, vectors = self.tiling.lanes, len(panel.counts)
         if self.bias is None:
             return [k.constant(0, self.reduction.dot.accumulator, lanes)] * vectors

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 
 from nnweave.compiler import Access
+from nnweave.compiler.dsl import Truth
 from nnweave.compiler.kernels import Kernel
 from nnweave.ir import Dim
-from nnweave_cpu.dsl.values import Truth
 from nnweave_cpu.kernels.writer import Writer
 
 

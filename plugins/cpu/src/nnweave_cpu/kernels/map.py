@@ -2,10 +2,9 @@
 
 from dataclasses import dataclass
 
-from nnweave.compiler.kernels import Kernel
+from nnweave.compiler.kernels import FusedExpression, Kernel, Scope
 from nnweave.ir import Dim, Shape
 from nnweave.ir.dims import ceil_div, product
-from nnweave_cpu.kernels.expression import FusedExpression, Scope
 from nnweave_cpu.kernels.writer import Writer
 
 

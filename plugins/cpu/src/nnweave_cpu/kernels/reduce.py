@@ -6,13 +6,10 @@ from dataclasses import dataclass
 from functools import reduce
 
 from nnweave.compiler import Access, Walk
-from nnweave.compiler.kernels import Kernel
+from nnweave.compiler.dsl import Index, Pointer, Register, may_hold, numeric
+from nnweave.compiler.kernels import FusedExpression, Kernel, Scope
 from nnweave.ir import Dim, Shape
 from nnweave.ir.dims import ceil_div, product
-from nnweave_cpu.dsl import primitives
-from nnweave_cpu.dsl.memory import Pointer
-from nnweave_cpu.dsl.values import Index, Value, may_hold
-from nnweave_cpu.kernels.expression import FusedExpression, Scope
 from nnweave_cpu.kernels.fold import Fold
 from nnweave_cpu.kernels.writer import Writer, lanes_in_use
 
@@ -27,7 +24,7 @@ class LineFold:
         self._k, self._fold, self._lanes = k, fold, lanes
         self._partials = [k.variable(fold.identity(k, lanes)) for _ in range(partials)]
 
-    def take(self, extent: Index, read: Callable[[Index, Index], Value]) -> None:
+    def take(self, extent: Index, read: Callable[[Index, Index], Register]) -> None:
         """Add a line, whose vectors `read(index, count)` gives."""
         k, lanes, combine = self._k, self._lanes, self._fold.combine
         width = lanes * len(self._partials)
@@ -41,10 +38,10 @@ class LineFold:
             value = self._fold.neutral_past(k, read(index, count), count)
             first.value = combine(first.value, value)
 
-    def total(self) -> Value:
+    def total(self) -> Register:
         combine = self._fold.combine
         merged = reduce(combine, (part.value for part in self._partials))
-        return primitives.across(merged, combine).astype(self._fold.dtype)
+        return numeric.across(merged, combine).astype(self._fold.dtype)
 
 
 @dataclass(frozen=True)
@@ -121,7 +118,7 @@ class ReduceColumns(Reduce):
                 for v, total in enumerate(totals):
                     scope.at(len(outer), column + v * lanes, counts[v]).finish(total)
 
-    def _fold_columns(self, k: Writer, start: Pointer, counts: list[Index]) -> list[Value]:
+    def _fold_columns(self, k: Writer, start: Pointer, counts: list[Index]) -> list[Register]:
         fold, lanes, step = self.fold, self.lanes, self.source.strides[-1]
         depth = max(PARTIALS // len(counts), 1)
         partials = [[k.variable(fold.identity(k, lanes)) for _ in counts] for _ in range(depth)]

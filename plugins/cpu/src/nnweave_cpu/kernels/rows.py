@@ -6,20 +6,18 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from nnweave.compiler import Access
-from nnweave.compiler.kernels import Kernel
+from nnweave.compiler.dsl import Index, Register, mathlib, numeric
+from nnweave.compiler.kernels import FusedExpression, Kernel, Scope
 from nnweave.ir import Dim, Shape
 from nnweave.ir.dims import ceil_div, product
 from nnweave.ir.types import float32
-from nnweave_cpu.dsl import mathlib, primitives
-from nnweave_cpu.dsl.values import Index, Value
-from nnweave_cpu.kernels.expression import FusedExpression, Scope
 from nnweave_cpu.kernels.fold import Fold
 from nnweave_cpu.kernels.reduce import LineFold
 from nnweave_cpu.kernels.writer import Writer
 
-Reader: TypeAlias = Callable[[Index, Index], Value]
+Reader: TypeAlias = Callable[[Index, Index], Register]
 """Gives the vector at an index on the line, of which so many lanes are in use."""
-Folder: TypeAlias = Callable[[Fold, Reader], Value]
+Folder: TypeAlias = Callable[[Fold, Reader], Register]
 """Folds a whole line, and gives each lane its line's result."""
 
 FLAT_VARIANCE = 2.0**-20
@@ -44,7 +42,7 @@ class Softmax(Statistic):
         top = fold(Fold("max", float32, skip_nan=True), read)
         powers = k.local.view(float32)
 
-        def exponentiate(index: Index, count: Index) -> Value:
+        def exponentiate(index: Index, count: Index) -> Register:
             distance = read(index, count) - top
             power = mathlib.exp_of_negative(distance if self.beta == 1 else distance * self.beta)
             (powers + index * stride).store(power)
@@ -60,12 +58,12 @@ class Normalize(Statistic):
     centre: bool
 
     def prepare(self, k: Writer, size: Index, read: Reader, fold: Folder, stride: int) -> Reader:
-        count = k.as_value(size).astype(float32)
+        count = k.as_register(size).astype(float32)
 
-        def average(reader: Reader) -> Value:
+        def average(reader: Reader) -> Register:
             return fold(Fold("sum", float32), reader) / count
 
-        def about(centre: Value) -> Reader:
+        def about(centre: Register) -> Reader:
             return lambda index, used: read(index, used) - centre
 
         if self.centre:
@@ -74,18 +72,18 @@ class Normalize(Statistic):
             mean, variance = k.variable(first_mean), k.variable(first_variance)
             # On a flat line the mean's rounding error would pass for a deviation, so take it out.
             is_flat = first_variance <= first_mean * first_mean * FLAT_VARIANCE
-            with k.when(primitives.any_lane(is_flat)):
+            with k.when(numeric.any_lane(is_flat)):
                 mean.value += k.select(is_flat, average(about(first_mean)), 0)
                 variance.value = average(_squared(about(mean.value)))
             deviation, mean_square = about(mean.value), variance.value
         else:
             deviation, mean_square = read, average(_squared(read))
-        scale = 1.0 / primitives.sqrt(mean_square + self.epsilon)
+        scale = 1.0 / numeric.sqrt(mean_square + self.epsilon)
         return lambda index, used: deviation(index, used) * scale
 
 
 def _squared(read: Reader) -> Reader:
-    def square(index: Index, used: Index) -> Value:
+    def square(index: Index, used: Index) -> Register:
         value = read(index, used)
         return value * value
 
@@ -131,7 +129,7 @@ class AlongRows(LineStatistic):
         root = Scope(k, self.epilogue, len(self.space), self.lanes)
         step = k.size(self.source.strides[-1])
 
-        def fold(kind: Fold, read: Reader) -> Value:
+        def fold(kind: Fold, read: Reader) -> Register:
             vectors = self.space[-1] // self.lanes
             folded = LineFold(k, kind.for_steps(vectors), self.lanes, partials=1)
             folded.take(size, read)
@@ -140,7 +138,7 @@ class AlongRows(LineStatistic):
         with k.each_item(outer) as position:
             row, scope = k.start(self.source, position), root.at_leading(position)
 
-            def read(index: Index, count: Index) -> Value:
+            def read(index: Index, count: Index) -> Register:
                 return (row + index * step).load(self.lanes, count, step)
 
             result = self.statistic.prepare(k, size, read, fold, stride=1)
@@ -175,10 +173,10 @@ class DownColumns(LineStatistic):
         top, size = k.start(self.source, corner), k.size(self.space[-2])
         down, across = self.source.strides[-2:]
 
-        def read(index: Index, used: Index) -> Value:
+        def read(index: Index, used: Index) -> Register:
             return k.advance(top, index, down).load(self.lanes, used, k.size(across))
 
-        def fold(kind: Fold, reader: Reader) -> Value:
+        def fold(kind: Fold, reader: Reader) -> Register:
             total = k.variable(kind.for_steps(self.space[-2]).identity(k, self.lanes))
             with k.loop(size) as index:
                 total.value = kind.combine(total.value, reader(index, count))

@@ -7,14 +7,11 @@ from operator import mul
 from typing import NamedTuple
 
 from nnweave.compiler import Access
+from nnweave.compiler.dsl import Index, Pointer, Register, Variable, numeric
 from nnweave.compiler.kernels import Kernel
 from nnweave.ir import Dim, Shape
 from nnweave.ir.dims import product
 from nnweave.ir.types import float32, int64
-from nnweave_cpu.dsl import primitives
-from nnweave_cpu.dsl.memory import Pointer
-from nnweave_cpu.dsl.values import Index, Value
-from nnweave_cpu.dsl.variables import Variable
 from nnweave_cpu.kernels.heap import Heap
 from nnweave_cpu.kernels.writer import Writer
 
@@ -71,10 +68,10 @@ class NonMaxSuppression(Selection):
         taken = [(waiting + size).view(float32) + size * n for n in range(len(_Box._fields))]
         with k.loop(batches) as batch, k.loop(classes) as label:
 
-            def score(box: Index) -> Value:
+            def score(box: Index) -> Register:
                 return k.start(scores, [batch, label, box]).load()
 
-            def is_better(a: Value, b: Value) -> Value:
+            def is_better(a: Register, b: Register) -> Register:
                 return (score(a) > score(b)) | (score(a).equals(score(b)) & (a < b))
 
             left, chosen = k.variable(0), k.variable(0)
@@ -96,29 +93,31 @@ class NonMaxSuppression(Selection):
 
 
 class _Box(NamedTuple):
-    top: Value
-    left: Value
-    bottom: Value
-    right: Value
-    area: Value
+    top: Register
+    left: Register
+    bottom: Register
+    right: Register
+    area: Register
 
 
-def _measure(corners: Sequence[Value]) -> _Box:
+def _measure(corners: Sequence[Register]) -> _Box:
     """From any two opposite corners."""
     y1, x1, y2, x2 = corners
-    top, left = primitives.lesser(y1, y2), primitives.lesser(x1, x2)
-    bottom, right = primitives.greater(y1, y2), primitives.greater(x1, x2)
+    top, left = numeric.lesser(y1, y2), numeric.lesser(x1, x2)
+    bottom, right = numeric.greater(y1, y2), numeric.greater(x1, x2)
     return _Box(top, left, bottom, right, area=(bottom - top) * (right - left))
 
 
-def _common_length(start: Value, stop: Value, other_start: Value, other_stop: Value) -> Value:
-    length = primitives.lesser(stop, other_stop) - primitives.greater(start, other_start)
-    return primitives.clamp(length, low=0, high=None)
+def _common_length(
+    start: Register, stop: Register, other_start: Register, other_stop: Register
+) -> Register:
+    length = numeric.lesser(stop, other_stop) - numeric.greater(start, other_start)
+    return numeric.clamp(length, low=0, high=None)
 
 
 def _is_covered(
-    k: Writer, box: _Box, taken: Sequence[Pointer], count: Value, overlap: Value
-) -> Value:
+    k: Writer, box: _Box, taken: Sequence[Pointer], count: Register, overlap: Register
+) -> Register:
     """Whether one of the `count` boxes that were taken overlaps `box` by more than `overlap`."""
     lanes = k.isa.lanes
     start, covered = k.variable(0), k.variable(count < 0)
@@ -129,6 +128,6 @@ def _is_covered(
         width = _common_length(other.left, other.right, box.left, box.right)
         shared = height * width
         too_close = shared / (other.area + box.area - shared) > overlap
-        covered.value = primitives.any_lane(too_close & k.first_lanes(used, lanes))
+        covered.value = numeric.any_lane(too_close & k.first_lanes(used, lanes))
         start.value += lanes
     return covered.value

@@ -7,25 +7,22 @@ from functools import partial, reduce
 from operator import mul
 
 from nnweave.compiler import Access
-from nnweave.compiler.kernels import Kernel
+from nnweave.compiler.dsl import Index, Pointer, Register, numeric
+from nnweave.compiler.kernels import Kernel, checked_index
 from nnweave.ir import Dim, Shape
 from nnweave.ir.dims import product
 from nnweave.ir.types import index_dtype, int64
-from nnweave_cpu.dsl import primitives
-from nnweave_cpu.dsl.memory import Pointer
-from nnweave_cpu.dsl.values import Index, Value
-from nnweave_cpu.kernels.expression import checked_index
 from nnweave_cpu.kernels.fold import Fold
 from nnweave_cpu.kernels.heap import Heap
 from nnweave_cpu.kernels.reduce import LineFold
 from nnweave_cpu.kernels.writer import Writer
 
-_COMBINE: dict[str, Callable[[Value, Value], Value]] = {
+_COMBINE: dict[str, Callable[[Register, Register], Register]] = {
     "replace": lambda _, new: new,
-    "add": Value.__add__,
-    "mul": Value.__mul__,
-    "min": primitives.lesser,
-    "max": primitives.greater,
+    "add": Register.__add__,
+    "mul": Register.__mul__,
+    "min": numeric.lesser,
+    "max": numeric.greater,
 }
 
 
@@ -36,13 +33,13 @@ class Line:
         self._start, self._stride = k.start(access, position), k.size(access.strides[-1])
         self.dtype = access.dtype
 
-    def vector(self, lanes: int, index: Index, count: Index) -> Value:
+    def vector(self, lanes: int, index: Index, count: Index) -> Register:
         return (self._start + index * self._stride).load(lanes, count, self._stride)
 
-    def __getitem__(self, index: Index) -> Value:
+    def __getitem__(self, index: Index) -> Register:
         return self._start[index * self._stride]
 
-    def __setitem__(self, index: Index, value: Value) -> None:
+    def __setitem__(self, index: Index, value: Register) -> None:
         self._start[index * self._stride] = value
 
 
@@ -99,12 +96,12 @@ class ArgExtreme(LineKernel):
         dtype = index_dtype(self.space[-1])
         among = Fold("max" if self.last else "min", dtype)  # the places that hold the extreme
 
-        def places_of_extreme(index: Index, count: Index) -> Value:
+        def places_of_extreme(index: Index, count: Index) -> Register:
             values = source.vector(lanes, index, count)
             is_extreme = values.equals(extreme)
             if values.dtype.kind == "f":
                 is_extreme |= values.is_nan()  # if there is one, the extreme is NaN
-            places = k.lane_numbers(lanes, dtype) + k.as_value(index).astype(dtype)
+            places = k.lane_numbers(lanes, dtype) + k.as_register(index).astype(dtype)
             return k.select(is_extreme, places, among.identity(k, lanes))
 
         found = LineFold(k, among, lanes, partials=1)
@@ -121,25 +118,28 @@ class TopK(LineKernel):
 
     def emit_line(self, k: Writer, extent: Index, lines: list[Line]) -> None:
         source, values, kept = lines
-        count = k.as_value(k.size(self.count))
+        count = k.as_register(k.size(self.count))
 
-        def is_worse(i: Value, j: Value) -> Value:
+        def is_worse(i: Register, j: Register) -> Register:
             a, b = (source[j], source[i]) if self.largest else (source[i], source[j])
             return _exceeds(a, b) | (~_exceeds(b, a) & (i > j))
 
         heap = Heap(k, kept, is_worse)
         with k.when(count > 0):
             with k.loop(count) as index:
-                kept[index] = k.as_value(index)
+                kept[index] = k.as_register(index)
             heap.build(count)
-            with k.loop(extent, start=count) as index, k.when(is_worse(kept[0], k.as_value(index))):
-                heap.sink(0, k.as_value(index), count)
+            with (
+                k.loop(extent, start=count) as index,
+                k.when(is_worse(kept[0], k.as_register(index))),
+            ):
+                heap.sink(0, k.as_register(index), count)
             with k.loop(count) as done:
                 end, worst = count - 1 - done, heap.pop(count - done)
                 kept[end], values[end] = worst, source[worst]
 
 
-def _exceeds(a: Value, b: Value) -> Value:
+def _exceeds(a: Register, b: Register) -> Register:
     """`a > b`, with NaN as the greatest number."""
     return (a > b) | (a.is_nan() & ~b.is_nan()) if a.dtype.kind == "f" else a > b
 

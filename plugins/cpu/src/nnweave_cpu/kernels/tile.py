@@ -8,17 +8,15 @@ from itertools import chain
 from typing import TypeAlias
 
 from nnweave.compiler import CACHE_LINE, Walk
+from nnweave.compiler.dsl import Index, Pointer, Register, Variable, numeric
 from nnweave.ir import Dim
 from nnweave.ir.dims import ceil_div, product
 from nnweave.ir.types import int32, int64
-from nnweave_cpu.dsl import primitives
-from nnweave_cpu.dsl.memory import Pointer
-from nnweave_cpu.dsl.values import Index, Value
-from nnweave_cpu.dsl.variables import Variable
 from nnweave_cpu.isa import Dot
 from nnweave_cpu.kernels.writer import Writer
+from nnweave_cpu.llvm import primitives
 
-Sums: TypeAlias = list[list[Value]]
+Sums: TypeAlias = list[list[Register]]
 """A tile of results, by row and then by vector."""
 
 CHAINS = 8
@@ -66,7 +64,7 @@ def multiply(
     rows: Sequence[Pointer],
     weights: Pointer,
     counts: Sequence[Index],
-    initial: Sequence[Value],
+    initial: Sequence[Register],
     unroll: int = MAX_UNROLL,
     prefetch: Prefetch | None = None,
     repeats: Repeats | None = None,
@@ -83,7 +81,7 @@ def multiply(
     height, width = ceil_div(len(rows), dot.rows), len(counts)
     unroll, copies = _unrolling(reduction, height * width, unroll)
 
-    def start_tile(values: Sequence[Value]) -> list[list[Variable]]:
+    def start_tile(values: Sequence[Register]) -> list[list[Variable]]:
         return [[k.variable(value) for value in values] for _ in range(height)]
 
     zeros = [value.like(0) for value in initial]
@@ -91,7 +89,7 @@ def multiply(
     with _each_turn(k, reduction, unroll) as (done, offset):
         if prefetch:
             for ahead in range(0, unroll * prefetch.step, CACHE_LINE):
-                (prefetch.start + done * prefetch.step + ahead).prefetch()
+                primitives.prefetch(prefetch.start + done * prefetch.step + ahead)
         weights = k.advance(weights, done, reduction.weight_step)
         factors = _factors(k, reduction, [row + offset for row in rows], unroll)
         for step in range(unroll):
@@ -100,8 +98,8 @@ def multiply(
     if repeats:
         _repeat_steps(k, reduction, tiles[0], rows, repeats, counts)
 
-    def total(row: int, vector: int) -> Value:
-        return reduce(Value.__add__, (tile[row][vector].value for tile in tiles))
+    def total(row: int, vector: int) -> Register:
+        return reduce(Register.__add__, (tile[row][vector].value for tile in tiles))
 
     sums = [[total(r, v) for v in range(width)] for r in range(height)]
     return _unpaired(sums)[: len(rows)] if dot.rows == 2 else sums
@@ -113,11 +111,11 @@ def without_gaps(
     reduction: Reduction,
     rows: Sequence[Pointer],
     weights: Pointer,
-    initial: Sequence[Value],
+    initial: Sequence[Register],
 ) -> Sums:
     """`sums` from `multiply`, with each NaN computed again, since a gap may have caused it."""
     kept = [[k.variable(total) for total in row] for row in sums]
-    with k.when(primitives.any_lane(reduce(Value.__add__, chain(*sums)).is_nan())):
+    with k.when(numeric.any_lane(reduce(Register.__add__, chain(*sums)).is_nan())):
         counts, careful = [value.lanes for value in initial], replace(reduction, skips_gaps=True)
         again = multiply(k, careful, rows, weights, counts, initial, unroll=1)
         for total, other in zip(chain(*kept), chain(*again), strict=True):
@@ -154,7 +152,7 @@ def _each_turn(k: Writer, reduction: Reduction, unroll: int) -> Iterator[tuple[I
         yield done, offset
 
 
-def _paired(row: Sequence[Value]) -> list[Value]:
+def _paired(row: Sequence[Register]) -> list[Register]:
     """Each vector of four as two 2 x 2 matrices, whose rows are alike."""
     return [vector.shuffle(picks) for vector in row for picks in ([0, 1, 0, 1], [2, 3, 2, 3])]
 
@@ -199,7 +197,7 @@ class _Factors:
         together = k.isa.by_lane and steps > 1 and self._stride == self._dot.group
         self._loaded = row.view(self._unit).load(steps) if together else None
 
-    def __getitem__(self, step: int) -> Value:
+    def __getitem__(self, step: int) -> Register:
         if self._loaded is not None:
             spread = self._loaded.shuffle([step] * self._lanes)
         else:
@@ -215,7 +213,7 @@ class _PairedFactors:
         self._k, self._rows, self._dot = k, rows, reduction.dot
         self._stride = reduction.loops[-1].stride
 
-    def __getitem__(self, step: int) -> Value:
+    def __getitem__(self, step: int) -> Register:
         k = self._k
         halves = [k.advance(row, step, self._stride).view(int64).load() for row in self._rows]
         return k.vector(halves, lanes=2).view(self._dot.activation)
@@ -242,10 +240,10 @@ def _accumulate(
     dot = reduction.dot
     width = dot.lanes(k.isa) * dot.group // dot.rows
 
-    def weight(v: int) -> Value:
+    def weight(v: int) -> Register:
         return (weights + v * width).load(width, counts[v] * dot.group).astype(dot.weight)
 
-    def add(r: int, v: int, x: Value, w: Value) -> None:
+    def add(r: int, v: int, x: Register, w: Register) -> None:
         total = sums[r][v]
         if reduction.skips_gaps:
             x = k.select(w.view(int32).equals(_GAP_BITS), 0, x)

@@ -5,10 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from nnweave.compiler.dsl import Register, numeric
 from nnweave.ir import Array
 from nnweave.lazy import cached_property
-from nnweave_cpu.dsl import primitives
-from nnweave_cpu.dsl.values import Value
 
 _POINTS = (0.0, 1.0, -1.0, 2.0, -2.0, 0.5, -0.5)
 MAX_SIZE = len(_POINTS) + 1
@@ -55,9 +54,9 @@ class Transform:
         """Gives `w` from `G @ w` at the `recovery_points`."""
         return np.linalg.inv(self.for_filter[self.recovery_points])
 
-    def spread(self, x: Sequence[Value]) -> list[Value]:
+    def spread(self, x: Sequence[Register]) -> list[Register]:
         """`B @ x`. The rows of opposite points share their even and odd halves."""
-        matrix, results = self.for_input, list[Value]()
+        matrix, results = self.for_input, list[Register]()
         parity = (-1.0) ** (np.arange(self.size) + self.size)
         while (i := len(results)) < self.size:
             row = matrix[i]
@@ -68,7 +67,7 @@ class Transform:
                 results.append(_weigh(row, x))
         return results
 
-    def gather(self, products: Sequence[Value]) -> list[Value]:
+    def gather(self, products: Sequence[Register]) -> list[Register]:
         """`A @ products`, from the sums and differences of opposite points."""
         matrix, terms = self.for_output.copy(), list(products)
         for i in range(1, self.size - 2, 2):
@@ -83,7 +82,7 @@ class Transform:
         return np.vstack([finite, np.eye(count)[-1]])
 
 
-def _weigh(weights: Array, values: Sequence[Value]) -> Value:
+def _weigh(weights: Array, values: Sequence[Register]) -> Register:
     terms = [(float(w), x) for w, x in zip(weights, values, strict=True) if w]
     (weight, total), *others = sorted(terms, key=lambda term: term[0] != 1)
     if weight != 1:
@@ -92,5 +91,5 @@ def _weigh(weights: Array, values: Sequence[Value]) -> Value:
         if abs(weight) == 1:
             total = total + x if weight > 0 else total - x
         else:
-            total = primitives.muladd(x, weight, total)
+            total = numeric.muladd(x, weight, total)
     return total

@@ -3,14 +3,11 @@
 from dataclasses import dataclass
 
 from nnweave.compiler import Access
-from nnweave.compiler.kernels import Kernel
+from nnweave.compiler.dsl import Index, Pointer, Register, numeric
+from nnweave.compiler.kernels import FusedExpression, Kernel, Scope
 from nnweave.ir import Dim, Shape
 from nnweave.ir.dims import ceil_div, product
-from nnweave_cpu.dsl import primitives
-from nnweave_cpu.dsl.memory import Pointer
-from nnweave_cpu.dsl.values import Index, Value
 from nnweave_cpu.kernels.epilogue import finish_rows, finish_tile
-from nnweave_cpu.kernels.expression import FusedExpression, Scope
 from nnweave_cpu.kernels.writer import Writer
 
 BLOCK = 64
@@ -54,8 +51,8 @@ class Transpose(Kernel):
                     else:
                         finish_rows(k, corner, tile, [width], height)
 
-    def _square(self, k: Writer, first: Pointer, height: Index, width: Index) -> list[Value]:
+    def _square(self, k: Writer, first: Pointer, height: Index, width: Index) -> list[Register]:
         """The rows of the square at `first`. Columns past `width` repeat the last one."""
         stride = self.source.strides[-1]
         starts = (k.advance(first, k.minimum(n, width - 1), stride) for n in range(self.lanes))
-        return primitives.transposed([start.load(self.lanes, height) for start in starts])
+        return numeric.transposed([start.load(self.lanes, height) for start in starts])

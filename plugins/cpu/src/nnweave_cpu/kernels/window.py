@@ -8,15 +8,11 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from nnweave.compiler import Access
-from nnweave.compiler.kernels import Kernel
+from nnweave.compiler.dsl import Index, Pointer, Register, Truth, Variable, may_hold, numeric
+from nnweave.compiler.kernels import FusedExpression, Kernel, Scope
 from nnweave.ir import Dim, Shape
 from nnweave.ir.dims import ceil_div, product
-from nnweave_cpu.dsl import primitives
-from nnweave_cpu.dsl.memory import Pointer
-from nnweave_cpu.dsl.values import Index, Truth, Value, may_hold
-from nnweave_cpu.dsl.variables import Variable
 from nnweave_cpu.kernels.epilogue import finish_rows, finish_tile
-from nnweave_cpu.kernels.expression import FusedExpression, Scope
 from nnweave_cpu.kernels.fold import Fold
 from nnweave_cpu.kernels.tile import Sums
 from nnweave_cpu.kernels.writer import Writer
@@ -160,8 +156,8 @@ class Window(Kernel):
                     yield _Tile(x, pixels, is_inside=True)
         else:
             with k.loop(width, step=pixels) as x:
-                inside = is_inside(k.as_value(x))
-                assert isinstance(inside, Value)
+                inside = is_inside(k.as_register(x))
+                assert isinstance(inside, Register)
                 with k.when(inside):
                     yield _Tile(x, pixels, is_inside=True)
                 with k.when(~inside):
@@ -192,11 +188,11 @@ class Window(Kernel):
             line = k.advance(corner, row & (self.ring - 1) if self.ring else row, by_row)
             row_weights = weights + ky * (across.taps * lanes) + lanes if weights else None
 
-            def read(column: Index) -> Value:
+            def read(column: Index) -> Register:
                 pixel = k.advance(line, column, by_pixel)
                 return self.fold.read(pixel, lanes, count, k.size(by_channel))
 
-            def weight(kx: Index) -> Value | None:
+            def weight(kx: Index) -> Register | None:
                 return (row_weights + kx * lanes).load(lanes) if row_weights else None
 
             if across.taps > MAX_UNROLLED_TAPS:
@@ -213,8 +209,8 @@ class Window(Kernel):
         tile: _Tile,
         left: Index,
         sums: list[Variable],
-        read: Callable[[Index], Value],
-        weight: Callable[[Index], Value | None],
+        read: Callable[[Index], Register],
+        weight: Callable[[Index], Register | None],
     ) -> None:
         """One row of taps. Each column is read once, for all the pixels whose windows have it."""
         taps, size = self.across.taps, k.size(self.across.size)
@@ -236,8 +232,8 @@ class Window(Kernel):
                 uses.setdefault(column, []).append((pixel, kx))
         return dict(sorted(uses.items()))
 
-    def _add(self, total: Variable, value: Value, weight: Value | None) -> None:
+    def _add(self, total: Variable, value: Register, weight: Register | None) -> None:
         if weight is None:
             total.value = self.fold.combine(total.value, value)
         else:
-            total.value = primitives.muladd(value, weight, total.value)
+            total.value = numeric.muladd(value, weight, total.value)

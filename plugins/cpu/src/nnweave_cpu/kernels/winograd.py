@@ -4,14 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from nnweave.compiler import Access, Walk, round_up
-from nnweave.compiler.kernels import Kernel
+from nnweave.compiler.dsl import Index, Pointer, Register, Truth, may_hold
+from nnweave.compiler.kernels import FusedExpression, Kernel, Scope
 from nnweave.ir import Dim, Shape
 from nnweave.ir.dims import ceil_div, product
 from nnweave.ir.types import uint8
-from nnweave_cpu.dsl.memory import Pointer
-from nnweave_cpu.dsl.values import Index, Truth, Value, may_hold
 from nnweave_cpu.isa import Dot
-from nnweave_cpu.kernels.expression import FusedExpression, Scope
 from nnweave_cpu.kernels.tile import Prefetch, Reduction, Sums, multiply
 from nnweave_cpu.kernels.transforms import Transform
 from nnweave_cpu.kernels.winograd_check import DirectTile, TileCheck
@@ -217,7 +215,7 @@ class Winograd(Kernel):
         def place(row: Index, x: int) -> Pointer:
             return half + row * (across.size * lanes) + x * lanes
 
-        def gather_row(row: Index) -> list[Value]:
+        def gather_row(row: Index) -> list[Register]:
             return across.gather([place(row, x).load(lanes) for x in range(across.size)])
 
         if self.direct:

@@ -9,11 +9,9 @@ import math
 from dataclasses import dataclass
 
 from nnweave.compiler import Access
+from nnweave.compiler.dsl import Index, Pointer, Register, Truth, numeric
 from nnweave.ir.types import float32
 from nnweave.ops.window import Pair
-from nnweave_cpu.dsl import primitives
-from nnweave_cpu.dsl.memory import Pointer
-from nnweave_cpu.dsl.values import Index, Truth, Value
 from nnweave_cpu.kernels.transforms import Transform
 from nnweave_cpu.kernels.writer import Writer
 
@@ -29,18 +27,18 @@ class TileCheck:
         self._total = k.variable(k.constant(0, float32, lanes))
         self._least = k.variable(k.constant(math.inf, float32, lanes))
 
-    def take(self, result: Value, is_present: Truth) -> None:
-        k, size = self._k, primitives.absolute(result)
+    def take(self, result: Register, is_present: Truth) -> None:
+        k, size = self._k, numeric.absolute(result)
         self._total.value += size
         self._least.value = k.minimum(self._least.value, k.select(is_present, size, math.inf))
 
-    def fails(self) -> Value:
+    def fails(self) -> Register:
         """Whether a result is not finite, or every channel has one that is lost in the noise.
 
         One channel often has such a result by chance. A window of zeros gives one to all.
         """
-        least = primitives.across(self._least.value, self._k.maximum)
-        return primitives.any_lane(~(self._total.value * NOISE - least <= 0))
+        least = numeric.across(self._least.value, self._k.maximum)
+        return numeric.any_lane(~(self._total.value * NOISE - least <= 0))
 
 
 @dataclass(frozen=True)
@@ -62,7 +60,7 @@ class DirectTile:
 
     def convolve(
         self, k: Writer, corner: Pointer, image: Access, weights: Pointer, panel: int, lanes: int
-    ) -> list[list[Value]]:
+    ) -> list[list[Register]]:
         """The results by row and column. `weights` go by point, then depth, in steps of `panel`."""
         down, across = self.down, self.across
         step_down, step_across = self.strides
@@ -86,10 +84,10 @@ class DirectTile:
                 transformed, weight = weights + channel * panel, zero
                 for n, point in enumerate(points):
                     part = (transformed + point * point_stride).load(lanes)
-                    weight = primitives.muladd(part, factors[n], weight)
+                    weight = numeric.muladd(part, factors[n], weight)
                 pixel = moved(corner + channel, i // step_down, j // step_across)
                 for y, row in enumerate(sums):
                     for x, total in enumerate(row):
                         value = moved(pixel, y, x).load()
-                        total.value = primitives.muladd(weight, value, total.value)
+                        total.value = numeric.muladd(weight, value, total.value)
         return [[total.value for total in row] for row in sums]

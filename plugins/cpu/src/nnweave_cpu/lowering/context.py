@@ -16,11 +16,10 @@ from nnweave.compiler import (
     dense_strides,
     fresh_view,
 )
-from nnweave.compiler.kernels import Kernel, Signature
+from nnweave.compiler.kernels import FusedExpression, Kernel, Signature
 from nnweave.compiler.lowering import Assets
 from nnweave.ir import Array, Graph, Node, Value
 from nnweave_cpu.isa import Target
-from nnweave_cpu.kernels.expression import FusedExpression
 from nnweave_cpu.kernels.guarded import Guarded
 from nnweave_cpu.lowering.buffers import BufferAssignment
 from nnweave_cpu.lowering.estimates import Estimate

@@ -10,11 +10,21 @@ import numpy as np
 
 from nnweave import integer, ops
 from nnweave.compiler import Encoding, View
-from nnweave.compiler.kernels import Number
+from nnweave.compiler.kernels import (
+    Bound,
+    Convert,
+    FusedExpression,
+    Instruction,
+    Load,
+    Narrow,
+    Number,
+    Result,
+    RoundSmall,
+    RoundToInteger,
+    Save,
+)
 from nnweave.ir import DType, Node, Operator, Shape, Value
 from nnweave.ir.types import float32, int32
-from nnweave_cpu.kernels.elementwise import Bound, Convert, Narrow, RoundSmall, RoundToInteger
-from nnweave_cpu.kernels.expression import FusedExpression, Instruction, Load, Result, Save
 from nnweave_cpu.lowering.private_ops import FusedGather, Position, Store, SubtractZeroPoint
 
 
@@ -88,7 +98,7 @@ class ExpressionBuilder:
                 bits = self._apply(ops.Reinterpret(y.dtype), y.dtype, stored)
                 return self._decoded(bits, Encoding.of(y.type), y)
             case ops.Cast() if y.dtype == float32 and (source := self._term(x).source):
-                return _Term(self._apply(Convert(), float32, source[0]))
+                return _Term(self._apply(Convert(float32), float32, source[0]))
         dtype = float32 if y.quant else y.dtype
         return _Term(self._apply(op, dtype, *map(self._exact, node.inputs)))
 
@@ -129,10 +139,12 @@ class ExpressionBuilder:
             step, stored = term.source
             return self._shifted(self._converted(step, dtype), encoding.zero - stored.zero)
         whole = self._shifted(self._apply(RoundToInteger(), int32, term.step), encoding.zero)
-        return whole if dtype == int32 else self._apply(Narrow(), dtype, whole)
+        return whole if dtype == int32 else self._apply(Narrow(dtype), dtype, whole)
 
     def _converted(self, step: int, dtype: DType) -> int:
-        return step if self._steps[step].dtype == dtype else self._apply(Convert(), dtype, step)
+        return (
+            step if self._steps[step].dtype == dtype else self._apply(Convert(dtype), dtype, step)
+        )
 
     def _shifted(self, step: int, amount: int) -> int:
         dtype = self._steps[step].dtype

@@ -6,11 +6,11 @@ import numpy as np
 
 from nnweave import ops
 from nnweave.compiler import Access, Encoding, View, Walk, merge_leading_axes, walks
+from nnweave.compiler.kernels import FusedExpression
 from nnweave.ir import Array, Dim, Node, Shape
 from nnweave.ir.dims import ceil_div, product
 from nnweave.ir.types import int8
 from nnweave_cpu.isa import Dot
-from nnweave_cpu.kernels.expression import FusedExpression
 from nnweave_cpu.kernels.gemm import Excess, Gemm
 from nnweave_cpu.kernels.tile import Reduction
 from nnweave_cpu.lowering.arithmetic import choose_dot, encoding_for, real_weights

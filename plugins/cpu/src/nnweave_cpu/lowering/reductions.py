@@ -19,11 +19,10 @@ from nnweave.compiler import (
     permuted,
     walks,
 )
-from nnweave.compiler.kernels import Kernel
+from nnweave.compiler.kernels import FusedExpression, Kernel
 from nnweave.ir import Dim
 from nnweave.ir.dims import ceil_div, product
 from nnweave.ir.types import float64
-from nnweave_cpu.kernels.expression import FusedExpression
 from nnweave_cpu.kernels.fold import Fold
 from nnweave_cpu.kernels.reduce import ReduceColumns, ReduceLines
 from nnweave_cpu.kernels.rows import AlongRows, DownColumns, Normalize, Softmax

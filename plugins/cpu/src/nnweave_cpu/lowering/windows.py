@@ -4,10 +4,10 @@ import numpy as np
 
 from nnweave import ops
 from nnweave.compiler import Access, Encoding, View
+from nnweave.compiler.kernels import FusedExpression
 from nnweave.ir import Dim, Value
 from nnweave.ir.dims import ceil_div
 from nnweave.ir.types import int64
-from nnweave_cpu.kernels.expression import FusedExpression
 from nnweave_cpu.kernels.fold import Fold
 from nnweave_cpu.kernels.tile import CHAINS
 from nnweave_cpu.kernels.window import MAX_HELD_TAPS, Slide, Window

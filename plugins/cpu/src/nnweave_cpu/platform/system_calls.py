@@ -1,10 +1,9 @@
 """The calls that generated code makes for threads and time, as its target's system spells them."""
 
+from nnweave.compiler.dsl import Pointer, Register
 from nnweave.ir.types import int32, int64
-from nnweave_cpu.dsl.function import Function
-from nnweave_cpu.dsl.memory import Pointer
-from nnweave_cpu.dsl.system import call
-from nnweave_cpu.dsl.values import Value
+from nnweave_cpu.llvm.function import LlvmFunction, function_of
+from nnweave_cpu.llvm.system import call
 
 _CLOCK_MONOTONIC = 1  # Linux
 _CLOCK_UPTIME_RAW = 8  # macOS
@@ -15,8 +14,8 @@ class Monitor:
     """A mutex and a condition variable, each in 128 bytes that are zeros at first."""
 
     def __init__(self, mutex: Pointer, condition: Pointer) -> None:
-        self._k, self._mutex, self._condition = mutex.k, mutex, condition
-        self._is_windows = mutex.k.target.system == "windows"
+        self._k, self._mutex, self._condition = function_of(mutex), mutex, condition
+        self._is_windows = function_of(mutex).target.system == "windows"
 
     def initialize(self) -> None:
         if not self._is_windows:  # where zeros will do
@@ -43,16 +42,16 @@ class Monitor:
         _call(self._k, name, self._condition)
 
 
-def start_thread(function: Value, argument: Pointer) -> None:
+def start_thread(function: Register, argument: Pointer) -> None:
     """The thread lasts as long as the process. The system may refuse it."""
-    k = function.k
+    k = function_of(function)
     if k.target.system == "windows":
         _call(k, "CreateThread", 0, 0, function, argument, 0, 0)
     else:
         _call(k, "pthread_create", k.stack_array(int64, 1), 0, function, argument)
 
 
-def yield_core(k: Function) -> None:
+def yield_core(k: LlvmFunction) -> None:
     """Let another thread have this core, if one is waiting for it."""
     if k.target.system == "windows":
         _call(k, "SwitchToThread")
@@ -62,7 +61,7 @@ def yield_core(k: Function) -> None:
         _call(k, "sched_yield")
 
 
-def nanoseconds(k: Function) -> Value:
+def nanoseconds(k: LlvmFunction) -> Register:
     """The time on the clock of `time.perf_counter_ns`."""
     words = k.stack_array(int64, 2)
     if k.target.system == "windows":
@@ -75,5 +74,5 @@ def nanoseconds(k: Function) -> Value:
     return words[0] * 10**9 + words[1]
 
 
-def _call(k: Function, name: str, *arguments: Value | Pointer | int) -> None:
+def _call(k: LlvmFunction, name: str, *arguments: Register | Pointer | int) -> None:
     call(k, name, *arguments, result=int32)

@@ -17,9 +17,9 @@ from typing import Any
 import llvmlite.binding as llvm
 
 from nnweave.concurrency import around_fork
-from nnweave_cpu.dsl.function import Function
-from nnweave_cpu.dsl.system import module_text
 from nnweave_cpu.isa import Target
+from nnweave_cpu.llvm.function import LlvmFunction
+from nnweave_cpu.llvm.system import module_text
 
 _GENERATORS = 4
 """More threads would only wait for the one that writes the functions."""
@@ -30,12 +30,12 @@ _generating: set[int] = set()
 _this_thread = threading.local()
 
 
-def compile_object(target: Target, function: Function) -> bytes:
+def compile_object(target: Target, function: LlvmFunction) -> bytes:
     """A relocatable object with `function` and the rest of its module."""
     return _generate(target, _parsed(target, _text(function)), as_object=True)
 
 
-def compile_objects(target: Target, functions: Iterable[Function]) -> list[bytes]:
+def compile_objects(target: Target, functions: Iterable[LlvmFunction]) -> list[bytes]:
     """The object of each. Other threads compile while this one writes the next function.
 
     That also keeps Ctrl-C out of llvmlite, where it could leave a lock held or crash the process.
@@ -81,7 +81,7 @@ def compile_objects(target: Target, functions: Iterable[Function]) -> list[bytes
 
 
 def compile_linked(
-    target: Target, entries: Sequence[Function], callees: Iterable[Function]
+    target: Target, entries: Sequence[LlvmFunction], callees: Iterable[LlvmFunction]
 ) -> bytes:
     """One object with all these functions, of which only the entries can be seen from outside."""
     context, names = llvm.create_context(), {entry.llvm.name for entry in entries}
@@ -94,7 +94,7 @@ def compile_linked(
     return _generate(target, module, as_object=True)
 
 
-def assembly(target: Target, function: Function) -> str:
+def assembly(target: Target, function: LlvmFunction) -> str:
     return _generate(target, _parsed(target, _text(function)), as_object=False).decode()
 
 
@@ -132,7 +132,7 @@ def _machine(target: Target) -> Any:
     return machines[key]
 
 
-def _text(k: Function) -> str:
+def _text(k: LlvmFunction) -> str:
     return module_text(k, {"prefer-vector-width": "512"} if k.isa.lanes == 16 else {})
 
 

@@ -7,10 +7,11 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from nnweave.compiler import ARENA, FIRST_TENSOR
+from nnweave.compiler.dsl import Index, Pointer, Register
 from nnweave.ir.types import int32, int64, uint8
-from nnweave_cpu.dsl.function import Function
-from nnweave_cpu.dsl.memory import Pointer
-from nnweave_cpu.dsl.system import (
+from nnweave_cpu.isa import Target
+from nnweave_cpu.llvm.function import LlvmFunction
+from nnweave_cpu.llvm.system import (
     address,
     call,
     compare_and_swap,
@@ -18,8 +19,6 @@ from nnweave_cpu.dsl.system import (
     load_acquire,
     stack_words,
 )
-from nnweave_cpu.dsl.values import Index, Value
-from nnweave_cpu.isa import Target
 from nnweave_cpu.runtime import cpython
 from nnweave_cpu.runtime.cpython import NdArray, call_object, release, retain
 from nnweave_cpu.runtime.layouts import (
@@ -39,19 +38,19 @@ _CYCLES_WORTH_THE_GIL = 10_000
 """A shorter run keeps the GIL: winning it back from another thread takes longer."""
 
 
-def write_entries(target: Target) -> Function:
-    execute = Function(EXECUTE, [int64] * 4, int64, target)
+def write_entries(target: Target) -> LlvmFunction:
+    execute = LlvmFunction(EXECUTE, [int64] * 4, int64, target)
     write_walk(execute)
     _write_fits(execute)
     _write_execute(_Entry(execute))
-    _write_run(_Entry(Function(RUN, [int64] * 4, int64, target, execute.module)))
+    _write_run(_Entry(LlvmFunction(RUN, [int64] * 4, int64, target, execute.module)))
     return execute
 
 
 class _Entry:
     """A `METH_FASTCALL | METH_KEYWORDS` function being written."""
 
-    def __init__(self, k: Function) -> None:
+    def __init__(self, k: LlvmFunction) -> None:
         self.k = k
         self.bound, vector, self.count, self.keywords = k.arguments
         self.arguments = k.pointer(vector, int64)
@@ -62,7 +61,7 @@ class _Entry:
     def tensor(self, index: Index) -> Pointer:
         return self.plan + len(Plan) + index * len(Tensor)
 
-    def walk(self, times: Index) -> Value:
+    def walk(self, times: Index) -> Register:
         k, table = self.k, self.k.pointer(self.plan[Plan.TABLE], int64)
         is_long, thread = table[Header.CYCLES] > _CYCLES_WORTH_THE_GIL, k.variable(0)
         with k.when(is_long):
@@ -73,14 +72,14 @@ class _Entry:
             call(k, "PyEval_RestoreThread", thread.value)
         return outcome
 
-    def check(self, failed: Value, *owned: Value) -> None:
+    def check(self, failed: Register, *owned: Register) -> None:
         """Pass on the exception of a call that `failed`, giving up the `owned` references."""
         with self.k.when(failed):
             for instance in owned:
                 release(instance)
             self.k.ret(self.k.constant(0))
 
-    def fall_back_if(self, condition: Value, *owned: Value) -> None:
+    def fall_back_if(self, condition: Register, *owned: Register) -> None:
         with self.k.when(condition):
             for instance in owned:
                 release(instance)
@@ -95,7 +94,7 @@ def _write_execute(entry: _Entry) -> None:
     k, plan = entry.k, entry.plan
     tensors = plan[Plan.TENSORS]
 
-    def refuse_if(condition: Value) -> None:
+    def refuse_if(condition: Register) -> None:
         with k.when(condition):
             k.ret(call(k, "PyLong_FromLong", MISFIT))
 
@@ -156,7 +155,7 @@ def _write_run(entry: _Entry) -> None:
     k.ret(results)
 
 
-def _run_by_name(entry: _Entry, given: Value) -> None:
+def _run_by_name(entry: _Entry, given: Register) -> None:
     """If the one argument is a dict, return the result of a call with its values in order."""
     k, named = entry.k, entry.arguments[0]
     with k.when(cpython.type_of(named).equals(entry.plan[Plan.DICT_TYPE])):
@@ -179,16 +178,16 @@ def _run_by_name(entry: _Entry, given: Value) -> None:
         k.ret(results.value)
 
 
-def _is_array(plan: Pointer, instance: Value) -> Value:
+def _is_array(plan: Pointer, instance: Register) -> Register:
     return cpython.type_of(instance).equals(plan[Plan.ARRAY_TYPE])
 
 
-def _write_fits(module: Function) -> None:
+def _write_fits(module: LlvmFunction) -> None:
     """`fits(plan, tensor, argument)`: 1 if the argument is exactly the planned array."""
     k = helper(module, "fits", 3)
     plan, tensor = (k.pointer(argument, int64) for argument in k.arguments[:2])
 
-    def require(condition: Value) -> None:
+    def require(condition: Register) -> None:
         with k.when(~condition):
             k.ret(k.constant(0))
 
@@ -205,7 +204,7 @@ def _write_fits(module: Function) -> None:
     k.ret(k.constant(1))
 
 
-def _new_outputs(entry: _Entry, start: Value, stop: Value) -> Value:
+def _new_outputs(entry: _Entry, start: Register, stop: Register) -> Register:
     """A dict of fresh arrays, whose addresses go into the bases."""
     k, plan = entry.k, entry.plan
     results = call(k, "PyDict_New")
@@ -223,7 +222,7 @@ def _new_outputs(entry: _Entry, start: Value, stop: Value) -> Value:
     return results
 
 
-def _take_arena(entry: _Entry) -> Value:
+def _take_arena(entry: _Entry) -> Register:
     """A reference to an arena that no other run has. Those that are too small are dropped."""
     k, plan = entry.k, entry.plan
     taken = k.variable(0)
@@ -239,7 +238,7 @@ def _take_arena(entry: _Entry) -> Value:
     return taken.value
 
 
-def _put_back(entry: _Entry, arena: Value) -> None:
+def _put_back(entry: _Entry, arena: Register) -> None:
     k, held = entry.k, entry.k.variable(arena)
     with (
         _idle_places(entry, lambda: ~held.value.equals(0)) as place,
@@ -251,7 +250,7 @@ def _put_back(entry: _Entry, arena: Value) -> None:
 
 
 @contextmanager
-def _idle_places(entry: _Entry, goes_on: Callable[[], Value]) -> Iterator[Pointer]:
+def _idle_places(entry: _Entry, goes_on: Callable[[], Register]) -> Iterator[Pointer]:
     k = entry.k
     places, index = k.pointer(entry.plan[Plan.ARENAS], int64), k.variable(0)
     with k.loop_while(lambda: goes_on() & (index.value < IDLE_ARENAS)):

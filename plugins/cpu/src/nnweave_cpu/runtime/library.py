@@ -15,9 +15,9 @@ from nnweave_cpu.platform.code_memory import map_anonymous, map_code
 from nnweave_cpu.runtime import elf
 
 if TYPE_CHECKING:
-    from nnweave_cpu.dsl.function import Function
+    from nnweave_cpu.llvm.function import LlvmFunction
 
-Sources: TypeAlias = Mapping[str, Callable[[], "Function"]]
+Sources: TypeAlias = Mapping[str, Callable[[], "LlvmFunction"]]
 
 _PROBE = bytes(1)
 

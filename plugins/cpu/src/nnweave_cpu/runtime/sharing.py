@@ -10,10 +10,10 @@ caller leaves when no word has chunks or a mark, so a late worker never sees a f
 
 from enum import IntEnum
 
+from nnweave.compiler.dsl import Index, Pointer, Register
 from nnweave.ir.types import int32, int64
-from nnweave_cpu.dsl.function import Function
-from nnweave_cpu.dsl.memory import Pointer
-from nnweave_cpu.dsl.system import (
+from nnweave_cpu.llvm.function import LlvmFunction, function_of
+from nnweave_cpu.llvm.system import (
     address,
     call,
     compare_and_swap,
@@ -21,7 +21,6 @@ from nnweave_cpu.dsl.system import (
     load_acquire,
     store_release,
 )
-from nnweave_cpu.dsl.values import Index, Value
 from nnweave_cpu.runtime.layouts import MAX_THREADS, Row
 from nnweave_cpu.runtime.workers import Slot, spin_until, wake, write_worker
 
@@ -46,12 +45,12 @@ RUN_WORDS = Run.TEAM + MAX_THREADS
 
 
 def member(run: Pointer, rank: Index) -> Pointer:
-    return run.k.pointer((run + Run.TEAM)[rank], int64)
+    return function_of(run).pointer((run + Run.TEAM)[rank], int64)
 
 
 def run_items(run: Pointer, row: Pointer, rank: Index, begin: Index, end: Index) -> None:
     """Run these of the current stretch's items."""
-    k, first = run.k, run[Run.FIRST_ITEM]
+    k, first = function_of(run), run[Run.FIRST_ITEM]
     local = run[Run.LOCALS] + run[Run.LOCAL_BYTES] * rank
     arguments = row + len(Row), run[Run.BASES], first + begin, first + end, local
     status = call(k, row[Row.KERNEL], *arguments, result=int32)
@@ -59,17 +58,17 @@ def run_items(run: Pointer, row: Pointer, rank: Index, begin: Index, end: Index)
         store_release(run + Run.FAILED, 1)
 
 
-def count_items(run: Pointer, row: Pointer) -> Value:
+def count_items(run: Pointer, row: Pointer) -> Register:
     return run.k.minimum(row[Row.STRETCH], row[Row.ITEMS] - run[Run.FIRST_ITEM])
 
 
-def count_shares(run: Pointer, row: Pointer) -> Value:
+def count_shares(run: Pointer, row: Pointer) -> Register:
     return run.k.minimum(row[Row.SHARES], run[Run.MEMBERS])
 
 
 def run_shared(run: Pointer, row: Pointer) -> None:
     """The caller's side: offer the shares, work, and wait for those who took some."""
-    k, shares, chunks = run.k, count_shares(run, row), row[Row.CHUNKS]
+    k, shares, chunks = function_of(run), count_shares(run, row), row[Row.CHUNKS]
     with k.loop(shares, start=1) as rank:
         slot = member(run, rank)
         slot[Slot.ROW], slot[Slot.RUN], slot[Slot.RANK] = address(row), address(run), rank
@@ -84,14 +83,14 @@ def run_shared(run: Pointer, row: Pointer) -> None:
         spin_until(k, lambda: load_acquire(word) < _BUSY)
 
 
-def write_team(module: Function) -> None:
+def write_team(module: LlvmFunction) -> None:
     _write_work(module)
     write_worker(module, lambda slot: _left(load_acquire(slot + Slot.SHARE)) > 0, _accept)
 
 
 def _accept(slot: Pointer) -> None:
     """A worker's side."""
-    k, word = slot.k, slot + Slot.SHARE
+    k, word = function_of(slot), slot + Slot.SHARE
     seen = load_acquire(word)
     first = _half(_left(seen))
     with k.when(first > 0), k.when(compare_and_swap(word, seen, seen + first + _BUSY)):
@@ -99,14 +98,14 @@ def _accept(slot: Pointer) -> None:
         store_release(word, 0)
 
 
-def _write_work(module: Function) -> None:
+def _write_work(module: LlvmFunction) -> None:
     """`work(run, row, rank, first)`: the `first` chunks, already taken, then all that are left."""
     k = helper(module, "work", 4)
     run, row = (k.pointer(argument, int64) for argument in k.arguments[:2])
     rank, first = k.arguments[2:]
     shares, chunks, items = count_shares(run, row), row[Row.CHUNKS], count_items(run, row)
 
-    def run_chunks(owner: Value, start: Index, count: Value) -> None:
+    def run_chunks(owner: Register, start: Index, count: Register) -> None:
         begin = owner * chunks + start
         total = shares * chunks
         run_items(run, row, rank, begin * items // total, (begin + count) * items // total)
@@ -127,13 +126,13 @@ def _write_work(module: Function) -> None:
     k.ret(k.constant(0))
 
 
-def _front(share: Value) -> Value:
+def _front(share: Register) -> Register:
     return share & ((1 << _BITS) - 1)
 
 
-def _left(share: Value) -> Value:
+def _left(share: Register) -> Register:
     return _front(share >> _BITS) - _front(share)
 
 
-def _half(chunks: Value) -> Value:
+def _half(chunks: Register) -> Register:
     return (chunks + 1) >> 1

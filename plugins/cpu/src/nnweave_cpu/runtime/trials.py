@@ -8,10 +8,10 @@ Concurrent runs may garble these notes, which costs only speed until the next tr
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from nnweave.compiler.dsl import Pointer, Register
 from nnweave.ir.types import int64
-from nnweave_cpu.dsl.memory import Pointer
-from nnweave_cpu.dsl.system import load_acquire, store_release
-from nnweave_cpu.dsl.values import Value
+from nnweave_cpu.llvm.function import function_of
+from nnweave_cpu.llvm.system import load_acquire, store_release
 from nnweave_cpu.platform.system_calls import nanoseconds
 from nnweave_cpu.runtime.layouts import Header
 
@@ -20,9 +20,9 @@ _PERIOD = 64
 
 
 @contextmanager
-def chosen_threads(table: Pointer) -> Iterator[Value]:
+def chosen_threads(table: Pointer) -> Iterator[Register]:
     """Around a run: how many threads it should use."""
-    k, stretch = table.k, table[Header.TRIAL_RUNS]
+    k, stretch = function_of(table), table[Header.TRIAL_RUNS]
     is_alone, start = k.variable(0), k.variable(0)
     with k.when(stretch > 0):
         count = load_acquire(table + Header.RUNS)

@@ -1,11 +1,10 @@
 """The generated loop that runs a table."""
 
 from nnweave.compiler import ARENA, CONSTANTS, FIRST_COUNTER, FIRST_TENSOR, TABLES
+from nnweave.compiler.dsl import Pointer, Register
 from nnweave.ir.types import int64
-from nnweave_cpu.dsl.function import Function
-from nnweave_cpu.dsl.memory import Pointer
-from nnweave_cpu.dsl.system import address, helper, load_acquire
-from nnweave_cpu.dsl.values import Value
+from nnweave_cpu.llvm.function import LlvmFunction, function_of
+from nnweave_cpu.llvm.system import address, helper, load_acquire
 from nnweave_cpu.platform.system_calls import nanoseconds
 from nnweave_cpu.runtime import cpython
 from nnweave_cpu.runtime.layouts import (
@@ -31,7 +30,7 @@ from nnweave_cpu.runtime.trials import chosen_threads
 from nnweave_cpu.runtime.workers import dismiss, hire
 
 
-def write_walk(module: Function) -> None:
+def write_walk(module: LlvmFunction) -> None:
     """`walk(table, bases, slots, times, checkpoint)` gives `SUCCESS` or the call that failed.
 
     `bases` comes with the arena and the tensors. `times`, unless null, is zeros: two for each call,
@@ -53,12 +52,12 @@ def write_walk(module: Function) -> None:
 
 
 class _Walk:
-    def __init__(self, run: Pointer, checkpoint: Value) -> None:
-        self._k, self._run, self._checkpoint = run.k, run, checkpoint
+    def __init__(self, run: Pointer, checkpoint: Register) -> None:
+        self._k, self._run, self._checkpoint = function_of(run), run, checkpoint
         self._outcome = run.k.variable(SUCCESS)
         self._cycles_to_checkpoint = run.k.variable(CHECKPOINT_CYCLES)
 
-    def over(self, table: Pointer, bases: Pointer, times: Pointer) -> Value:
+    def over(self, table: Pointer, bases: Pointer, times: Pointer) -> Register:
         k, is_timed = self._k, ~address(times).equals(0)
         place, clock = k.variable(len(Header)), k.variable(0)
         with k.when(is_timed):
@@ -78,7 +77,7 @@ class _Walk:
                     clock.value = _record(times + row[Row.CALL] * 2, clock.value)
         return self._outcome.value
 
-    def _goes_on(self) -> Value:
+    def _goes_on(self) -> Register:
         return self._outcome.value.equals(SUCCESS)
 
     def _call(self, row: Pointer) -> None:
@@ -97,7 +96,7 @@ class _Walk:
                 self._outcome.value = row[Row.CALL]
             self._spend(row[Row.CYCLES])
 
-    def _spend(self, cycles: Value) -> None:
+    def _spend(self, cycles: Register) -> None:
         k, left = self._k, self._cycles_to_checkpoint
         left.value -= cycles
         with k.when(left.value <= 0):
@@ -106,8 +105,8 @@ class _Walk:
                 self._outcome.value = INTERRUPTED
 
 
-def _start_run(table: Pointer, bases: Pointer, slots: Pointer, threads: Value) -> Pointer:
-    k = table.k
+def _start_run(table: Pointer, bases: Pointer, slots: Pointer, threads: Register) -> Pointer:
+    k = function_of(table)
     run = k.stack_array(int64, RUN_WORDS)
     run[Run.SHARE] = run[Run.FAILED] = run[Run.FIRST_ITEM] = 0
     run[Run.BASES] = address(bases)
@@ -125,8 +124,8 @@ def _start_run(table: Pointer, bases: Pointer, slots: Pointer, threads: Value) -
     return run
 
 
-def _record(timing: Pointer, start: Value) -> Value:
-    now = nanoseconds(timing.k)
+def _record(timing: Pointer, start: Register) -> Register:
+    now = nanoseconds(function_of(timing))
     timing[0] = timing.k.select(timing[0].equals(0), start, timing[0])
     timing[1] += now - start
     return now

@@ -7,10 +7,10 @@ never wait for each other. Workers know nothing of Python and end with the proce
 from collections.abc import Callable
 from enum import IntEnum
 
+from nnweave.compiler.dsl import Pointer, Register
 from nnweave.ir.types import int64
-from nnweave_cpu.dsl.function import Function
-from nnweave_cpu.dsl.memory import Pointer
-from nnweave_cpu.dsl.system import (
+from nnweave_cpu.llvm.function import LlvmFunction, function_of
+from nnweave_cpu.llvm.system import (
     call,
     compare_and_swap,
     function_address,
@@ -19,7 +19,6 @@ from nnweave_cpu.dsl.system import (
     pause,
     store_release,
 )
-from nnweave_cpu.dsl.values import Value
 from nnweave_cpu.platform.system_calls import Monitor, nanoseconds, start_thread, yield_core
 
 _SPIN_NS = 500_000
@@ -47,7 +46,7 @@ class Slot(IntEnum):
 
 
 def spin_until(
-    k: Function, done: Callable[[], Value], now_and_then: Callable[[], None] = lambda: None
+    k: LlvmFunction, done: Callable[[], Register], now_and_then: Callable[[], None] = lambda: None
 ) -> None:
     """Wait on the core, but offer it at times: the awaited thread may have no other."""
     spins = k.variable(0)
@@ -60,7 +59,7 @@ def spin_until(
 
 
 def write_worker(
-    module: Function, has_work: Callable[[Pointer], Value], work: Callable[[Pointer], None]
+    module: LlvmFunction, has_work: Callable[[Pointer], Register], work: Callable[[Pointer], None]
 ) -> None:
     """Write the threads' function, and the one that `wake` calls."""
     k = helper(module, "worker", 1)
@@ -84,12 +83,12 @@ def write_worker(
 def wake(slot: Pointer) -> None:
     """Rouse a hired worker. One that is just dozing off is missed, and others take its share."""
     with slot.k.when(~_is_in(slot, _AWAKE)):
-        call(slot.k, "wake", slot)
+        call(function_of(slot), "wake", slot)
 
 
-def hire(slot: Pointer, cycles: Value) -> Value:
+def hire(slot: Pointer, cycles: Register) -> Register:
     """Whether this worker now belongs to the caller, whose run takes `cycles`."""
-    k = slot.k
+    k = function_of(slot)
     hired = k.variable(compare_and_swap(slot + Slot.HIRED, 0, 1))
     with k.when(hired.value & ~_is_in(slot, _AWAKE) & (cycles < _CYCLES_WORTH_WAKING)):
         # A short run gains nothing itself, but those that follow it closely do.
@@ -116,7 +115,7 @@ def _sleep(slot: Pointer) -> None:
     monitor.unlock()
 
 
-def _write_wake(module: Function) -> None:
+def _write_wake(module: LlvmFunction) -> None:
     k = helper(module, "wake", 1)
     slot = k.pointer(k.arguments[0], int64)
     monitor = Monitor(slot + Slot.MUTEX, slot + Slot.CONDITION)
@@ -133,5 +132,5 @@ def _write_wake(module: Function) -> None:
     k.ret(k.constant(0))
 
 
-def _is_in(slot: Pointer, state: int) -> Value:
+def _is_in(slot: Pointer, state: int) -> Register:
     return load_acquire(slot + Slot.STATE).equals(state)

@@ -6,16 +6,16 @@ from collections.abc import Callable, Sequence
 from copy import copy
 from dataclasses import dataclass, replace
 
-from nnweave.compiler import Access
-from nnweave.compiler.kernels import Number
+from nnweave.compiler.dsl import numeric
+from nnweave.compiler.dsl.pointers import Pointer
+from nnweave.compiler.dsl.registers import Index, Register
+from nnweave.compiler.kernels import elementwise
+from nnweave.compiler.kernels.kernel import Number
+from nnweave.compiler.kernels.writer import KernelWriter
+from nnweave.compiler.views import Access
 from nnweave.ir import Dim, DType, Operator, Shape
 from nnweave.ir.types import int32, int64
 from nnweave.lazy import cached_property
-from nnweave_cpu.dsl import primitives
-from nnweave_cpu.dsl.memory import Pointer
-from nnweave_cpu.dsl.values import Index, Value
-from nnweave_cpu.kernels import elementwise
-from nnweave_cpu.kernels.writer import Writer
 
 
 @dataclass(frozen=True)
@@ -92,7 +92,7 @@ class Scope:
     the lanes is computed as a scalar.
     """
 
-    def __init__(self, k: Writer, expression: FusedExpression, rank: int, lanes: int) -> None:
+    def __init__(self, k: KernelWriter, expression: FusedExpression, rank: int, lanes: int) -> None:
         self._k, self.expression, self._steps = k, expression, expression.steps
         self.lanes, self.last_axis = lanes, rank - 1
         self._free = frozenset({_RESULT, *range(rank)})
@@ -105,8 +105,8 @@ class Scope:
             self._axes.append(frozenset(own).union(*(self._axes[a] for a in step.arguments)))
         self._count: Index = lanes
         self._pointers = {n: k.start(s.access) for n, s in enumerate(self._steps) if s.access}
-        self._values: dict[int, Value] = {}
-        self._spread: dict[int, Value] = {}
+        self._values: dict[int, Register] = {}
+        self._spread: dict[int, Register] = {}
         """The same values, each over all the lanes."""
         self._run_ready()
 
@@ -133,7 +133,7 @@ class Scope:
             scope = scope.at(axis, index)
         return scope
 
-    def finish(self, result: Value | None = None) -> None:
+    def finish(self, result: Register | None = None) -> None:
         """Run the remaining steps and store the outputs. All axes must be fixed."""
         assert self._free == {_RESULT}
         done = copy(self)
@@ -145,7 +145,7 @@ class Scope:
         assert access
         return access.strides[axis]
 
-    def _run_ready(self, result: Value | None = None) -> None:
+    def _run_ready(self, result: Register | None = None) -> None:
         self._values, self._spread = dict(self._values), dict(self._spread)
         for n, step in enumerate(self._steps):
             if n in self._values or self._axes[n] & self._free:
@@ -157,22 +157,22 @@ class Scope:
                     assert result is not None
                     value = result
                 case Number():
-                    value = self._k.number(step.action)
+                    value = self._k.parameter(step.action)
                 case Load():
                     value = self._load(n, step.action, lanes)
                 case Save():
                     self._pointers[n].store(arguments[0], self._count, self._lane_stride(n))
                     continue
                 case _:
-                    value = elementwise.emit(step.action, step.dtype, arguments)
+                    value = elementwise.emit(step.action, arguments)
             self._values[n], self._spread[n] = value, value.splat(self.lanes)
 
     def _lane_stride(self, n: int) -> Index:
         return self._k.size(self._stride(n, self.last_axis))
 
-    def _load(self, n: int, load: Load, lanes: int) -> Value:
+    def _load(self, n: int, load: Load, lanes: int) -> Register:
         k, pointer, stride = self._k, self._pointers[n], self._lane_stride(n)
-        offsets: Value | None = None
+        offsets: Register | None = None
         for position, argument in enumerate(self._steps[n].arguments):
             index = self._only_in_use(self._values[argument])
             if load.limits is not None:
@@ -188,21 +188,21 @@ class Scope:
             return pointer.load().splat(lanes)
         return pointer.load(lanes, self._count, stride)
 
-    def _gather(self, pointer: Pointer, offsets: Value, stride: Index) -> Value:
-        if isinstance(stride, Value) or stride != 0:
+    def _gather(self, pointer: Pointer, offsets: Register, stride: Index) -> Register:
+        if isinstance(stride, Register) or stride != 0:
             lanes = self._only_in_use(self._k.lane_numbers(offsets.lanes, int32))
             offsets += lanes.astype(int64) * stride
         return pointer.gather(offsets)
 
-    def _only_in_use(self, index: Value) -> Value:
+    def _only_in_use(self, index: Register) -> Register:
         """Zero in the lanes past the end, whose indices could be anything."""
         if index.lanes == 1 or (isinstance(self._count, int) and self._count == index.lanes):
             return index
         return self._k.select(self._k.first_lanes(self._count, index.lanes), index, 0)
 
 
-def checked_index(k: Writer, index: Value, limit: Index) -> Value:
+def checked_index(k: KernelWriter, index: Register, limit: Index) -> Register:
     """An index that may count from the end, from the start. The run fails if it is out of range."""
     index = k.select(index < 0, index + limit, index)
-    k.fail_if(primitives.any_lane((index < 0) | (index >= limit)))
+    k.fail_if(numeric.any_lane((index < 0) | (index >= limit)))
     return index

@@ -6,9 +6,9 @@ The coefficients are minimax fits for relative error (Lawson's iteration), lowes
 import math
 from collections.abc import Sequence
 
+from nnweave.compiler.dsl.numeric import absolute, any_lane, clamp, muladd, rint, with_sign
+from nnweave.compiler.dsl.registers import Register
 from nnweave.ir.types import float32, float64, int32, int64
-from nnweave_cpu.dsl.primitives import absolute, any_lane, clamp, muladd, rint, with_sign
-from nnweave_cpu.dsl.values import Value
 
 _LN2_HIGH = 0.693359375  # few bits, so that its multiples are exact
 _LN2_LOW = math.log(2) - _LN2_HIGH
@@ -36,7 +36,7 @@ _ERF = (
 )
 
 
-def exp(x: Value) -> Value:
+def exp(x: Register) -> Register:
     biased, tail = _split_exponent(clamp(x, -104, 89))
     # Two factors reach both infinity and the subnormals.
     exponent = (biased << 10 >> 10) + 127
@@ -44,33 +44,33 @@ def exp(x: Value) -> Value:
     return (tail + 1) * _power_of_two(half) * _power_of_two(exponent - half)
 
 
-def exp_of_negative(x: Value) -> Value:
+def exp_of_negative(x: Register) -> Register:
     """`exp` for `x <= 0`, with zero in place of subnormal results."""
     biased, tail = _split_exponent(x)
     scale = _power_of_two(biased)
     return x.k.select(x < -87.3, 0, muladd(tail, scale, scale))
 
 
-def expm1(x: Value) -> Value:
+def expm1(x: Register) -> Register:
     """`exp(x) - 1` for `x <= 0`."""
     biased, tail = _split_exponent(clamp(x, -20, 0))
     scale = _power_of_two(biased)
     return muladd(tail, scale, scale - 1)
 
 
-def sigmoid(x: Value) -> Value:
+def sigmoid(x: Register) -> Register:
     # At the upper bound the power of two is infinite, which makes the result exactly zero.
     biased, rest = _reduce_exponent(clamp(-x, -87, 88.8))
     return 1.0 / muladd(_polynomial(rest, (1, 1, *_EXPM1_TAIL)), _power_of_two(biased), 1)
 
 
-def softplus(x: Value) -> Value:
+def softplus(x: Register) -> Register:
     small = exp_of_negative(-absolute(x))
     whole = small + 1
     return clamp(x, 0, None) + (log(whole) + (small - (whole - 1)) / whole)
 
 
-def log(x: Value) -> Value:
+def log(x: Register) -> Register:
     exponent, mantissa = _split_float(x)
     s = (mantissa - 1) / (mantissa + 1)
     tail = muladd(s * s * s, _polynomial(s * s, _LOG_TAIL), s + s)
@@ -78,7 +78,7 @@ def log(x: Value) -> Value:
     return _with_log_limits(x, result)
 
 
-def power(a: Value, b: Value) -> Value:
+def power(a: Register, b: Register) -> Register:
     """Computed in float64, so that a result which float32 holds, such as `10 ** 2`, is exact."""
     k, size = a.k, absolute(a)
     exponent, mantissa = (part.astype(float64) for part in _split_float(size))
@@ -95,15 +95,15 @@ def power(a: Value, b: Value) -> Value:
     return k.select(b.equals(0) | a.equals(1), 1, result)
 
 
-def tanh(x: Value) -> Value:
+def tanh(x: Register) -> Register:
     return _saturating_rational(x, 9.0, *_TANH)
 
 
-def erf(x: Value) -> Value:
+def erf(x: Register) -> Register:
     return _saturating_rational(x, _ERF_LIMIT, *_ERF)
 
 
-def normal_cdf(x: Value) -> Value:
+def normal_cdf(x: Register) -> Register:
     """`(1 + erf(x / sqrt(2))) / 2`, with the scalings folded into the coefficients."""
     limit = _ERF_LIMIT * math.sqrt(2)
     numerator = [c / 2**n / math.sqrt(8) for n, c in enumerate(_ERF[0])]
@@ -114,39 +114,39 @@ def normal_cdf(x: Value) -> Value:
     return x.k.select(x < -limit, 0, muladd(bounded, ratio, 0.5))
 
 
-def sin(x: Value) -> Value:
+def sin(x: Register) -> Register:
     return _shifted_sine(x, 0.0)
 
 
-def cos(x: Value) -> Value:
+def cos(x: Register) -> Register:
     return _shifted_sine(x, 0.5)
 
 
-def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
+def _polynomial(x: Register, coefficients: Sequence[float]) -> Register:
     total = x.like(coefficients[-1])
     for coefficient in coefficients[-2::-1]:
         total = muladd(total, x, coefficient)
     return total
 
 
-def _reduce_exponent(x: Value) -> tuple[Value, Value]:
+def _reduce_exponent(x: Register) -> tuple[Register, Register]:
     """`n + 127` in an int32's low bits, and a small `r`, such that `exp(x) = 2**n * exp(r)`."""
     shifted = muladd(x, 1 / math.log(2), _EXPONENT_ROUNDER)
     n = shifted - _EXPONENT_ROUNDER
     return shifted.view(int32), muladd(n, -_LN2_LOW, muladd(n, -_LN2_HIGH, x))
 
 
-def _split_exponent(x: Value) -> tuple[Value, Value]:
+def _split_exponent(x: Register) -> tuple[Register, Register]:
     """As `_reduce_exponent`, but with `exp(r) - 1`."""
     biased, rest = _reduce_exponent(x)
     return biased, muladd(rest * rest, _polynomial(rest, _EXPM1_TAIL), rest)
 
 
-def _power_of_two(biased: Value) -> Value:
+def _power_of_two(biased: Register) -> Register:
     return (biased << 23).view(float32)
 
 
-def _split_float(x: Value) -> tuple[Value, Value]:
+def _split_float(x: Register) -> tuple[Register, Register]:
     """`n` and `m` such that `x = 2**n * m`, for a positive, finite `x`."""
     k, subnormal = x.k, x < 2.0**-126
     bits = k.select(subnormal, x * 2.0**23, x).view(int32)
@@ -155,7 +155,7 @@ def _split_float(x: Value) -> tuple[Value, Value]:
     return k.select(subnormal, exponent - 23, exponent).astype(float32), mantissa
 
 
-def _with_log_limits(x: Value, result: Value) -> Value:
+def _with_log_limits(x: Register, result: Register) -> Register:
     k = x.k
     return k.select(
         x > 0, k.select(x < math.inf, result, x), k.select(x.equals(0), x.like(-math.inf), math.nan)
@@ -163,8 +163,8 @@ def _with_log_limits(x: Value, result: Value) -> Value:
 
 
 def _saturating_rational(
-    x: Value, limit: float, numerator: Sequence[float], denominator: Sequence[float]
-) -> Value:
+    x: Register, limit: float, numerator: Sequence[float], denominator: Sequence[float]
+) -> Register:
     """An odd function that is 1 from `limit` on."""
     size = absolute(x)
     square = size * size
@@ -172,7 +172,7 @@ def _saturating_rational(
     return with_sign(x.k.select(size >= limit, 1, clamp(ratio, None, 1)), x)
 
 
-def _shifted_sine(x: Value, half_turns: float) -> Value:
+def _shifted_sine(x: Register, half_turns: float) -> Register:
     """`sin(x + half_turns * pi)`, with the argument reduced in float64."""
     wide = _within_a_few_turns(x)
     shifted = wide * (1 / math.pi) + half_turns + 1.5 * 2**52
@@ -183,7 +183,7 @@ def _shifted_sine(x: Value, half_turns: float) -> Value:
     return (sine.view(int32) ^ (shifted.view(int64).astype(int32) << 31)).view(float32)
 
 
-def _within_a_few_turns(x: Value) -> Value:
+def _within_a_few_turns(x: Register) -> Register:
     """`x` in float64, less whole turns if it is too large for float64's pi to take them off."""
     k, huge = x.k, absolute(x) > 2.0**24
     wide = k.variable(x.astype(float64))

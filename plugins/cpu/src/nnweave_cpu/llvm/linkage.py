@@ -6,11 +6,11 @@ import hashlib
 
 from llvmlite import ir
 
+from nnweave.compiler.dsl import Index, Pointer, Register
 from nnweave.ir import Array
 from nnweave.ir.types import bool_, int32, uint8
-from nnweave_cpu.dsl.function import Function
-from nnweave_cpu.dsl.memory import POINTER, Pointer
-from nnweave_cpu.dsl.values import Index, Value, llvm_type
+from nnweave_cpu.llvm.emitter import POINTER, llvm_type
+from nnweave_cpu.llvm.function import LlvmFunction, function_of
 
 _MARK_BYTES = 32
 
@@ -21,7 +21,7 @@ class ConstantData:
     Weights written out as IR would take many times their size in memory, and most of the time.
     """
 
-    def __init__(self, k: Function, name: str, contents: Array, alignment: int) -> None:
+    def __init__(self, k: LlvmFunction, name: str, contents: Array, alignment: int) -> None:
         self._contents = contents.tobytes().ljust(_MARK_BYTES, b"\0")
         self._mark = hashlib.sha256(name.encode() + self._contents).digest()
         mark = ir.Constant(ir.ArrayType(llvm_type(uint8), _MARK_BYTES), bytearray(self._mark))
@@ -39,15 +39,15 @@ class ConstantData:
         code[start : start + len(self._contents)] = self._contents
 
 
-def call_function(k: Function, callee: Function, *arguments: Index | Pointer) -> Value:
+def call_function(k: LlvmFunction, callee: LlvmFunction, *arguments: Index | Pointer) -> Register:
     """Call a function of another module, which is linked in later. It must return an int32."""
     name, signature = callee.llvm.name, callee.llvm.ftype
     declared = k.module.globals.get(name) or ir.Function(k.module, signature, name)
-    operands = [(x if isinstance(x, Pointer) else k.as_value(x)).llvm for x in arguments]
-    return Value(k, k.builder.call(declared, operands), int32)
+    operands = [(x if isinstance(x, Pointer) else k.as_register(x)).handle for x in arguments]
+    return Register(k, k.builder.call(declared, operands), int32)
 
 
 def copy_bytes(target: Pointer, source: Pointer, count: int) -> None:
-    k = target.k
+    k = function_of(target)
     size, volatile = k.constant(count), k.constant(1, bool_)
-    k.intrinsic("memcpy", None, target, source, size, volatile, overloads=(target, source, size))
+    k.intrinsic("memcpy.p0.p0.i64", None, target, source, size, volatile)

@@ -5,43 +5,25 @@ head, and a branch gives it one where the ways meet, if it changed. LLVM therefo
 before code generation, which matters as llvmlite leaks memory with each run of one.
 """
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, Any
-
-from nnweave_cpu.dsl.values import Operand, Value
-
-if TYPE_CHECKING:
-    from nnweave_cpu.dsl.function import Function
+from dataclasses import dataclass
+from typing import Any
 
 
-class Variable:
-    """A changing value, for use in the body where it was made and in the bodies within that."""
-
-    def __init__(self, k: Function, initial: Value) -> None:
-        self._k, self.latest = k, initial
-        self.depth = len(k.bodies)
-        """How many of the open bodies it has entered."""
-
-    @property
-    def value(self) -> Value:
-        for body in self._k.bodies[self.depth :]:
-            body.enter(self)
-        return self.latest
-
-    @value.setter
-    def value(self, value: Operand) -> None:
-        self.latest = self._k.unify(self.value, value)[1]
+@dataclass(eq=False)
+class SsaVariable:
+    latest: Any
+    depth: int
+    """How many of the open bodies it has entered."""
 
 
 class Body:
-    """The inside of a branch, entered from the block `source`."""
+    """The inside of a branch, entered from the builder's present block."""
 
-    def __init__(self, k: Function, source: Any) -> None:
-        self._k, self._source = k, source
-        self._at_start: dict[Variable, Value] = {}
+    def __init__(self, builder: Any) -> None:
+        self._builder, self._source = builder, builder.block
+        self._at_start: dict[SsaVariable, Any] = {}
 
-    def enter(self, variable: Variable) -> None:
+    def enter(self, variable: SsaVariable) -> None:
         """Called for an outer variable's first use in this body."""
         self._at_start[variable] = variable.latest
         variable.depth += 1
@@ -61,28 +43,28 @@ class Body:
         for variable in self._at_start:
             variable.depth -= 1
 
-    def _phi(self, *incoming: tuple[Value, Any]) -> Value:
+    def _phi(self, *incoming: tuple[Any, Any]) -> Any:
         first, _ = incoming[0]
-        phi = self._k.builder.phi(first.llvm.type)
+        phi = self._builder.phi(first.type)
         for value, block in incoming:
-            phi.add_incoming(value.llvm, block)
-        return Value(self._k, phi, first.dtype, first.lanes)
+            phi.add_incoming(value, block)
+        return phi
 
 
 class LoopBody(Body):
     """The inside of a loop, which starts at the block `head`."""
 
-    def __init__(self, k: Function, source: Any, head: Any) -> None:
-        super().__init__(k, source)
+    def __init__(self, builder: Any, head: Any) -> None:
+        super().__init__(builder)
         self.head = head
 
-    def enter(self, variable: Variable) -> None:
-        with self._k.builder.goto_block(self.head):
-            self._k.builder.position_at_start(self.head)
+    def enter(self, variable: SsaVariable) -> None:
+        with self._builder.goto_block(self.head):
+            self._builder.position_at_start(self.head)
             variable.latest = self._phi((variable.latest, self._source))
         super().enter(variable)
 
     def repeat(self) -> None:
         """Hand the variables to the next turn, as the present block jumps back to the head."""
         for variable, phi in self._at_start.items():
-            phi.llvm.add_incoming(variable.latest.llvm, self._k.builder.block)
+            phi.add_incoming(variable.latest, self._builder.block)

@@ -1,0 +1,138 @@
+"""Rounding, clamping and lane operations, with the same results from every emitter."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from nnweave.compiler.dsl.registers import Operand, Register
+from nnweave.ir import DType
+from nnweave.ir.types import bool_, int32
+
+_SMALL_ROUNDER = 1.5 * 2**23
+"""Adding it to a float32 under 2**22 leaves the nearest whole number in the low bits."""
+
+
+def muladd(a: Register, b: Operand, c: Operand) -> Register:
+    """`a * b + c`, fused where the machine can."""
+    return _builtin("muladd", a, b, c) if a.dtype.kind == "f" else a * b + c
+
+
+def sqrt(x: Register) -> Register:
+    return _builtin("sqrt", x)
+
+
+def absolute(x: Register) -> Register:
+    return _builtin("fabs", x) if x.dtype.kind == "f" else x.k.select(x < 0, -x, x)
+
+
+def with_sign(magnitude: Register, sign: Register) -> Register:
+    return _builtin("copysign", magnitude, sign)
+
+
+def clamp(x: Register, low: Operand | None, high: Operand | None) -> Register:
+    """Bound `x` by numbers that are not NaN; NaN stays."""
+    for bound, name, choose in ((low, "maximum", x.k.maximum), (high, "minimum", x.k.minimum)):
+        if bound is not None:
+            x = _builtin(name, x, bound) if _has(name, x) else choose(x, bound)
+    return x
+
+
+def clamp_number(x: Register, low: Register, high: Register) -> Register:
+    """Bound `x`; NaN gives `low`."""
+    if _has("fmin", x) and _has("fmax", x):
+        return _builtin("fmin", _builtin("fmax", x, low), high)
+    return x.k.minimum(high, x.k.maximum(low, x))
+
+
+def greater(a: Register, b: Register) -> Register:
+    """The greater; NaN if either is."""
+    return _extreme("maximum", a.k.maximum, a, b)
+
+
+def lesser(a: Register, b: Register) -> Register:
+    """The lesser; NaN if either is."""
+    return _extreme("minimum", a.k.minimum, a, b)
+
+
+def rint(x: Register) -> Register:
+    """Round half to even."""
+    if _has("rint", x):
+        return _builtin("rint", x)
+    whole, size = 2.0 ** np.finfo(x.dtype).nmant, absolute(x)
+    return with_sign(x.k.select(size < whole, size + whole - whole, size), x)
+
+
+def floor(x: Register) -> Register:
+    if _has("floor", x):
+        return _builtin("floor", x)
+    nearest = rint(x)
+    return x.k.select(nearest > x, nearest - 1, nearest)
+
+
+def rint_small(x: Register) -> Register:
+    """`rint` for a float32 under 2**22."""
+    return rint(x) if _has("rint", x) else x + _SMALL_ROUNDER - _SMALL_ROUNDER
+
+
+def round_to_int32(x: Register) -> Register:
+    """`rint` as an integer, for a float32 under 2**22."""
+    if _has("round_to_int32", x):
+        return Register(x.k, x.k.emitter.builtin("round_to_int32", x), int32, x.lanes)
+    return (x + _SMALL_ROUNDER).view(int32) - int(np.float32(_SMALL_ROUNDER).view(int32))
+
+
+def narrow(x: Register, dtype: DType) -> Register:
+    """An int32 that fits a narrower type, as that type."""
+    return Register(x.k, x.k.emitter.narrow(x, dtype), dtype, x.lanes)
+
+
+def saturate(x: Register, dtype: DType) -> Register:
+    """Round a float toward zero into an integer type's range, with 0 for NaN."""
+    k, limits = x.k, np.iinfo(dtype)
+    too_large = x >= float(limits.max + 1)
+    inside = k.select(too_large | x.is_nan(), 0, k.maximum(x, float(limits.min)))
+    return k.select(too_large, int(limits.max), inside.astype(dtype))
+
+
+def across(x: Register, combine: Callable[[Register, Register], Register]) -> Register:
+    """Combine all lanes, whose number is a power of two, into a scalar."""
+    while x.lanes > 1:
+        half = x.lanes // 2
+        x = combine(x.shuffle(range(half)), x.shuffle(range(half, x.lanes)))
+    return x
+
+
+def transposed(rows: Sequence[Register]) -> list[Register]:
+    """The columns of a square, by swapping ever smaller blocks across its diagonal."""
+    lines, lanes = list(rows), len(rows)
+    for block in (lanes >> level for level in range(1, lanes.bit_length())):
+        picks = [lane + lanes - block if lane & block else lane for lane in range(lanes)]
+        for upper in (n for n in range(lanes) if not n & block):
+            a, b = lines[upper], lines[upper + block]
+            lines[upper] = a.shuffle(picks, b)
+            lines[upper + block] = a.shuffle([pick + block for pick in picks], b)
+    return lines
+
+
+def any_lane(mask: Register) -> Register:
+    if mask.lanes == 1:
+        return mask
+    return Register(mask.k, mask.k.emitter.builtin("any", mask), bool_)
+
+
+def _has(name: str, x: Register) -> bool:
+    return x.dtype.kind == "f" and x.k.emitter.has_builtin(name, x)
+
+
+def _builtin(name: str, x: Register, *others: Operand) -> Register:
+    x, *rest = x.k.unify(x, *others)
+    return Register(x.k, x.k.emitter.builtin(name, x, *rest), x.dtype, x.lanes)
+
+
+def _extreme(
+    name: str, choose: Callable[[Register, Register], Register], a: Register, b: Register
+) -> Register:
+    if _has(name, a):
+        return _builtin(name, a, b)
+    a, b = a.k.unify(a, b)
+    return a.k.select(b.is_nan(), b, choose(a, b)) if a.dtype.kind == "f" else choose(a, b)

@@ -1,0 +1,76 @@
+"""What the code of a kernel asks of its function: parameters, tensors and loops over ranges."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from nnweave.compiler.dsl.pointers import Pointer
+from nnweave.compiler.dsl.registers import Function, Index, Register, may_hold
+from nnweave.compiler.kernels.kernel import Number
+from nnweave.compiler.views import Access
+from nnweave.ir import Dim, Expr
+from nnweave.ir.types import int64
+
+
+class KernelWriter(Function, ABC):
+    """A backend decides how a kernel gets its parameters, and how it reports a failure."""
+
+    @abstractmethod
+    def parameter(self, parameter: Expr | Number) -> Register:
+        """One of the kernel's parameters. A dynamic dimension is an int64."""
+
+    @abstractmethod
+    def base(self, access: Access) -> Pointer:
+        """The first element of a tensor."""
+
+    @abstractmethod
+    def fail_if(self, condition: Register) -> None:
+        """End the run, because an index is out of range."""
+
+    def size(self, dim: Dim) -> Index:
+        return self.parameter(dim) if isinstance(dim, Expr) else dim
+
+    def sizes(self, dims: Sequence[Dim]) -> list[Index]:
+        return [self.size(dim) for dim in dims]
+
+    def start(self, access: Access, position: Sequence[Index] = ()) -> Pointer:
+        """The element of a tensor at this position on its leading axes."""
+        pointer = self.base(access)
+        for index, stride in zip(position, access.strides, strict=False):
+            pointer = self.advance(pointer, index, stride)
+        return pointer
+
+    def advance(self, pointer: Pointer, index: Index, stride: Dim) -> Pointer:
+        if stride == 0 or (isinstance(index, int) and index == 0):
+            return pointer
+        return pointer + index * self.size(stride)
+
+    def position(self, flat: Index, extents: Sequence[Index]) -> list[Index]:
+        """The coordinates of the `flat`-th place in row-major `extents`."""
+        varying = [a for a, n in enumerate(extents) if isinstance(n, Register) or n != 1]
+        position: list[Index] = [0] * len(extents)
+        rest = self.as_register(flat).view(np.dtype(np.uint64))  # unsigned division is cheaper
+        for axis in reversed(varying[1:]):
+            extent = self.as_register(extents[axis]).view(rest.dtype)
+            position[axis] = (rest % extent).view(int64)
+            rest //= extent
+        if varying:
+            position[varying[0]] = rest.view(int64)
+        return position
+
+    def strips(
+        self, stop: Index, width: int, start: Index = 0, extent: Index | None = None
+    ) -> Iterator[tuple[Index, Index]]:
+        """Cover a range with a loop over whole strips and a last short one: (start, count).
+
+        For a piece of a longer `extent`, the short strip is that of the whole.
+        """
+        rest = (stop if extent is None else extent) % width
+        whole = stop - stop % width
+        if may_hold(start < whole):
+            with self.loop(whole, start=start, step=width) as index:
+                yield index, width
+        if may_hold(rest > 0):
+            with self.when(whole < stop):
+                yield whole, rest
