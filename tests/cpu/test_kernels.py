@@ -13,6 +13,7 @@ import pytest
 from nnweave import Runtime, ops
 from nnweave.compiler import launches
 from nnweave.compiler.kernels import Kernel
+from nnweave.compiler.lowering import LayerSupport
 from nnweave.ir import Builder, TensorType
 from nnweave.testing import RECIPES, assert_same, interpret, operator_samples, tolerance_of
 from nnweave.testing.draft import Sample
@@ -22,8 +23,8 @@ from nnweave_cpu.export.targets import find_target
 from nnweave_cpu.isa import ISAS, Target
 from nnweave_cpu.kernels.writer import write_kernel
 from nnweave_cpu.lowering.compiler import compile_graph
+from nnweave_cpu.lowering.operators import OPERATORS
 from nnweave_cpu.runtime.codegen import assembly
-from nnweave_cpu.support import LayerSupport
 from tests.support.corpus import corpus_file, sample_inputs
 from tests.support.exports import fixed_shapes
 from tests.support.fences import run_fenced
@@ -86,7 +87,7 @@ def check(samples, machine, folder):
 def samples_of(*kinds):
     pairs = [(kind, element) for kind in kinds for element in RECIPES[kind].elements]
     samples = [sample for pair in pairs for sample in operator_samples(*pair, evaluate)]
-    return [s for s in samples if not any(map(LayerSupport().check, s.graph.nodes))]
+    return [s for s in samples if not any(map(LayerSupport(OPERATORS).check, s.graph.nodes))]
 
 
 @pytest.mark.parametrize("machine", [*BASE_SETS, *INTEGER_EXTENSIONS], ids=str)

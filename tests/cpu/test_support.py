@@ -5,6 +5,7 @@ import pytest
 
 import nnweave
 from nnweave import compose, ops
+from nnweave.compiler.lowering import LayerSupport
 from nnweave.graph_model import GraphModel
 from nnweave.ir import Builder, TensorType, operator, symbol
 from nnweave.ir.types import float16, float32
@@ -12,7 +13,7 @@ from nnweave.testing import Rig
 from nnweave.testing.draft import Draft
 from nnweave_builtin.kernels import evaluate
 from nnweave_cpu.isa import host_target
-from nnweave_cpu.support import LayerSupport
+from nnweave_cpu.lowering.operators import OPERATORS
 from tests.support.kernel_cases import FLOAT, Case, M, N, weighted
 
 
@@ -25,7 +26,7 @@ class ReduceMedian(ops.Reduce):
 def test_a_new_member_of_a_known_family_is_declined():
     b = Builder(evaluate)
     y = b.add(ReduceMedian((0,)), b.input(TensorType(float32, (3,))))
-    assert "no kernel for ReduceMedian" in LayerSupport().check(y.producer).reason
+    assert "no kernel for ReduceMedian" in LayerSupport(OPERATORS).check(y.producer).reason
 
 
 @pytest.mark.parametrize(("step", "is_declined"), [(36, False), (2**16, True), (2**30, True)])

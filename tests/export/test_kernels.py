@@ -5,6 +5,7 @@ import re
 import pytest
 
 from nnweave import ops
+from nnweave.compiler.lowering import LayerSupport
 from nnweave.memory import interval_colouring
 from nnweave.testing import (
     RECIPES,
@@ -17,7 +18,7 @@ from nnweave.testing import (
 from nnweave_builtin.kernels import evaluate
 from nnweave_cpu.export.entry import ObjectWriter
 from nnweave_cpu.lowering.compiler import compile_graph
-from nnweave_cpu.support import LayerSupport
+from nnweave_cpu.lowering.operators import OPERATORS
 from tests.support.kernel_cases import CASES, sizes_of
 from tests.support.toolchains import ARM64, PORTABLE, X86, Job, Machine, call
 
@@ -89,4 +90,6 @@ def test_random_networks(machine, tmp_path):
 
 
 def is_exportable(sample):
-    return not any(node.op.binds or LayerSupport().check(node) for node in sample.graph.nodes)
+    return not any(
+        node.op.binds or LayerSupport(OPERATORS).check(node) for node in sample.graph.nodes
+    )

@@ -63,9 +63,10 @@ class CpuBackend(IBackend):
         return code_identity(context.runtime.target)
 
     def layer_support(self, context: ModelContext) -> ILayerSupport:
-        from nnweave_cpu.support import LayerSupport
+        from nnweave.compiler.lowering import LayerSupport
+        from nnweave_cpu.lowering.operators import OPERATORS
 
-        return LayerSupport(context.runtime.target.converts_halves)
+        return LayerSupport(OPERATORS, context.runtime.target.converts_halves)
 
     def optimize_subgraph(self, part: Graph, context: ModelContext) -> OptimizationViews:
         from nnweave_cpu.compilation import compile_partition

@@ -3,9 +3,10 @@
 from collections import defaultdict
 
 from nnweave import ImportedGraph
+from nnweave.compiler.lowering import LayerSupport, type_objection
 from nnweave.errors import UnsupportedError
 from nnweave.ir import Node
-from nnweave_cpu.support import LayerSupport, type_objection
+from nnweave_cpu.lowering.operators import OPERATORS
 
 
 def check_operators(imported: ImportedGraph) -> None:
@@ -35,5 +36,5 @@ def check_operators(imported: ImportedGraph) -> None:
 def _objection(node: Node) -> str | None:
     if node.op.binds:
         return "a size depends on the data"
-    refusal = LayerSupport().check(node)
+    refusal = LayerSupport(OPERATORS).check(node)
     return f"the cpu backend {refusal.reason}" if refusal else None

@@ -6,12 +6,13 @@ from dataclasses import replace
 import numpy as np
 
 from nnweave import compose, integer, ops
+from nnweave.compiler.rules import scaled, store
 from nnweave.ir import Builder, Node, Quantization, Rule, TensorType, Value, rewrite
 from nnweave.ir.types import float32, int8, int32
 from nnweave.ops.window import NO_PADS
 from nnweave_cpu.isa import Isa
 from nnweave_cpu.lowering.arithmetic import real_weights
-from nnweave_cpu.lowering.integer_rules import scaled, store
+from nnweave_cpu.lowering.context import CpuContext
 
 MIN_CHANNELS = 128
 """With fewer, quantizing an activation costs more than its products save."""
@@ -19,14 +20,14 @@ MAX_DEPTH = 2**31 // (128 * 255)
 """The most products of bytes that an int32 is sure to hold."""
 
 
-def dynamic_range_rule(isa: Isa) -> Rule:
+def dynamic_range_rule(c: CpuContext) -> Rule:
     @rewrite(ops.Conv2D, ops.FullyConnected)
     def scale_after_product(b: Builder, node: Node) -> Value | None:
         x, w, bias = node.inputs
         if x.quant or not w.quant:
             return None
         assert w.data is not None
-        if _gains_from_integers(node, isa):
+        if _gains_from_integers(node, c.target.isa):
             sums = _in_integers(b, node)
         else:  # the whole numbers still pack small
             whole = b.constant(integer.centred(w.data, w.type))

@@ -1,28 +1,13 @@
-"""What the cost models assume of sizes and of the machine. The figures were taken on Zen 3."""
+"""What the cost models assume of the machine. The figures were taken on Zen 3."""
 
-from collections.abc import Callable
-from typing import TypeAlias
-
-from nnweave.ir import Bindings, Dim, Expr, Graph
 from nnweave_cpu.isa import Dot, Isa
 from nnweave_cpu.kernels.tile import CHAINS
-
-Estimate: TypeAlias = Callable[[Dim], int]
 
 # Shares of the smallest caches in common use: 32 KB and 512 KB.
 NEAR_BYTES = 16 << 10
 FAR_BYTES = 192 << 10
 MEMORY_BYTES_PER_CYCLE = 6
-TYPICAL_EXTENT = 256
 MAX_VECTORS = 8
-
-
-def typical_sizes(graph: Graph) -> Estimate:
-    """Takes a free first axis to be a batch of one, and other free sizes to be large."""
-    first = (value.shape[0] for value in graph.inputs if value.rank > 1)
-    batches = {dim.name for dim in first if isinstance(dim, Expr)}
-    sizes = Bindings({name: 1 if name in batches else TYPICAL_EXTENT for name in graph.symbols})
-    return lambda dim: max(sizes(dim), 1)
 
 
 def fetch_cycles(nbytes: float) -> float:

@@ -7,6 +7,7 @@ import numpy as np
 from nnweave import ops
 from nnweave.compiler import Access, Encoding, View, Walk, merge_leading_axes, walks
 from nnweave.compiler.kernels import FusedExpression
+from nnweave.compiler.lowering import Group
 from nnweave.ir import Array, Dim, Node, Shape
 from nnweave.ir.dims import ceil_div, product
 from nnweave.ir.types import int8
@@ -14,8 +15,7 @@ from nnweave_cpu.isa import Dot
 from nnweave_cpu.kernels.gemm import Excess, Gemm
 from nnweave_cpu.kernels.tile import Reduction
 from nnweave_cpu.lowering.arithmetic import choose_dot, encoding_for, real_weights
-from nnweave_cpu.lowering.context import Context
-from nnweave_cpu.lowering.fusion import Group
+from nnweave_cpu.lowering.context import CpuContext
 from nnweave_cpu.lowering.packing import split_excess, storage_dtype, tiled
 from nnweave_cpu.lowering.private_ops import WidenedConv
 from nnweave_cpu.lowering.tiling import ProductSize, choose_tiling
@@ -36,7 +36,7 @@ class _Product:
     epilogue: FusedExpression
 
 
-def lower_matmul(c: Context, group: Group) -> Gemm:
+def lower_matmul(c: CpuContext, group: Group) -> Gemm:
     node = group.head
     a, b = node.inputs
     space = node.output.shape
@@ -62,7 +62,7 @@ def lower_matmul(c: Context, group: Group) -> Gemm:
     return _with_plain_weights(c, work, weights, weight_step=right.strides[-2])
 
 
-def lower_fully_connected(c: Context, group: Group) -> Gemm:
+def lower_fully_connected(c: CpuContext, group: Group) -> Gemm:
     """As a convolution of one group, which is the first axis of the space."""
     node = group.head
     dot = choose_dot(node, c.target.isa)
@@ -79,7 +79,7 @@ def lower_fully_connected(c: Context, group: Group) -> Gemm:
     return _with_packed_weights(c, node, work)
 
 
-def lower_convolution(c: Context, group: Group) -> Gemm:
+def lower_convolution(c: CpuContext, group: Group) -> Gemm:
     """The space is `[groups, batch, height, width, channels of a group]`."""
     node, op = group.head, group.head.op
     assert isinstance(op, ops.Conv2D)
@@ -114,7 +114,7 @@ def lower_convolution(c: Context, group: Group) -> Gemm:
     return replace(gemm, bias=padded.access.with_strides(gemm.weights.strides))
 
 
-def activations(c: Context, node: Node, dot: Dot) -> View:
+def activations(c: CpuContext, node: Node, dot: Dot) -> View:
     """The node's first input, copied if `dot` cannot read it where it lies."""
     x, w, *_ = node.inputs
     view, wanted = c.view_of(x), encoding_for(x.type, dot)
@@ -143,7 +143,7 @@ def _as_rows(work: _Product, weight_strides: Shape) -> tuple[_Product, Shape]:
     return work, weight_strides
 
 
-def _with_plain_weights(c: Context, work: _Product, weights: Access, weight_step: Dim) -> Gemm:
+def _with_plain_weights(c: CpuContext, work: _Product, weights: Access, weight_step: Dim) -> Gemm:
     """For weights that are computed during the run, and read where they lie."""
     work, weight_strides = _as_rows(work, weights.strides)
     reduction = Reduction(work.dot, work.loops, weight_step)
@@ -158,7 +158,7 @@ def _with_plain_weights(c: Context, work: _Product, weights: Access, weight_step
     )
 
 
-def _with_packed_weights(c: Context, node: Node, work: _Product) -> Gemm:
+def _with_packed_weights(c: CpuContext, node: Node, work: _Product) -> Gemm:
     """For constant weights. `work`'s first axis counts groups, each with weights of its own."""
     x, w, bias = node.inputs
     assert bias.data is not None

@@ -4,12 +4,12 @@ from functools import partial
 
 from nnweave.compiler import Access, merge_axes, moved_last, permuted
 from nnweave.compiler.kernels import FusedExpression, Instruction, Kernel, Load, Result, Save
+from nnweave.compiler.lowering import Estimate
 from nnweave.ir import Shape
 from nnweave.ir.dims import ceil_div, product
 from nnweave_cpu.isa import Isa
 from nnweave_cpu.kernels.map import Map
 from nnweave_cpu.kernels.transpose import Transpose
-from nnweave_cpu.lowering.estimates import Estimate
 
 LONG_EXPRESSION = 20
 """From here, two vectors at a time hide each other's delay."""

@@ -1,27 +1,23 @@
 """Finds runs of kernels whose results are too large to pass through memory, and joins them."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import pairwise
-from typing import TypeAlias
 
 from nnweave import ops
 from nnweave.compiler import CACHE_LINE, Encoding, Local, View, round_up
 from nnweave.compiler.kernels import Kernel
+from nnweave.compiler.lowering import Context, Group
+from nnweave.compiler.rules import SumPool2D, is_depthwise
 from nnweave.ir import Value
 from nnweave.ir.dims import MAX_EXTENT, product
 from nnweave.ir.types import float32
+from nnweave_cpu.isa import Isa
 from nnweave_cpu.kernels.gemm import Gemm
 from nnweave_cpu.kernels.pipeline import BandPipeline, ImagePipeline, Link
 from nnweave_cpu.kernels.window import Window
-from nnweave_cpu.lowering.context import Context
 from nnweave_cpu.lowering.estimates import FAR_BYTES
-from nnweave_cpu.lowering.fusion import Group
-from nnweave_cpu.lowering.linear_rules import is_depthwise
-from nnweave_cpu.lowering.private_ops import SumPool2D
-
-Lower: TypeAlias = Callable[[Group], Kernel]
 
 MIN_WIDTH = 24
 """Shorter lines would waste a tile's rows."""
@@ -43,17 +39,23 @@ def chains(c: Context, groups: Sequence[Group]) -> Iterator[list[Group]]:
         start += len(chain)
 
 
-def lower_chain(c: Context, chain: list[Group], lower: Lower) -> Kernel:
-    """One kernel for several groups, each of which `lower` turns into a stage."""
+def lower_chain(c: Context, chain: list[Group], isa: Isa) -> Kernel:
+    """One kernel for several groups, each of which becomes a stage."""
     if isinstance(chain[0].head.op, ops.MatMul):
-        return _by_bands(c, chain, lower)
-    return _by_lines(c, chain, lower)
+        return _by_bands(c, chain)
+    return _by_lines(c, chain, isa)
 
 
-def _by_bands(c: Context, chain: list[Group], lower: Lower) -> BandPipeline:
+def _stage(c: Context, group: Group) -> Kernel:
+    kernel = c.operators.lower(c, group)
+    assert kernel
+    return kernel
+
+
+def _by_bands(c: Context, chain: list[Group]) -> BandPipeline:
     passed = [group.results[0] for group in chain[:-1]]
     places = [_keep_local(c, n, value, Encoding(float32)) for n, value in enumerate(passed)]
-    stages = [lower(group) for group in chain]
+    stages = [_stage(c, group) for group in chain]
     tile_heights = (stage.tiling.heights[0] for stage in stages if isinstance(stage, Gemm))
     band = round_up(BAND_ROWS, math.lcm(*tile_heights))
     rows, columns = passed[0].shape[-2:]
@@ -65,18 +67,18 @@ def _by_bands(c: Context, chain: list[Group], lower: Lower) -> BandPipeline:
     )
 
 
-def _by_lines(c: Context, chain: list[Group], lower: Lower) -> ImagePipeline:
-    links = [_ring(c, n, writer, reader) for n, (writer, reader) in enumerate(pairwise(chain))]
-    first, *others = (_with_chunk(lower(group), MAX_EXTENT) for group in chain)
+def _by_lines(c: Context, chain: list[Group], isa: Isa) -> ImagePipeline:
+    links = [_ring(c, isa, n, *pair) for n, pair in enumerate(pairwise(chain))]
+    first, *others = (_with_chunk(_stage(c, group), MAX_EXTENT) for group in chain)
     stages = (first, *map(_reading_ring, others, links))
     heights = tuple(group.head.output.shape[1] for group in chain)
     return ImagePipeline(stages, tuple(links), heights)
 
 
-def _ring(c: Context, number: int, writer: Group, reader: Group) -> Link:
+def _ring(c: Context, isa: Isa, number: int, writer: Group, reader: Group) -> Link:
     """Room for the latest rows of the writer's result: a power of two of them."""
     (value,) = writer.results
-    as_floats = value.quant and c.target.isa.roomy and is_depthwise(reader.head)
+    as_floats = value.quant and isa.roomy and is_depthwise(reader.head)
     encoding = Encoding(float32) if as_floats else c.buffers.encoding(value)
     # A spare cache line keeps the rows out of each other's cache sets.
     line_bytes = product(value.shape[2:]) * encoding.dtype.itemsize + CACHE_LINE

@@ -20,6 +20,8 @@ from nnweave.compiler import (
     walks,
 )
 from nnweave.compiler.kernels import FusedExpression, Kernel
+from nnweave.compiler.lowering import Group
+from nnweave.compiler.rules import Float64Sum
 from nnweave.ir import Dim
 from nnweave.ir.dims import ceil_div, product
 from nnweave.ir.types import float64
@@ -27,28 +29,26 @@ from nnweave_cpu.kernels.fold import Fold
 from nnweave_cpu.kernels.reduce import ReduceColumns, ReduceLines
 from nnweave_cpu.kernels.rows import AlongRows, DownColumns, Normalize, Softmax
 from nnweave_cpu.lowering.arithmetic import magnitude, sum_dtype
-from nnweave_cpu.lowering.context import Context
-from nnweave_cpu.lowering.fusion import Group
-from nnweave_cpu.lowering.private_ops import Float64Sum
+from nnweave_cpu.lowering.context import CpuContext
 
 MAX_VECTORS = 8
 
 
-def sum_fold(c: Context, group: Group, source: View, count: Dim) -> tuple[Fold, FusedExpression]:
+def sum_fold(c: CpuContext, group: Group, source: View, count: Dim) -> tuple[Fold, FusedExpression]:
     (x,) = group.head.inputs
     dtype = sum_dtype(count * magnitude(x.type)) if x.quant else x.dtype
     return Fold("sum", dtype, source.encoding.zero), c.epilogue(group, Encoding(dtype))
 
 
 def extreme_fold(
-    c: Context, group: Group, source: View, kind: Literal["max", "min"]
+    c: CpuContext, group: Group, source: View, kind: Literal["max", "min"]
 ) -> tuple[Fold, FusedExpression]:
     """Encodings keep order, so the numbers are compared as they are stored."""
     quantized = group.head.output.quant is not None
     return Fold(kind, source.encoding.dtype), c.epilogue(group, source.encoding, saturate=quantized)
 
 
-def lower_reduction(c: Context, group: Group) -> Kernel:
+def lower_reduction(c: CpuContext, group: Group) -> Kernel:
     (x,), op = group.head.inputs, group.head.op
     assert isinstance(op, ops.Reduce)
     source = c.view_of(x)
@@ -71,7 +71,7 @@ def lower_reduction(c: Context, group: Group) -> Kernel:
 
 
 def _reduction_fold(
-    c: Context, group: Group, source: View, count: Dim
+    c: CpuContext, group: Group, source: View, count: Dim
 ) -> tuple[Fold, FusedExpression]:
     (x,), op = group.head.inputs, group.head.op
     if isinstance(op, ops.ReduceProd):
@@ -86,7 +86,7 @@ def _reduction_fold(
     return (fold if x.quant else fold.for_steps(count)), epilogue
 
 
-def lower_rows(c: Context, group: Group) -> Kernel:
+def lower_rows(c: CpuContext, group: Group) -> Kernel:
     (x,), op = group.head.inputs, group.head.op
     assert isinstance(op, ops.Softmax | ops.Normalize)
     statistic = (
@@ -117,7 +117,7 @@ def lower_rows(c: Context, group: Group) -> Kernel:
     return DownColumns(arrange(space), access, statistic, lanes, epilogue.rearranged(arrange))
 
 
-def _store_results_like(c: Context, group: Group, source: View) -> None:
+def _store_results_like(c: CpuContext, group: Group, source: View) -> None:
     """A transpose brought the lines to the last axis, and another is likely to undo that."""
     order = sorted(range(len(source.shape)), key=lambda axis: source.strides[axis] == 1)
     for y in group.results:

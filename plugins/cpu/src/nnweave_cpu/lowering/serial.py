@@ -3,11 +3,10 @@
 from nnweave import ops
 from nnweave.compiler import Access, View, merge_axes, permuted
 from nnweave.compiler.kernels import Kernel
+from nnweave.compiler.lowering import Context, Group
 from nnweave.ir import Value
 from nnweave_cpu.kernels.selection import NonMaxSuppression, NonZero
 from nnweave_cpu.kernels.serial import ArgExtreme, CumSum, Scatter, TopK
-from nnweave_cpu.lowering.context import Context
-from nnweave_cpu.lowering.fusion import Group
 from nnweave_cpu.lowering.private_ops import PaddedSelection
 
 

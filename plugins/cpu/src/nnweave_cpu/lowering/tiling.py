@@ -5,18 +5,12 @@ from __future__ import annotations
 from dataclasses import dataclass
 from functools import cache
 
+from nnweave.compiler.lowering import TYPICAL_EXTENT, Estimate
 from nnweave.ir import Dim, Shape
 from nnweave.ir.dims import ceil_div, product
 from nnweave_cpu.isa import Dot, Isa
 from nnweave_cpu.kernels.gemm import Tiling
-from nnweave_cpu.lowering.estimates import (
-    FAR_BYTES,
-    NEAR_BYTES,
-    TYPICAL_EXTENT,
-    Estimate,
-    tile_cycles,
-    tiles,
-)
+from nnweave_cpu.lowering.estimates import FAR_BYTES, NEAR_BYTES, tile_cycles, tiles
 
 MAX_ROWS = 12
 MAX_UNKNOWN_ROWS = 8

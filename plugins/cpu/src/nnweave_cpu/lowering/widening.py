@@ -11,7 +11,8 @@ from nnweave.ir.dims import ceil_div, maximum
 from nnweave.ir.types import float32
 from nnweave_cpu.isa import Isa
 from nnweave_cpu.lowering.arithmetic import choose_dot
-from nnweave_cpu.lowering.estimates import Estimate, tile_cycles, tiles
+from nnweave_cpu.lowering.context import CpuContext
+from nnweave_cpu.lowering.estimates import tile_cycles, tiles
 from nnweave_cpu.lowering.private_ops import WidenedConv
 from nnweave_cpu.lowering.tiling import MAX_ROWS
 
@@ -22,7 +23,9 @@ MIN_BLOCKS = 4
 """A row of the result must hold this many runs of pixels, so that little of the last is wasted."""
 
 
-def widening_rule(isa: Isa, estimate: Estimate) -> Rule:
+def widening_rule(c: CpuContext) -> Rule:
+    isa, estimate = c.target.isa, c.estimate
+
     @rewrite(ops.Conv2D)
     def widen(b: Builder, node: Node) -> Value | None:
         (x, w, bias), op = node.inputs, node.op

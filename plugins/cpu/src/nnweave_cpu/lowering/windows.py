@@ -5,6 +5,8 @@ import numpy as np
 from nnweave import ops
 from nnweave.compiler import Access, Encoding, View
 from nnweave.compiler.kernels import FusedExpression
+from nnweave.compiler.lowering import Group
+from nnweave.compiler.rules import SumPool2D
 from nnweave.ir import Dim, Value
 from nnweave.ir.dims import ceil_div
 from nnweave.ir.types import int64
@@ -12,9 +14,7 @@ from nnweave_cpu.kernels.fold import Fold
 from nnweave_cpu.kernels.tile import CHAINS
 from nnweave_cpu.kernels.window import MAX_HELD_TAPS, Slide, Window
 from nnweave_cpu.lowering.arithmetic import magnitude, real_weights, sum_dtype
-from nnweave_cpu.lowering.context import Context
-from nnweave_cpu.lowering.fusion import Group
-from nnweave_cpu.lowering.private_ops import SumPool2D
+from nnweave_cpu.lowering.context import CpuContext
 from nnweave_cpu.lowering.reductions import extreme_fold, sum_fold
 
 MAX_PIXELS = 12
@@ -23,7 +23,7 @@ TEMPORARIES = 2
 """Registers that a tile needs beside its sums and weights."""
 
 
-def lower_depthwise(c: Context, group: Group) -> Window:
+def lower_depthwise(c: CpuContext, group: Group) -> Window:
     x, w, bias = group.head.inputs
     assert bias.data is not None
     image = _image(c, x)
@@ -42,7 +42,7 @@ def lower_depthwise(c: Context, group: Group) -> Window:
     return _window(c, group, image, (height, width), fold, epilogue, weights.access)
 
 
-def lower_pool(c: Context, group: Group) -> Window:
+def lower_pool(c: CpuContext, group: Group) -> Window:
     (x,), op = group.head.inputs, group.head.op
     assert isinstance(op, ops.MaxPool2D | SumPool2D)
     image = _image(c, x)
@@ -53,13 +53,13 @@ def lower_pool(c: Context, group: Group) -> Window:
     return _window(c, group, image, op.window, fold, epilogue)
 
 
-def _image(c: Context, x: Value) -> View:
+def _image(c: CpuContext, x: Value) -> View:
     view = c.view_of(x)
     return view if view.has_dense_rows else c.dense_copy(x, view, view.encoding)
 
 
 def _window(
-    c: Context,
+    c: CpuContext,
     group: Group,
     image: View,
     window: tuple[int, ...],

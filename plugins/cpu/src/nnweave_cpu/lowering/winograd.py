@@ -5,18 +5,18 @@ import math
 import numpy as np
 
 from nnweave.compiler import Encoding
+from nnweave.compiler.lowering import Group
 from nnweave.ir.types import float32, float64
 from nnweave_cpu.kernels.winograd import Winograd
 from nnweave_cpu.kernels.winograd_check import DirectTile
 from nnweave_cpu.lowering.arithmetic import choose_dot, real_weights
-from nnweave_cpu.lowering.context import Context
-from nnweave_cpu.lowering.fusion import Group
+from nnweave_cpu.lowering.context import CpuContext
 from nnweave_cpu.lowering.linear import activations
 from nnweave_cpu.lowering.packing import tiled
 from nnweave_cpu.lowering.private_ops import WinogradConv
 
 
-def lower_winograd(c: Context, group: Group) -> Winograd:
+def lower_winograd(c: CpuContext, group: Group) -> Winograd:
     node = group.head
     (x, w, bias), op = node.inputs, node.op
     assert isinstance(op, WinogradConv) and bias.data is not None
@@ -50,7 +50,7 @@ def lower_winograd(c: Context, group: Group) -> Winograd:
     )
 
 
-def _direct_tile(c: Context, op: WinogradConv, depth: int) -> DirectTile:
+def _direct_tile(c: CpuContext, op: WinogradConv, depth: int) -> DirectTile:
     down, across = op.blocking.down, op.blocking.across
     rows, columns = (
         transform.for_recovery[np.arange(taps) // stride]

@@ -6,13 +6,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from nnweave import ops
+from nnweave.compiler.lowering import Estimate
 from nnweave.ir import Node
 from nnweave.ir.dims import ceil_div
 from nnweave_cpu.isa import Dot, Isa
 from nnweave_cpu.kernels.transforms import MAX_SIZE, Transform
 from nnweave_cpu.kernels.winograd import Blocking
 from nnweave_cpu.lowering.arithmetic import choose_dot
-from nnweave_cpu.lowering.estimates import FAR_BYTES, Estimate, fetch_cycles, tile_cycles, tiles
+from nnweave_cpu.lowering.estimates import FAR_BYTES, fetch_cycles, tile_cycles, tiles
 
 MAX_POINTS = 49
 """Rounding errors grow with the points; up to here they stay near 1e-5 of the largest sum."""

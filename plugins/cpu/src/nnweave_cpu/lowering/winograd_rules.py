@@ -11,10 +11,9 @@ from nnweave.ir.dims import ceil_div, maximum
 from nnweave.ir.types import float32, float64, int64
 from nnweave.ops.window import NO_PADS
 from nnweave.passes.edges import has_one_signed_channel, sum_meets_edge
-from nnweave_cpu.isa import Isa
 from nnweave_cpu.kernels.winograd import Blocking
 from nnweave_cpu.lowering.arithmetic import magnitude, real_weights
-from nnweave_cpu.lowering.estimates import Estimate
+from nnweave_cpu.lowering.context import CpuContext
 from nnweave_cpu.lowering.private_ops import WidenedConv, WinogradConv
 from nnweave_cpu.lowering.winograd_costs import best_blocking
 
@@ -23,8 +22,8 @@ MIN_DILATED_GAIN = 1.5
 """Higher, to pay for taking the image apart into phases and putting it together again."""
 
 
-def winograd_rule(isa: Isa, estimate: Estimate, floats: bool) -> Rule:
-    """Integer layers are exact, so only those of `floats` can be turned off."""
+def winograd_rule(c: CpuContext) -> Rule:
+    isa, estimate = c.target.isa, c.estimate
 
     @rewrite(ops.Conv2D)
     def use_winograd(b: Builder, node: Node) -> Value | None:
@@ -32,7 +31,7 @@ def winograd_rule(isa: Isa, estimate: Estimate, floats: bool) -> Rule:
         assert isinstance(op, ops.Conv2D)
         if op.groups != 1 or w.data is None or w.shape[1:3] == (1, 1):
             return None
-        if not (_fits_int32(node) if x.quant else floats and _tolerates_rounding(node)):
+        if not (_fits_int32(node) if x.quant else c.winograd and _tolerates_rounding(node)):
             return None
         is_dilated = op.dilations != (1, 1)
         if op.strides != (1, 1) and (x.quant or is_dilated):

@@ -1,7 +1,6 @@
 """Kernel descriptions, and the fused element-wise expressions that they all carry."""
 
 from nnweave.compiler.kernels import elementwise
-from nnweave.compiler.kernels.elementwise import Bound, Convert, Narrow, RoundSmall, RoundToInteger
 from nnweave.compiler.kernels.expression import (
     FusedExpression,
     Instruction,
@@ -15,19 +14,14 @@ from nnweave.compiler.kernels.kernel import Kernel, Number, Parameter, Signature
 from nnweave.compiler.kernels.writer import KernelWriter
 
 __all__ = [
-    "Bound",
-    "Convert",
     "FusedExpression",
     "Instruction",
     "Kernel",
     "KernelWriter",
     "Load",
-    "Narrow",
     "Number",
     "Parameter",
     "Result",
-    "RoundSmall",
-    "RoundToInteger",
     "Save",
     "Scope",
     "Signature",

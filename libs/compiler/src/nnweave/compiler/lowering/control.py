@@ -1,17 +1,17 @@
 """Lowers loops of known length, and branches whose results have the same shapes."""
 
-from collections.abc import Callable
 from dataclasses import replace
 
 from nnweave import ops
-from nnweave.compiler import LaunchLoop, View, fresh_view
-from nnweave.ir import Node
-from nnweave_cpu.lowering.context import Context
+from nnweave.compiler.lowering.context import Context
+from nnweave.compiler.lowering.fusion import Group
+from nnweave.compiler.program import LaunchLoop
+from nnweave.compiler.views import View, fresh_view
 
 
-def lower_scan(c: Context, node: Node, lower: Callable[[Context], None]) -> None:
+def lower_scan(c: Context, group: Group) -> None:
     """The carried tensors stay in one place; the body writes their successors beside them."""
-    op = node.op
+    node, op = group.head, group.head.op
     assert isinstance(op, ops.Scan)
     carried, stacked = node.outputs[: op.carried], node.outputs[op.carried :]
     operands = [c.view_of(value) for value in node.inputs]
@@ -30,21 +30,21 @@ def lower_scan(c: Context, node: Node, lower: Callable[[Context], None]) -> None
         outputs=[*following, *(row(c.destination(value)) for value in stacked)],
         counter=c.counter + 1,
     )
-    lower(body)
+    body.lower_graph()
     body.nodes = c.nodes
     for value, source, target in zip(carried, following, current, strict=True):
         body.copy(value, source, target)
     c.steps.append(LaunchLoop(op.steps, c.counter, body.steps))
 
 
-def lower_if(c: Context, node: Node, lower: Callable[[Context], None]) -> None:
-    """Both branches are in the table and write to the same places; their kernels test the flag."""
-    op = node.op
+def lower_if(c: Context, group: Group) -> None:
+    """Both branches are launched and write to the same places; their kernels test the flag."""
+    node, op = group.head, group.head.op
     assert isinstance(op, ops.If)
     flag, *operands = map(c.view_of, node.inputs)
     results = [c.destination(value) for value in node.outputs]
     for graph, wanted in ((op.then, True), (op.otherwise, False)):
         conditions = (*c.conditions, (flag.access, wanted))
         branch = replace(c, graph=graph, inputs=operands, outputs=results, conditions=conditions)
-        lower(branch)
+        branch.lower_graph()
         c.steps += branch.steps

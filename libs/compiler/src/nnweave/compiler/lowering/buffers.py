@@ -1,17 +1,13 @@
-"""Decides, from the outputs backwards, where results should be written so that no copy follows."""
+"""Buffer assignment: from the outputs backwards, where to write results so that no copy follows."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import numpy as np
 
 from nnweave import ops
-from nnweave.compiler import Encoding, View, fresh_view
+from nnweave.compiler.rules.private_ops import VIEWS
+from nnweave.compiler.views import Encoding, View, fresh_view
 from nnweave.ir import Dim, Graph, Node, Value
-from nnweave.ir.types import int16
-from nnweave_cpu.isa import Isa
-from nnweave_cpu.lowering.arithmetic import wanted_encodings
-from nnweave_cpu.lowering.estimates import Estimate
-from nnweave_cpu.lowering.fusion import VIEWS
 
 MIN_BORDERED_WIDTH = 12
 """A border breaks an image into lines, and shorter ones would waste the producer's tiles."""
@@ -19,14 +15,19 @@ MIN_BORDERED_WIDTH = 12
 
 class BufferAssignment:
     def __init__(
-        self, graph: Graph, outputs: Mapping[Value, View], isa: Isa, estimate: Estimate
+        self,
+        graph: Graph,
+        outputs: Mapping[Value, View],
+        wanted_encodings: Callable[[Node], Mapping[Value, Encoding]],
+        default_encoding: Callable[[Value], Encoding],
     ) -> None:
+        self._default_encoding = default_encoding
         self.homes: dict[Value, View] = {}
         self._encodings: dict[Value, Encoding] = {}
         for value, view in outputs.items():
             self._offer(value, view)
         for node in reversed(graph.nodes):
-            self._encodings |= wanted_encodings(node, isa, estimate)
+            self._encodings |= wanted_encodings(node)
             if isinstance(node.op, (*VIEWS, ops.Pad, ops.Concat)):
                 self._pass_back(node)
 
@@ -37,9 +38,7 @@ class BufferAssignment:
         return self.homes[value]
 
     def encoding(self, value: Value) -> Encoding:
-        if value.quant and value.dtype.itemsize == 1:
-            return self._encodings.get(value, Encoding(int16))
-        return self._encodings.get(value, Encoding.of(value.type))
+        return self._encodings.get(value) or self._default_encoding(value)
 
     def pieces(self, node: Node) -> list[tuple[Value, View]]:
         """Where the inputs of a `Concat` or `Pad` lie within its result."""

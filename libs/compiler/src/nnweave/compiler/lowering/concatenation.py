@@ -5,13 +5,15 @@ from dataclasses import replace
 import numpy as np
 
 from nnweave import ops
-from nnweave.compiler import View
-from nnweave.ir import Dim, Node
-from nnweave_cpu.lowering.context import Context
+from nnweave.compiler.lowering.context import Context
+from nnweave.compiler.lowering.fusion import Group
+from nnweave.compiler.views import View
+from nnweave.ir import Dim
 
 
-def assemble(c: Context, node: Node) -> None:
-    """Bring in the other pieces, and fill the border."""
+def lower_concatenation(c: Context, group: Group) -> None:
+    """Copy the inputs that are not in place yet, and fill a `Pad`'s border."""
+    node = group.head
     for value, piece in c.buffers.pieces(node):
         c.copy(value, c.view_of(value), piece)
     op, y = node.op, node.output

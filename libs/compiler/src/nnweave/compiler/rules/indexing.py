@@ -6,10 +6,10 @@ from functools import partial, reduce
 import numpy as np
 
 from nnweave import compose, ops
+from nnweave.compiler.rules.private_ops import FusedGather, size_table
+from nnweave.compiler.rules.quantized import store, subtract_zero_point
 from nnweave.ir import Array, Builder, Dim, DType, Node, Shape, Value, rewrite
 from nnweave.ir.types import float32, index_dtype
-from nnweave_cpu.lowering.integer_rules import store, subtract_zero_point
-from nnweave_cpu.lowering.private_ops import FusedGather, size_table
 
 RESIZE_TAPS = {"nearest": 1, "linear": 2, "cubic": 4}
 
@@ -145,13 +145,3 @@ def tabulate_sizes(b: Builder, node: Node) -> Value:
     if isinstance(node.op, ops.DimValues):
         return size_table(b, _as_array, node.op.values, y.dtype, y.shape)
     return size_table(b, np.arange, y.shape, y.dtype, y.shape)
-
-
-RULES = (
-    gather_slices,
-    gather_elements,
-    gather_by_coordinates,
-    gather_mirrored,
-    gather_taps,
-    tabulate_sizes,
-)

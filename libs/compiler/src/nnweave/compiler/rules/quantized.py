@@ -5,15 +5,15 @@ from dataclasses import replace
 import numpy as np
 
 from nnweave import compose, integer, ops
-from nnweave.ir import Builder, Node, Quantization, TensorType, Value, rewrite
-from nnweave.ir.types import float32, int32
-from nnweave_cpu.lowering.private_ops import (
+from nnweave.compiler.rules.private_ops import (
     FusedGather,
     IntegerSum,
     Position,
     Store,
     SubtractZeroPoint,
 )
+from nnweave.ir import Builder, Node, Quantization, TensorType, Value, rewrite
+from nnweave.ir.types import float32, int32
 
 
 def store(b: Builder, steps: Value, y: TensorType) -> Value:
@@ -128,15 +128,3 @@ def spell_softmax(b: Builder, node: Node) -> Value | None:
     total = b.add(IntegerSum((op.axis,)), powers)
     share = compose.apply(b, ops.Div(), 1 / y.quant.scale, total)
     return store(b, b.add(ops.Mul(), subtract_zero_point(b, powers), share), y)
-
-
-RULES = (
-    spell_dequantize,
-    spell_quantize,
-    narrow_store,
-    look_up,
-    spell_binary,
-    split_requantization,
-    spell_sum,
-    spell_softmax,
-)

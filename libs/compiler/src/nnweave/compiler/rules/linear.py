@@ -60,10 +60,3 @@ def pad_first(b: Builder, node: Node) -> Value | None:
         return None
     padded = compose.pad(b, x, ((0, 0), *op.pads, (0, 0)))
     return b.add(replace(op, pads=NO_PADS), padded, w, bias)
-
-
-RULES = (
-    add_computed_bias,
-    multiply_by_computed_weights,
-    repeat_channels,
-)

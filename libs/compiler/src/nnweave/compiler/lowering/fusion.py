@@ -1,26 +1,25 @@
 """Groups nodes into kernels: each element-wise node joins the kernel that computes its input."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from nnweave import ops
+from nnweave.compiler.rules.private_ops import VIEWS, FusedGather, SubtractZeroPoint
 from nnweave.ir import Graph, Node, Value
-from nnweave_cpu.lowering.private_ops import FusedGather, SizeTable, SubtractZeroPoint, SumPool2D
 
-VIEWS = (ops.Reshape, ops.Transpose, ops.Slice, ops.Broadcast)
-"""Operators that need no kernel of their own."""
-_WITH_EPILOGUE = (
-    ops.Elementwise,
-    ops.Linear,
-    ops.MaxPool2D,
-    SumPool2D,
-    ops.Reduce,
-    ops.Softmax,
-    ops.Normalize,
-)
-SMALL_ELEMENTS = 4096
 MAX_NODES = 64
 MAX_DECODING_NODES = 2
 """A `SubtractZeroPoint` and its scaling."""
+
+
+class Fusion(NamedTuple):
+    """How an operator's kernel fuses with its neighbours."""
+
+    takes_epilogue: bool = False
+    """Whether it can run the element-wise nodes that follow it, before it stores its result."""
+    runs_early: Callable[[Node], bool] = lambda _: False
+    """Whether to run a node as soon as its inputs exist, so that an epilogue finds it done."""
 
 
 @dataclass(eq=False)
@@ -30,6 +29,7 @@ class Group:
     nodes: list[Node]
     position: tuple[int, ...]
     """Groups run in this order: `(n,)` at the n-th node, and `(m, n)` straight after the m-th."""
+    takes_epilogue: bool
     is_read: bool = False
     """Whether another group uses one of its results, so that it cannot move later."""
 
@@ -49,7 +49,7 @@ class Group:
         ]
 
 
-def fuse(graph: Graph) -> list[Group]:
+def fuse(graph: Graph, fusion_of: Callable[[Node], Fusion]) -> list[Group]:
     """The groups in an order in which they can run. Views belong to none."""
     groups: list[Group] = []
     writers: dict[Value, Group] = {}
@@ -66,7 +66,9 @@ def fuse(graph: Graph) -> list[Group]:
         if latest and latest in joinable:
             target = latest
         else:
-            target = Group([], _position(node, number, latest))
+            fusion, early = fusion_of(node), (latest.position[0] if latest else -1, number)
+            position = early if fusion.runs_early(node) else (number,)
+            target = Group([], position, fusion.takes_epilogue)
             groups.append(target)
         for source in sources:
             if source is not target:
@@ -79,23 +81,6 @@ def fuse(graph: Graph) -> list[Group]:
         target.nodes.append(node)
         writers.update((value, target) for value in node.outputs)
     return sorted((group for group in groups if group.nodes), key=lambda group: group.position)
-
-
-def _position(head: Node, number: int, latest_source: Group | None) -> tuple[int, ...]:
-    if not _is_early(head):
-        return (number,)
-    return (latest_source.position[0] if latest_source else -1, number)
-
-
-def _is_early(node: Node) -> bool:
-    """Whether to run it as soon as possible, so that an epilogue finds its result ready."""
-    if isinstance(node.op, ops.Elementwise):
-        size = node.output.type.size
-        return isinstance(size, int) and size <= SMALL_ELEMENTS
-    if isinstance(node.op, ops.MaxPool2D | SumPool2D):
-        # A pool on a shortcut would otherwise come between the stages of a pipeline.
-        return node.inputs[0].only_user is None
-    return isinstance(node.op, ops.Pad | ops.Concat | SizeTable)
 
 
 def _decoding(node: Node, group: Group) -> list[Node]:
@@ -122,7 +107,7 @@ def _decoding(node: Node, group: Group) -> list[Node]:
 
 def _can_join(node: Node, group: Group, writers: dict[Value, Group]) -> bool:
     """Whether each of the node's results needs only the group's results at the same position."""
-    if not (isinstance(node.op, ops.Elementwise) and isinstance(group.head.op, _WITH_EPILOGUE)):
+    if not (isinstance(node.op, ops.Elementwise) and group.takes_epilogue):
         return False
     if len(group.nodes) >= MAX_NODES or group.head.output.shape != node.output.shape:
         return False

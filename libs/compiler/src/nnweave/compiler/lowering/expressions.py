@@ -9,23 +9,13 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from nnweave import integer, ops
-from nnweave.compiler import Encoding, View
-from nnweave.compiler.kernels import (
-    Bound,
-    Convert,
-    FusedExpression,
-    Instruction,
-    Load,
-    Narrow,
-    Number,
-    Result,
-    RoundSmall,
-    RoundToInteger,
-    Save,
-)
+from nnweave.compiler.kernels.elementwise import Bound, Convert, Narrow, RoundSmall, RoundToInteger
+from nnweave.compiler.kernels.expression import FusedExpression, Instruction, Load, Result, Save
+from nnweave.compiler.kernels.kernel import Number
+from nnweave.compiler.rules.private_ops import FusedGather, Position, Store, SubtractZeroPoint
+from nnweave.compiler.views import Encoding, View
 from nnweave.ir import DType, Node, Operator, Shape, Value
 from nnweave.ir.types import float32, int32
-from nnweave_cpu.lowering.private_ops import FusedGather, Position, Store, SubtractZeroPoint
 
 
 @dataclass(frozen=True)

@@ -7,12 +7,11 @@ from functools import partial, reduce
 import numpy as np
 
 from nnweave import compose, integer, ops
+from nnweave.compiler.rules.private_ops import VIEWS, Float64Sum, IntegerSum, SumPool2D, size_table
+from nnweave.compiler.rules.quantized import scaled, store
 from nnweave.ir import Array, Builder, Node, Value, rewrite
 from nnweave.ir.dims import ceil_div, product
 from nnweave.ir.types import float32
-from nnweave_cpu.lowering.fusion import VIEWS
-from nnweave_cpu.lowering.integer_rules import scaled, store
-from nnweave_cpu.lowering.private_ops import Float64Sum, IntegerSum, SumPool2D, size_table
 
 FEW_CHANNELS = (1, 2, 3)
 MAX_SHIFTS = 16
@@ -106,6 +105,3 @@ def softmax_on_last_axis(b: Builder, node: Node) -> Value | None:
         return None
     moved = compose.move_axis(b, x, op.axis, -1)
     return compose.move_axis(b, b.add(replace(op, axis=x.rank - 1), moved), -1, op.axis)
-
-
-RULES = (mean_by_sum, average_by_sum, pool_by_shifting, softmax_on_last_axis)

@@ -1,0 +1,48 @@
+"""Rewrite rules that leave a backend few operators to write kernels for, and those operators."""
+
+from nnweave.compiler.rules import indexing, quantized
+from nnweave.compiler.rules.linear import (
+    add_computed_bias,
+    is_depthwise,
+    multiply_by_computed_weights,
+    pad_first,
+    repeat_channels,
+)
+from nnweave.compiler.rules.private_ops import Float64Sum, IntegerSum, SumPool2D
+from nnweave.compiler.rules.quantized import (
+    scaled,
+    spell_softmax,
+    spell_sum,
+    split_requantization,
+    store,
+)
+from nnweave.compiler.rules.reductions import (
+    average_by_sum,
+    mean_by_sum,
+    pool_by_shifting,
+    softmax_on_last_axis,
+)
+from nnweave.compiler.rules.transposed import convolve_by_phase
+
+__all__ = [
+    "Float64Sum",
+    "IntegerSum",
+    "SumPool2D",
+    "add_computed_bias",
+    "average_by_sum",
+    "convolve_by_phase",
+    "indexing",
+    "is_depthwise",
+    "mean_by_sum",
+    "multiply_by_computed_weights",
+    "pad_first",
+    "pool_by_shifting",
+    "quantized",
+    "repeat_channels",
+    "scaled",
+    "softmax_on_last_axis",
+    "spell_softmax",
+    "spell_sum",
+    "split_requantization",
+    "store",
+]

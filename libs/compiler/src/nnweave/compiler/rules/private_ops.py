@@ -1,0 +1,121 @@
+"""Operators that exist only between the rewrite rules and a backend's kernels."""
+
+from collections.abc import Callable
+
+from nnweave import ops
+from nnweave.compiler.program import SizeFunction
+from nnweave.ir import (
+    Array,
+    Builder,
+    DType,
+    Operator,
+    Quantization,
+    Shape,
+    TensorType,
+    Value,
+    operator,
+)
+from nnweave.ir.dims import Bindings, symbols_of
+from nnweave.ir.types import float32, float64, int32
+from nnweave.ops.checks import broadcast
+from nnweave.ops.window import Pair
+
+VIEWS = (ops.Reshape, ops.Transpose, ops.Slice, ops.Broadcast)
+"""Operators that only make a new `View`, and so need no kernel."""
+
+
+@operator
+class SubtractZeroPoint(ops.Elementwise):
+    """`centred(x)`, which is how registers hold a quantized tensor anyway."""
+
+    folds = False
+
+    def infer(self, x: TensorType) -> TensorType:
+        return TensorType(float32, x.shape)
+
+
+@operator
+class Store(ops.Elementwise):
+    """`store(x)`, saturated to `low` and `high` steps from the zero point."""
+
+    folds = False
+    dtype: DType
+    quant: Quantization
+    low: int
+    high: int
+
+    def infer(self, x: TensorType) -> TensorType:
+        return TensorType(self.dtype, x.shape, self.quant)
+
+
+@operator
+class Position(ops.Elementwise):
+    """A quantized number's distance from its type's least value, as int32."""
+
+    folds = False
+
+    def infer(self, x: TensorType) -> TensorType:
+        return TensorType(int32, x.shape)
+
+
+@operator
+class FusedGather(ops.Elementwise):
+    """`x[i, j, ...]` for index tensors that broadcast with each other and the other axes of `x`."""
+
+    folds = False
+    checked: bool
+
+    def infer(self, x: TensorType, *indices: TensorType) -> TensorType:
+        return x.with_shape(broadcast(x.shape[len(indices) :], *(index.shape for index in indices)))
+
+
+@operator
+class SizeTable(Operator):
+    """A tensor that follows from sizes."""
+
+    folds = False
+    function: SizeFunction
+
+    def infer(self) -> TensorType:
+        return self.function.type
+
+
+@operator
+class SumPool2D(ops.Windowed):
+    """Each window's sum. Quantized: `float32(sum(x - zx))`."""
+
+    folds = False
+    window: Pair
+
+    def infer(self, x: TensorType) -> TensorType:
+        shape = (x.shape[0], *self.output_size(x, self.window), x.shape[3])
+        return TensorType(float32 if x.quant else x.dtype, shape)
+
+
+@operator
+class IntegerSum(ops.Reduce):
+    """`float32(sum(x - zx))`."""
+
+    folds = False
+
+    def infer(self, x: TensorType) -> TensorType:
+        return TensorType(float32, self.shape(x))
+
+
+@operator
+class Float64Sum(ops.Reduce):
+    """The sum of float32 numbers, as a float64."""
+
+    folds = False
+
+    def infer(self, x: TensorType) -> TensorType:
+        return TensorType(float64, self.shape(x))
+
+
+def size_table(
+    b: Builder, compute: Callable[..., Array], sizes: Shape, dtype: DType, shape: Shape
+) -> Value:
+    function = SizeFunction(compute, sizes, TensorType(dtype, shape))
+    if symbols_of((*sizes, *shape)):
+        return b.add(SizeTable(function))
+    return b.constant(function.contents(Bindings()))

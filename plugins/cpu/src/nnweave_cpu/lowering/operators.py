@@ -1,0 +1,143 @@
+"""The operators that the cpu backend has kernels for, and why it declines some of their nodes."""
+
+import math
+
+from nnweave import ops
+from nnweave.compiler.kernels import Kernel
+from nnweave.compiler.lowering import (
+    COMMON_OPERATORS,
+    TYPICAL_EXTENT,
+    Fusion,
+    Group,
+    Operators,
+    Registration,
+    needs_float32,
+)
+from nnweave.compiler.rules import (
+    Float64Sum,
+    IntegerSum,
+    SumPool2D,
+    add_computed_bias,
+    average_by_sum,
+    convolve_by_phase,
+    is_depthwise,
+    mean_by_sum,
+    multiply_by_computed_weights,
+    pad_first,
+    pool_by_shifting,
+    repeat_channels,
+    softmax_on_last_axis,
+    spell_softmax,
+    spell_sum,
+    split_requantization,
+)
+from nnweave.ir import Bindings, Node, Value
+from nnweave.ir.dims import symbols_of
+from nnweave_cpu.lowering.context import CpuContext
+from nnweave_cpu.lowering.dynamic_range import dynamic_range_rule
+from nnweave_cpu.lowering.linear import lower_convolution, lower_fully_connected, lower_matmul
+from nnweave_cpu.lowering.private_ops import PaddedSelection, WinogradConv
+from nnweave_cpu.lowering.reductions import lower_reduction, lower_rows
+from nnweave_cpu.lowering.serial import lower_lines, lower_scatter, lower_selection
+from nnweave_cpu.lowering.widening import widening_rule
+from nnweave_cpu.lowering.windows import lower_depthwise, lower_pool
+from nnweave_cpu.lowering.winograd import lower_winograd
+from nnweave_cpu.lowering.winograd_rules import winograd_rule
+
+MAX_SPREAD = 32
+"""How many times larger zeros may make a filter or an image."""
+SMALL_BORDER = 1 << 24
+
+
+def _weights_objection(node: Node) -> str | None:
+    _, w, bias = node.inputs
+    if not w.type.is_static and not isinstance(node.op, ops.FullyConnected):
+        return "needs a filter of fixed size"
+    if not bias.type.is_static or 0 in w.shape:
+        return "needs a fixed, nonzero number of channels"
+    if w.data is None and w.quant:
+        return "needs quantized weights to be constant"
+    if isinstance(node.op, ops.ConvTranspose2D) and (w.data is None or bias.data is None):
+        return "needs the filter and bias of a transposed convolution to be constant"
+    if isinstance(node.op, ops.ConvTranspose2D) and _spread(node.op, w) > MAX_SPREAD:
+        return "would fill a transposed convolution's filter with too many zeros"
+    if isinstance(node.op, ops.Conv2D) and not is_depthwise(node) and _has_vast_border(node):
+        return "would write out a padding that dwarfs the image and the result"
+    return None
+
+
+def _has_vast_border(node: Node) -> bool:
+    assert isinstance(node.op, ops.Conv2D)
+    x, y, ((top, bottom), (left, right)) = node.inputs[0], node.output, node.op.pads
+    batch, height, width, depth = x.shape
+    padded = batch * (top + height + bottom) * (left + width + right) * depth
+    useful = x.type.size + y.type.size
+    typical = Bindings(dict.fromkeys(symbols_of((padded, useful)), TYPICAL_EXTENT))
+    return typical(padded) > max(MAX_SPREAD * typical(useful), SMALL_BORDER)
+
+
+def _spread(op: ops.ConvTranspose2D, w: Value) -> float:
+    """How many times larger the filter is once its dilation and strides are spelled out."""
+    axes = zip(w.type.static_shape[1:3], op.dilations, op.strides, strict=True)
+    return math.prod(((taps - 1) * step + stride) / taps for taps, step, stride in axes)
+
+
+def _lower_any_convolution(c: CpuContext, group: Group) -> Kernel:
+    return lower_depthwise(c, group) if is_depthwise(group.head) else lower_convolution(c, group)
+
+
+_EPILOGUE = Fusion(takes_epilogue=True)
+# A pool on a shortcut would otherwise come between the stages of a pipeline.
+_POOL = Fusion(takes_epilogue=True, runs_early=lambda node: node.inputs[0].only_user is None)
+
+_CONVOLUTION_RULES = (
+    dynamic_range_rule,
+    add_computed_bias,
+    repeat_channels,
+    split_requantization,
+    winograd_rule,
+    widening_rule,
+    pad_first,
+)
+_FULLY_CONNECTED_RULES = (
+    dynamic_range_rule,
+    add_computed_bias,
+    multiply_by_computed_weights,
+    split_requantization,
+)
+_SOFTMAX_RULES = (softmax_on_last_axis, spell_softmax)
+
+OPERATORS = Operators[CpuContext](COMMON_OPERATORS)
+OPERATORS |= {
+    ops.Conv2D: Registration(
+        _lower_any_convolution, _EPILOGUE, _CONVOLUTION_RULES, _weights_objection
+    ),
+    ops.ConvTranspose2D: Registration(rules=[convolve_by_phase], check=_weights_objection),
+    WinogradConv: Registration(lower_winograd, _EPILOGUE),
+    ops.FullyConnected: Registration(
+        lower_fully_connected, _EPILOGUE, _FULLY_CONNECTED_RULES, _weights_objection
+    ),
+    ops.MatMul: Registration(lower_matmul, _EPILOGUE, [split_requantization]),
+    ops.MaxPool2D: Registration(lower_pool, _POOL, [pool_by_shifting]),
+    ops.AveragePool2D: Registration(rules=[average_by_sum]),
+    SumPool2D: Registration(lower_pool, _POOL, [pool_by_shifting]),
+    ops.ReduceMean: Registration(rules=[mean_by_sum]),
+    ops.ReduceSum: Registration(lower_reduction, _EPILOGUE, [spell_sum]),
+    ops.ReduceProd: Registration(lower_reduction, _EPILOGUE),
+    ops.ReduceMax: Registration(lower_reduction, _EPILOGUE),
+    ops.ReduceMin: Registration(lower_reduction, _EPILOGUE),
+    IntegerSum: Registration(lower_reduction, _EPILOGUE),
+    Float64Sum: Registration(lower_reduction, _EPILOGUE),
+    ops.Softmax: Registration(lower_rows, _EPILOGUE, _SOFTMAX_RULES, needs_float32),
+    ops.Normalize: Registration(lower_rows, _EPILOGUE, check=needs_float32),
+    ops.ArgMax: Registration(lower_lines),
+    ops.ArgMin: Registration(lower_lines),
+    ops.TopK: Registration(lower_lines),
+    ops.CumSum: Registration(lower_lines),
+    ops.ScatterElements: Registration(lower_scatter),
+    ops.ScatterND: Registration(lower_scatter),
+    # These two decide a size, so each is compiled alone, as a `PaddedSelection`.
+    ops.NonZero: Registration(),
+    ops.NonMaxSuppression: Registration(),
+    PaddedSelection: Registration(lower_selection),
+}
