@@ -21,7 +21,7 @@ class IRuntimeContext:
     """Shown by `nnweave plugins`."""
 
     def before_load(self, model: ModelContext) -> None:
-        """A session is about to use the backend."""
+        """A session is about to use the backend, at load or for a later shape."""
 
     def after_load(self, model: ModelContext) -> None:
         """The session has loaded. New shapes may still bring more workloads."""

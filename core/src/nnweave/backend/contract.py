@@ -97,7 +97,10 @@ class IBackend(ABC):
         return None
 
     def create_runtime_context(self, options: Any) -> IRuntimeContext:
-        """Open the devices, once per runtime and set of options, or raise `BackendUnavailable`."""
+        """Open the devices, once per runtime and set of options, or raise `BackendUnavailable`.
+
+        Unless the user names the backend, this waits until a session has a node to offer it.
+        """
         return IRuntimeContext()
 
     def create_model_context(self, context: ModelContext) -> Any:
@@ -126,6 +129,7 @@ class IBackend(ABC):
         The core's key has the model, the options and the plugins' source; add the processor or a
         compiler's version. Workloads are then pickled, and get back read-only arrays aligned to 64
         bytes and the loading session's `ModelContext`. One that cannot be pickled is not cached.
+        Without a key, only models of which the backend computes nothing are cached.
         """
         return None
 

@@ -79,16 +79,63 @@ def _close_all(devices: Sequence[OpenDevice]) -> None:
 
 
 class ActiveBackend:
-    """A backend as one session uses it."""
+    """A backend as one session uses it. Its device opens only when the session needs it."""
 
-    def __init__(self, backend: IBackend, context: ModelContext, lock: Any, named: bool) -> None:
-        self.backend = backend
-        self.id = backend.id
-        self.capabilities = backend.capabilities
-        self.context = context
-        self.lock = lock
+    def __init__(
+        self,
+        backend: IBackend,
+        context: ModelContext,
+        devices: Devices,
+        left_out: dict[str, str],
+        *,
+        named: bool,
+        required: bool,
+    ) -> None:
+        self.backend, self.context = backend, context
+        self.id, self.capabilities = backend.id, backend.capabilities
         self.named = named
         """Whether the user chose it, by name or by leaving the choice open; see `strict`."""
+        self.required = required
+        """Whether it opens at load, and the load fails without it."""
+        self.lock: Any = None
+        self.is_open = False
+        self.must_unload = False
+        self._devices = weakref.proxy(devices)  # a stray job must not keep them from closing
+        self._left_out = left_out
+        self._has_loaded = self._is_observed = False
+
+    def open(self) -> bool:
+        """Whether the backend is available. One call at a time."""
+        if self.is_open or self.id in self._left_out:
+            return self.is_open
+        context = self.context
+        try:
+            _, _, context.runtime, self.lock = self._devices.open(self.backend, context.options)
+        except BackendUnavailable as error:
+            if self.required:
+                raise
+            self._left_out[self.id] = str(error)
+            return False
+        if not self.must_unload:  # else Ctrl-C has interrupted an earlier call
+            context.runtime.before_load(context)
+            self.must_unload = True
+        context.state = self.backend.create_model_context(context)
+        self.is_open = True
+        if self._has_loaded:
+            context.runtime.after_load(context)
+        if self._is_observed:
+            self.profiling.enable(True)
+        return True
+
+    def announce_loaded(self) -> None:
+        self._has_loaded = True
+        if self.is_open:
+            self.context.runtime.after_load(self.context)
+
+    def set_observed(self, is_observed: bool) -> None:
+        self._is_observed = is_observed
+        if self.is_open:
+            self.profiling.enable(is_observed)
 
     @cached_property
     def factories(self) -> Sequence[ITensorHandleFactory]:
@@ -110,6 +157,8 @@ class ActiveBackend:
         """The backend's answer, unless its capabilities give it already."""
         from nnweave.ops import Linear
 
+        if not self.open():
+            return Refusal("is unavailable")
         if not self.capabilities.dynamic_shapes and node.symbols:
             return Refusal(NEEDS_FIXED_SHAPES)
         if (
@@ -127,22 +176,23 @@ def activate(
     name: str,
     compile_body: Callable[[Graph], IProgram],
 ) -> tuple[list[ActiveBackend], dict[str, str]]:
-    """The backends for a session, and why any of the default ones were left out."""
+    """The backends for a session, not yet open, and a record of why any are left out."""
     registry, reference = devices.registry, devices.reference
     for backend_id in (*config.backend_options, *config.allocators.keys() - {"host"}):
         registry.get("backends", backend_id)
     named = [*(config.backends or ()), *config.placement.values()]
     defaults = _default_order(registry) if config.backends is None else []
     order = [backend_id for backend_id in (*defaults, *named) if backend_id != reference.id]
-    active, left_out = [], {}
+    active: list[ActiveBackend] = []
+    left_out: dict[str, str] = {}
     for backend_id in dict.fromkeys([*order, reference.id]):
         backend: IBackend = registry.get("backends", backend_id)
         options = backend_options(config, backend)
+        required = backend_id in (*named, *config.backend_options, reference.id)
         try:
             allocator = _allocator(backend, config)
-            device = devices.open(backend, options)
         except BackendUnavailable as error:
-            if backend_id in named or backend_id in config.backend_options or backend is reference:
+            if required:
                 raise
             left_out[backend_id] = str(error)
             continue
@@ -157,11 +207,13 @@ def activate(
             allocator=allocator,
             planner=registry.get("planners", config.planner),
             cache_dir=config.cache_dir / backend_id if caches else None,
-            runtime=device.context,
+            runtime=None,
         )
         is_default = backend_id in defaults and backend is not reference
         is_named = is_default or backend_id in named
-        active.append(ActiveBackend(backend, context, device.lock, is_named))
+        active.append(
+            ActiveBackend(backend, context, devices, left_out, named=is_named, required=required)
+        )
     return active, left_out
 
 

@@ -43,6 +43,11 @@ class PlacementRecord:
         self.reasons: set[str] = set()
 
     @property
+    def backends(self) -> set[str]:
+        """Those that compute anything."""
+        return set().union(*self._backends.values())
+
+    @property
     def has_faults(self) -> bool:
         """Whether a backend raised, which it may not do another time."""
         return any(reason.startswith(FAULT) for reason in self.reasons)

@@ -1,13 +1,19 @@
-"""Decides whether a model may be cached on disk, and under which key."""
+"""Decides what may be cached on disk, and under which key.
+
+A specialization's key has the `cache_key` of each backend that it depends on. A small entry beside
+it lists those backends, so that a warm load opens no other.
+"""
 
 import hashlib
 import pickle
 import sys
+from collections.abc import Container, Hashable
 
 import numpy as np
 
-from nnweave.session.compiler import Compiler
+from nnweave.session.compiler import Compiler, CompileResult, Specialization
 from nnweave.session.recipe import Recipe
+from nnweave.session.store import ModelStore
 
 _UNCOVERED_OPTIONS = ("custom_operators", "scheduler", "tensor_manager")
 
@@ -19,20 +25,41 @@ def settings_key(compiler: Compiler, recipe: Recipe) -> bytes | None:
     users' code.
     """
     config = compiler.config
-    keys = [
-        (active.id, active.backend.cache_key(active.context), active.context.options)
-        for active in compiler.backends
-    ]
     options = config.portable()
-    is_covered = (
-        compiler.registry.packages is not None
-        and options.keys().isdisjoint(_UNCOVERED_OPTIONS)
-        and all(key is not None for _, key, _ in keys)
-    )
-    if not (config.cache and is_covered):
+    is_covered = options.keys().isdisjoint(_UNCOVERED_OPTIONS)
+    if not (config.cache and is_covered and compiler.registry.packages is not None):
         return None
+    backends = [(backend.id, backend.context.options) for backend in compiler.backends]
     try:
-        settings = repr(keys), config.threads, sorted(options.items()), recipe
+        settings = repr(backends), config.threads, sorted(options.items()), recipe
         return hashlib.sha256(pickle.dumps((sys.version, np.__version__, settings))).digest()
     except (pickle.PicklingError, TypeError, AttributeError):
         return None
+
+
+def read_cached(store: ModelStore, compiler: Compiler, request: Hashable) -> CompileResult | None:
+    names = store.get(("backends", request))
+    return None if names is None else store.get((request, _backend_keys(compiler, names)))
+
+
+def write_cached(
+    store: ModelStore, compiler: Compiler, request: Hashable, result: CompileResult
+) -> None:
+    """Unless a backend has raised, or one that computes has no `cache_key`."""
+    computing = {backend.id for backend in compiler.backends if backend.capabilities.reference}
+    if isinstance(result, Specialization):
+        if result.record.has_faults:
+            return
+        computing |= result.record.backends
+    # An unavailable backend may have its device by the next load.
+    names = {*computing, *compiler.left_out, *(b.id for b in compiler.backends if b.required)}
+    keys = _backend_keys(compiler, names)
+    if all(keys[name] is not None for name in computing):
+        store.put((request, keys), result)
+        store.put(("backends", request), names)
+
+
+def _backend_keys(compiler: Compiler, names: Container[str]) -> dict[str, str | None]:
+    """Of those backends that are available, which this opens."""
+    backends = (b for b in compiler.backends if b.id in names and b.open())
+    return {b.id: b.backend.cache_key(b.context) for b in backends}

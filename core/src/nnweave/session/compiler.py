@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from functools import partial
 from typing import NamedTuple, TypeAlias
 
-from nnweave.backend import HOST, HostAllocator, ITensorManager, ModelContext
+from nnweave.backend import HOST, HostAllocator, ITensorManager
 from nnweave.config import RuntimeConfig
 from nnweave.execution.plan import check_guards
 from nnweave.execution.program import Program
@@ -75,7 +75,6 @@ class Compiler:
         self._planner = registry.get("planners", config.planner)
         self.resources = Resources(name, executor, self._create_host_manager, config.limits)
         self.backends, self.left_out = activate(devices, config, name, self._compile_body)
-        self._opened: list[ModelContext] = []
         self._record = PlacementRecord()
         self.traced_bytes = 0
         """The size of the latest graph's weights, which only the garbage collector can free."""
@@ -131,21 +130,10 @@ class Compiler:
         program = make_program(graph, symbols, self.backends, config, self.resources, record)
         return Specialization(program, specs, states, request.pinned, record)
 
-    def open(self) -> None:
-        for active in self.backends:
-            active.context.runtime.before_load(active.context)
-            self._opened.append(active.context)
-            active.context.state = active.backend.create_model_context(active.context)
-
-    def announce_loaded(self) -> None:
-        for active in self.backends:
-            active.context.runtime.after_load(active.context)
-
     def close(self) -> None:
         """Every step happens even if one raises."""
-        contexts = self._opened
+        contexts = [backend.context for backend in self.backends if backend.must_unload]
         # Contexts point back here; without them all is freed at once, and not by the collector.
-        self._opened = []
         self.backends = []
         with ExitStack() as steps:  # they run from the last to the first
             for context in reversed(contexts):
@@ -159,8 +147,10 @@ class Compiler:
 
     def _create_host_manager(self) -> ITensorManager:
         """Backends that work in host memory share one arena, so one's allocator serves them all."""
-        owners = ["host", *(b.id for b in self.backends if b.factories[0] is HOST)]
-        given = (self.config.allocators[name] for name in owners if name in self.config.allocators)
+        allocators = self.config.allocators
+        backends = (b for b in self.backends if b.id in allocators and b.is_open)
+        owners = ["host", *(b.id for b in backends if b.factories[0] is HOST)]
+        given = (allocators[name] for name in owners if name in allocators)
         manager: ITensorManager = self._host_manager(next(given, HostAllocator()), self._planner)
         return manager
 

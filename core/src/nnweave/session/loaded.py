@@ -67,11 +67,14 @@ class LoadedModel:
         """Around the first compilation. If that fails, the backends are unloaded at once."""
         try:
             with naming(self.name):
-                self.compiler.open()
+                for backend in self.compiler.backends:
+                    if backend.required or backend.id in self.config.allocators:
+                        backend.open()
                 self.store = self._open_store()
                 self._read_edges()
             yield self
-            self.compiler.announce_loaded()
+            for backend in self.compiler.backends:
+                backend.announce_loaded()
         except BaseException:
             self._unload()
             raise
@@ -101,7 +104,7 @@ class LoadedModel:
                 self._observed.discard(session)
             if (is_on := bool(self._observed)) != was_on:
                 for backend in self.compiler.backends:
-                    backend.profiling.enable(is_on)
+                    backend.set_observed(is_on)
 
     def portable(self) -> ModelSource | IModel:
         """The model with all its files, for another process."""

@@ -50,8 +50,8 @@ class Session:
             specializer.representative()  # so that a refusal comes now
         self.name, self.signatures = model.name, model.signatures
         self.inputs, self.outputs = model.inputs, specializer.outputs()
-        self.backends = tuple(backend.id for backend in model.compiler.backends)
-        """In order of preference."""
+        self._backends = [backend.id for backend in model.compiler.backends]
+        self._left_out = model.compiler.left_out
         self._states, self._specializers = states, specializers
         self._signature_sessions: dict[Hashable, Session] = {}
         self._background: Background | None = None
@@ -115,7 +115,7 @@ class Session:
         """Each operator's backend, and why each earlier one declined, for the latest shapes."""
         specializer = self._open_runner().specializer
         latest = specializer.representative()
-        notes = list(specializer.model.compiler.left_out.values())
+        notes = list(self._left_out.values())
         if latest is None:
             notes.append("It can be compiled only for real inputs: run it once, or give `shapes`.")
         elif latest is not specializer.as_declared:
@@ -133,10 +133,16 @@ class Session:
         return list(report(latest.program)) if latest else []
 
     @property
+    def backends(self) -> tuple[str, ...]:
+        """In order of preference, without any that the session has found unavailable."""
+        return tuple(name for name in self._backends if name not in self._left_out)
+
+    @property
     def counters(self) -> dict[str, Sequence[Counter]]:
         """What each backend's profiles count."""
         backends = self._open_runner().model.compiler.backends
-        return {backend.id: backend.profiling.counters for backend in backends}
+        opened = {backend.id: backend.profiling.counters for backend in backends if backend.is_open}
+        return {name: opened.get(name, ()) for name in self.backends}
 
     @property
     def observers(self) -> Sequence[IExecutionObserver]:

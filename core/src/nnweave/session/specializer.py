@@ -27,6 +27,7 @@ from nnweave.ir.dims import nominal_size
 from nnweave.model import ANY_RANK, TensorSpec
 from nnweave.observer import IExecutionObserver
 from nnweave.session.arguments import holds_object
+from nnweave.session.cache_key import read_cached, write_cached
 from nnweave.session.compiler import (
     BrokenGuards,
     CompileRequest,
@@ -215,7 +216,9 @@ class Specializer:
                     if not is_fixed(signature):  # later calls go straight to their exact shapes
                         self._compiled.put(request.key, NeedsPinning())
                     raise
-                self._remember(request, result)
+                self._compiled.put(request.key, result)
+                if self._store:
+                    write_cached(self._store, model.compiler, request.key, result)
             match result:
                 case Specialization():
                     self.latest = result
@@ -232,16 +235,12 @@ class Specializer:
     def _cached(self, request: CompileRequest, sizes: Bindings) -> CompileResult | None:
         """Raises `GuardFailure` if an earlier trace has shown that these sizes do not fit."""
         key = request.key
-        result = self._compiled.get(key) or (self._store.get(key) if self._store else None)
+        if (result := self._compiled.get(key)) is None and self._store:
+            result = read_cached(self._store, self.model.compiler, key)
         if isinstance(result, BrokenGuards):
             check_guards(result.guards, sizes)
             return None
         return result and self._compiled.put(key, result)
-
-    def _remember(self, request: CompileRequest, result: CompileResult) -> None:
-        self._compiled.put(request.key, result)
-        if self._store and not (isinstance(result, Specialization) and result.record.has_faults):
-            self._store.put(request.key, result)
 
     def _bind(self, specialization: Specialization, values: dict[str, int]) -> BoundShapes:
         program, outputs = specialization.program, specialization.outputs
