@@ -4,6 +4,7 @@ python -m benchmarks.platforms --save linux.json
 .ci/wine -m benchmarks.platforms --save wine.json --against linux.json
 
 A file that exists keeps its better times, so repeat the two in turn to wear down the noise.
+Both need the same Pillow, which resizes the inputs.
 """
 
 import hashlib
