@@ -1,16 +1,17 @@
 """A composite operator stays whole for a backend that accepts it, and is decomposed for others."""
 
+import ml_dtypes
 import numpy as np
 import pytest
 
 import nnweave
 from nnweave import ops
 from nnweave.backend import OptimizationViews
-from nnweave.composites import Attention
+from nnweave.composites import Attention, DequantizeBlocks, Widen
 from nnweave.errors import InputError
 from nnweave.ir import Composite
 from nnweave.testing import RECIPES, Rig, assert_same, operator_samples
-from tests.onnx.models import MICROSOFT, TOLERANCE, noise, peer, single
+from tests.onnx.models import MICROSOFT, TOLERANCE, Const, noise, peer, single
 from tests.support.mocks import Mock, plugin
 
 RNG = np.random.default_rng(0)
@@ -108,3 +109,61 @@ def test_a_decomposition_agrees_with_the_reference_kernel(kind):
     for element in RECIPES[kind].elements:
         for sample in operator_samples(kind, element, rig.runtime.evaluate, rounds=8):
             assert rig.check(sample), "the reference backend must get the decomposition"
+
+
+def int4s(*shape, dtype=ml_dtypes.int4):
+    return Const(RNG.integers(0, 16, shape).astype(dtype))
+
+
+OCTETS, HALVES = (
+    Const(RNG.integers(0, 256, (6, 2, 8), np.uint8)),
+    Const(noise(RNG, 6, 2).astype("f2")),
+)
+SCALES, ROWS = Const(noise(RNG, 6, 2) / 8), np.int64([4, 0])
+WEIGHTS = {
+    "MatMulNBits": (
+        single("MatMulNBits", KEY, OCTETS, SCALES, domain=MICROSOFT, K=32, N=6, block_size=16),
+        "uint4x2[6, 16]",
+    ),
+    "blocks of rows": (
+        single("DequantizeLinear", int4s(11, 2), SCALES, int4s(6, 2), axis=0, block_size=2),
+        "int4x2[11, 1]",
+    ),
+    "scales of float16": (
+        single("DequantizeLinear", int4s(6, 6, dtype=ml_dtypes.uint4), HALVES, block_size=4),
+        "uint4x2[6, 3]",
+    ),
+    "rows within bytes": (
+        single("DequantizeLinear", int4s(6, 5), SCALES, block_size=4),
+        "int8[6, 5]",
+    ),
+    "GatherBlockQuantized": (
+        single(
+            *("GatherBlockQuantized", Const(OCTETS.array.reshape(6, 16)), ROWS, SCALES),
+            domain=MICROSOFT, block_size=16,
+        ),
+        "uint4x2[6, 16]",
+    ),
+    "float16": (single("Gather", HALVES, ROWS), "float16[6, 2]"),
+}
+
+
+@pytest.mark.parametrize("name", WEIGHTS)
+def test_weights_stay_as_stored_only_for_a_backend_that_accepts_them(name):
+    (model, feeds), stored = WEIGHTS[name]
+    seen = []
+    npu = Mock("npu", Widen | DequantizeBlocks, before=lambda node: seen.append(node.inputs[0]))
+    # One step of float16, in which ONNX Runtime computes where the scales have that type.
+    for mocks in ([Mock("other", ops.FullyConnected), npu], [npu]):
+        assert not seen
+        assert_same(load(model, *mocks).run(feeds).values(), peer(model, feeds), 1e-3)
+    assert [str(x.type) for x in seen] == [stored]
+
+
+def test_bfloat16_weights_stay_as_stored():
+    table, npu = noise(RNG, 6, 2).astype(ml_dtypes.bfloat16), Mock("npu", Widen)
+    model, feeds = single("Gather", Const(table), ROWS)
+    for mock in (npu, Mock("other", ())):
+        (rows,) = load(model, mock).run(feeds).values()
+        np.testing.assert_array_equal(rows, table[ROWS], strict=True)
+    assert offered(npu) == {"Widen"}

@@ -4,9 +4,12 @@ import numpy as np
 import pytest
 from ai_edge_litert.interpreter import OpResolverType
 
+import nnweave
+from nnweave.composites import DequantizeBlocks, Widen
 from nnweave.errors import LimitError, ModelError
 from nnweave.ir import Quantization
 from nnweave_tflite.format.schemas import TFLITE
+from tests.support import mocks
 from tests.tflite import harness
 from tests.tflite.harness import (
     RUNTIME,
@@ -48,6 +51,15 @@ def test_a_small_sparse_tensor_cannot_claim_much_memory():
         ours(Case("DENSIFY", [weights]).model())
 
 
+def assert_stays_packed(model, x, stored):
+    """A backend that accepts the weights gets them as stored, and the same results."""
+    seen = []
+    npu = mocks.Mock("npu", Widen | DequantizeBlocks, before=seen.append)
+    session = nnweave.Runtime(plugins=[mocks.plugin(backends=[npu])]).load(model, backends=["npu"])
+    assert_close(list(session.run(x).values()), ours(model)(x))
+    assert [str(node.inputs[0].type) for node in seen] == [stored]
+
+
 def test_int4_weights():
     x, y = harness.quantized(np.int8, 1, 3, 3, 8), harness.out(np.int8, 0.2, 3)
     quant = Quantization.of([0.1, 0.2, 0.05, 0.1], 0, 0)
@@ -58,6 +70,7 @@ def test_int4_weights():
     assert_as_litert(conv.model(), x.data, steps=1)
     dense = Case("FULLY_CONNECTED", [x, int4(4, 8, quant=quant), bias], y)
     assert_as_litert(dense.model(), x.data, steps=1)
+    assert_stays_packed(dense.model(), x.data, "int4x2[4, 4]")
     ids = np.int32([2, 0])
     lookup = Case("EMBEDDING_LOOKUP", [ids, int4(4, 8, quant=quant)], harness.out(np.float32))
     assert_as_litert(lookup.model(), ids)
@@ -81,6 +94,7 @@ def test_blockwise_weights():
     model = net.returns(y).model()
     # LiteRT rounds the input to 8 bits.
     assert_close(ours(model)(x), litert(model, OpResolverType.AUTO)(x), tolerance=2e-2)
+    assert_stays_packed(model, x, "int4x2[4, 32]")
 
 
 def _with_outside_buffer(weights):

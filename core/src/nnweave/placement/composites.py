@@ -18,8 +18,8 @@ def keeps_whole(backends: Sequence[ActiveBackend], config: RuntimeConfig, node: 
     if taker is None or taker.capabilities.reference:
         return False
     preferred = assignment.declined[node].keys()
-    if not preferred:
-        return True
+    if not preferred or not node.flops:
+        return not preferred  # it may take the readers of weights only if those are constants
     products = (inner for inner in decomposition(node, taker.context.evaluate).nodes if inner.flops)
     return not any(
         backend.id in preferred for inner in products for backend in assignment.candidates(inner)

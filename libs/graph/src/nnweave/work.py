@@ -27,7 +27,7 @@ class Work:
     @property
     def key(self) -> str:
         """Nodes with one key take a time that depends mostly on their `amount`."""
-        return f"{self.kind}/{self.inputs[0].dtype}" if self.inputs else self.kind
+        return f"{self.kind}/{self.inputs[0].element}" if self.inputs else self.kind
 
     def bytes(self, sizes: Bindings) -> int:
         return sum(bytes_of(type_, sizes) for type_ in (*self.inputs, *self.outputs))

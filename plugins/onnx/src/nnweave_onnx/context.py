@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from nnweave import compose, ops
+from nnweave.composites import Widen
 from nnweave.errors import UnsupportedError
 from nnweave.ir import Array, Dim, Operator, Shape, Value, require
 from nnweave.ir.types import int32, int64
@@ -61,6 +62,12 @@ class NodeContext(Attributes):
         if (data := self.b.try_known(value, floats=True)) is None:
             raise Declined(f"{subject} must not depend on data, but {value} does")
         return data
+
+    def stored(self, value: Value) -> Array | None:
+        """The contents of a constant, in the narrow type that the file has for it, if any."""
+        if isinstance(value.op, Widen):
+            return value.operands[0].data
+        return self.scope.stored.get(value, value.data)
 
     def known_integers(self, value: Value, subject: str) -> tuple[int, ...]:
         require(value.dtype.kind in "iu", f"{subject} must be integers, but are {value}")

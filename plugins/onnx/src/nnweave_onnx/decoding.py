@@ -7,7 +7,7 @@ import numpy as np
 
 from nnweave.errors import ModelError
 from nnweave.formats import ModelSource
-from nnweave.ir import Array, require
+from nnweave.ir import NARROW_TYPES, Array, require
 from nnweave.limits import Limits
 from nnweave_onnx.elements import Element, element_of, held_as, is_exotic
 from nnweave_onnx.schema import Proto
@@ -48,14 +48,20 @@ class Decoder:
         self._limits.check("memory_bytes", self._total_bytes, "the sum of the model's constants")
         return subject
 
-    def dense(self, tensor: Proto) -> Array:
+    def dense(self, tensor: Proto, packed: bool = False) -> Array:
+        """With `packed`, a matrix has the IR's narrow type if its rows start at whole bytes."""
         element = element_of(tensor.data_type)
         shape = tuple(tensor.dims)
         subject = self.reserve(tensor.name, element, shape)
         raw = self._external(tensor) if tensor.data_location == EXTERNAL else tensor.raw_data
         try:
             if is_exotic(element):
-                return _decode_exotic(tensor, raw)
+                narrow = NARROW_TYPES.get(element) if packed and raw and len(shape) == 2 else None
+                if not narrow or shape[1] % narrow.per_item:
+                    return _decode_exotic(tensor, raw)
+                return np.frombuffer(raw, narrow.dtype).reshape(
+                    shape[0], shape[1] // narrow.per_item
+                )
             flat = _from_bytes(raw, element) if raw else _from_field(tensor, element)
             require(flat.size == math.prod(shape), f"{subject} holds {flat.size} elements")
             return flat.reshape(shape)

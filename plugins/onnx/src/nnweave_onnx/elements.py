@@ -6,8 +6,9 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from nnweave import compose, ops
+from nnweave.composites import Widen
 from nnweave.errors import UnsupportedError
-from nnweave.ir import Array, Builder, DType, TensorType, Value
+from nnweave.ir import Array, Builder, DType, ElementType, TensorType, Value
 from nnweave_onnx.schema import Proto
 
 Element: TypeAlias = str
@@ -83,6 +84,10 @@ def integer_range(element: Element) -> tuple[int, int]:
 
 
 def constant(b: Builder, array: Array) -> Tensor:
+    """A matrix of one of the IR's narrow types stays so for a backend that takes it."""
+    element = ElementType.of(array.dtype)
+    if array.ndim == 2 and element.widened != array.dtype:
+        return Tensor(b.add(Widen(), b.constant(array)), element.name)
     return Tensor(b.constant(array, held_as(array.dtype.name)), array.dtype.name)
 
 

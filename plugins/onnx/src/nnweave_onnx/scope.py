@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Self
 
 from nnweave.errors import ModelError
-from nnweave.ir import Builder, Dim
+from nnweave.ir import Array, Builder, Dim, Value
 from nnweave.limits import Limits
 from nnweave_onnx.decoding import Decoder
 from nnweave_onnx.elements import Tensor
@@ -32,6 +32,8 @@ class Scope(ABC):
     """The subgraph's number. `None` in a function, whose nodes are credited to the calling one."""
     named_sizes: dict[str, Dim] = field(default_factory=dict)
     """The symbolic sizes that `onnx`'s shape inference has been shown, by their names there."""
+    stored: dict[Value, Array] = field(default_factory=dict)
+    """The narrow matrices of the file, by the values that they are widened to."""
 
     def find(self, name: str) -> Tensor | None:
         if name not in self.names:

@@ -13,7 +13,7 @@ from typing import Self
 
 from nnweave.custom import CustomOperator
 from nnweave.errors import ModelError, UnsupportedError
-from nnweave.ir import Builder, Origin, Value, require
+from nnweave.ir import NARROW_TYPES, Builder, ElementType, Origin, Value, require
 from nnweave_onnx.context import Converter, Declined, LeftToFunction, NodeContext, Results
 from nnweave_onnx.declarations import declared_spec
 from nnweave_onnx.elements import Tensor, constant, held_as
@@ -36,10 +36,15 @@ class Tracer(Scope):
         return replace(self, b=b, names=self.names.new_child(), declared={}, number=number)
 
     def run_graph(self, graph: Proto, inputs: Sequence[Tensor]) -> list[Tensor]:
-        arrays = {tensor.name: self.decoder.dense(tensor) for tensor in graph.initializer}
+        arrays = {
+            tensor.name: self.decoder.dense(tensor, packed=True) for tensor in graph.initializer
+        }
         arrays |= {t.values.name: self.decoder.sparse(t) for t in graph.sparse_initializer}
         for name, array in arrays.items():
-            self._define(name, constant(self.b, array))
+            weight = constant(self.b, array)
+            self._define(name, weight)
+            if array.ndim == 2 and ElementType.of(array.dtype) in NARROW_TYPES.values():
+                self.stored[weight.value] = array
         names = [info.name for info in graph.input if info.name not in arrays]
         require(len(names) == len(inputs), f"the graph takes {names}, not {len(inputs)} inputs")
         self.names.update(zip(names, inputs, strict=True))

@@ -3,6 +3,7 @@
 from nnweave.ir.builder import Builder, NeedsSpecialization
 from nnweave.ir.composite import Composite, decomposition
 from nnweave.ir.dims import Bindings, Dim, Expr, Shape, fresh_symbol, symbol
+from nnweave.ir.elements import NARROW_TYPES, ElementType
 from nnweave.ir.folding import Evaluator
 from nnweave.ir.graph import Graph, Node, State, Value
 from nnweave.ir.guards import Guard, require, require_at_least, require_equal
@@ -13,12 +14,14 @@ from nnweave.ir.types import Array, DType, Quantization, TensorType
 from nnweave.ir.verify import verify
 
 __all__ = [
+    "NARROW_TYPES",
     "Array",
     "Bindings",
     "Builder",
     "Composite",
     "DType",
     "Dim",
+    "ElementType",
     "Evaluator",
     "Expr",
     "Graph",

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from nnweave.ir.dims import MAX_EXTENT, Dim, Expr, Shape, bounds, product
+from nnweave.ir.elements import ElementType
 from nnweave.ir.guards import require
 
 Array: TypeAlias = NDArray[Any]
@@ -25,9 +25,6 @@ int64: DType = np.dtype(np.int64)
 float16: DType = np.dtype(np.float16)
 float32: DType = np.dtype(np.float32)
 float64: DType = np.dtype(np.float64)
-
-# Type rules write their complaints before they know of a fault, and NumPy is slow to name a type.
-_dtype_name = lru_cache(maxsize=64)(str)
 
 
 def index_dtype(size: Dim) -> DType:
@@ -94,6 +91,10 @@ class TensorType:
     quant: Quantization | None = None
 
     @property
+    def element(self) -> ElementType:
+        return ElementType.of(self.dtype)
+
+    @property
     def rank(self) -> int:
         return len(self.shape)
 
@@ -128,5 +129,5 @@ class TensorType:
         )
 
     def __repr__(self) -> str:
-        text = f"{_dtype_name(self.dtype)}{list(self.shape)}"
+        text = f"{self.element}{list(self.shape)}"
         return f"{text} {self.quant}" if self.quant else text

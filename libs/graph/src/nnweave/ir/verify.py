@@ -31,7 +31,7 @@ def check_type(type_: TensorType) -> None:
     if (quant := type_.quant) is None:
         return
     if type_.dtype.kind not in "iu":
-        raise ModelError(f"a {type_.dtype} tensor cannot be quantized")
+        raise ModelError(f"a {type_.element} tensor cannot be quantized")
     # The arithmetic holds zero points in int32.
     for limits in (np.iinfo(type_.dtype), np.iinfo(np.int32)):
         for zero_point in (min(quant.zero_points), max(quant.zero_points)):

@@ -37,7 +37,7 @@ def require_choice(choice: str, choices: object, subject: str) -> None:
 
 
 def require_plain(x: TensorType, kinds: str, subject: str = "the input") -> None:
-    if x.dtype.kind not in kinds or x.quant:
+    if x.element.kind not in kinds or x.quant:
         raise ModelError(f"{subject} must hold unquantized {_KIND_NAMES[kinds]}, but is {x}")
 
 
@@ -47,7 +47,7 @@ def require_one_scale(x: TensorType) -> None:
 
 
 def require_storable(number: float, x: TensorType) -> None:
-    if x.dtype.kind in BITS:
+    if x.element.kind in BITS:
         low, high = (0, 1) if x.dtype == bool else (np.iinfo(x.dtype).min, np.iinfo(x.dtype).max)
         if not (low <= number <= high and number == int(number)):
             raise ModelError(f"{number} is not a value of {x.dtype}")

@@ -1,5 +1,6 @@
 """Changes of element type and quantization."""
 
+from nnweave.ir.elements import ElementType
 from nnweave.ir.guards import require
 from nnweave.ir.operator import operator
 from nnweave.ir.types import DType, Quantization, TensorType, float32
@@ -20,7 +21,7 @@ class Cast(Elementwise):
 
     def infer(self, x: TensorType) -> TensorType:
         require_plain(x, ORDERED)
-        require(self.dtype.kind in ORDERED, f"cannot cast to {self.dtype}")
+        require(ElementType.of(self.dtype).kind in ORDERED, f"cannot cast to {self.dtype}")
         return TensorType(self.dtype, x.shape)
 
 
@@ -32,7 +33,7 @@ class Reinterpret(Elementwise):
     quant: Quantization | None = None
 
     def infer(self, x: TensorType) -> TensorType:
-        are_numbers = x.dtype.kind in NUMBER and self.dtype.kind in NUMBER
+        are_numbers = x.element.kind in NUMBER and ElementType.of(self.dtype).kind in NUMBER
         is_same_width = x.dtype.itemsize == self.dtype.itemsize
         require(are_numbers and is_same_width, f"cannot read {x} as {self.dtype}")
         return TensorType(self.dtype, x.shape, self.quant)

@@ -25,7 +25,7 @@ class MaxPool2D(Pool):
     """The greatest pixel in each window; NaN if any is. Padding holds the type's least value."""
 
     def infer(self, x: TensorType) -> TensorType:
-        require(x.dtype.kind in NUMBER, f"the image must hold numbers, but is {x}")
+        require(x.element.kind in NUMBER, f"the image must hold numbers, but is {x}")
         require_one_scale(x)
         size = self.output_size(x, self.window)
         return x.with_shape((x.shape[0], *size, x.shape[3]))

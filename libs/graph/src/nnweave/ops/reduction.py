@@ -72,7 +72,7 @@ class ReduceExtreme(Reduce):
     """Leave NaN elements out."""
 
     def infer(self, x: TensorType) -> TensorType:
-        require(x.dtype.kind in ORDERED, f"the input must hold numbers or booleans, but is {x}")
+        require(x.element.kind in ORDERED, f"the input must hold numbers or booleans, but is {x}")
         require_one_scale(x)
         return x.with_shape(self.shape(x))
 
@@ -96,7 +96,7 @@ class AlongAxis(Operator):
 
     def check_input(self, x: TensorType) -> None:
         require_axis(x, self.axis)
-        require(x.dtype.kind in self.kinds, f"{self.kind} cannot take {x}")
+        require(x.element.kind in self.kinds, f"{self.kind} cannot take {x}")
         require_one_scale(x)
 
 

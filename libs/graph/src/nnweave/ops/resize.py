@@ -66,7 +66,7 @@ class Resize2D(Operator):
         require_storable(self.fill, x)
         self._check_options()
         require(
-            self.mode == "nearest" or x.quant or x.dtype.kind == "f",
+            self.mode == "nearest" or x.quant or x.element.kind == "f",
             f"{self.mode} resizing needs floats or a quantized image, but it is {x}",
         )
         for old, new in zip(x.shape[1:3], self.size, strict=True):

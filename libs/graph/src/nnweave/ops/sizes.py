@@ -1,6 +1,7 @@
 """Passages between dimensions and tensors."""
 
 from nnweave.ir.dims import Dim, Expr, Shape, product
+from nnweave.ir.elements import ElementType
 from nnweave.ir.guards import require, require_equal
 from nnweave.ir.operator import Operator, operator
 from nnweave.ir.types import DType, TensorType, int64
@@ -45,5 +46,5 @@ class Iota(Operator):
     dtype: DType = int64
 
     def infer(self) -> TensorType:
-        require(self.dtype.kind in NUMBER, f"cannot count in {self.dtype}")
+        require(ElementType.of(self.dtype).kind in NUMBER, f"cannot count in {self.dtype}")
         return TensorType(self.dtype, (self.count,))

@@ -206,7 +206,7 @@ class Clip(Elementwise):
     high: float = math.inf
 
     def infer(self, x: TensorType) -> TensorType:
-        require(x.dtype.kind in NUMBER, f"the input must hold numbers, but is {x}")
+        require(x.element.kind in NUMBER, f"the input must hold numbers, but is {x}")
         require(not (math.isnan(self.low) or math.isnan(self.high)), "a bound is NaN")
         require_one_scale(x)
         return x

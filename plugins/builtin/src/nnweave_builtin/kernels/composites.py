@@ -4,8 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from nnweave.composites import Attention
+from nnweave.composites import Attention, DequantizeBlocks, Widen
 from nnweave.ir import Array
+from nnweave.ir.dims import static
 from nnweave_builtin.kernels.table import KernelCall, KernelTable, widened
 
 kernels = KernelTable()
@@ -33,3 +34,19 @@ def attention(
     powers = np.exp(scores - scores.max(3, keepdims=True, initial=-np.inf))
     sees_any = (is_seen & (bias != -np.inf)).any(3, keepdims=True)
     return np.where(sees_any, powers / powers.sum(3, keepdims=True) @ value, 0)
+
+
+@kernels.of(Widen)
+def widen(op: Widen, call: KernelCall, x: Array) -> Any:
+    return call.inputs[0].element.widen(x)
+
+
+@kernels.of(DequantizeBlocks)
+def dequantize_blocks(op: DequantizeBlocks, call: KernelCall, *arrays: Array) -> Any:
+    codes, scales, zeros = (
+        type_.element.widen(x).astype(np.float32)
+        for type_, x in zip(call.inputs, arrays, strict=True)
+    )
+    elements = np.indices(static(op.shape), sparse=True)
+    blocks = tuple(at // op.block if axis == op.axis else at for axis, at in enumerate(elements))
+    return (codes[elements] - (zeros[blocks] if zeros.ndim else zeros)) * scales[blocks]

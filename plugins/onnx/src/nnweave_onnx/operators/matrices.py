@@ -4,6 +4,7 @@ from collections import Counter
 from string import ascii_letters
 
 from nnweave import compose, ops
+from nnweave.composites import DequantizeBlocks, Widen
 from nnweave.ir import Value, require, require_equal
 from nnweave.ir.dims import product
 from nnweave_onnx.context import Converter, NodeContext, require_rank
@@ -12,10 +13,10 @@ from nnweave_onnx.operators.elementwise import as_float
 
 
 def is_weight(x: Value) -> bool:
-    """Whether a value is a constant, perhaps still to be dequantized or transposed."""
+    """Whether a value is a constant, perhaps still to be widened, dequantized or transposed."""
     while x.producer and isinstance(x.op, ops.Dequantize | ops.Transpose):
         x = x.producer.inputs[0]
-    return x.data is not None
+    return x.data is not None or isinstance(x.op, Widen | DequantizeBlocks)
 
 
 def matmul(c: NodeContext, a: Value, b: Value, bias: Value | None = None) -> Value:

@@ -3,7 +3,8 @@
 import numpy as np
 
 from nnweave import compose, ops
-from nnweave.ir import Array, Quantization, Value, require
+from nnweave.composites import DequantizeBlocks, Widen
+from nnweave.ir import NARROW_TYPES, Array, ElementType, Quantization, Value, require
 from nnweave.ir.dims import ceil_div
 from nnweave_onnx.context import Converter, Declined, NodeContext
 from nnweave_onnx.operators.matrices import matmul
@@ -36,22 +37,26 @@ def _layout(c: NodeContext) -> tuple[int, int, int]:
     return depth, channels, block
 
 
-def _constant(value: Value, subject: str) -> Array:
-    if value.data is None:
+def _constant(c: NodeContext, value: Value, subject: str) -> Array:
+    if (data := c.stored(value)) is None:
         raise Declined(f"{subject} must be constant, but are {value}")
-    return value.data
+    return data
 
 
-def _unpacked(packed: Array, bits: int) -> Array:
-    """The fields of each byte of the last axis, lowest first."""
-    require(packed.dtype == np.uint8 and packed.ndim, "packed weights must be uint8")
-    fields = packed[..., None] >> np.arange(0, 8, bits, dtype=np.uint8) & np.uint8(2**bits - 1)
-    return np.reshape(fields, (*packed.shape[:-1], packed.shape[-1] * 8 // bits))
+def _packed(octets: Array, bits: int) -> Array:
+    """Bytes as the unsigned integers that fill them."""
+    require(octets.dtype == np.uint8 and octets.ndim, "packed weights must be uint8")
+    return octets if bits == 8 else octets.view(NARROW_TYPES[f"uint{bits}"].dtype)
+
+
+def _widened(stored: Array) -> Array:
+    return ElementType.of(stored.dtype).widen(stored)
 
 
 def _rows(array: Array, count: int, least: int, subject: str) -> Array:
     require(
-        array.size % count == 0 and array.size // count >= least,
+        array.size % count == 0
+        and array.size // count * ElementType.of(array.dtype).per_item >= least,
         f"{subject} must have {count} rows of {least}, but are {list(array.shape)}",
     )
     return array.reshape(count, -1)
@@ -71,22 +76,38 @@ def matmul_nbits(
     if c.integer("weight_prepacked", 0):
         raise Declined("weights prepacked for a GPU are not supported")
     count = ceil_div(depth, block)
-    steps = _rows(_unpacked(_constant(packed, "the weights"), bits), channels, depth, "the weights")
-    scale = _rows(_constant(scales, "the scales"), channels, count, "the scales")
-    zero = np.full(scale.shape, 2 ** (bits - 1)) if zeros is None else _constant(zeros, "the zeros")
-    zero = _unpacked(zero, bits) if zero.dtype == np.uint8 else zero
-    zero = _rows(zero, channels, count, "the zero points")
-    blocks = np.arange(depth) // block if groups is None else _constant(groups, "g_idx")[:depth]
-    require(
-        blocks.shape == (depth,) and blocks.dtype.kind == "i", f"g_idx must be {depth} integers"
+    codes = _rows(
+        _packed(_constant(c, packed, "the weights"), bits), channels, depth, "the weights"
     )
-    centred = steps[:, :depth] - zero.astype(np.float32)[:, blocks]
-    if c.integer("accuracy_level", 0) == _INT8_ACCURACY and count == 1 and scale.all():
-        signed = centred * np.sign(scale[:, :1])  # symmetric quantizers give negative scales
-        if np.array_equal(signed, narrow := signed.astype(np.int8)):
-            weights = c.b.constant(narrow, quant=Quantization.of(abs(scale[:, 0]), axis=0))
-            return compose.fully_connected(c.b, x, weights, bias)
-    return compose.fully_connected(c.b, x, c.b.constant(centred * scale[:, blocks]), bias)
+    scale = _rows(_constant(c, scales, "the scales"), channels, count, "the scales")
+    zero = np.array(2 ** (bits - 1), np.uint8)
+    if zeros is not None:
+        zero = _constant(c, zeros, "the zeros")
+        zero = _packed(zero, bits) if zero.dtype == np.uint8 else zero
+        zero = _rows(zero, channels, count, "the zero points")
+    if groups is not None:  # any element may lie in any block, so each becomes a block of its own
+        blocks = _constant(c, groups, "g_idx")[:depth]
+        is_valid = blocks.shape == (depth,) and blocks.dtype.kind == "i"
+        require(is_valid, f"g_idx must be {depth} integers")
+        scale, zero = (_widened(x)[:, blocks] if x.ndim else x for x in (scale, zero))
+        block = 1
+    may_round = c.integer("accuracy_level", 0) == _INT8_ACCURACY
+    weights = _per_channel(c, codes, scale, zero, depth) if may_round and count == 1 else None
+    op = DequantizeBlocks((channels, depth), 1, block)
+    weights = weights or c.b.add(op, *map(c.b.constant, (codes, scale, zero)))
+    return compose.fully_connected(c.b, x, weights, bias)
+
+
+def _per_channel(
+    c: NodeContext, codes: Array, scale: Array, zero: Array, depth: int
+) -> Value | None:
+    """Weights of one block for each channel as quantized int8, if that holds them."""
+    scale, zero = (np.atleast_2d(_widened(x))[:, :1].astype(np.float32) for x in (scale, zero))
+    # Symmetric quantizers give negative scales.
+    signed = (_widened(codes)[:, :depth] - zero) * np.sign(scale)
+    if not (scale.all() and np.array_equal(signed, narrow := signed.astype(np.int8))):
+        return None
+    return c.b.constant(narrow, quant=Quantization.of(abs(scale[:, 0]), axis=0))
 
 
 def matmul_bnb4(c: NodeContext, x: Value, packed: Value, peaks: Value) -> Value:
@@ -96,9 +117,9 @@ def matmul_bnb4(c: NodeContext, x: Value, packed: Value, peaks: Value) -> Value:
     kind = c.integer("quant_type")
     require(kind in (0, 1), f"quant_type must be 0 or 1, but is {kind}")
     size = channels * depth
-    codes = _unpacked(_constant(packed, "the weights").reshape(-1, 1), 4)[:, ::-1]
+    codes = _widened(_packed(_constant(c, packed, "the weights").reshape(-1, 1), 4))[:, ::-1]
     levels = _BNB4_LEVELS[kind, _rows(codes, 1, size, "the weights")[0, :size]]
-    scales = _constant(peaks, "absmax").ravel()[np.arange(size) // block]
+    scales = _widened(_constant(c, peaks, "absmax")).ravel()[np.arange(size) // block]
     w = c.b.constant((levels * scales).reshape(channels, depth))
     return matmul(c, x, c.transpose(w, 1, 0) if c.flag("transB", True) else w)
 
@@ -112,12 +133,17 @@ def gather_block_quantized(
     block = c.integer("block_size", 128)
     if axis == blocked:
         raise Declined("the gathered axis must not be the quantized one")
+
+    def unpacked(x: Value, subject: str) -> Value:
+        stored = c.b.constant(_packed(_constant(c, x, subject), bits))
+        return stored if bits == 8 else c.b.add(Widen(), stored)
+
     if c.element(0) == "uint8":
-        table = c.b.constant(_unpacked(_constant(table, "the weights"), bits))
+        table = unpacked(table, "the weights")
         if zeros is None:
             zeros = compose.full(c.b, scales.shape, 2 ** (bits - 1), np.uint8)
         else:
-            zeros = c.b.constant(_unpacked(_constant(zeros, "the zeros"), bits))
+            zeros = unpacked(zeros, "the zeros")
 
     def pick(x: Value) -> Value:
         return c.apply(ops.Gather(axis), x, indices)

@@ -7,6 +7,7 @@ quantized tensors here, so that the simplifier can form integer operators betwee
 import numpy as np
 
 from nnweave import compose, ops
+from nnweave.composites import DequantizeBlocks
 from nnweave.ir import Quantization, Value, require
 from nnweave.ir.types import float32
 from nnweave_onnx.context import Converter, Declined, NodeContext
@@ -41,6 +42,23 @@ def _spread(c: NodeContext, parameter: Value, x: Value, axis: int, block: int) -
     return parameter
 
 
+def _block_weights(
+    c: NodeContext, x: Value, scale: Value, zero: Value | None, axis: int, block: int
+) -> Value | None:
+    """Constant integers with a constant scale for each block, which a backend may keep packed."""
+    codes, scales = c.stored(x), c.stored(scale)
+    zeros = np.zeros((), np.int8) if zero is None else c.stored(zero)
+    if codes is None or scales is None or zeros is None:
+        return None
+    if x.dtype.kind not in "iu" or scale.dtype != float32 or not 0 < x.rank == scale.rank:
+        return None
+    op = DequantizeBlocks(x.shape, compose.axis_index(axis, x.rank), block)
+    if scale.shape != op.blocks or (zero and zero.shape != op.blocks):
+        return None
+    c.decoder.reserve(c.node.input[0], "float32", x.type.static_shape)
+    return c.b.add(op, *map(c.b.constant, (codes, scales, zeros)))
+
+
 def dequantize(
     c: NodeContext, x: Value, scale: Value, zero: Value | None, axis: int = 1, block: int = 0
 ) -> Value:
@@ -48,6 +66,8 @@ def dequantize(
     may_stay_integer = x.dtype.kind in "iu" and not block
     if may_stay_integer and (quant := _constant_quantization(x, scale, zero, axis)):
         return c.apply(ops.Dequantize(), c.apply(ops.Reinterpret(x.dtype, quant), x))
+    if block > 0 and (weights := _block_weights(c, x, scale, zero, axis, block)):
+        return weights
     centred = c.cast(x, float32)
     if zero is not None:
         centred = c.sub(centred, _spread(c, c.cast(zero, float32), x, axis, block))

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from nnweave.ir import DType
+from nnweave.ir import NARROW_TYPES, DType
 
 DTYPES: dict[str, DType] = {
     "STRING": np.dtype(object),
@@ -16,16 +16,12 @@ DTYPES: dict[str, DType] = {
 }
 TYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
-PACKED_BITS = {"INT4": 4, "UINT4": 4, "INT2": 2}
+NARROW = {name.upper(): element for name, element in NARROW_TYPES.items()}
 
 COMPUTED_AS: dict[str, DType] = DTYPES | {
-    "FLOAT16": DTYPES["FLOAT32"],
-    "BFLOAT16": DTYPES["FLOAT32"],
+    **{name: element.widened for name, element in NARROW.items()},
     "COMPLEX64": DTYPES["FLOAT32"],
     "COMPLEX128": DTYPES["FLOAT64"],
-    "INT4": DTYPES["INT8"],
-    "INT2": DTYPES["INT8"],
-    "UINT4": DTYPES["UINT8"],
     "RESOURCE": np.dtype(object),
 }
 """The type that stands for each in the IR. A complex tensor gains a last axis for its two parts."""

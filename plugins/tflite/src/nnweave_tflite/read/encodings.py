@@ -5,31 +5,19 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from nnweave.ir import Array, DType, require
-from nnweave.ir.dims import ceil_div
+from nnweave.ir import Array, ElementType, require
 from nnweave_tflite.format.flat import Record
 
 _PADDED_TO = 16  # some writers fill a buffer up to a multiple of this many bytes
 
 
-def elements(raw: Array, dtype: DType, count: int) -> Array:
-    """A view of `count` elements; a copy only where the file does not align them."""
-    _require_bytes(raw, count * dtype.itemsize, f"{count:,} {dtype} elements")
-    if dtype.kind == "b":
+def elements(raw: Array, element: ElementType, count: int) -> Array:
+    """A view of `count` elements as stored; a copy only where the file does not align them."""
+    size = -(-count * element.bits // 8)
+    _require_bytes(raw, size, f"{count:,} {element.name} elements")
+    if element.kind == "b":
         return np.asarray(raw[:count] != 0)
-    return np.require(raw[: count * dtype.itemsize].view(dtype), requirements="A")
-
-
-def packed_integers(raw: Array, bits: int, dtype: DType, count: int) -> Array:
-    """Integers narrower than a byte, which fill each byte from its low end."""
-    _require_bytes(raw, ceil_div(count * bits, 8), f"{count:,} {bits}-bit elements")
-    at_top = raw[:, None] << np.arange(8 - bits, -1, -bits, dtype=np.uint8)
-    return np.asarray(at_top.view(dtype) >> (8 - bits)).ravel()[:count]
-
-
-def bfloat16s(raw: Array, count: int) -> Array:
-    halves = elements(raw, np.dtype(np.uint16), count)
-    return (halves.astype(np.uint32) << 16).view(np.float32)
+    return np.require(raw[:size].view(element.dtype), requirements="A")
 
 
 def strings(raw: Array, count: int) -> Array:

@@ -10,13 +10,14 @@ from typing import TypeVar
 
 import numpy as np
 
+from nnweave.composites import DequantizeBlocks, Widen
 from nnweave.errors import ModelError, UnsupportedError
-from nnweave.ir import Array, Builder, DType, Quantization, Value, require
+from nnweave.ir import Array, Builder, DType, ElementType, Quantization, Value, require
 from nnweave.ir.dims import MAX_EXTENT
 from nnweave.lazy import cached_property
 from nnweave.limits import Limits
 from nnweave_tflite.format.flat import Record
-from nnweave_tflite.format.types import COMPUTED_AS, DTYPES, PACKED_BITS
+from nnweave_tflite.format.types import COMPUTED_AS, DTYPES, NARROW
 from nnweave_tflite.read import encodings
 
 _T = TypeVar("_T")
@@ -99,14 +100,16 @@ class Tensor:
             return Quantization.of(scales, zeros if zeros.size else 0, axis)
 
     def constant(self, b: Builder) -> Value:
-        """The tensor's contents. They are a view of the file, unless the IR lacks their type."""
+        """The tensor's contents. A matrix stays in the form that the file gives it."""
         quant = self.quant
         with self._decoding():
             if self.record.get("external_buffer") or self.record.get("compression_type"):
                 raise UnsupportedError("compressed weights and separate weight files are not read")
             require(self.raw.size or 0 in self.shape, "it is read before any operator writes it")
             if details := (self.record["quantization"] or {}).get("details"):
-                return b.constant(self._dequantize_blocks(self._contents(), details))
+                return self._dequantize_blocks(b, details)
+            if self._is_narrow_matrix:
+                return b.add(Widen(quant), b.constant(self._stored()))
             return b.constant(self._contents(), quant=quant)
 
     def initial_state(self, shape: tuple[int, ...]) -> Array:
@@ -120,6 +123,21 @@ class Tensor:
         size = max(math.prod(self.shape) * self.dtype.itemsize, self.raw.size)
         limits.check("tensor_bytes", size, f'"{self.name}"')
         return size
+
+    @property
+    def _is_narrow_matrix(self) -> bool:
+        """Whether it is a dense matrix of a narrow type, whose rows each start at a whole byte."""
+        element = NARROW.get(self.type_name)
+        if not element or len(self.shape) != 2 or self.record["sparsity"]:
+            return False
+        return self.shape[1] % element.per_item == 0 and 0 not in self.shape
+
+    def _stored(self) -> Array:
+        """The contents, which keep a narrow type if they are a matrix."""
+        if not self._is_narrow_matrix:
+            return self._contents()
+        items = encodings.elements(self.raw, NARROW[self.type_name], math.prod(self.shape))
+        return items.reshape(self.shape[0], -1)
 
     def _contents(self) -> Array:
         size = math.prod(self.shape)
@@ -139,35 +157,38 @@ class Tensor:
         require(name != "RESOURCE", "a resource cannot be a constant")
         if not count:
             return np.empty(0, DTYPES.get(name, dtype))
-        if name in PACKED_BITS:
-            return encodings.packed_integers(self.raw, PACKED_BITS[name], dtype, count)
-        if name == "BFLOAT16":
-            return encodings.bfloat16s(self.raw, count)
         if name == "STRING":
             return encodings.strings(self.raw, count)
-        return encodings.elements(self.raw, DTYPES[name], count)
+        element = NARROW.get(name) or ElementType.of(DTYPES[name])
+        return element.widen(encodings.elements(self.raw, element, count))[:count]
 
-    def _dequantize_blocks(self, data: Array, details: Record) -> Array:
-        """Weights with a scale for each run of elements along the last axis, as float32."""
+    def _dequantize_blocks(self, b: Builder, details: Record) -> Value:
+        """Weights with a scale for each run of elements along the last axis."""
         if not details["kind"] or details["block_shape"]:
             raise UnsupportedError("its kind of quantization is not supported")
-        block = details["block_size"]
+        shape, block = self.shape, details["block_size"]
         require(
-            data.dtype.kind in "iu" and data.ndim and block > 0 and data.shape[-1] % block == 0,
-            f"blocks of {block} do not fit {data.dtype}{list(data.shape)}",
+            self.dtype.kind in "iu" and shape and block > 0 and shape[-1] % block == 0,
+            f"blocks of {block} do not fit {self.dtype}{list(shape)}",
         )
-        blocks = data.reshape(data.size // block, block).astype(np.float32)
+        blocks = (*shape[:-1], shape[-1] // block)
 
-        def per_block(index: int) -> Array:
+        def per_block(index: int) -> Value:
             tensor = pick(self.siblings, index, "tensor")
+            count = math.prod(blocks)
             require(
-                math.prod(tensor.shape) == len(blocks) and tensor.type_name.startswith(_REAL_TYPES),
-                f'"{tensor.name}" must hold a number for each of {len(blocks)} blocks',
+                math.prod(tensor.shape) == count and tensor.type_name.startswith(_REAL_TYPES),
+                f'"{tensor.name}" must hold a number for each of {count} blocks',
             )
-            return tensor._contents().reshape(-1, 1).astype(np.float32)
+            return b.constant(tensor._contents().reshape(blocks), np.float32)
 
-        zeros = 0 if details["zero_points"] < 0 else per_block(details["zero_points"])
-        return np.asarray((blocks - zeros) * per_block(details["scales"])).reshape(data.shape)
+        zeros = (
+            b.constant(0, np.int8)
+            if details["zero_points"] < 0
+            else per_block(details["zero_points"])
+        )
+        op = DequantizeBlocks(shape, len(shape) - 1, block)
+        return b.add(op, b.constant(self._stored()), per_block(details["scales"]), zeros)
 
     @contextmanager
     def _decoding(self) -> Iterator[None]:
