@@ -140,7 +140,8 @@ WEIGHTS = {
     "GatherBlockQuantized": (
         single(
             *("GatherBlockQuantized", Const(OCTETS.array.reshape(6, 16)), ROWS, SCALES),
-            domain=MICROSOFT, block_size=16,
+            domain=MICROSOFT,
+            block_size=16,
         ),
         "uint4x2[6, 16]",
     ),

@@ -8,7 +8,7 @@ from typing import Any
 from llvmlite import ir
 
 from nnweave.compiler.dsl import Emitter, Handle, Typed
-from nnweave.ir import DType
+from nnweave.ir import DType, ElementType
 from nnweave.ir.types import bool_, int8, int16, int32, uint8
 from nnweave_cpu.isa import Target
 from nnweave_cpu.llvm.ssa import Body, LoopBody, SsaVariable
@@ -31,6 +31,7 @@ _ROUNDING_FEATURES = {"sse4.1", "neon", "simd128"}
 def llvm_type(dtype: DType, lanes: int = 1) -> Any:
     if lanes > 1:
         return ir.VectorType(llvm_type(dtype), lanes)
+    assert ElementType.of(dtype).kind in "biuf", f"{dtype} must be widened first"
     if dtype.kind == "f":
         return _FLOATS[dtype.itemsize]
     return ir.IntType(1 if dtype == bool_ else 8 * dtype.itemsize)

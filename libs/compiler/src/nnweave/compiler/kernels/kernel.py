@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from nnweave.compiler.views import Address
-from nnweave.ir import Dim, DType, Expr
+from nnweave.ir import Dim, DType, ElementType, Expr
 
 
 @dataclass(frozen=True, eq=False)
@@ -88,9 +88,9 @@ class Signature:
         if isinstance(item, Expr):
             return f"${self._place(item)}"
         if isinstance(item, Number):
-            return f"${self._place(item)}{item.dtype.char}"
+            return f"${self._place(item)}{ElementType.of(item.dtype)}"
         if isinstance(item, np.dtype):
-            return item.str
+            return repr(ElementType.of(item))
         if is_dataclass(item):  # its cached properties are no fields
             names = item.__dataclass_fields__
             values = (value for name, value in vars(item).items() if name in names)

@@ -60,8 +60,8 @@ def _is_edge_of_halves(node: Node) -> bool:
 
 
 def type_objection(value: Value) -> str | None:
-    if value.dtype.kind not in "biuf" or value.dtype == float16 or value.dtype.itemsize > 8:
-        return f"does not compute in {value.dtype}"
+    if value.type.element.kind not in "biuf" or value.dtype == float16 or value.dtype.itemsize > 8:
+        return f"does not compute in {value.type.element}"
     if value.quant and value.dtype.itemsize > 2:
         return f"takes quantized tensors of up to 16 bits, got {value.dtype}"
     if value.quant and value.quant.axis is not None:
