@@ -133,7 +133,7 @@ def test_matmul_nbits(bits, depth, zeros):
     agree(*packed_weights(bits, depth, 32, zeros)())
 
 
-def test_matmul_nbits_by_channel_keeps_its_integer_weights():
+def test_matmul_nbits_per_channel_keeps_its_integer_weights():
     model = packed_weights(4, 32, 32, zeros=True)
     # It may round activations to 8 bits: 32 errors of 1/254 of their range, by weights below 2.
     assert_same(ours(*model(accuracy_level=4)), peer(*model()), tolerance=0.1)

@@ -1,6 +1,12 @@
 """Decides where each node runs, and turns a graph into a program.
 
-`programs` has the steps in order: the `assignment` of nodes to `backends`, perhaps changed by their
-`cost` under stored `timings`; the `placer`, which offers backends their `parts`; and the `wiring`
-of jobs. The `explanation` keeps the reasons.
+`programs` takes these steps in order:
+
+1. `assignment` gives each node to one of the `backends`. `composites` has asked them, during
+   tracing, which composite operators stay whole.
+2. `cost` may move nodes, by the stored `timings`.
+3. `placer` cuts the graph into `partitions`, and has each backend prepare its own.
+4. `wiring` makes the jobs and the transfers between them.
+
+`explanation` records where each operator went, and why.
 """

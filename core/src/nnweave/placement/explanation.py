@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from nnweave.placement.assignment import Assignment
 
 MAX_SHOWN_NAME = 48
-FAULT = "failed to prepare its part"
+FAULT = "failed to prepare its partition"
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class OperatorPlacement:
 
     origin: Origin
     backends: tuple[str, ...]
-    """Several if it became several nodes; none if it was folded away or is not needed."""
+    """Several if it became several nodes; none if constant folding or pruning removed it."""
     declined: Mapping[str, str]
     kinds: tuple[str, ...]
     """The operators of the IR that it is part of."""

@@ -1,4 +1,4 @@
-"""Offers each backend its parts, checks the answers, and places again what it gives back."""
+"""Offers each backend its partitions, checks the answers, and reassigns the nodes it gives back."""
 
 from __future__ import annotations
 
@@ -16,7 +16,13 @@ from nnweave.ir import Array, Graph, NeedsSpecialization, Node, Value
 from nnweave.placement.assignment import Assignment
 from nnweave.placement.backends import ActiveBackend
 from nnweave.placement.explanation import FAULT
-from nnweave.placement.parts import Dependencies, Unit, concurrent_parts, large_parts, order_stages
+from nnweave.placement.partitions import (
+    Dependencies,
+    Unit,
+    concurrent_partitions,
+    large_partitions,
+    order_stages,
+)
 from nnweave.probes import Probe, ProbeWorkload
 
 
@@ -36,23 +42,23 @@ class Placer:
 
     def place(self, concurrent: bool) -> list[list[Unit]]:
         units = [self._pending(node) for node in self.graph.nodes]
-        # The preferred backend goes first, so what it gives back joins the next one's parts.
+        # The preferred backend goes first, so rejected nodes join the next one's partitions.
         while backend := self._next_backend(units):
             stages = order_stages(units, self.dependencies, self._backends)
             units = [unit for unit in units if unit.workload or unit.backend is not backend]
             for stage in stages:
-                for part in self._parts(stage, concurrent):
-                    if part[0].backend is backend:
-                        units += self._prepare_pending(backend, part)
+                for partition in self._partitions(stage, concurrent):
+                    if partition[0].backend is backend:
+                        units += self._prepare_pending(backend, partition)
         return order_stages(units, self.dependencies, self._backends)
 
-    def _parts(self, stage: Sequence[Unit], concurrent: bool) -> list[list[Unit]]:
-        """Each unit that binds symbols is a part by itself."""
+    def _partitions(self, stage: Sequence[Unit], concurrent: bool) -> list[list[Unit]]:
+        """Each unit that binds symbols is a partition by itself."""
         computing = [unit for unit in stage if not unit.binds]
         binders = [[unit] for unit in stage if unit.binds]
         if concurrent:
-            return concurrent_parts(computing, self.dependencies) + binders
-        return large_parts(computing) + binders
+            return concurrent_partitions(computing, self.dependencies) + binders
+        return large_partitions(computing) + binders
 
     def _pending(self, node: Node) -> Unit:
         if backend := self.assignment.chosen.get(node):
@@ -64,10 +70,10 @@ class Placer:
         waiting = {unit.backend for unit in units if not unit.workload}
         return next((backend for backend in self._backends if backend in waiting), None)
 
-    def _prepare_pending(self, backend: ActiveBackend, part: Sequence[Unit]) -> list[Unit]:
-        """A unit that is prepared already splits the part, as a path may lead through it."""
+    def _prepare_pending(self, backend: ActiveBackend, partition: Sequence[Unit]) -> list[Unit]:
+        """A prepared unit splits the partition, since a path may lead through it."""
         runs: list[list[Node]] = [[]]
-        for unit in part:
+        for unit in partition:
             if unit.workload:
                 runs.append([])
             else:
@@ -75,15 +81,15 @@ class Placer:
         return [unit for nodes in runs if nodes for unit in self._prepare(backend, nodes)]
 
     def _prepare(self, backend: ActiveBackend, nodes: Sequence[Node]) -> list[Unit]:
-        part, inputs, outputs = self._extract(nodes)
-        originals = dict(zip(part.nodes, nodes, strict=True))
+        partition, inputs, outputs = self._extract(nodes)
+        originals = dict(zip(partition.nodes, nodes, strict=True))
         if nodes[0].op.binds:
-            views = OptimizationViews(untouched=part.nodes)
+            views = OptimizationViews(untouched=partition.nodes)
         else:
-            views = self._optimize(backend, part)
+            views = self._optimize(backend, partition)
         _validate(views, originals, backend.id)
         if views.substitutions:
-            self.guards.update(part.guards)
+            self.guards.update(partition.guards)
 
         position = {node: number for number, node in enumerate(nodes)}
 
@@ -106,10 +112,10 @@ class Placer:
             units += map(self._pending, failed)
         return units
 
-    def _optimize(self, backend: ActiveBackend, part: Graph) -> OptimizationViews:
+    def _optimize(self, backend: ActiveBackend, partition: Graph) -> OptimizationViews:
         """A fault in a backend's compiler costs speed, not the answer, unless `strict` is set."""
         try:
-            return backend.backend.optimize_subgraph(part, backend.context)
+            return backend.backend.optimize_subgraph(partition, backend.context)
         except (Error, NeedsSpecialization, MemoryError):
             raise
         except Exception as error:
@@ -117,7 +123,7 @@ class Placer:
             if self._strict:
                 raise Error(f'the backend "{backend.id}" {reason}') from error
             warnings.warn(
-                f'the backend "{backend.id}" {reason}; the part goes to the next backend '
+                f'the backend "{backend.id}" {reason}; the partition goes to the next backend '
                 "(load with strict=True for the traceback)",
                 RuntimeWarning,
                 stacklevel=1,
@@ -125,15 +131,17 @@ class Placer:
             return OptimizationViews.refused(reason)
 
     def _extract(self, nodes: Sequence[Node]) -> tuple[Graph, list[Value], list[Value]]:
-        """A part that is the whole graph gets its inputs and outputs, to be called directly."""
+        """A partition that is the whole graph keeps the graph's inputs and outputs, in order."""
         graph = self.graph
-        part, inputs, outputs = graph.extract(nodes)
+        partition, inputs, outputs = graph.extract(nodes)
         if len(nodes) < len(graph.nodes) or Counter(outputs) != Counter(graph.outputs):
-            return part, inputs, outputs
-        copies = dict(zip((*inputs, *outputs), (*part.inputs, *part.outputs), strict=True))
-        part.inputs = [copies.get(value) or Value(value.type) for value in graph.inputs]
-        part.set_outputs(copies[value] for value in graph.outputs)
-        return part, graph.inputs, graph.outputs
+            return partition, inputs, outputs
+        copies = dict(
+            zip((*inputs, *outputs), (*partition.inputs, *partition.outputs), strict=True)
+        )
+        partition.inputs = [copies.get(value) or Value(value.type) for value in graph.inputs]
+        partition.set_outputs(copies[value] for value in graph.outputs)
+        return partition, graph.inputs, graph.outputs
 
     def _untouched(self, backend: ActiveBackend, node: Node, copy: Node) -> Unit:
         if backend.workload_factory is None:
@@ -146,7 +154,7 @@ class Placer:
         return Unit([node], backend, workload, node.inputs, node.outputs, constants)
 
     def _hoist_guards(self, nodes: Sequence[Node]) -> None:
-        """A body that a backend has compiled is no program of its own that would check them."""
+        """Move the guards of fused bodies to this graph, since no other program checks them."""
         for node in nodes:
             for body in node.subgraphs:
                 for graph in body.walk():
@@ -163,14 +171,14 @@ def owned(constant: Value) -> Array:
     return data
 
 
-def _validate(views: OptimizationViews, part: Mapping[Node, Node], backend: str) -> None:
+def _validate(views: OptimizationViews, partition: Mapping[Node, Node], backend: str) -> None:
     groups = [*(s.nodes for s in views.substitutions), *(f.nodes for f in views.failed)]
     counts = Counter(views.untouched)
     for group in groups:
-        counts.update(part.keys() if group is None else group)
-    for node in (*part, *counts):
-        if counts[node] != 1 or node not in part:
-            found = f"has it {counts[node]} times" if node in part else "it was not offered"
+        counts.update(partition.keys() if group is None else group)
+    for node in (*partition, *counts):
+        if counts[node] != 1 or node not in partition:
+            found = f"has it {counts[node]} times" if node in partition else "it was not offered"
             raise Error(
                 f'the backend "{backend}" must answer for each offered node once, '
                 f"but for {node} {found}"

@@ -194,7 +194,7 @@ def naming(model: str) -> Iterator[None]:
     except Error as error:
         raise named(model, error) from error.__cause__
     except RecursionError as error:
-        raise ModelError(f"{model}: its parts are nested too deeply") from error
+        raise ModelError(f"{model}: its subgraphs or functions are nested too deeply") from error
     except MemoryError as error:
         raise ModelError(f"{model}: there is not enough memory to load it") from error
 

@@ -18,7 +18,7 @@ FIRST_GRAPH = ""
 
 @dataclass(frozen=True)
 class TensorSpec:
-    """An input or output as users see it. A string in `shape` names a size that is free."""
+    """An input or output as users see it. A string in `shape` names a dynamic dimension."""
 
     name: str
     dtype: DType

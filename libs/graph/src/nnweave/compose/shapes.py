@@ -71,7 +71,7 @@ def reshape_to(b: Builder, x: Value, shape: Iterable[Dim]) -> Value:
 def squeeze(b: Builder, x: Value, axes: Iterable[int] | None = None) -> Value:
     """Drop axes of size 1: those named, or all."""
     if axes is None:
-        # The rank would depend on the sizes, so those that are free must not be 1.
+        # The rank would depend on the sizes, so dynamic dimensions must not be 1.
         with b.guarding():
             for dim in x.shape:
                 if isinstance(dim, Expr):

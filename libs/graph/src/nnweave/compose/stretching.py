@@ -1,7 +1,7 @@
 """Broadcasting between sizes that depend on data.
 
 Type rules take such a size not to be 1, as it hardly ever is. When a run proves that wrong, the
-model is built again with a gather before each such operator, which stretches a 1 and copies all
+model is specialized with a gather before each such operator, which stretches a 1 and copies all
 other sizes.
 """
 

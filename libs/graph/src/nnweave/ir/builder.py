@@ -39,7 +39,7 @@ class NeedsSpecialization(Exception):
 
 
 class Builder:
-    """Appends nodes to a graph. Results that follow from constants or sizes alone are folded."""
+    """Appends nodes to a graph. Constant folding and shape arithmetic happen as it does so."""
 
     def __init__(
         self, evaluate: Evaluator, graph: Graph | None = None, parent: Builder | None = None
@@ -65,7 +65,7 @@ class Builder:
 
     @contextmanager
     def source(self, *origins: Origin) -> Iterator[None]:
-        """Attribute the nodes, guards and errors made inside to operators of the file."""
+        """Attribute the block's nodes, guards and errors to these operators of the file."""
         outer, self.origins = self.origins, origins
         try:
             with self.guarding():
@@ -82,7 +82,7 @@ class Builder:
 
     @contextmanager
     def guarding(self) -> Iterator[None]:
-        """Make what is required of symbolic sizes inside into guards of this graph."""
+        """Record the block's requirements on symbolic sizes as guards of this graph."""
         with recording() as guards:
             yield
         for guard in guards:
@@ -188,8 +188,8 @@ class Builder:
     def try_known(self, value: Value, floats: bool = False) -> Array | None:
         """The contents of a tensor that decides the graph's form, or `None` if data decides them.
 
-        If sizes and small inputs decide them, asks to be built again with those fixed. Those are
-        integer and boolean inputs, and with `floats` any.
+        If sizes and small inputs decide them, raises `NeedsSpecialization`. Such inputs are
+        integers and booleans, or of any type with `floats`.
         """
         if value.data is not None:
             return value.data
@@ -256,8 +256,10 @@ class Builder:
         return graph
 
     def _deciders(self, value: Value, floats: bool) -> tuple[frozenset[int], bool] | None:
-        """The positions of the small inputs that decide a value, and whether free sizes have a
-        share in it. `None` if other data does."""
+        """Which small inputs decide a value, and whether it depends on dynamic dimensions too.
+
+        Gives `None` if it depends on other data.
+        """
         inputs: set[int] = set()
         uses_sizes = False
         reached_from: dict[Value, Value | None] = {}

@@ -43,7 +43,7 @@ def is_fresh(name: str) -> bool:
 
 
 def depends_on_data(dim: Dim) -> bool:
-    """Whether it mentions a `fresh_symbol`, so that building again would not make it a number."""
+    """Whether it mentions a `fresh_symbol`, which no specialization makes a number."""
     return isinstance(dim, Expr) and any(map(is_fresh, dim.symbols))
 
 
@@ -64,8 +64,10 @@ def product(dims: Iterable[Dim]) -> Dim:
 
 
 def nominal_size(shape: Iterable[Dim]) -> int:
-    """The number of elements with free sizes and zeros as 1, which is what limits must bound:
-    NumPy refuses a huge shape even if it has a zero."""
+    """The number of elements, counting dynamic dimensions and zeros as 1.
+
+    Limits must bound this number, since NumPy refuses a huge shape even if it has a zero.
+    """
     return math.prod(dim for dim in shape if dim and isinstance(dim, int))
 
 
@@ -130,7 +132,7 @@ def substitute(dim: Dim, replacements: Mapping[str, Dim]) -> Dim:
             return dim
         return total(factor * product(map(in_atom, atoms)) for atoms, factor in dim.terms.items())
 
-    @cache  # nested sizes share their parts
+    @cache  # nested sizes share subexpressions
     def in_atom(atom: Atom) -> Dim:
         if isinstance(atom, Symbol):
             return replacements.get(atom.name, Expr({(atom,): 1}))

@@ -67,7 +67,7 @@ class Expr:
         key = frozenset(terms.items())
         if (self := _living.get(key)) is None:
             if max(map(abs, terms.values())) > MAX_FACTOR:
-                raise LimitError("the formula for a size has a factor past any tensor's size")
+                raise LimitError("the expression for a size has a factor past any tensor's size")
             self = super().__new__(cls)
             self.terms, self._hash = terms, hash(key)
             _living[key] = self
@@ -146,7 +146,7 @@ class Expr:
             for atoms, factor in ordered
         )
         text = " + ".join(products).replace("+ -", "- ")
-        # Nested sizes share their parts, so their full text could be exponentially long.
+        # Nested sizes share subexpressions, so their full text could be exponentially long.
         return text if len(text) <= MAX_TEXT else f"{text[:MAX_TEXT]}...{crc32(text.encode()):x}"
 
     @cached_property
@@ -191,7 +191,7 @@ def call(function: str, arguments: tuple[Dim, ...], low: float, high: float) -> 
     inner = (atom for dim in arguments for atoms in _terms(dim) for atom in atoms)
     nesting = 1 + max((atom.nesting for atom in inner if isinstance(atom, Call)), default=0)
     if nesting > MAX_NESTING:
-        raise UnsupportedError(f"the formula for a size nests over {MAX_NESTING} steps deep")
+        raise UnsupportedError(f"the expression for a size nests over {MAX_NESTING} steps deep")
     return Expr({(Call(function, arguments, low, high, nesting),): 1})
 
 

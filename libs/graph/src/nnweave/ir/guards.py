@@ -4,7 +4,7 @@ A demand that fails for certain raises at once. One that depends on symbols is a
 recorded as a guard on the graph, to be checked for each new set of sizes.
 
 A subject may have a `{}` for each of the shapes that follow it. They are written out only on a
-failure, with the sizes of that run in place of their formulas.
+failure, with the sizes of that run in place of their expressions.
 """
 
 from collections.abc import Iterator
@@ -91,9 +91,9 @@ def require_at_least(found: Dim, least: Dim, subject: str, *shapes: Shape) -> No
 
 
 def presume_at_least(found: Dim, least: int, subject: str) -> bool:
-    """Whether a size is at least this much, taking it to be if only the tiniest inputs say no.
+    """Whether a size is at least this much, presuming so if only tiny inputs fall short.
 
-    For those the guard fails, and the graph is built again with numbers.
+    For those the guard fails, and the model is specialized for their sizes.
     """
     low, high = bounds(found - least)
     if -MAX_PRESUMED <= low < 0 and high > MAX_PRESUMED and not depends_on_data(found):

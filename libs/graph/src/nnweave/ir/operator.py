@@ -31,7 +31,7 @@ class Operator:
     """Input types to output types. Raises `ModelError` for anything a kernel could not trust."""
 
     folds: ClassVar[bool] = True
-    """Whether the builder may replace it by its result when all inputs are constant."""
+    """Whether constant folding may replace it by its result."""
 
     pure: ClassVar[bool] = True
     """Whether the same inputs always give the same outputs."""
@@ -49,7 +49,7 @@ class Operator:
         return ()
 
     def flops(self, inputs: Sequence[Shape], outputs: Sequence[Shape]) -> Shape | None:
-        """Factors of the number of operations, unless that is about one for each result."""
+        """Factors of the number of operations, or `None` for about one per output element."""
         return None
 
     @property

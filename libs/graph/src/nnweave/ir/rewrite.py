@@ -43,15 +43,15 @@ def apply_rules(
     """
     rules_for = _RulesByKind(rules)
     folder = Folder(evaluate)
-    for part in graph.walk():
-        part.prune()
-        b = Builder(evaluate, part)
+    for current in graph.walk():
+        current.prune()
+        b = Builder(evaluate, current)
         b.folder = folder
         # Every rewrite leaves a valid graph, so stopping at a limit only costs speed.
         for _ in range(MAX_SWEEPS):
             if not _sweep(b, rules_for, checked):
                 break
-            part.prune()
+            current.prune()
         else:
             assert not checked, "the rules do not settle"
 

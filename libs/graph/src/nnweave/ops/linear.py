@@ -3,7 +3,7 @@
 Each has these forms:
 
 - Float: everything has one float type.
-- Integer: `x` and the weights are quantized, the weights perhaps by output channel, and the bias
+- Integer: `x` and the weights are quantized, the weights perhaps per channel, and the bias
   is unquantized int32 (int64 if `x` has 16 bits). The accumulator is `sum((x - zx) * (w - zw)) +
   bias` in the bias's type. The result is `store(float32(accumulator) * product_ratio(x, w, y))`
   under `quant`, or the accumulator itself if `quant` is `None`.

@@ -32,7 +32,7 @@ def integer_operands(
 
 
 def presume_sums_fit(b: Builder, left: TensorType, right: TensorType) -> bool:
-    """Whether no product of such matrices can overflow. A free depth gets a guard."""
+    """Whether no product of such matrices can overflow. A dynamic depth gets a guard."""
     depth = left.shape[-1]
     most = np.iinfo(accumulator_dtype(left)).max // (_reach(left) * _reach(right))
     least_depth, greatest_depth = bounds(depth)

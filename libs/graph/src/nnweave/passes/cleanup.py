@@ -31,14 +31,14 @@ def drop_idle(b: Builder, node: Node) -> Value | None:
 
 @rewrite(ops.Reshape, ops.Reinterpret, ops.Broadcast)
 def keep_last(b: Builder, node: Node) -> Value | None:
-    """Of two such operators in a row, the second alone gives the same."""
+    """Of two such operators in a row, only the second is needed."""
     (x,) = node.inputs
     return b.add(node.op, *x.operands) if type(x.op) is type(node.op) else None
 
 
 @rewrite(ops.Cast)
 def merge_casts(b: Builder, node: Node) -> Value | None:
-    """The first must lose nothing, and stay among integers or among floats."""
+    """Two casts merge if the first is exact, and does not pass between integers and floats."""
     (x,) = node.inputs
     if not isinstance(x.op, ops.Cast):
         return None

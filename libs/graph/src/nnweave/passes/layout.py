@@ -14,7 +14,7 @@ from nnweave.passes.matching import is_constant, unshaped
 from nnweave.passes.transposes import in_layout, takes_any_layout
 
 NEIGHBOUR_COST = 0.4
-"""A transposition costs 1, but only this if just a `Reshape` parts it from another: most merge."""
+"""The cost of a transposition that only a `Reshape` separates from another. Others cost 1."""
 MAX_ORDERS = 24
 """How many orders to try, each in a pass over the region. A rank of 4 has no more."""
 

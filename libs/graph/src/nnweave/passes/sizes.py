@@ -22,7 +22,7 @@ def size_arithmetic(root: Graph) -> set[Node]:
 
 
 def sparing(spared: Container[Node | Graph], rule: Rule) -> Rule:
-    """The rule for all but these nodes, and those of these graphs."""
+    """The same rule, except that it skips these nodes and the nodes of these graphs."""
 
     @wraps(rule.function)
     def elsewhere(b: Builder, node: Node) -> Replacement:

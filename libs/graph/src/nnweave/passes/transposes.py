@@ -105,7 +105,7 @@ def transpose_before_reshape(b: Builder, node: Node) -> Value | None:
 
 @rewrite(ops.Transpose)
 def transpose_before_pad(b: Builder, node: Node) -> Value | None:
-    """So that the convolution that follows can take the padding."""
+    """Moves padding next to the convolution that follows, which can then absorb it."""
     perm, (x,) = op_of(node, ops.Transpose).perm, node.inputs
     if not isinstance(x.op, ops.Pad) or x.op.mode != "constant" or not x.only_user:
         return None

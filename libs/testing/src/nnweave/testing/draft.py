@@ -32,7 +32,7 @@ _Source: TypeAlias = Callable[[Bindings], Array]
 Flavour: TypeAlias = Literal["plain", "varied", "unusual", "extreme", "symbolic", "empty"]
 """Plain takes the first of every choice, and varied any. Unusual adds weights that are computed, or
 quantized under float inputs. Extreme adds NaN, infinities, the ends of integer ranges and zero
-points at those ends. Symbolic leaves sizes free; empty makes one size 0."""
+points at those ends. Symbolic has dynamic dimensions; empty makes one size 0."""
 
 # One short of, equal to and one over the usual widths of vectors and tiles.
 EDGE_SIZES = (8, 1, 2, 3, 4, 5, 7, 9, 15, 16, 17, 24, 31, 32, 33, 48, 63, 64, 65, 100, 129)

@@ -38,7 +38,7 @@ class Rig:
         assert_same(found.values(), self.expected(sample, feed), tolerance_of(sample.graph))
 
     def check(self, sample: Sample, **options: Any) -> str | None:
-        """Run every feed on one session. Gives the backend's reason if it declined any part."""
+        """Run every feed on one session. Gives the backend's reason if it declined any node."""
         allocator = CheckingAllocator()
         options.setdefault("allocators", {"host": allocator})
         try:

@@ -84,7 +84,7 @@ def reinterpret(d: Draft, kind: Any, x: Value) -> Value:
     return d.b.add(ops.Reinterpret(np.dtype(f"{letter}{x.dtype.itemsize}")), x)
 
 
-def _perhaps_by_channel(d: Draft, quant: Quantization, x: Value) -> Quantization:
+def _perhaps_per_channel(d: Draft, quant: Quantization, x: Value) -> Quantization:
     axis = d.axis(x)
     if not isinstance(count := x.shape[axis], int) or not count or d.pick(True, True, False):
         return quant
@@ -94,13 +94,13 @@ def _perhaps_by_channel(d: Draft, quant: Quantization, x: Value) -> Quantization
 @recipes.of(ops.Quantize, elements=tuple(e for e in REALS if e.quantized or e.dtype == float32))
 def quantize(d: Draft, kind: Any, x: Value) -> Value:
     dtype = d.pick(*QUANTIZED).dtype
-    quant = d.quant(dtype) if x.quant else _perhaps_by_channel(d, d.quant(dtype), x)
+    quant = d.quant(dtype) if x.quant else _perhaps_per_channel(d, d.quant(dtype), x)
     return d.b.add(ops.Quantize(dtype, quant), x)
 
 
 @recipes.of(ops.Dequantize, elements=QUANTIZED)
 def dequantize(d: Draft, kind: Any, x: Value) -> Value:
     assert x.quant
-    if (quant := _perhaps_by_channel(d, x.quant, x)) != x.quant:
+    if (quant := _perhaps_per_channel(d, x.quant, x)) != x.quant:
         x = d.input(TensorType(x.dtype, x.shape, quant))
     return d.b.add(ops.Dequantize(), x)

@@ -1,4 +1,4 @@
-"""Orders a graph's nodes into stages, and groups them into parts that are never cyclic."""
+"""Orders a graph's nodes into stages, and groups them into acyclic partitions."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ MAX_SPLIT_UNITS = 20_000
 
 @dataclass(eq=False)
 class Unit:
-    """A node that waits for its backend to prepare it, or nodes that have their workload."""
+    """One node that its backend has yet to prepare, or prepared nodes with their workload."""
 
     nodes: Sequence[Node]
     backend: ActiveBackend | None
@@ -62,8 +62,10 @@ class Dependencies:
 def order_stages(
     units: Sequence[Unit], dependencies: Dependencies, backends: Sequence[ActiveBackend]
 ) -> list[list[Unit]]:
-    """Stay with one backend for as long as it has a ready unit, and bind symbols only when no other
-    unit is ready. So parts are large and stages few. The last stage has no binder and may be empty.
+    """Sort the units topologically, into large partitions and few stages.
+
+    The order stays with one backend while it has a ready unit. Units that bind symbols run only
+    when no other is ready, and end a stage. The last stage has no such unit and may be empty.
     """
     needs = dependencies.between(units)
     users: defaultdict[Unit, list[Unit]] = defaultdict(list)
@@ -71,7 +73,7 @@ def order_stages(
         for need in needed:
             users[need].append(unit)
     waiting = {unit: len(needed) for unit, needed in needs.items()}
-    # Fallbacks go first, which leaves the most for the preferred backend to take in one part.
+    # Fallbacks go first, which leaves the preferred backend the largest partitions.
     ready: dict[ActiveBackend | None, list[tuple[int, Unit]]] = {
         backend: [] for backend in (*reversed(backends), None)
     }
@@ -109,16 +111,18 @@ def order_stages(
     return stages
 
 
-def large_parts(units: Sequence[Unit]) -> list[list[Unit]]:
-    """Each run of one backend's units."""
+def large_partitions(units: Sequence[Unit]) -> list[list[Unit]]:
+    """Each run of consecutive units on one backend."""
     return [list(run) for _, run in groupby(units, key=lambda unit: unit.backend)]
 
 
-def concurrent_parts(units: Sequence[Unit], dependencies: Dependencies) -> list[list[Unit]]:
-    """Parts that hold up no other backend: a part's units all wait for the same foreign units, and
-    the same foreign units wait for them."""
+def concurrent_partitions(units: Sequence[Unit], dependencies: Dependencies) -> list[list[Unit]]:
+    """Partitions that hold up no other backend.
+
+    The units of each wait for the same units of other backends, and are awaited by the same.
+    """
     if len({unit.backend for unit in units}) < 2 or len(units) > MAX_SPLIT_UNITS:
-        return large_parts(units)
+        return large_partitions(units)
     needs = dependencies.between(units)
     # Sets of units are integers with a bit for each.
     bit = {unit: 1 << position for position, unit in enumerate(units)}
@@ -131,8 +135,8 @@ def concurrent_parts(units: Sequence[Unit], dependencies: Dependencies) -> list[
     for unit in reversed(units):
         for need in needs[unit]:
             after[need] |= after[unit] | bit[unit]
-    parts: defaultdict[object, list[Unit]] = defaultdict(list)
+    partitions: defaultdict[object, list[Unit]] = defaultdict(list)
     for unit in units:
         foreign = ~own[unit.backend]
-        parts[unit.backend, before[unit] & foreign, after[unit] & foreign].append(unit)
-    return list(parts.values())
+        partitions[unit.backend, before[unit] & foreign, after[unit] & foreign].append(unit)
+    return list(partitions.values())
