@@ -219,6 +219,13 @@ def test_a_custom_operator_gets_arrays_and_attributes():
     np.testing.assert_array_equal(y, -X.repeat(3, axis=1))
 
 
+def test_a_custom_operator_may_be_called_attention():
+    negate = nnweave.custom_operator("Attention")(np.negative)
+    model = parse("g (float[2,2] x) => (float[2,2] y) { y = Attention(x) }", opset=13)
+    (y,) = ours(model, {"x": X}, custom_operators=[negate])
+    np.testing.assert_array_equal(y, -X)
+
+
 def test_all_unsupported_operators_are_listed_at_once():
     model = parse("g (float[2,2] x) => (float y) { a = local.Odd(x) b = Nonesuch(a) y = Det(b) }")
     with pytest.raises(UnsupportedError, match=r"Det, Nonesuch, local\.Odd;.*reference_fallback"):

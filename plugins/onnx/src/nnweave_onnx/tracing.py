@@ -18,7 +18,7 @@ from nnweave_onnx.context import Converter, Declined, LeftToFunction, NodeContex
 from nnweave_onnx.declarations import declared_spec
 from nnweave_onnx.elements import Tensor, constant, held_as
 from nnweave_onnx.file import FALLBACK_OPTION, OnnxFile
-from nnweave_onnx.operators import BOXED_INPUTS, OPERATORS, TAKE_ANY_ELEMENT, legacy
+from nnweave_onnx.operators import ALSO_FUNCTIONS, BOXED_INPUTS, OPERATORS, TAKE_ANY_ELEMENT, legacy
 from nnweave_onnx.ordering import in_dependency_order
 from nnweave_onnx.schema import Proto, opsets_of, standard_domain
 from nnweave_onnx.scope import Scope
@@ -87,7 +87,8 @@ class Tracer(Scope):
     def _build(self, c: NodeContext) -> Results:
         if (function := self.file.function(c.node)) is not None:
             return self._call_function(c, function, function.attribute_proto)
-        if c.name not in OPERATORS and (custom := self.file.custom_operator(c.node)):
+        is_replaceable = c.name not in OPERATORS or c.name in ALSO_FUNCTIONS
+        if is_replaceable and (custom := self.file.custom_operator(c.node)):
             return self._call_custom(c, custom)
         try:
             return self._convert(c)

@@ -52,6 +52,9 @@ OPERATORS: dict[str, Converter] = (
     | sequences.OPERATORS
 )
 
+ALSO_FUNCTIONS = {"Attention"}
+"""Those that stand in for a function of the standard, which a custom operator may replace."""
+
 BOXED_INPUTS: dict[str, Container[int]] = {
     **dict.fromkeys(("ConcatFromSequence", "SequenceAt", "SequenceInsert", "SequenceLength"), (0,)),
     "Identity": (0,),
