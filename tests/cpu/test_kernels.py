@@ -170,7 +170,8 @@ def test_the_cases_reach_every_kernel():
     target = find_target("x86_64", "avx2")
     programs = [compile_graph(case.sample(evaluate).graph, target, evaluate) for case in CASES]
     reached = {type(signature.kernel) for _, kernels in programs for signature in kernels.values()}
-    missed = {kind.__name__ for kind in concrete(Kernel) - reached}
+    shipped = {kind for kind in concrete(Kernel) if kind.__module__.startswith("nnweave")}
+    missed = {kind.__name__ for kind in shipped - reached}
     assert missed == {"NonZero", "NonMaxSuppression"}, "these two have a test of their own"
 
 

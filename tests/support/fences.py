@@ -12,7 +12,7 @@ from unittest import mock
 
 import numpy as np
 
-from nnweave.compiler import ARENA, CONSTANTS, FIRST_TENSOR, TABLES, CallLoop, launches, round_up
+from nnweave.compiler import ARENA, CONSTANTS, FIRST_TENSOR, TABLES, BoundLoop, launches, round_up
 from nnweave.memory import plan_memory
 from nnweave_builtin.kernels import evaluate
 from nnweave_cpu.kernels.writer import write_kernel
@@ -123,7 +123,7 @@ class _Script:
 
     def _add_calls(self, run, launches, steps, sizes):
         for launch, step in zip(launches, steps, strict=True):
-            if isinstance(step, CallLoop):
+            if isinstance(step, BoundLoop):
                 for turn in range(step.count):
                     self._step(Step.COUNT, step.counter, turn)
                     self._add_calls(run, launch.body, step.body, sizes)

@@ -5,7 +5,7 @@ from functools import partial
 import numpy as np
 
 from nnweave.backend import DirectCall
-from nnweave.compiler import FIRST_TENSOR, KernelCall, LaunchSchedule, aligned_bytes
+from nnweave.compiler import FIRST_TENSOR, BoundLaunch, LaunchSchedule, aligned_bytes
 from nnweave.compiler.dsl import Pointer
 from nnweave.ir import TensorType
 from nnweave.ir.types import int32, int64
@@ -75,7 +75,7 @@ def load_kernels(cache_dir=None):
 
 
 def step(kernel, source, result, number, items, cycles=1):
-    return KernelCall(
+    return BoundLaunch(
         kernel, (source, result, number), items, cycles, f"{kernel} {number}", name=kernel
     )
 

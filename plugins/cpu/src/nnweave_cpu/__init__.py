@@ -1,1 +1,1 @@
-"""The nnweave backend that compiles models to machine code."""
+"""The nnweave backend for CPUs: a JIT compiler on LLVM, which also exports ahead of time."""

@@ -1,4 +1,4 @@
-"""Instruction sets as data. Kernels ask for lanes, registers and features, never for a name."""
+"""ExpressionStep sets as data. Kernels ask for lanes, registers and features, never for a name."""
 
 from dataclasses import dataclass, replace
 from functools import cache, partial

@@ -10,8 +10,8 @@ from nnweave.compiler.calls import (
     FIRST_COUNTER,
     FIRST_TENSOR,
     TABLES,
-    CallLoop,
-    KernelCall,
+    BoundLaunch,
+    BoundLoop,
     LaunchSchedule,
 )
 from nnweave.compiler.memory import CACHE_LINE, aligned_bytes, round_up
@@ -40,9 +40,9 @@ __all__ = [
     "TABLES",
     "Access",
     "Address",
-    "CallLoop",
+    "BoundLaunch",
+    "BoundLoop",
     "Encoding",
-    "KernelCall",
     "LaunchList",
     "LaunchSchedule",
     "Local",

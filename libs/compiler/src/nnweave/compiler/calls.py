@@ -1,9 +1,7 @@
-"""The table of kernel calls that a compiled partition becomes for one set of sizes.
+"""The kernel calls that a launch list becomes for one set of sizes.
 
-A kernel is `int32 kernel(int64 *parameters, int64 *bases, int64 begin, int64 end, void *local)`.
-It computes its work items from `begin` to `end`, which are independent, and returns 0, or 1 if an
-index in its data is out of range. `bases` holds the addresses of the memory regions and the loop
-counters, and `local` is working memory of the calling thread, aligned to 64 bytes.
+An address is a region of memory and an offset. A run has a list of `bases`: the address of each
+region, and the value of each loop counter.
 """
 
 from collections.abc import Callable, Sequence
@@ -19,7 +17,9 @@ FIRST_TENSOR = FIRST_COUNTER + MAX_LOOP_DEPTH
 """Places in `bases`. The inputs start at `FIRST_TENSOR`, and the outputs follow them."""
 
 
-class KernelCall(NamedTuple):
+class BoundLaunch(NamedTuple):
+    """A `Launch` with numbers for its sizes."""
+
     kernel: str
     """The symbol of its function."""
     parameters: Sequence[int]
@@ -37,17 +37,17 @@ class KernelCall(NamedTuple):
 
 
 @dataclass(frozen=True)
-class CallLoop:
+class BoundLoop:
     """Run `body` `count` times, with `bases[counter]` counting from 0."""
 
     count: int
     counter: int
-    body: Sequence["KernelCall | CallLoop"]
+    body: Sequence["BoundLaunch | BoundLoop"]
 
 
 @dataclass(frozen=True)
 class LaunchSchedule:
-    steps: Sequence[KernelCall | CallLoop]
+    steps: Sequence[BoundLaunch | BoundLoop]
     inputs: Sequence[TensorType]
     outputs: Sequence[TensorType]
     constants: Array

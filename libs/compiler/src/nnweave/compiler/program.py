@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from nnweave.backend import PlacedTensor
-from nnweave.compiler.calls import ARENA, CallLoop, KernelCall, LaunchSchedule
+from nnweave.compiler.calls import ARENA, BoundLaunch, BoundLoop, LaunchSchedule
 from nnweave.compiler.memory import aligned_bytes, round_up
 from nnweave.compiler.views import Address, Buffer
 from nnweave.ir import Array, Bindings, Dim, Origin, Shape, TensorType
@@ -29,7 +29,7 @@ class SizeFunction:
 
 @dataclass(frozen=True)
 class Launch:
-    """A `KernelCall` before its sizes are known."""
+    """One kernel with its parameters, in terms of dynamic dimensions."""
 
     kernel: str
     name: str
@@ -55,7 +55,7 @@ class Launch:
 
 @dataclass(frozen=True)
 class LaunchLoop:
-    """A `CallLoop` before its sizes are known."""
+    """Launches that repeat, with `counter` counting the turns."""
 
     count: Dim
     counter: int
@@ -158,12 +158,12 @@ class _Numbers:
 
 def _bind(
     step: Launch | LaunchLoop, sizes: Bindings, rows: Iterator[list[int]]
-) -> KernelCall | CallLoop:
+) -> BoundLaunch | BoundLoop:
     if isinstance(step, LaunchLoop):
         body = [_bind(inner, sizes, rows) for inner in step.body]
-        return CallLoop(sizes(step.count), step.counter, body)
+        return BoundLoop(sizes(step.count), step.counter, body)
     items, cycles, *numbers = next(rows)
-    return KernelCall(
+    return BoundLaunch(
         step.kernel,
         numbers,
         items,

@@ -11,13 +11,13 @@ from nnweave.compiler import (
     CONSTANTS,
     FIRST_TENSOR,
     TABLES,
-    CallLoop,
-    KernelCall,
+    BoundLaunch,
+    BoundLoop,
     LaunchSchedule,
     round_up,
 )
 from nnweave.compiler.dsl import Pointer
-from nnweave.compiler.kernels import Signature
+from nnweave.compiler.kernels import KernelSignature
 from nnweave.ir import Array, State
 from nnweave.ir.types import int32, int64, uint8
 from nnweave.memory import ALIGNMENT
@@ -57,7 +57,7 @@ class ObjectWriter:
         name: str,
         target: Target,
         schedule: LaunchSchedule,
-        kernels: Mapping[str, Signature],
+        kernels: Mapping[str, KernelSignature],
         states: Sequence[State],
     ) -> None:
         self.arena = Arena.plan(schedule, states)
@@ -111,13 +111,13 @@ class ObjectWriter:
     def _write_steps(
         self,
         k: LlvmFunction,
-        steps: Sequence[KernelCall | CallLoop],
+        steps: Sequence[BoundLaunch | BoundLoop],
         parameters: Iterator[Pointer],
         bases: Pointer,
         local: Pointer,
     ) -> None:
         for step in filter(_runs, steps):
-            if isinstance(step, CallLoop):
+            if isinstance(step, BoundLoop):
                 with k.loop(step.count) as turn:
                     bases[step.counter] = turn
                     self._write_steps(k, step.body, parameters, bases, local)
@@ -144,10 +144,10 @@ class ObjectWriter:
         return data.start
 
 
-def _runs(step: KernelCall | CallLoop) -> bool:
-    return (step.count if isinstance(step, CallLoop) else step.items) > 0
+def _runs(step: BoundLaunch | BoundLoop) -> bool:
+    return (step.count if isinstance(step, BoundLoop) else step.items) > 0
 
 
-def _calls(steps: Sequence[KernelCall | CallLoop]) -> Iterator[KernelCall]:
+def _calls(steps: Sequence[BoundLaunch | BoundLoop]) -> Iterator[BoundLaunch]:
     for step in filter(_runs, steps):
-        yield from _calls(step.body) if isinstance(step, CallLoop) else (step,)
+        yield from _calls(step.body) if isinstance(step, BoundLoop) else (step,)

@@ -66,16 +66,16 @@ def _fixed_shapes(
 ) -> list[tuple[int | str, ...]]:
     """A first axis that the model calls its batch is one, unless it is given."""
     shapes = []
-    free = ""
+    dynamic = ""
     for spec, declared in zip(inputs, declared_shapes(inputs, given), strict=True):
         shape = (1, *declared[1:]) if declared[:1] == (BATCH,) else declared
         shapes.append(shape)
         if any(isinstance(size, str) for size in shape):
             sizes = ",".join("N" if isinstance(size, str) else str(size) for size in shape)
             hint = "SIZES" if shape == ANY_RANK else sizes
-            free += f"\n  the input {spec}: fix it with --shape '{spec.name}={hint}'"
-    if free:
-        raise UnsupportedError(f"exported code needs fixed shapes, but these are free:{free}")
+            dynamic += f"\n  the input {spec}: fix it with --shape '{spec.name}={hint}'"
+    if dynamic:
+        raise UnsupportedError(f"exported code needs fixed shapes, but these are dynamic:{dynamic}")
     return shapes
 
 

@@ -1,4 +1,10 @@
-"""The function of one kernel: its frame, its parameters and its loop over work items."""
+"""The function of one kernel: its frame, its parameters and its loop over work items.
+
+A kernel is `int32 kernel(int64 *parameters, int64 *bases, int64 begin, int64 end, void *local)`.
+It computes its work items from `begin` to `end`, which are independent, and returns 0, or 1 if an
+index in its data is out of range. `bases` holds the addresses of the memory regions and the loop
+counters, and `local` is working memory of the calling thread, aligned to 64 bytes.
+"""
 
 from __future__ import annotations
 
@@ -7,7 +13,7 @@ from contextlib import contextmanager
 
 from nnweave.compiler import Access, Address, Local
 from nnweave.compiler.dsl import Index, Pointer, Register
-from nnweave.compiler.kernels import Kernel, KernelWriter, Number, Parameter, Signature
+from nnweave.compiler.kernels import Kernel, KernelSignature, KernelWriter, Number, Parameter
 from nnweave.ir import Expr
 from nnweave.ir.types import int32, int64
 from nnweave_cpu.isa import Target
@@ -20,9 +26,9 @@ def lanes_in_use(count: int, lanes: int) -> list[Index]:
 
 
 class Writer(LlvmFunction, KernelWriter):
-    """The function of one kernel, with the signature that `nnweave_cpu.runtime` calls."""
+    """Loads all parameters at the start of the function."""
 
-    def __init__(self, signature: Signature, target: Target) -> None:
+    def __init__(self, signature: KernelSignature, target: Target) -> None:
         super().__init__(signature.symbol, [Pointer, Pointer, int64, int64, Pointer], int32, target)
         parameters, bases, begin, end, self.local = self.arguments
         self._range: tuple[Index, Index] = begin, end
@@ -69,7 +75,7 @@ class Writer(LlvmFunction, KernelWriter):
         return value
 
 
-def write_kernel(signature: Signature, target: Target) -> LlvmFunction:
+def write_kernel(signature: KernelSignature, target: Target) -> LlvmFunction:
     k = Writer(signature, target)
     signature.kernel.emit(k)
     k.ret(k.constant(0, int32))

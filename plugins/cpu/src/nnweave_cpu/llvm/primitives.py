@@ -5,7 +5,7 @@ from __future__ import annotations
 from functools import reduce
 from typing import NamedTuple
 
-from nnweave.compiler.dsl import Pointer, Register, muladd
+from nnweave.compiler.dsl import Pointer, Register, numeric
 from nnweave.ir.types import int8, int16, int32, int64, uint8
 from nnweave_cpu.llvm.function import LlvmFunction, function_of
 
@@ -44,7 +44,7 @@ def dot(sums: Register, a: Register, w: Register, may_saturate: bool) -> Registe
     k = function_of(sums)
     group, width = a.lanes // sums.lanes, a.lanes * a.dtype.itemsize
     if group == 1:
-        return muladd(a.astype(sums.dtype), w.astype(sums.dtype), sums)
+        return numeric.muladd(a.astype(sums.dtype), w.astype(sums.dtype), sums)
     fused = _FUSED_DOTS.get((a.dtype, width))
     if fused and fused.features <= k.target.features:
         # Arm takes one lane of a register only as the last operand.

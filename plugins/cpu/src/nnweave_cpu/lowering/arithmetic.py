@@ -71,7 +71,7 @@ def _cycles(dot: Dot, w: Value, isa: Isa) -> float:
 
 
 def encoding_for(x: TensorType, dot: Dot) -> Encoding:
-    """Bytes keep an offset, to use their whole range; wider numbers are centred."""
+    """Bytes keep an offset, to use their whole range; wider numbers have a zero point of 0."""
     if not x.quant or dot.activation.itemsize > 1:
         return Encoding(dot.activation)
     shift = np.iinfo(dot.activation).min - np.iinfo(x.dtype).min

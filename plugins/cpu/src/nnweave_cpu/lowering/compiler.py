@@ -3,7 +3,7 @@
 from functools import partial
 
 from nnweave.compiler import LaunchList
-from nnweave.compiler.kernels import Signature
+from nnweave.compiler.kernels import KernelSignature
 from nnweave.compiler.lowering import lower_partition
 from nnweave.ir import Evaluator, Graph
 from nnweave_cpu.isa import Target
@@ -13,7 +13,7 @@ from nnweave_cpu.lowering.operators import OPERATORS
 
 def compile_graph(
     graph: Graph, target: Target, evaluate: Evaluator, winograd: bool = True
-) -> tuple[LaunchList, dict[str, Signature]]:
+) -> tuple[LaunchList, dict[str, KernelSignature]]:
     """Rewrites `graph`, whose nodes the backend must have accepted. Gives the kernels too."""
     make_context = partial(CpuContext, operators=OPERATORS, target=target, winograd=winograd)
     return lower_partition(graph, evaluate, make_context)

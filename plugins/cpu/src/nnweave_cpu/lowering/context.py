@@ -9,7 +9,6 @@ from nnweave.compiler.lowering import Context, Group
 from nnweave.ir import Node, Shape, Value
 from nnweave.ir.types import int16
 from nnweave_cpu.isa import Target
-from nnweave_cpu.kernels.guarded import Guarded
 from nnweave_cpu.lowering import arithmetic
 from nnweave_cpu.lowering.maps import lower_expression
 from nnweave_cpu.lowering.pipelines import chains, lower_chain
@@ -23,9 +22,6 @@ class CpuContext(Context):
 
     def expression_kernel(self, space: Shape, expression: FusedExpression) -> Kernel:
         return lower_expression(space, expression, self.target.isa, self.estimate)
-
-    def conditional_kernel(self, kernel: Kernel) -> Kernel:
-        return Guarded(kernel, self.conditions)
 
     def wanted_encodings(self, node: Node) -> Mapping[Value, Encoding]:
         return arithmetic.wanted_encodings(node, self.target.isa, self.estimate)

@@ -3,7 +3,7 @@
 from functools import partial
 
 from nnweave.compiler import Access, merge_axes, moved_last, permuted
-from nnweave.compiler.kernels import FusedExpression, Instruction, Kernel, Load, Result, Save
+from nnweave.compiler.kernels import ExpressionStep, FusedExpression, Kernel, Load, Result, Save
 from nnweave.compiler.lowering import Estimate
 from nnweave.ir import Shape
 from nnweave.ir.dims import ceil_div, product
@@ -65,7 +65,7 @@ def _transpose(
     leading = [axis for axis in range(len(space)) if axis not in (rows, columns)]
     arrange = partial(permuted, order=[*leading, rows, columns])
     steps = list(expression.steps)
-    steps[number] = Instruction(Result(), source.dtype)  # the kernel loads it
+    steps[number] = ExpressionStep(Result(), source.dtype)  # the kernel loads it
     rest = FusedExpression(tuple(steps)).rearranged(arrange)
     return Transpose(arrange(space), source.with_strides(arrange(source.strides)), isa.lanes, rest)
 

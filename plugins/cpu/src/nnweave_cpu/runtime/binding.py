@@ -1,4 +1,4 @@
-"""Binds the generated entries to one table, by filling in the `Plan` that they read."""
+"""Binds the generated entries to one table, by filling in the `Closure` that they read."""
 
 import ctypes
 from collections.abc import Callable, Mapping, Sequence
@@ -12,18 +12,18 @@ import numpy as np
 from nnweave.backend import DirectCall, checkpoint
 from nnweave.compiler import aligned_bytes, round_up
 from nnweave.ir import Array, TensorType
-from nnweave_cpu.runtime.layouts import IDLE_ARENAS, Plan, Tensor
+from nnweave_cpu.runtime.layouts import IDLE_ARENAS, Closure, Tensor
 from nnweave_cpu.runtime.library import Library
 from nnweave_cpu.runtime.object_layout import checked_numpy
 from nnweave_cpu.runtime.process import this_process
-from nnweave_cpu.runtime.table import Table
+from nnweave_cpu.runtime.table import CallTable
 
 _arenas: WeakKeyDictionary[Library, Array] = WeakKeyDictionary()
 """The runs of all shapes of a model take their arenas from one pool."""
 
 
 class _Bound(tuple[Any, ...]):
-    """What a builtin is bound to: the plan's address, its words, and all that they point to."""
+    """What a builtin is bound to: the closure's address, its words, and all that they point to."""
 
     fallback: Any = None
 
@@ -32,14 +32,14 @@ class _Bound(tuple[Any, ...]):
         return SimpleNamespace, (), {"run": self.fallback}
 
 
-def bind_execute(table: Table) -> Callable[..., int]:
+def bind_execute(table: CallTable) -> Callable[..., int]:
     types = (*table.schedule.inputs, *table.schedule.outputs)
     tensors = [{Tensor.BYTES: type_.nbytes} for type_ in types]
-    plan = {Plan.SCRATCH_BYTES: table.scratch_bytes}
-    return this_process(table.library.cache_dir).execute.bound_to(_bound(table, plan, tensors))
+    closure = {Closure.SCRATCH_BYTES: table.scratch_bytes}
+    return this_process(table.library.cache_dir).execute.bound_to(_bound(table, closure, tensors))
 
 
-def bind_run(table: Table, direct: DirectCall) -> Callable[..., dict[str, Array]] | None:
+def bind_run(table: CallTable, direct: DirectCall) -> Callable[..., dict[str, Array]] | None:
     """The inputs are the arguments, then the states; the outputs the results, then new states."""
     if not ((numpy := checked_numpy()) and _can_run_natively(table, direct)):
         return None
@@ -59,25 +59,25 @@ def bind_run(table: Table, direct: DirectCall) -> Callable[..., dict[str, Array]
         new[Tensor.DATA] = arena_bytes
         arena_bytes += round_up(state.nbytes)
 
-    plan = {
-        Plan.SCRATCH_BYTES: arena_bytes,
-        Plan.STATES: len(direct.states),
-        Plan.FALLBACK: direct.fallback,
-        Plan.ARENAS: _arenas.setdefault(table.library, _empty_pool()),
-        Plan.NEW_ARENA: partial(aligned_bytes, arena_bytes),
-        Plan.DICT_TYPE: dict if len(direct.input_names) == arguments else 0,
-        Plan.ARRAY_TYPE: np.ndarray,
-        Plan.NEW_ARRAY: numpy.new_array,
-        Plan.SAME_DTYPE: numpy.same_dtype,
+    closure = {
+        Closure.SCRATCH_BYTES: arena_bytes,
+        Closure.STATES: len(direct.states),
+        Closure.FALLBACK: direct.fallback,
+        Closure.ARENAS: _arenas.setdefault(table.library, _empty_pool()),
+        Closure.NEW_ARENA: partial(aligned_bytes, arena_bytes),
+        Closure.DICT_TYPE: dict if len(direct.input_names) == arguments else 0,
+        Closure.ARRAY_TYPE: np.ndarray,
+        Closure.NEW_ARRAY: numpy.new_array,
+        Closure.SAME_DTYPE: numpy.same_dtype,
     }
     if direct.states:
-        plan |= {Plan.ACQUIRE: direct.lock.acquire, Plan.RELEASE: direct.lock.release}
-    bound = _bound(table, plan, [*inputs, *outputs])
+        closure |= {Closure.ACQUIRE: direct.lock.acquire, Closure.RELEASE: direct.lock.release}
+    bound = _bound(table, closure, [*inputs, *outputs])
     bound.fallback = direct.fallback
     return this_process(table.library.cache_dir).run.bound_to(bound)
 
 
-def _can_run_natively(table: Table, direct: DirectCall) -> bool:
+def _can_run_natively(table: CallTable, direct: DirectCall) -> bool:
     names = direct.output_names
     states = [(state.dtype, state.shape) for state in direct.states]
     new_states = [(type_.dtype, type_.shape) for type_ in table.schedule.outputs[len(names) :]]
@@ -94,17 +94,17 @@ def _array_fields(type_: TensorType) -> dict[Tensor, Any]:
 
 
 def _bound(
-    table: Table, plan: Mapping[Plan, Any], tensors: Sequence[Mapping[Tensor, Any]]
+    table: CallTable, closure: Mapping[Closure, Any], tensors: Sequence[Mapping[Tensor, Any]]
 ) -> _Bound:
-    plan = {
-        Plan.TABLE: table.address,
-        Plan.SLOTS: this_process(table.library.cache_dir).slots,
-        Plan.CHECKPOINT: checkpoint,
-        Plan.INPUTS: len(table.schedule.inputs),
-        Plan.TENSORS: len(tensors),
-        **plan,
+    closure = {
+        Closure.TABLE: table.address,
+        Closure.THREAD_POOL: this_process(table.library.cache_dir).thread_pool,
+        Closure.CHECKPOINT: checkpoint,
+        Closure.INPUTS: len(table.schedule.inputs),
+        Closure.TENSORS: len(tensors),
+        **closure,
     }
-    fields = [plan.get(field, 0) for field in Plan]
+    fields = [closure.get(field, 0) for field in Closure]
     fields += (tensor.get(field, 0) for tensor in tensors for field in Tensor)
     words = np.array([_word(field) for field in fields], np.int64)
     return _Bound((words.ctypes.data, words, table, *fields))

@@ -14,12 +14,12 @@ from nnweave.memory import ALIGNMENT
 from nnweave_cpu.runtime.binding import bind_execute, bind_run
 from nnweave_cpu.runtime.layouts import MISFIT, SUCCESS
 from nnweave_cpu.runtime.library import Library
-from nnweave_cpu.runtime.table import Table
+from nnweave_cpu.runtime.table import CallTable
 
 
 class Executable(IExecutable):
     def __init__(self, schedule: LaunchSchedule, library: Library, threads: int) -> None:
-        self._table = Table(schedule, library, threads)
+        self._table = CallTable(schedule, library, threads)
         self._execute = bind_execute(self._table)
         self._tensors = len(schedule.inputs) + len(schedule.outputs)
         self.scratch_bytes = self._table.scratch_bytes
@@ -60,7 +60,7 @@ class Executable(IExecutable):
             raise ExecutionError(f"{subject}: an index in its data is out of range")
 
 
-def _steps(table: Table, times: Array) -> list[StepProfile]:
+def _steps(table: CallTable, times: Array) -> list[StepProfile]:
     """`times` has each call's first start and total duration, or zeros if it never ran."""
     size = table.schedule.sizes
     steps = []

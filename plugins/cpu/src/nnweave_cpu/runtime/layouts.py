@@ -10,7 +10,7 @@ CHECKPOINT_CYCLES = 300_000_000
 MAX_THREADS = 256
 IDLE_ARENAS = 256
 """How many a model keeps between runs, if so many have run at once."""
-SLOT_WORDS = 64
+WORKER_WORDS = 64
 """The memory of each worker."""
 
 
@@ -37,7 +37,7 @@ class Row(IntEnum):
 
     KERNEL = 0
     NEXT = 1  # the place of the next row
-    CALL = 2  # its index in `Table.calls`
+    CALL = 2  # its index in `CallTable.calls`
     ITEMS = 3
     STRETCH = 4  # how many items run between two chances to stop
     CYCLES = 5  # of a stretch
@@ -45,7 +45,7 @@ class Row(IntEnum):
     CHUNKS = 7  # how many pieces a share has
 
 
-class Repeat(IntEnum):
+class LoopEnd(IntEnum):
     """The end of a loop. It leaves the counter at 0, as a run starts it."""
 
     KERNEL = 0  # always 0
@@ -55,11 +55,11 @@ class Repeat(IntEnum):
     COUNTER = 4
 
 
-class Plan(IntEnum):
+class Closure(IntEnum):
     """What a builtin knows of its model. A `Tensor` for each input and output follows."""
 
     TABLE = 0
-    SLOTS = 1
+    THREAD_POOL = 1
     INPUTS = 2
     TENSORS = 3
     SCRATCH_BYTES = 4

@@ -10,7 +10,7 @@ from nnweave.compiler import aligned_bytes
 from nnweave.concurrency import after_fork
 from nnweave.ir.types import int64
 from nnweave_cpu.isa import host_target
-from nnweave_cpu.runtime.layouts import EXECUTE, MAX_THREADS, RUN, SLOT_WORDS
+from nnweave_cpu.runtime.layouts import EXECUTE, MAX_THREADS, RUN, WORKER_WORDS
 from nnweave_cpu.runtime.library import Library, cached_objects
 from nnweave_cpu.runtime.object_layout import HEADER_WORDS
 
@@ -53,8 +53,8 @@ class Process:
         address = self._library.address
         self.execute = Method(b"execute", address(EXECUTE), _FASTCALL_WITH_KEYWORDS, None)
         self.run = Method(b"run", address(RUN), _FASTCALL_WITH_KEYWORDS, _RUN_DOC)
-        self.slots = aligned_bytes(MAX_THREADS * SLOT_WORDS * int64.itemsize)
-        after_fork(partial(self.slots.fill, 0))  # a child has no workers
+        self.thread_pool = aligned_bytes(MAX_THREADS * WORKER_WORDS * int64.itemsize)
+        after_fork(partial(self.thread_pool.fill, 0))  # a child has no workers
         # Workers outlive the interpreter's last collection, so none of this is ever freed.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
 

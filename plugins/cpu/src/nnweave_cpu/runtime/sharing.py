@@ -22,7 +22,7 @@ from nnweave_cpu.llvm.system import (
     store_release,
 )
 from nnweave_cpu.runtime.layouts import MAX_THREADS, Row
-from nnweave_cpu.runtime.workers import Slot, spin_until, wake, write_worker
+from nnweave_cpu.runtime.workers import Worker, spin_until, wake, write_worker
 
 _BITS = 16  # of the first chunk left; the end of the chunks comes next
 _BUSY = 1 << (2 * _BITS)
@@ -31,14 +31,14 @@ _BUSY = 1 << (2 * _BITS)
 class Run(IntEnum):
     """What the members of a team know of their run. It is on the caller's stack."""
 
-    SHARE = 0  # the caller's, where a worker's slot has it
+    SHARE = 0  # the caller's, at the place of `Worker.SHARE`
     FAILED = 16
     BASES = 17
     LOCALS = 18
     LOCAL_BYTES = 19
     MEMBERS = 20
     FIRST_ITEM = 21  # of the current stretch
-    TEAM = 22  # the address of each member's slot, the caller's first
+    TEAM = 22  # the address of each member's `Worker`; the first is this record
 
 
 RUN_WORDS = Run.TEAM + MAX_THREADS
@@ -70,31 +70,35 @@ def run_shared(run: Pointer, row: Pointer) -> None:
     """The caller's side: offer the shares, work, and wait for those who took some."""
     k, shares, chunks = function_of(run), count_shares(run, row), row[Row.CHUNKS]
     with k.loop(shares, start=1) as rank:
-        slot = member(run, rank)
-        slot[Slot.ROW], slot[Slot.RUN], slot[Slot.RANK] = address(row), address(run), rank
-        store_release(slot + Slot.SHARE, chunks << _BITS)
-        wake(slot)
+        worker = member(run, rank)
+        worker[Worker.ROW], worker[Worker.RUN], worker[Worker.RANK] = (
+            address(row),
+            address(run),
+            rank,
+        )
+        store_release(worker + Worker.SHARE, chunks << _BITS)
+        wake(worker)
     first = _half(chunks)
     with k.when(chunks > 1):
         store_release(run + Run.SHARE, chunks << _BITS | first)
     call(k, "work", run, row, 0, first)
     with k.loop(shares, start=1) as rank:
-        word = member(run, rank) + Slot.SHARE
+        word = member(run, rank) + Worker.SHARE
         spin_until(k, lambda: load_acquire(word) < _BUSY)
 
 
 def write_team(module: LlvmFunction) -> None:
     _write_work(module)
-    write_worker(module, lambda slot: _left(load_acquire(slot + Slot.SHARE)) > 0, _accept)
+    write_worker(module, lambda worker: _left(load_acquire(worker + Worker.SHARE)) > 0, _accept)
 
 
-def _accept(slot: Pointer) -> None:
+def _accept(worker: Pointer) -> None:
     """A worker's side."""
-    k, word = function_of(slot), slot + Slot.SHARE
+    k, word = function_of(worker), worker + Worker.SHARE
     seen = load_acquire(word)
     first = _half(_left(seen))
     with k.when(first > 0), k.when(compare_and_swap(word, seen, seen + first + _BUSY)):
-        call(k, "work", slot[Slot.RUN], slot[Slot.ROW], slot[Slot.RANK], first)
+        call(k, "work", worker[Worker.RUN], worker[Worker.ROW], worker[Worker.RANK], first)
         store_release(word, 0)
 
 
@@ -114,7 +118,7 @@ def _write_work(module: LlvmFunction) -> None:
     # Where shares are one chunk, looking at the others' would cost a worker more than it finds.
     with k.when((chunks > 1) | rank.equals(0)), k.loop(shares) as distance:
         owner = (rank + distance) % shares
-        word, is_own = member(run, owner) + Slot.SHARE, owner.equals(rank)
+        word, is_own = member(run, owner) + Worker.SHARE, owner.equals(rank)
         seen = k.variable(load_acquire(word))
         with k.loop_while(lambda: _left(seen.value) > 0):
             left = _left(seen.value)

@@ -3,10 +3,10 @@
 from array import array
 from collections.abc import Sequence
 
-from nnweave.compiler import CallLoop, KernelCall, LaunchSchedule, round_up
+from nnweave.compiler import BoundLaunch, BoundLoop, LaunchSchedule, round_up
 from nnweave.ir.dims import ceil_div
 from nnweave.platform import allowed_cpus
-from nnweave_cpu.runtime.layouts import CHECKPOINT_CYCLES, MAX_THREADS, Header, Repeat, Row
+from nnweave_cpu.runtime.layouts import CHECKPOINT_CYCLES, MAX_THREADS, Header, LoopEnd, Row
 from nnweave_cpu.runtime.library import Library
 
 _CYCLES_PER_CALL = 20
@@ -21,12 +21,12 @@ _TRIAL_RUNS, _TRIAL_CYCLES = 8, 1_500_000
 """The shortest trial that lets a worker wake and the caches settle."""
 
 
-class Table:
+class CallTable:
     """The encoded schedule. It keeps alive all that its words point to."""
 
     def __init__(self, schedule: LaunchSchedule, library: Library, threads: int) -> None:
         self.schedule, self.library = schedule, library
-        self.calls: list[KernelCall] = []
+        self.calls: list[BoundLaunch] = []
         self.repeats: list[int] = []
         """How often each of the calls runs."""
         self.cycles = 0
@@ -51,16 +51,16 @@ class Table:
         self.address = self._words.buffer_info()[0]
 
     def _encode(
-        self, steps: Sequence[KernelCall | CallLoop], repeats: int, words: list[int]
+        self, steps: Sequence[BoundLaunch | BoundLoop], repeats: int, words: list[int]
     ) -> None:
-        """Append a `Row` for each call that has work, and a `Repeat` after each loop's rows."""
+        """Append a `Row` for each call that has work, and a `LoopEnd` after each loop's rows."""
         row_words, address = len(Row), self.library.address
         for step in steps:
             start = len(words)
-            if isinstance(step, CallLoop):
+            if isinstance(step, BoundLoop):
                 self._encode(step.body, repeats * max(step.count, 0), words)
                 if len(words) > start:
-                    words += (0, len(words) + len(Repeat), start, step.count, step.counter)
+                    words += (0, len(words) + len(LoopEnd), start, step.count, step.counter)
                 continue
             if repeats and step.items > 0:
                 following = start + row_words + len(step.parameters)

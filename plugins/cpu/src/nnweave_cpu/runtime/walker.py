@@ -10,10 +10,10 @@ from nnweave_cpu.runtime import cpython
 from nnweave_cpu.runtime.layouts import (
     CHECKPOINT_CYCLES,
     INTERRUPTED,
-    SLOT_WORDS,
     SUCCESS,
+    WORKER_WORDS,
     Header,
-    Repeat,
+    LoopEnd,
     Row,
 )
 from nnweave_cpu.runtime.sharing import (
@@ -27,11 +27,11 @@ from nnweave_cpu.runtime.sharing import (
     write_team,
 )
 from nnweave_cpu.runtime.trials import chosen_threads
-from nnweave_cpu.runtime.workers import dismiss, hire
+from nnweave_cpu.runtime.workers import acquire_worker, release_worker
 
 
 def write_walk(module: LlvmFunction) -> None:
-    """`walk(table, bases, slots, times, checkpoint)` gives `SUCCESS` or the call that failed.
+    """`walk(table, bases, thread_pool, times, checkpoint)` gives `SUCCESS` or the call that failed.
 
     `bases` comes with the arena and the tensors. `times`, unless null, is zeros: two for each call,
     which become its first start and its total duration. `checkpoint` is a Python function that a
@@ -39,15 +39,15 @@ def write_walk(module: LlvmFunction) -> None:
     """
     write_team(module)
     k = helper(module, "walk", 5)
-    table, bases, slots, times = (k.pointer(argument, int64) for argument in k.arguments[:4])
+    table, bases, thread_pool, times = (k.pointer(argument, int64) for argument in k.arguments[:4])
     bases[CONSTANTS], bases[TABLES] = table[Header.CONSTANTS], table[Header.TABLES]
     for counter in range(FIRST_COUNTER, FIRST_TENSOR):
         bases[counter] = 0
     with chosen_threads(table) as threads:
-        run = _start_run(table, bases, slots, threads)
+        run = _start_run(table, bases, thread_pool, threads)
         outcome = _Walk(run, k.arguments[4]).over(table, bases, times)
         with k.loop(run[Run.MEMBERS], start=1) as rank:
-            dismiss(member(run, rank))
+            release_worker(member(run, rank))
     k.ret(outcome)
 
 
@@ -67,10 +67,10 @@ class _Walk:
             place.value = row[Row.NEXT]
             is_repeat = row[Row.KERNEL].equals(0)
             with k.when(is_repeat):
-                following = bases[row[Repeat.COUNTER]] + 1
-                again = following < row[Repeat.COUNT]
-                bases[row[Repeat.COUNTER]] = k.select(again, following, 0)
-                place.value = k.select(again, row[Repeat.BODY], place.value)
+                following = bases[row[LoopEnd.COUNTER]] + 1
+                again = following < row[LoopEnd.COUNT]
+                bases[row[LoopEnd.COUNTER]] = k.select(again, following, 0)
+                place.value = k.select(again, row[LoopEnd.BODY], place.value)
             with k.when(~is_repeat):
                 self._call(row)
                 with k.when(is_timed):
@@ -105,7 +105,7 @@ class _Walk:
                 self._outcome.value = INTERRUPTED
 
 
-def _start_run(table: Pointer, bases: Pointer, slots: Pointer, threads: Register) -> Pointer:
+def _start_run(table: Pointer, bases: Pointer, thread_pool: Pointer, threads: Register) -> Pointer:
     k = function_of(table)
     run = k.stack_array(int64, RUN_WORDS)
     run[Run.SHARE] = run[Run.FAILED] = run[Run.FIRST_ITEM] = 0
@@ -115,10 +115,10 @@ def _start_run(table: Pointer, bases: Pointer, slots: Pointer, threads: Register
     run[Run.TEAM] = address(run)
     members, asked = k.variable(1), k.variable(0)
     with k.loop_while(lambda: (members.value < threads) & (asked.value < table[Header.WORKERS])):
-        slot = slots + asked.value * SLOT_WORDS
+        worker = thread_pool + asked.value * WORKER_WORDS
         asked.value += 1
-        with k.when(hire(slot, table[Header.CYCLES])):
-            (run + Run.TEAM)[members.value] = address(slot)
+        with k.when(acquire_worker(worker, table[Header.CYCLES])):
+            (run + Run.TEAM)[members.value] = address(worker)
             members.value += 1
     run[Run.MEMBERS] = members.value
     return run

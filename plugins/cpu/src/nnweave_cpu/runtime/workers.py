@@ -1,6 +1,6 @@
-"""The life of the process's worker threads, in generated code: start, spin, sleep and hire.
+"""The process's thread pool, in generated code: starting, spinning, sleeping, acquire and release.
 
-A run hires the free workers that it can get and gives them back at its end, so concurrent runs
+A run acquires the idle workers that it can get and releases them at its end, so concurrent runs
 never wait for each other. Workers know nothing of Python and end with the process.
 """
 
@@ -31,7 +31,7 @@ _CYCLES_WORTH_WAKING = 600_000
 _UNSTARTED, _AWAKE, _ASLEEP = range(3)
 
 
-class Slot(IntEnum):
+class Worker(IntEnum):
     """A worker's memory, all zeros at first. Groups lie 128 bytes apart, as cores fetch them."""
 
     SHARE = 0  # what is left of its share of the current call
@@ -39,7 +39,7 @@ class Slot(IntEnum):
     RUN = 2
     RANK = 3  # its place in the run's team
     STATE = 16
-    HIRED = 17
+    ACQUIRED = 17
     LAST_WANTED = 18  # when a short run last let it sleep
     MUTEX = 32
     CONDITION = 48
@@ -63,7 +63,7 @@ def write_worker(
 ) -> None:
     """Write the threads' function, and the one that `wake` calls."""
     k = helper(module, "worker", 1)
-    slot = k.pointer(k.arguments[0], int64)
+    worker = k.pointer(k.arguments[0], int64)
     with k.loop_while(lambda: k.constant(0).equals(0)):
         idle_since = k.variable(0)
 
@@ -71,66 +71,66 @@ def write_worker(
             now = nanoseconds(k)
             idle_since.value = k.select(idle_since.value.equals(0), now, idle_since.value)
             with k.when(now - idle_since.value > _SPIN_NS):
-                _sleep(slot)
+                _sleep(worker)
                 idle_since.value = 0
 
-        spin_until(k, lambda: has_work(slot), sleep_if_idle)
-        work(slot)
+        spin_until(k, lambda: has_work(worker), sleep_if_idle)
+        work(worker)
     k.ret(k.constant(0))
     _write_wake(module)
 
 
-def wake(slot: Pointer) -> None:
-    """Rouse a hired worker. One that is just dozing off is missed, and others take its share."""
-    with slot.k.when(~_is_in(slot, _AWAKE)):
-        call(function_of(slot), "wake", slot)
+def wake(worker: Pointer) -> None:
+    """Wake an acquired worker. One that is just falling asleep is missed; others do its share."""
+    with worker.k.when(~_is_in(worker, _AWAKE)):
+        call(function_of(worker), "wake", worker)
 
 
-def hire(slot: Pointer, cycles: Register) -> Register:
+def acquire_worker(worker: Pointer, cycles: Register) -> Register:
     """Whether this worker now belongs to the caller, whose run takes `cycles`."""
-    k = function_of(slot)
-    hired = k.variable(compare_and_swap(slot + Slot.HIRED, 0, 1))
-    with k.when(hired.value & ~_is_in(slot, _AWAKE) & (cycles < _CYCLES_WORTH_WAKING)):
+    k = function_of(worker)
+    acquired = k.variable(compare_and_swap(worker + Worker.ACQUIRED, 0, 1))
+    with k.when(acquired.value & ~_is_in(worker, _AWAKE) & (cycles < _CYCLES_WORTH_WAKING)):
         # A short run gains nothing itself, but those that follow it closely do.
         now = nanoseconds(k)
-        hired.value = now - slot[Slot.LAST_WANTED] < _SPIN_NS
-        slot[Slot.LAST_WANTED] = now
-        with k.when(~hired.value):
-            dismiss(slot)
-    with k.when(hired.value):
-        wake(slot)
-    return hired.value
+        acquired.value = now - worker[Worker.LAST_WANTED] < _SPIN_NS
+        worker[Worker.LAST_WANTED] = now
+        with k.when(~acquired.value):
+            release_worker(worker)
+    with k.when(acquired.value):
+        wake(worker)
+    return acquired.value
 
 
-def dismiss(slot: Pointer) -> None:
-    store_release(slot + Slot.HIRED, 0)
+def release_worker(worker: Pointer) -> None:
+    store_release(worker + Worker.ACQUIRED, 0)
 
 
-def _sleep(slot: Pointer) -> None:
-    monitor = Monitor(slot + Slot.MUTEX, slot + Slot.CONDITION)
+def _sleep(worker: Pointer) -> None:
+    monitor = Monitor(worker + Worker.MUTEX, worker + Worker.CONDITION)
     monitor.lock()
-    store_release(slot + Slot.STATE, _ASLEEP)
-    with slot.k.loop_while(lambda: _is_in(slot, _ASLEEP)):
+    store_release(worker + Worker.STATE, _ASLEEP)
+    with worker.k.loop_while(lambda: _is_in(worker, _ASLEEP)):
         monitor.wait()
     monitor.unlock()
 
 
 def _write_wake(module: LlvmFunction) -> None:
     k = helper(module, "wake", 1)
-    slot = k.pointer(k.arguments[0], int64)
-    monitor = Monitor(slot + Slot.MUTEX, slot + Slot.CONDITION)
-    with k.when(_is_in(slot, _UNSTARTED)):
-        store_release(slot + Slot.STATE, _AWAKE)
+    worker = k.pointer(k.arguments[0], int64)
+    monitor = Monitor(worker + Worker.MUTEX, worker + Worker.CONDITION)
+    with k.when(_is_in(worker, _UNSTARTED)):
+        store_release(worker + Worker.STATE, _AWAKE)
         monitor.initialize()
         # If the system refuses a thread, this is a worker that never takes its share.
-        start_thread(function_address(k, "worker"), slot)
+        start_thread(function_address(k, "worker"), worker)
         k.ret(k.constant(0))
     monitor.lock()
-    store_release(slot + Slot.STATE, _AWAKE)
+    store_release(worker + Worker.STATE, _AWAKE)
     monitor.unlock()
     monitor.notify()
     k.ret(k.constant(0))
 
 
-def _is_in(slot: Pointer, state: int) -> Register:
-    return load_acquire(slot + Slot.STATE).equals(state)
+def _is_in(worker: Pointer, state: int) -> Register:
+    return load_acquire(worker + Worker.STATE).equals(state)

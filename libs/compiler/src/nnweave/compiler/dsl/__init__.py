@@ -5,7 +5,6 @@ Running a kernel's Python code writes it through an `Emitter`, which each backen
 
 from nnweave.compiler.dsl import mathlib, numeric
 from nnweave.compiler.dsl.emitter import Emitter, Handle, Typed
-from nnweave.compiler.dsl.numeric import muladd
 from nnweave.compiler.dsl.pointers import Pointer
 from nnweave.compiler.dsl.registers import Function, Index, Register, Truth, Variable, may_hold
 
@@ -21,6 +20,5 @@ __all__ = [
     "Variable",
     "mathlib",
     "may_hold",
-    "muladd",
     "numeric",
 ]

@@ -1,22 +1,22 @@
 """Kernel descriptions, and the fused element-wise expressions that they all carry."""
 
-from nnweave.compiler.kernels import elementwise
 from nnweave.compiler.kernels.expression import (
+    ExpressionStep,
     FusedExpression,
-    Instruction,
     Load,
     Result,
     Save,
     Scope,
     checked_index,
 )
-from nnweave.compiler.kernels.kernel import Kernel, Number, Parameter, Signature
+from nnweave.compiler.kernels.kernel import Kernel, KernelSignature, Number, Parameter
 from nnweave.compiler.kernels.writer import KernelWriter
 
 __all__ = [
+    "ExpressionStep",
     "FusedExpression",
-    "Instruction",
     "Kernel",
+    "KernelSignature",
     "KernelWriter",
     "Load",
     "Number",
@@ -24,7 +24,5 @@ __all__ = [
     "Result",
     "Save",
     "Scope",
-    "Signature",
     "checked_index",
-    "elementwise",
 ]

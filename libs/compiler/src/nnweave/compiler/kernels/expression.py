@@ -1,4 +1,4 @@
-"""Any chain of element-wise steps, run by itself or as the epilogue of another kernel."""
+"""Fused element-wise expressions, which run alone or as the epilogue of another kernel."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ class Save:
 
 
 @dataclass(frozen=True)
-class Instruction:
+class ExpressionStep:
     action: Operator | Number | Result | Load | Save
     dtype: DType
     arguments: tuple[int, ...] = ()
@@ -52,7 +52,7 @@ class Instruction:
 class FusedExpression:
     """Steps over a space of positions, whose last axis runs along the lanes of a vector."""
 
-    steps: tuple[Instruction, ...]
+    steps: tuple[ExpressionStep, ...]
 
     @property
     def strides(self) -> list[Shape]:

@@ -59,7 +59,7 @@ class Kernel(ABC):
         return 0
 
 
-class Signature:
+class KernelSignature:
     """A kernel's symbol and parameters. Kernels with the same symbol have the same code.
 
     An address takes one place for its region, one for its offset and one for each loop step.

@@ -3,7 +3,7 @@
 import numpy as np
 
 from nnweave.compiler.calls import CONSTANTS, TABLES
-from nnweave.compiler.kernels.kernel import Signature
+from nnweave.compiler.kernels.kernel import KernelSignature
 from nnweave.compiler.memory import aligned_bytes, round_up
 from nnweave.compiler.program import SizeFunction
 from nnweave.compiler.views import Buffer
@@ -12,7 +12,7 @@ from nnweave.ir import Array
 
 class Assets:
     def __init__(self) -> None:
-        self.kernels: dict[str, Signature] = {}
+        self.kernels: dict[str, KernelSignature] = {}
         self.tables: dict[Buffer, SizeFunction] = {}
         self._constants: list[tuple[int, Array]] = []
         self._size = 0

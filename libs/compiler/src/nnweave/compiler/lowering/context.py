@@ -10,7 +10,8 @@ from typing import Any
 from nnweave import ops
 from nnweave.compiler.calls import FIRST_COUNTER, FIRST_TENSOR
 from nnweave.compiler.kernels.expression import FusedExpression
-from nnweave.compiler.kernels.kernel import Kernel, Signature
+from nnweave.compiler.kernels.guarded import Guarded
+from nnweave.compiler.kernels.kernel import Kernel, KernelSignature
 from nnweave.compiler.lowering.assets import Assets
 from nnweave.compiler.lowering.buffers import BufferAssignment
 from nnweave.compiler.lowering.estimates import Estimate, typical_sizes
@@ -48,10 +49,6 @@ class Context(ABC):
     @abstractmethod
     def expression_kernel(self, space: Shape, expression: FusedExpression) -> Kernel:
         """A kernel that runs the expression at each position. It also does all copies and fills."""
-
-    @abstractmethod
-    def conditional_kernel(self, kernel: Kernel) -> Kernel:
-        """A kernel that runs this one only if the `conditions` hold."""
 
     def wanted_encodings(self, node: Node) -> Mapping[Value, Encoding]:
         """The encodings in which a node's kernel reads its inputs fastest."""
@@ -143,7 +140,7 @@ class Context(ABC):
         self._write(builder, value, target)
 
     def launch(self, kernel: Kernel) -> None:
-        signature = Signature(self.conditional_kernel(kernel) if self.conditions else kernel)
+        signature = KernelSignature(Guarded(kernel, self.conditions) if self.conditions else kernel)
         self.assets.kernels.setdefault(signature.symbol, signature)
         origins = dict.fromkeys(origin for node in self.nodes for origin in node.origins)
         launch = Launch(
@@ -190,7 +187,7 @@ class Context(ABC):
 
 def lower_partition(
     graph: Graph, evaluate: Evaluator, make_context: Callable[..., Context]
-) -> tuple[LaunchList, dict[str, Signature]]:
+) -> tuple[LaunchList, dict[str, KernelSignature]]:
     """The launches for `graph`, and their kernels by symbol. It rewrites `graph` in place.
 
     The backend must have accepted all its nodes. `make_context` is the backend's `Context` class,

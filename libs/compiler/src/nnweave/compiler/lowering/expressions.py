@@ -1,6 +1,7 @@
-"""Writes a group's element-wise nodes as an expression.
+"""Builds the fused expression of a group's element-wise nodes.
 
-In registers a quantized tensor is `centred(x)`; loads and stores convert from and to its encoding.
+In registers a quantized number is a float32 less its zero point. Loads and stores convert it from
+and to the tensor's encoding.
 """
 
 from collections.abc import Callable
@@ -10,7 +11,7 @@ import numpy as np
 
 from nnweave import integer, ops
 from nnweave.compiler.kernels.elementwise import Bound, Convert, Narrow, RoundSmall, RoundToInteger
-from nnweave.compiler.kernels.expression import FusedExpression, Instruction, Load, Result, Save
+from nnweave.compiler.kernels.expression import ExpressionStep, FusedExpression, Load, Result, Save
 from nnweave.compiler.kernels.kernel import Number
 from nnweave.compiler.rules.private_ops import FusedGather, Position, Store, SubtractZeroPoint
 from nnweave.compiler.views import Encoding, View
@@ -30,12 +31,12 @@ class _Term:
 class ExpressionBuilder:
     def __init__(self, space: Shape, view_of: Callable[[Value], View]) -> None:
         self._space, self._view_of = space, view_of
-        self._steps: list[Instruction] = []
+        self._steps: list[ExpressionStep] = []
         self._terms: dict[Value, _Term] = {}
 
     def take_result(self, value: Value, encoding: Encoding) -> None:
         """The kernel itself supplies `value`, in this encoding."""
-        result = self._add(Instruction(Result(), encoding.dtype))
+        result = self._add(ExpressionStep(Result(), encoding.dtype))
         self._terms[value] = self._decoded(result, encoding, value)
 
     def saturate(self, value: Value) -> None:
@@ -48,7 +49,9 @@ class ExpressionBuilder:
         self._terms[value] = self._decoded(self._number(stored, value.dtype), encoding, value)
 
     def take_view(self, value: Value, view: View) -> None:
-        load = Instruction(Load(), view.encoding.dtype, access=view.broadcast(self._space).access)
+        load = ExpressionStep(
+            Load(), view.encoding.dtype, access=view.broadcast(self._space).access
+        )
         self._terms[value] = self._decoded(self._add(load), view.encoding, value)
 
     def compute(self, node: Node) -> None:
@@ -56,7 +59,7 @@ class ExpressionBuilder:
 
     def save(self, value: Value, view: View) -> None:
         encoded = self._encoded(value, view.encoding)
-        self._add(Instruction(Save(), view.encoding.dtype, (encoded,), view.access))
+        self._add(ExpressionStep(Save(), view.encoding.dtype, (encoded,), view.access))
 
     def finish(self) -> FusedExpression:
         """The steps that the stores depend on."""
@@ -98,7 +101,7 @@ class ExpressionBuilder:
         load = Load(view.strides[:count], view.shape[:count] if op.checked else None)
         arguments = tuple(map(self._exact, indices))
         access = rest.broadcast(self._space).access
-        loaded = self._add(Instruction(load, access.dtype, arguments, access))
+        loaded = self._add(ExpressionStep(load, access.dtype, arguments, access))
         return self._decoded(loaded, view.encoding, y)
 
     def _term(self, value: Value) -> _Term:
@@ -144,11 +147,11 @@ class ExpressionBuilder:
         return self._apply(ops.Add(), dtype, step, self._number(wrapped, dtype))
 
     def _number(self, number: float, dtype: DType) -> int:
-        return self._add(Instruction(Number(number, dtype), dtype))
+        return self._add(ExpressionStep(Number(number, dtype), dtype))
 
     def _apply(self, op: Operator, dtype: DType, *arguments: int) -> int:
-        return self._add(Instruction(op, dtype, arguments))
+        return self._add(ExpressionStep(op, dtype, arguments))
 
-    def _add(self, step: Instruction) -> int:
+    def _add(self, step: ExpressionStep) -> int:
         self._steps.append(step)
         return len(self._steps) - 1

@@ -28,7 +28,10 @@ class Registration(Generic[_Context]):
 
 
 class Operators(dict[type[Operator], Registration[_Context]]):
-    """An operator without a row of its own takes that of its nearest base class."""
+    """An operator without a row of its own takes that of its nearest base class.
+
+    Rules are the exception: those of a base class see all its subclasses.
+    """
 
     def find(self, op: Operator) -> Registration[_Context] | None:
         return next((self[kind] for kind in type(op).__mro__ if kind in self), None)

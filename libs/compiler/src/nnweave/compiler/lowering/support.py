@@ -65,5 +65,5 @@ def type_objection(value: Value) -> str | None:
     if value.quant and value.dtype.itemsize > 2:
         return f"takes quantized tensors of up to 16 bits, got {value.dtype}"
     if value.quant and value.quant.axis is not None:
-        return "takes a scale for each channel only on constant weights"
+        return "takes per-channel quantization only on constant weights"
     return None

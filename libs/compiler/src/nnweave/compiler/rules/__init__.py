@@ -1,6 +1,5 @@
 """Rewrite rules that leave a backend few operators to write kernels for, and those operators."""
 
-from nnweave.compiler.rules import indexing, quantized
 from nnweave.compiler.rules.linear import (
     add_computed_bias,
     is_depthwise,
@@ -31,13 +30,11 @@ __all__ = [
     "add_computed_bias",
     "average_by_sum",
     "convolve_by_phase",
-    "indexing",
     "is_depthwise",
     "mean_by_sum",
     "multiply_by_computed_weights",
     "pad_first",
     "pool_by_shifting",
-    "quantized",
     "repeat_channels",
     "scaled",
     "softmax_on_last_axis",

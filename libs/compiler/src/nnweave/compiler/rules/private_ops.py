@@ -26,7 +26,7 @@ VIEWS = (ops.Reshape, ops.Transpose, ops.Slice, ops.Broadcast)
 
 @operator
 class SubtractZeroPoint(ops.Elementwise):
-    """`centred(x)`, which is how registers hold a quantized tensor anyway."""
+    """`float32(x - zero_point)`. It costs nothing, as registers hold quantized numbers so."""
 
     folds = False
 
@@ -36,7 +36,7 @@ class SubtractZeroPoint(ops.Elementwise):
 
 @operator
 class Store(ops.Elementwise):
-    """`store(x)`, saturated to `low` and `high` steps from the zero point."""
+    """Requantize: round `x`, clamp it between `low` and `high`, and add the zero point."""
 
     folds = False
     dtype: DType
@@ -71,7 +71,7 @@ class FusedGather(ops.Elementwise):
 
 @operator
 class SizeTable(Operator):
-    """A tensor that follows from sizes."""
+    """A tensor that is computed from dynamic dimensions, once for each shape."""
 
     folds = False
     function: SizeFunction

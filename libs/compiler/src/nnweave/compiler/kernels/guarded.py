@@ -2,16 +2,16 @@
 
 from dataclasses import dataclass
 
-from nnweave.compiler import Access
-from nnweave.compiler.dsl import Truth
-from nnweave.compiler.kernels import Kernel
+from nnweave.compiler.dsl.registers import Truth
+from nnweave.compiler.kernels.kernel import Kernel
+from nnweave.compiler.kernels.writer import KernelWriter
+from nnweave.compiler.views import Access
 from nnweave.ir import Dim
-from nnweave_cpu.kernels.writer import Writer
 
 
 @dataclass(frozen=True)
 class Guarded(Kernel):
-    """Does nothing unless each flag has its value. A skipped call costs a few nanoseconds."""
+    """Does nothing unless each flag has its value."""
 
     kernel: Kernel
     conditions: tuple[tuple[Access, bool], ...]
@@ -24,7 +24,7 @@ class Guarded(Kernel):
     def cycles(self) -> Dim:
         return self.kernel.cycles
 
-    def emit(self, k: Writer) -> None:
+    def emit(self, k: KernelWriter) -> None:
         is_taken: Truth = True
         for flag, wanted in self.conditions:
             is_taken = k.start(flag).load().equals(wanted) & is_taken
