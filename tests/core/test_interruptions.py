@@ -10,6 +10,7 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -274,16 +275,44 @@ def test_a_lock_that_a_waiting_thread_has_just_won_is_free_in_a_child():
     assert os.waitpid(child, 0)[1] == 0
 
 
-def test_a_child_forked_during_an_import_can_load(tmp_path, monkeypatch):
-    (tmp_path / "slow_module.py").write_text("import time\ntime.sleep(0.2)")
+SLOW_PACKAGE = {
+    "__init__": "from slow_package import early, gated\nVALUE = gated.VALUE",
+    "early": "import slow_package\nvalue = lambda: slow_package.VALUE",
+    "gated": "import gate_keeper\ngate_keeper.wait()\nVALUE = 7",
+}
+
+
+def test_a_fork_does_not_wait_for_an_import_which_the_child_finishes(tmp_path, monkeypatch):
+    def model(b, x):
+        from slow_package.early import value
+
+        assert value() == 7
+        return b.add(ops.Neg(), x)
+
+    def load_in_child():
+        assert not loading.done()
+        nnweave.load(Model(model, x=(1,)))
+        assert sys.modules["slow_package.early"] is early
+
+    def wait():
+        if os.getpid() == parent:
+            gate(None)
+
+    (tmp_path / "slow_package").mkdir()
+    for name, source in SLOW_PACKAGE.items():
+        (tmp_path / f"slow_package/{name}.py").write_text(source)
+    gate, parent = Gate(), os.getpid()
     monkeypatch.syspath_prepend(tmp_path)
-    model = Model(lambda b, x: __import__("slow_module") and b.add(ops.Neg(), x), x=(1,))
+    monkeypatch.setitem(sys.modules, "gate_keeper", SimpleNamespace(wait=wait))
     with ThreadPoolExecutor(1) as pool:
-        loading = pool.submit(nnweave.load, model)
-        while "slow_module" not in sys.modules and not loading.done():
-            time.sleep(0.001)
-        assert succeeds_in_a_child(lambda: nnweave.load(model))
-    del sys.modules["slow_module"]
+        loading = pool.submit(nnweave.load, Model(model, x=(1,)))
+        assert gate.reached.wait(PATIENCE)
+        early = sys.modules["slow_package.early"]
+        succeeded = succeeds_in_a_child(load_in_child)
+        gate.opened.set()
+    for name in ("slow_package", "slow_package.early", "slow_package.gated"):
+        del sys.modules[name]
+    assert succeeded and not loading.exception()
 
 
 EXITING = """

@@ -2,26 +2,21 @@
 
 from __future__ import annotations
 
-import _imp
 import sys
 import threading
-import time
 import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
 from itertools import repeat
 from operator import setitem
-from types import FrameType
 from typing import Any, Generic, TypeVar, cast
 
+from nnweave.forked_imports import set_aside_unfinished_imports
 from nnweave.platform import register_at_fork
 
 _Lock = TypeVar("_Lock")
 _K = TypeVar("_K")
 _V = TypeVar("_V")
-
-_IMPORT_PATIENCE_SECONDS = 20
-"""A fork waits no longer for an import, which may itself be waiting for the forking thread."""
 
 _locks: weakref.WeakSet[threading.Lock] = weakref.WeakSet()
 
@@ -76,37 +71,8 @@ def _free_locks() -> None:
         lock._at_fork_reinit()  # type: ignore[attr-defined]
 
 
-def _finish_imports() -> None:
-    """Before a fork, wait until no other thread is importing a module for nnweave.
-
-    The child would wait for ever on that module. This returns with the interpreter's import lock
-    held, so that no import can start before the fork.
-    """
-    deadline = time.monotonic() + _IMPORT_PATIENCE_SECONDS
-    _imp.acquire_lock()
-    while time.monotonic() < deadline and any(
-        thread != threading.get_ident() and _imports_for_nnweave(frame)
-        for thread, frame in sys._current_frames().items()
-    ):
-        _imp.release_lock()
-        time.sleep(0.005)
-        _imp.acquire_lock()
-
-
-def _imports_for_nnweave(frame: FrameType | None) -> bool:
-    """Whether the stack has an import that code of nnweave or its plugins has led to."""
-    is_importing = False
-    while frame:
-        if is_importing and str(frame.f_globals.get("__name__")).startswith("nnweave"):
-            return True
-        is_importing |= frame.f_code.co_filename.startswith("<frozen importlib")
-        frame = frame.f_back
-    return False
-
-
 after_fork(_free_locks)
-around_fork(_finish_imports, _imp.release_lock)
-
+after_fork(set_aside_unfinished_imports)
 
 _overwriting: dict[object, tuple[Sequence[Any], Sequence[Any]]] = {}
 
