@@ -17,8 +17,8 @@ from nnweave.backend import (
     Substitution,
 )
 from nnweave.errors import BackendUnavailable, ConfigError, UnsupportedError
+from nnweave.execution.arena import ArenaTensorManager
 from nnweave.memory import bump
-from nnweave.memory.arena import ArenaTensorManager
 from nnweave.placement.timings import Timings
 from nnweave_builtin.observers import Profiler, Tracer
 from tests.support.mocks import ABLE, Device, Mock, Model, Work, load, named, runtime

@@ -13,10 +13,10 @@ import pluggy
 from nnweave import hookspecs
 from nnweave.backend import API_VERSION, BackendCapabilities, IBackend
 from nnweave.errors import ConfigError
+from nnweave.execution.arena import ArenaTensorManager
 from nnweave.execution.executors import LinearExecutor
 from nnweave.hints import unknown
 from nnweave.memory import PLANNERS
-from nnweave.memory.arena import ArenaTensorManager
 
 GROUP = "nnweave.plugins"
 KINDS = (

@@ -10,12 +10,12 @@ from typing import Any, TypeAlias
 
 from nnweave.backend import IBackend
 from nnweave.config import RuntimeConfig, backend_options
-from nnweave.errors import ConfigError, Error, ModelError, UnsupportedError
+from nnweave.errors import ConfigError, Error, ModelError
 from nnweave.files import write_atomically
 from nnweave.formats import IWriter, LoadOptions, ModelSource, choose_loader
 from nnweave.hookspecs import Command
-from nnweave.importing import ImportedGraph, declared_shapes, naming, symbolic, trace
-from nnweave.ir import Evaluator, NeedsSpecialization
+from nnweave.importing import ImportedGraph, naming, trace_declared
+from nnweave.ir import Evaluator
 from nnweave.model import DEFAULT_SIGNATURE, FIRST_GRAPH, IModel
 from nnweave.observer import has_probes
 from nnweave.placement.backends import Devices
@@ -103,25 +103,15 @@ class Runtime:
         recipe = Recipe.of(self._plugins, outputs, signature, shapes)
         with naming(name_of(origin)):
             parsed = self.open(origin, signature=signature, standalone=standalone)
-            dims = [symbolic(shape) for shape in declared_shapes(parsed.inputs, recipe.shapes)]
-            try:
-                imported = trace(
-                    parsed,
-                    dims,
-                    self.evaluate,
-                    self.config.limits,
-                    outputs=recipe.outputs,
-                    float_io=float_io,
-                )
-            except NeedsSpecialization as need:
-                names = ", ".join(f'"{parsed.inputs[i].name}"' for i in sorted(need.inputs))
-                cause = f"the values of {names}" if names else "the inputs' sizes; give `shapes`"
-                raise UnsupportedError(f"the form of its graph depends on {cause}") from need
+            limits, evaluate = self.config.limits, self.evaluate
+            imported = trace_declared(
+                parsed, recipe.shapes, evaluate, limits, outputs=recipe.outputs, float_io=float_io
+            )
             if simplified:
                 from nnweave.passes import simplify
 
-                simplify(imported.graph, self.evaluate)
-            return replace(imported, model=parsed)
+                simplify(imported.graph, evaluate)
+            return imported
 
     def writer_for(self, path: str | os.PathLike[str]) -> IWriter:
         writers: list[IWriter] = list(self._registry.offers["writers"].values())

@@ -4,15 +4,30 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from itertools import islice
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
-from nnweave.backend import HOST, IExecutable, ITensorHandleFactory, IWorkload
+from nnweave.backend import HOST, BackendCapabilities, IExecutable, ITensorHandleFactory, IWorkload
 from nnweave.backend.memory import mapped
+from nnweave.execution.context import current_run
 from nnweave.ir import Array, Bindings, Expr, TensorType
 from nnweave.observer import JobInfo
-from nnweave.placement.backends import ActiveBackend
+
+if TYPE_CHECKING:
+    from nnweave.probes import Probe
+
+
+class JobBackend(Protocol):
+    """What a run needs to know of a job's backend."""
+
+    id: str
+    capabilities: BackendCapabilities
+    lock: Any
+
+    @property
+    def factories(self) -> Sequence[ITensorHandleFactory]: ...
 
 
 @dataclass(eq=False)
@@ -34,7 +49,7 @@ class Job:
     workload: IWorkload
     inputs: Sequence[Slot]
     outputs: Sequence[Slot]
-    backend: ActiveBackend | None
+    backend: JobBackend | None
     produces: bool = False
     """Its executable returns the outputs, rather than filling them."""
     binds: tuple[Expr, ...] = ()
@@ -79,3 +94,19 @@ class ReadDimsWorkload(IWorkload, IExecutable):
 
     def produce(self, inputs: Sequence[Array]) -> Sequence[Array]:
         return ()
+
+
+class ProbeWorkload(IWorkload, IExecutable):
+    def __init__(self, op: Probe) -> None:
+        self._op = op
+
+    def bind(self, sizes: Bindings) -> IExecutable:
+        return self
+
+    def execute(self, inputs: Sequence[Any], outputs: Sequence[Any], scratch: Any) -> None:
+        np.copyto(outputs[0], inputs[0])
+        run = current_run.get()
+        if run and self._op.observer in run.observers:
+            arrays = iter(inputs[1:])
+            seen = [(label, list(islice(arrays, count))) for label, count in self._op.counts]
+            self._op.observer.probed(run.subgraph, seen)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -19,27 +19,14 @@ from nnweave.backend import (
 )
 from nnweave.execution.jobs import Slot
 from nnweave.execution.stage import Stage
-from nnweave.execution.step import GuardFailure, Step
-from nnweave.ir import Bindings, DType, Guard, Origin, TensorType
+from nnweave.execution.step import Step
+from nnweave.ir import Bindings, DType, TensorType
 from nnweave.ir.dims import nominal_size
 from nnweave.limits import Limits
+from nnweave.shape_signatures import check_guards
 
 _BYTE = np.dtype(np.uint8)
 _NO_SCRATCH = np.empty(0, _BYTE)
-
-
-def check_guards(guards: Mapping[Guard, Origin | None], sizes: Bindings) -> None:
-    """A guard on a symbol that nothing binds is left from nodes that were pruned."""
-    for guard, origin in guards.items():
-        try:
-            holds = guard.holds(sizes)
-        except KeyError:
-            continue
-        if not holds:
-            failure = GuardFailure((f"{origin}: " if origin else "") + guard.complaint(sizes))
-            failure.symbols = guard.symbols
-            failure.may_broadcast = guard.exact and 1 in sizes.shape((guard.left, guard.right))
-            raise failure
 
 
 class Plan:

@@ -15,14 +15,7 @@ from nnweave.execution.jobs import Job, ReadDimsWorkload, Slot
 from nnweave.ir import Array, Bindings, Expr
 from nnweave.ir.dims import bounds
 from nnweave.observer import JobProfile
-
-
-class GuardFailure(ExecutionError):
-    """The sizes break an assumption of the graph. Compiled for fixed shapes, it may need none."""
-
-    symbols: frozenset[str] = frozenset()
-    may_broadcast: bool = False
-    """Two sizes had to be equal and one is 1, so they may only have been meant to broadcast."""
+from nnweave.shape_signatures import GuardFailure
 
 
 class Step:

@@ -5,18 +5,18 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TypeVar
 
-from nnweave import ops
 from nnweave.backend import Refusal
 from nnweave.config import RuntimeConfig
 from nnweave.errors import UnsupportedError
 from nnweave.hints import nearest
 from nnweave.ir import Composite, Graph, Node, Origin
+from nnweave.ops import ReadDims
 from nnweave.placement.backends import ActiveBackend
 from nnweave.probes import Probe
 
 _T = TypeVar("_T")
 
-CORE_OPERATORS = (ops.ReadDims, Probe)
+CORE_OPERATORS = (ReadDims, Probe)
 """The core's own bookkeeping, which no backend is asked about."""
 MAX_INDEX_DIGITS = 9
 """A name may be all digits too, and too long for `int`."""

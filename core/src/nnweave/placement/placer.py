@@ -11,7 +11,7 @@ import numpy as np
 from nnweave.backend import OptimizationViews
 from nnweave.config import RuntimeConfig
 from nnweave.errors import Error
-from nnweave.execution.jobs import ReadDimsWorkload
+from nnweave.execution.jobs import ProbeWorkload, ReadDimsWorkload
 from nnweave.ir import Array, Graph, NeedsSpecialization, Node, Value
 from nnweave.placement.assignment import Assignment
 from nnweave.placement.backends import ActiveBackend
@@ -23,7 +23,7 @@ from nnweave.placement.partitions import (
     large_partitions,
     order_stages,
 )
-from nnweave.probes import Probe, ProbeWorkload
+from nnweave.probes import Probe
 
 
 class Placer:

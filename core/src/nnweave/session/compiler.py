@@ -9,10 +9,8 @@ from typing import NamedTuple, TypeAlias
 
 from nnweave.backend import HOST, HostAllocator, ITensorManager
 from nnweave.config import RuntimeConfig
-from nnweave.execution.plan import check_guards
 from nnweave.execution.program import Program
 from nnweave.execution.resources import Resources
-from nnweave.execution.step import GuardFailure
 from nnweave.graph_model import spec_of
 from nnweave.importing import trace
 from nnweave.ir import Array, Bindings, Graph, Guard, NeedsSpecialization, Origin, State
@@ -21,7 +19,7 @@ from nnweave.model import IModel, TensorSpec
 from nnweave.observer import IExecutionObserver
 from nnweave.placement.backends import Devices, activate
 from nnweave.placement.explanation import PlacementRecord
-from nnweave.shape_signatures import ShapeSignature, spelled
+from nnweave.shape_signatures import GuardFailure, ShapeSignature, check_guards, spelled
 
 
 class CompileRequest(NamedTuple):

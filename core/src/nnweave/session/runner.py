@@ -10,13 +10,13 @@ from nnweave.backend import DirectCall
 from nnweave.concurrency import overwrite
 from nnweave.errors import ConfigError, Error, ExecutionError
 from nnweave.execution.context import current_run, run_context
-from nnweave.execution.step import GuardFailure
 from nnweave.importing import named
 from nnweave.ir import Array
 from nnweave.observer import IExecutionObserver
 from nnweave.session.arguments import output_buffers, to_arrays
 from nnweave.session.specializer import BoundShapes, Specializer
 from nnweave.session.states import States
+from nnweave.shape_signatures import GuardFailure
 
 Run: TypeAlias = Callable[..., dict[str, Any]]
 

@@ -18,9 +18,8 @@ import numpy as np
 from nnweave.backend import NEEDS_FIXED_SHAPES
 from nnweave.concurrency import BoundedCache
 from nnweave.errors import InputError, LimitError, ModelError, UnsupportedError
-from nnweave.execution.plan import Plan, check_guards
-from nnweave.execution.step import GuardFailure
-from nnweave.importing import naming, symbolic
+from nnweave.execution.plan import Plan
+from nnweave.importing import naming, symbolic, with_declared_names
 from nnweave.ir import Array, Bindings
 from nnweave.ir.builder import MAX_PINNED_ELEMENTS
 from nnweave.ir.dims import nominal_size
@@ -37,8 +36,10 @@ from nnweave.session.compiler import (
 )
 from nnweave.session.loaded import LoadedModel
 from nnweave.shape_signatures import (
+    GuardFailure,
     Shapes,
     ShapeSignature,
+    check_guards,
     is_fixed,
     match,
     samples,
@@ -122,9 +123,9 @@ class Specializer:
         """As inferred where the model could be compiled before a call, else as declared."""
         declared, wanted = self.model.declared_outputs, self.model.recipe.outputs
         if self.as_declared:
-            return tuple(_described(spec, declared) for spec in self.as_declared.outputs)
+            return tuple(with_declared_names(spec, declared) for spec in self.as_declared.outputs)
         if wanted and (sample := self.representative()):
-            specs = (_described(spec, declared) for spec in sample.outputs)
+            specs = (with_declared_names(spec, declared) for spec in sample.outputs)
             return tuple(replace(spec, shape=("?",) * len(spec.shape)) for spec in specs)
         return tuple(spec for spec in declared if not wanted or spec.name in wanted)
 
@@ -255,15 +256,3 @@ class Specializer:
 
 def _small(array: Array) -> bool:
     return array.size <= MAX_PINNED_ELEMENTS
-
-
-def _described(inferred: TensorSpec, declared: Sequence[TensorSpec]) -> TensorSpec:
-    """With the file's labels, and its names for dynamic dimensions in place of expressions."""
-    spec = next((spec for spec in declared if spec.name == inferred.name), inferred)
-    shape = inferred.shape
-    if len(spec.shape) == len(shape):
-        shape = tuple(
-            name if isinstance(size, str) and isinstance(name, str) else size
-            for size, name in zip(shape, spec.shape, strict=True)
-        )
-    return replace(inferred, shape=shape, labels=spec.labels, sample_rate=spec.sample_rate)

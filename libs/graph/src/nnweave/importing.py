@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import TypeAlias
 
-from nnweave.errors import ConfigError, Error, InputError, ModelError
+from nnweave.errors import ConfigError, Error, InputError, ModelError, UnsupportedError
 from nnweave.hints import unknown
 from nnweave.ir import (
     Array,
@@ -16,6 +16,7 @@ from nnweave.ir import (
     Composite,
     Evaluator,
     Graph,
+    NeedsSpecialization,
     Node,
     Operator,
     Shape,
@@ -129,6 +130,26 @@ def trace(
     return ImportedGraph(graph, tuple(spec.name for spec in model.inputs), names)
 
 
+def trace_declared(
+    model: IModel,
+    shapes: Mapping[str, Sequence[int | str]],
+    evaluate: Evaluator,
+    limits: Limits,
+    *,
+    outputs: Sequence[str] | None,
+    float_io: bool,
+) -> ImportedGraph:
+    """The one graph for the declared shapes, or for those that `shapes` put in their place."""
+    dims = [symbolic(shape) for shape in declared_shapes(model.inputs, shapes)]
+    try:
+        imported = trace(model, dims, evaluate, limits, outputs=outputs, float_io=float_io)
+    except NeedsSpecialization as need:
+        names = ", ".join(f'"{model.inputs[i].name}"' for i in sorted(need.inputs))
+        cause = f"the values of {names}" if names else "the inputs' sizes; give `shapes`"
+        raise UnsupportedError(f"the form of its graph depends on {cause}") from need
+    return replace(imported, model=model)
+
+
 def _convert(
     model: IModel,
     evaluate: Evaluator,
@@ -179,6 +200,18 @@ def declared_shapes(
         if name not in names:
             raise InputError(unknown("input", name, names))
     return [tuple(given.get(spec.name, spec.shape)) for spec in specs]
+
+
+def with_declared_names(inferred: TensorSpec, declared: Sequence[TensorSpec]) -> TensorSpec:
+    """With the file's labels, and its names for dynamic dimensions in place of expressions."""
+    spec = next((spec for spec in declared if spec.name == inferred.name), inferred)
+    shape = inferred.shape
+    if len(spec.shape) == len(shape):
+        shape = tuple(
+            name if isinstance(size, str) and isinstance(name, str) else size
+            for size, name in zip(shape, spec.shape, strict=True)
+        )
+    return replace(inferred, shape=shape, labels=spec.labels, sample_rate=spec.sample_rate)
 
 
 def symbolic(shape: Sequence[int | str]) -> Shape:

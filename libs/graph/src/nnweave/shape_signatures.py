@@ -1,9 +1,13 @@
-"""Shape signatures: the shapes of a model's inputs, with a symbol for each dynamic dimension."""
+"""Shape signatures: the shapes of a model's inputs, with a symbol for each dynamic dimension.
 
-from collections.abc import Container, Sequence
+A graph that was traced for a signature serves the shapes that `match` it and pass `check_guards`.
+"""
+
+from collections.abc import Container, Mapping, Sequence
 from typing import TypeAlias
 
-from nnweave.ir import Dim, Expr, Shape, symbol
+from nnweave.errors import ExecutionError
+from nnweave.ir import Bindings, Dim, Expr, Guard, Origin, Shape, symbol
 from nnweave.ir.dims import MAX_EXTENT
 
 ShapeSignature: TypeAlias = tuple[Shape, ...]
@@ -95,3 +99,25 @@ def samples(signature: ShapeSignature) -> Sequence[Shapes]:
         return tuple(tuple(map(fill, shape)) for shape in signature)
 
     return list(dict.fromkeys([filled(256, ones=batches), filled(1), filled(64)]))
+
+
+class GuardFailure(ExecutionError):
+    """The sizes break an assumption of the graph. Compiled for fixed shapes, it may need none."""
+
+    symbols: frozenset[str] = frozenset()
+    may_broadcast: bool = False
+    """Two sizes had to be equal and one is 1, so they may only have been meant to broadcast."""
+
+
+def check_guards(guards: Mapping[Guard, Origin | None], sizes: Bindings) -> None:
+    """A guard on a symbol that nothing binds is left from nodes that were pruned."""
+    for guard, origin in guards.items():
+        try:
+            holds = guard.holds(sizes)
+        except KeyError:
+            continue
+        if not holds:
+            failure = GuardFailure((f"{origin}: " if origin else "") + guard.complaint(sizes))
+            failure.symbols = guard.symbols
+            failure.may_broadcast = guard.exact and 1 in sizes.shape((guard.left, guard.right))
+            raise failure

@@ -10,8 +10,7 @@ import numpy as np
 
 from nnweave.backend import IAllocator, IMemoryManager, ITensorManager, TensorRequest
 from nnweave.ir import Array, Value
-from nnweave.memory.plan import ALIGNMENT, Block, Planner
-from nnweave.memory.planners import plan_memory
+from nnweave.memory import ALIGNMENT, Block, Planner, plan_memory
 
 
 class ArenaTensorManager(ITensorManager):

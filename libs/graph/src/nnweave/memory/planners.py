@@ -1,4 +1,4 @@
-"""The planners that come with the core."""
+"""The built-in planners."""
 
 from bisect import bisect_left
 from collections.abc import Iterable, Sequence

@@ -2,15 +2,10 @@
 
 from collections.abc import Sequence
 from dataclasses import field
-from itertools import islice
-from typing import Any
+from typing import Any, Protocol
 
-import numpy as np
-
-from nnweave.backend import IExecutable, IWorkload
-from nnweave.execution.context import current_run
 from nnweave.ir import (
-    Bindings,
+    Array,
     Builder,
     Evaluator,
     Graph,
@@ -20,7 +15,14 @@ from nnweave.ir import (
     Value,
     operator,
 )
-from nnweave.observer import IExecutionObserver
+
+
+class Prober(Protocol):
+    """The methods of `IExecutionObserver` that concern probes."""
+
+    def probe(self, b: Builder, value: Value, label: Label) -> Sequence[Value]: ...
+
+    def probed(self, run: Any, seen: Sequence[tuple[Label, Sequence[Array]]]) -> None: ...
 
 
 @operator
@@ -29,30 +31,14 @@ class Probe(Operator):
 
     folds = False
     pure = False
-    observer: IExecutionObserver = field(repr=False)
+    observer: Prober = field(repr=False)
     counts: tuple[tuple[Label, int], ...] = field(repr=False)
 
     def infer(self, passed: TensorType, *_: TensorType) -> TensorType:
         return passed
 
 
-class ProbeWorkload(IWorkload, IExecutable):
-    def __init__(self, op: Probe) -> None:
-        self._op = op
-
-    def bind(self, sizes: Bindings) -> IExecutable:
-        return self
-
-    def execute(self, inputs: Sequence[Any], outputs: Sequence[Any], scratch: Any) -> None:
-        np.copyto(outputs[0], inputs[0])
-        run = current_run.get()
-        if run and self._op.observer in run.observers:
-            arrays = iter(inputs[1:])
-            seen = [(label, list(islice(arrays, count))) for label, count in self._op.counts]
-            self._op.observer.probed(run.subgraph, seen)
-
-
-def add_probes(root: Graph, observer: IExecutionObserver, evaluate: Evaluator) -> None:
+def add_probes(root: Graph, observer: Prober, evaluate: Evaluator) -> None:
     for graph in list(root.walk()):
         b = Builder(evaluate, graph)
         counts: list[tuple[Label, int]] = []
