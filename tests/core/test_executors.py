@@ -202,7 +202,7 @@ class Greatest(nnweave.IExecutionObserver):
         self.seen += [(label.name, arrays[0].item()) for label, arrays in seen]
 
 
-def test_probes_see_inside_a_fused_part():
+def test_probes_see_inside_a_fused_partition():
     backend, observer = Mock("fused", fuse=True), Greatest("x", "stem")
     session = load(Model(diamond, x=(2, 3)), backend)
     session.add_observer(observer)

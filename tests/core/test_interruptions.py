@@ -94,7 +94,7 @@ def test_ctrl_c_at_any_moment_of_a_run_leaves_the_states_whole(model, options):
 
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
-def test_ctrl_c_during_a_build_leaves_the_session_usable():
+def test_ctrl_c_during_a_compilation_leaves_the_session_usable():
     runtime, model = nnweave.Runtime(), Model(negate, x=(1,))
     runtime.load(model).run(ones(2))
     moment, error = 0, True
@@ -193,7 +193,7 @@ def test_closing_under_native_runs_gives_each_a_result_or_an_error():
             assert [future.result() for future in futures] == [None] * 4
 
 
-def test_a_signal_handler_may_close_the_session_during_a_build():
+def test_a_signal_handler_may_close_the_session_during_a_compilation():
     def progress(description):
         for session in sessions:
             session.close()
@@ -213,7 +213,7 @@ def succeeds_in_a_child(action):
     return child.exitcode == 0
 
 
-def test_a_child_forked_during_a_build_builds_for_itself():
+def test_a_child_forked_during_a_compilation_compiles_for_itself():
     def model(b, x):
         if not x.type.is_static and os.getpid() == parent:
             gate(None)

@@ -87,7 +87,7 @@ def test_computed_weights_need_the_capability():
     ("executor", "parts"),
     [("linear", [["Sin", "Tanh"], ["Add"]]), ("parallel", [["Sin"], ["Tanh"], ["Add"]])],
 )
-def test_parts_are_large_unless_another_backend_waits(executor, parts):
+def test_partitions_are_large_unless_another_backend_waits(executor, parts):
     main = Mock("main", ops.Sin | ops.Tanh | ops.Add, fuse=True)
     placed(main, executor=executor)
     assert main.parts == parts
@@ -119,7 +119,7 @@ def test_only_what_failed_is_placed_again():
     assert set(placed(Scripted(lambda *_: OptimizationViews.refused("no")))) == {"builtin"}
 
 
-def test_a_backend_that_crashes_loses_its_part_with_a_warning():
+def test_a_backend_that_crashes_loses_its_partition_with_a_warning():
     with pytest.warns(RuntimeWarning, match="ZeroDivisionError"):
         assert set(placed(Scripted(lambda *_: 1 // 0))) == {"builtin"}
     with pytest.raises(nnweave.Error, match="ZeroDivisionError"):

@@ -108,7 +108,7 @@ def test_observers_hear_the_same_with_a_timeout():
 
 
 @pytest.mark.parametrize("observers", [[], ["profiling"]])
-def test_a_direct_call_follows_states_and_the_values_that_it_was_built_for(observers):
+def test_a_direct_call_follows_states_and_the_values_that_it_was_compiled_for(observers):
     def model(b, x, negates):
         return accumulate(b, b.add(ops.Neg(), x) if b.known(negates, "the choice") else x)
 

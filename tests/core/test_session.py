@@ -159,7 +159,7 @@ def test_a_pickle_carries_the_state_and_the_options():
     assert twin.config.executor == "dataflow"
 
 
-def test_one_part_is_called_directly_unless_it_is_observed():
+def test_one_partition_is_called_directly_unless_it_is_observed():
     backend, observer = Mock("fused", fuse=True), nnweave.IExecutionObserver()
     model = Model(lambda b, unused, x, z: difference(b, z, x), unused=(2, 3), x=(2, 3), z=(2, 3))
     session = load(model, backend)

@@ -1,4 +1,4 @@
-"""Symbolic sizes, specialisation, sizes that depend on data, and control flow."""
+"""Symbolic sizes, specialization, sizes that depend on data, and control flow."""
 
 import itertools
 
@@ -37,7 +37,7 @@ def integer(name):
 
 
 @pytest.mark.parametrize(("declared", "builds"), [(("n", 2), 1), ((1, 2), 2)])
-def test_a_stream_of_shapes_is_built_once(declared, builds):
+def test_a_stream_of_shapes_is_compiled_once(declared, builds):
     model = Model(add, x=declared, z=declared)
     session = load(model)
     for size in (*range(1, 400), 1):
@@ -54,7 +54,7 @@ def test_a_known_shape_is_not_bound_again():
 
 
 @pytest.mark.parametrize("names", ["nn", "nm"])
-def test_sizes_that_break_an_assumption_get_their_own_build(names):
+def test_sizes_that_break_an_assumption_get_their_own_specialization(names):
     session = load(Model(add, x=(names[0],), z=(names[1],)))
     for left, right in [(4, 4), (1, 4), (4, 1), (0, 0), (0, 1), (5, 5)]:
         assert np.array_equal(session.run(ones(left), ones(right))["y0"], ones(left) + ones(right))
@@ -62,7 +62,7 @@ def test_sizes_that_break_an_assumption_get_their_own_build(names):
         session.run(ones(2), ones(3))
 
 
-def test_a_stream_in_which_a_free_size_broadcasts_is_built_once_more():
+def test_a_stream_in_which_a_dynamic_dimension_broadcasts_is_compiled_once_more():
     model = Model(add, x=("n",), z=("m",))
     session = load(model)
     assert all(session.run(ones(size), ones(1))["y0"].sum() == 2 * size for size in range(2, 40))
@@ -77,7 +77,7 @@ def test_the_operator_that_fixes_a_size_is_named():
             session.run(ones(*shape))
 
 
-def test_a_guard_inside_a_branch_specialises_the_model():
+def test_a_guard_inside_a_branch_specializes_the_model():
     def model(b, x, z):
         positive = compose.apply(b, ops.Less(), 0, total(b, x))
         return compose.if_(b, positive, lambda s: [total(s, add(s, x, z))], lambda s: [total(s, x)])

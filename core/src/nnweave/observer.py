@@ -22,7 +22,7 @@ class SubgraphRun:
 
 @dataclass(frozen=True, eq=False)
 class JobInfo:
-    """What an executor runs in one go: a node, a fused part, or a transfer."""
+    """What an executor runs in one go: a node, a fused partition, or a transfer."""
 
     name: str
     backend: str
@@ -71,7 +71,7 @@ class IExecutionObserver:
         """Called in the same thread, if the job succeeded."""
 
     def probe(self, b: Builder, value: Value, label: Label) -> Sequence[Value]:
-        """Say what must be seen of a tensor of the file, each time that the model is built.
+        """Say what must be seen of a tensor of the file, each time that the model is compiled.
 
         Return `[value]` for the tensor in the file's layout, or add operators that sum it up, which
         are compiled with the model. Only what is returned is kept from fusion.

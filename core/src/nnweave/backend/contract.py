@@ -1,4 +1,4 @@
-"""A backend: what it is, what it accepts, and the parts that it creates."""
+"""A backend: what it is, what it accepts, and the objects that it creates."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -20,7 +20,7 @@ class BackendCapabilities:
     """What a backend can do. Each docstring says how the core acts on it."""
 
     dynamic_shapes: bool = False
-    """Without it, the backend sees only fixed shapes: the model is built for each input shape."""
+    """Without it, the backend sees only fixed shapes: the model is compiled for each one."""
     concurrent_runs: bool = False
     """Without it, a runtime calls one of the backend's executables at a time."""
     non_constant_weights: bool = False
@@ -46,7 +46,7 @@ class Refusal(NamedTuple):
 
 
 NEEDS_FIXED_SHAPES = "needs fixed shapes"
-"""A refusal with just this reason has the model built again for each call's very sizes."""
+"""A refusal with just this reason has the model specialized for each call's exact shapes."""
 
 
 class ILayerSupport(ABC):
@@ -86,7 +86,7 @@ class IBackend(ABC):
         """What this backend accepts under the context's options."""
 
     def optimize_subgraph(self, part: Graph, context: ModelContext) -> OptimizationViews:
-        """Fuse or compile a copy of a run of accepted nodes, which holds its own constants.
+        """Fuse or compile a partition: a copy of some accepted nodes, with its own constants.
 
         No node in it binds a symbol. Guards added to `part.guards` are checked for each shape.
         """

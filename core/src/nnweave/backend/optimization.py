@@ -1,4 +1,4 @@
-"""A backend's answer when it is offered a part of the graph."""
+"""A backend's answer when it is offered a partition of the graph."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -10,8 +10,8 @@ from nnweave.ir import Node
 class Substitution(NamedTuple):
     """One workload in place of some nodes. Its inputs and outputs are `part.extract(nodes)`'s.
 
-    No path may leave the nodes and come back. `None` stands for the whole part as it was offered,
-    with its inputs and outputs; only then may the backend have rewritten the part.
+    No path may leave the nodes and come back. `None` stands for the whole partition as it was
+    offered, with its inputs and outputs; only then may the backend have rewritten it.
     """
 
     workload: IWorkload
@@ -19,14 +19,14 @@ class Substitution(NamedTuple):
 
 
 class Failure(NamedTuple):
-    """Nodes that the backend gives back after all; `None` stands for the whole part."""
+    """Nodes that the backend gives back after all; `None` stands for the whole partition."""
 
     reason: str
     nodes: Sequence[Node] | None = None
 
 
 class OptimizationViews(NamedTuple):
-    """Holds each node of the part exactly once. Only the failed ones are placed again."""
+    """Holds each node of the partition exactly once. Only the failed ones are placed again."""
 
     substitutions: Sequence[Substitution] = ()
     failed: Sequence[Failure] = ()

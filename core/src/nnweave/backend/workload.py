@@ -112,7 +112,7 @@ class IExecutable(ABC):
 
 
 class IWorkload(ABC):
-    """A node or a whole part, compiled and packed once for all sizes."""
+    """A node or a whole partition, compiled and packed once for all sizes."""
 
     @abstractmethod
     def bind(self, sizes: Bindings) -> IExecutable:

@@ -50,7 +50,7 @@ class IExecutor(ABC):
     in_order: bool = False
     """Whether jobs run one by one by number, which lets them share the most memory."""
     concurrent: bool = False
-    """Whether jobs may overlap, which makes parts end where another backend waits."""
+    """Whether jobs may overlap, which makes partitions end where another backend waits."""
 
     @abstractmethod
     def execute(self, schedule: Schedule, run_job: Callable[[int], None]) -> None:

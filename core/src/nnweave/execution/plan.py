@@ -107,21 +107,21 @@ class Plan:
         writer, _ = self.stage.lifetimes[slot]
         return is_view or bool(self.steps[writer].executable.subtensors)
 
-    def _nest(self, parts: Sequence[Slot], whole: Slot, offsets: Sequence[tuple[int, ...]]) -> None:
+    def _nest(self, views: Sequence[Slot], whole: Slot, offsets: Sequence[tuple[int, ...]]) -> None:
         """Ask for a concatenation's inputs to be views of its output: all of them, or none.
 
         Each must be a tensor of its own, and like the output in all but shape.
         """
         requests = self.requests.get(whole.memory.id, {})
-        if whole not in requests or len(set(parts)) < len(parts):
+        if whole not in requests or len(set(views)) < len(views):
             return
-        for slot in parts:
+        for slot in views:
             request = requests.get(slot)
             if not request or request.parent is not None or request.overwrites is not None:
                 return
             if (slot.type.dtype, slot.type.quant) != (whole.type.dtype, whole.type.quant):
                 return
-        for slot, start in zip(parts, offsets, strict=True):
+        for slot, start in zip(views, offsets, strict=True):
             requests[slot] = replace(requests[slot], parent=self._positions[whole], offsets=start)
 
 

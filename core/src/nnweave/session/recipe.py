@@ -47,7 +47,7 @@ def _names(outputs: object) -> tuple[str, ...]:
 
 
 def _shape(name: str, shape: object) -> tuple[int | str, ...]:
-    """Frameworks write a free size as a name, as `None` or as -1."""
+    """Frameworks write a dynamic dimension as a name, as `None` or as -1."""
     complaint = f'the shape of "{name}" must be sizes and names, but is {shape!r}'
 
     def checked(axis: int, size: object) -> int | str:
