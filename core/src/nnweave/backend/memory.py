@@ -148,11 +148,5 @@ class ITensorHandleFactory:
 HOST = ITensorHandleFactory()
 
 
-def dense(array: Array) -> Array:
-    """The array as host tensors must be, copied only if it is not."""
-    flags = array.flags
-    return array if flags.c_contiguous and flags.aligned else np.array(array, order="C")
-
-
 def mapped(tensor: Array | ITensorHandle, write: bool) -> AbstractContextManager[Array]:
     return nullcontext(tensor) if isinstance(tensor, np.ndarray) else tensor.map(write)

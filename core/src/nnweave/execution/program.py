@@ -2,29 +2,62 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import weakref
+from collections.abc import Callable, Mapping, Sequence
 from contextvars import copy_context
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from nnweave.backend import IExecutable, IProgram, checkpoint
-from nnweave.backend.memory import dense
-from nnweave.concurrency import BoundedCache
+from nnweave.arguments import dense
+from nnweave.backend import IExecutable, IProgram, ITensorHandleFactory, ITensorManager, checkpoint
+from nnweave.concurrency import BoundedCache, fork_safe_lock
 from nnweave.errors import Error, InputError
 from nnweave.execution.context import ObservedRun, current_run
-from nnweave.execution.executors import LinearExecutor
+from nnweave.execution.executors import IExecutor, LinearExecutor
 from nnweave.execution.jobs import Slot
 from nnweave.execution.plan import Frame, Plan
-from nnweave.execution.resources import Resources
 from nnweave.execution.stage import Stage
 from nnweave.ir import Array, Bindings, Expr
+from nnweave.limits import Limits
 from nnweave.observer import IExecutionObserver, SubgraphRun
 
 MAX_PLANS = 256
 MAX_PLANNED_JOBS = 16_384
 """A stage of many jobs keeps fewer plans, as each is larger."""
+
+
+class Resources:
+    """What all programs of a session share while they run."""
+
+    def __init__(
+        self,
+        model: str,
+        executor: IExecutor,
+        host_manager: Callable[[], ITensorManager],
+        limits: Limits,
+    ) -> None:
+        self.model = model
+        self.executor = executor
+        self.limits = limits
+        self._host_manager = host_manager
+        self.programs: weakref.WeakSet[Program] = weakref.WeakSet()
+        self._managers: dict[str, ITensorManager] = {}
+        self._lock = fork_safe_lock()
+
+    def manager(self, memory: ITensorHandleFactory) -> ITensorManager:
+        with self._lock:
+            if memory.id not in self._managers:
+                self._managers[memory.id] = memory.create_tensor_manager() or self._host_manager()
+            return self._managers[memory.id]
+
+    def close(self) -> None:
+        self.executor.close()
+        for program in list(self.programs):
+            program.release()
+        while self._managers:
+            self._managers.popitem()[1].close()
 
 
 class Program(IProgram):

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from time import perf_counter_ns
 from typing import Any
 
+from nnweave.arguments import dense
 from nnweave.backend import StepProfile
-from nnweave.backend.memory import dense
 from nnweave.backend.stopping import stop_checks
 from nnweave.errors import Error, ExecutionError
 from nnweave.execution.context import ObservedRun

@@ -4,8 +4,7 @@ from collections.abc import Sequence
 
 from nnweave.config import RuntimeConfig
 from nnweave.execution.jobs import Job, Slot
-from nnweave.execution.program import Program
-from nnweave.execution.resources import Resources
+from nnweave.execution.program import Program, Resources
 from nnweave.execution.stage import Stage, Urgency
 from nnweave.ir import Bindings, Graph, Guard, Origin
 from nnweave.ir.dims import symbols_of

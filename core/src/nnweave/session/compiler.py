@@ -9,8 +9,7 @@ from typing import NamedTuple, TypeAlias
 
 from nnweave.backend import HOST, HostAllocator, ITensorManager
 from nnweave.config import RuntimeConfig
-from nnweave.execution.program import Program
-from nnweave.execution.resources import Resources
+from nnweave.execution.program import Program, Resources
 from nnweave.graph_model import spec_of
 from nnweave.importing import trace
 from nnweave.ir import Array, Bindings, Graph, Guard, NeedsSpecialization, Origin, State

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterable, Mapping, Sequence
-from numbers import Integral
-from typing import NamedTuple, TypeAlias, TypeGuard
+from typing import NamedTuple, TypeAlias
 
-from nnweave.errors import ConfigError, InputError
+from nnweave.arguments import checked_names, checked_shape
+from nnweave.errors import ConfigError
 
 ShapeTable: TypeAlias = Mapping[str, Sequence[int | str | None]]
 
@@ -30,37 +30,11 @@ class Recipe(NamedTuple):
             raise ConfigError(f"signature must be a name, but is {signature!r}")
         if not isinstance(shapes, Mapping | None):
             raise ConfigError(f"shapes must map inputs' names to shapes, but is {shapes!r}")
-        checked = {name: _shape(name, shape) for name, shape in (shapes or {}).items()}
-        return Recipe(plugins, None if outputs is None else _names(outputs), signature, checked)
+        checked = {name: checked_shape(name, shape) for name, shape in (shapes or {}).items()}
+        names = None if outputs is None else checked_names(outputs)
+        return Recipe(plugins, names, signature, checked)
 
     @property
     def key(self) -> Hashable:
         """Tells apart the recipes for one model in one runtime."""
         return self.outputs, self.signature, frozenset(self.shapes.items())
-
-
-def _names(outputs: object) -> tuple[str, ...]:
-    names = list(outputs) if _is_list(outputs) else [outputs]
-    if not names or not all(isinstance(name, str) for name in names):
-        raise ConfigError(f"outputs must name at least one tensor, but is {outputs!r}")
-    return tuple(map(str, names))
-
-
-def _shape(name: str, shape: object) -> tuple[int | str, ...]:
-    """Frameworks write a dynamic dimension as a name, as `None` or as -1."""
-    complaint = f'the shape of "{name}" must be sizes and names, but is {shape!r}'
-
-    def checked(axis: int, size: object) -> int | str:
-        if isinstance(size, str):
-            return size
-        if not (size is None or (isinstance(size, Integral) and int(size) >= -1)):
-            raise InputError(complaint)
-        return f"{name}.{axis}" if size is None or size == -1 else int(size)
-
-    if not _is_list(shape):
-        raise InputError(complaint)
-    return tuple(checked(axis, size) for axis, size in enumerate(shape))
-
-
-def _is_list(value: object) -> TypeGuard[Iterable[object]]:
-    return isinstance(value, Iterable) and not isinstance(value, str)

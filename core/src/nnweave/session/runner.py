@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from numbers import Real
 from typing import Any, TypeAlias
 
+from nnweave.arguments import check_buffers, to_arrays
 from nnweave.backend import DirectCall
 from nnweave.concurrency import overwrite
 from nnweave.errors import ConfigError, Error, ExecutionError
@@ -13,7 +14,6 @@ from nnweave.execution.context import current_run, run_context
 from nnweave.importing import named
 from nnweave.ir import Array
 from nnweave.observer import IExecutionObserver
-from nnweave.session.arguments import output_buffers, to_arrays
 from nnweave.session.specializer import BoundShapes, Specializer
 from nnweave.session.states import States
 from nnweave.shape_signatures import GuardFailure
@@ -110,7 +110,10 @@ class Runner:
     ) -> dict[str, Any]:
         specialization, values, plan, names, boxed = bound
         program = specialization.program
-        buffers = None if into is None else output_buffers(names, program.outputs, into, arrays)
+        buffers = None
+        if into is not None:
+            check_buffers(names, into, arrays)
+            buffers = {program.outputs[names.index(name)]: array for name, array in into.items()}
         try:
             if specialization.states:
                 states = self._states.arrays(specialization.states)

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from nnweave.arguments import holds_object
 from nnweave.backend import NEEDS_FIXED_SHAPES
 from nnweave.concurrency import BoundedCache
 from nnweave.errors import InputError, LimitError, ModelError, UnsupportedError
@@ -25,7 +26,6 @@ from nnweave.ir.builder import MAX_PINNED_ELEMENTS
 from nnweave.ir.dims import nominal_size
 from nnweave.model import ANY_RANK, TensorSpec
 from nnweave.observer import IExecutionObserver
-from nnweave.session.arguments import holds_object
 from nnweave.session.cache_key import read_cached, write_cached
 from nnweave.session.compiler import (
     BrokenGuards,

@@ -1,14 +1,13 @@
-"""Turns what a caller passes into the dense arrays that a plan expects."""
+"""Checks what a caller passes for a model's inputs and outputs: arrays, names and shapes."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import repeat
-from typing import Any
+from numbers import Integral
+from typing import Any, TypeGuard
 
 import numpy as np
 
-from nnweave.backend.memory import dense
-from nnweave.errors import InputError
-from nnweave.execution.jobs import Slot
+from nnweave.errors import ConfigError, InputError
 from nnweave.hints import unknown
 from nnweave.ir import Array
 from nnweave.limits import Limits
@@ -28,10 +27,10 @@ def to_arrays(specs: Sequence[TensorSpec], arguments: Sequence[Any], limits: Lim
     return [*map(_convert, specs, arguments, repeat(limits))]
 
 
-def output_buffers(
-    names: Sequence[str], slots: Sequence[Slot], given: Mapping[str, Array], inputs: Sequence[Array]
-) -> dict[Slot, Array]:
-    """The caller's buffers, which jobs write as they are. The plan checks their shapes."""
+def check_buffers(
+    names: Sequence[str], given: Mapping[str, Array], inputs: Sequence[Array]
+) -> None:
+    """That the caller's buffers for outputs can be written as they are, whatever their shapes."""
     if not isinstance(given, Mapping):
         raise InputError(f"into must map outputs' names to arrays, but is a {type(given).__name__}")
     others = list(inputs)
@@ -44,7 +43,39 @@ def output_buffers(
         if any(np.may_share_memory(buffer, other) for other in others):
             raise InputError(f"{subject} overlaps an input or another output")
         others.append(buffer)
-    return {slots[names.index(name)]: buffer for name, buffer in given.items()}
+
+
+def dense(array: Array) -> Array:
+    """The array as host tensors must be, copied only if it is not."""
+    flags = array.flags
+    return array if flags.c_contiguous and flags.aligned else np.array(array, order="C")
+
+
+def checked_names(outputs: object) -> tuple[str, ...]:
+    names = list(outputs) if _is_list(outputs) else [outputs]
+    if not names or not all(isinstance(name, str) for name in names):
+        raise ConfigError(f"outputs must name at least one tensor, but is {outputs!r}")
+    return tuple(map(str, names))
+
+
+def checked_shape(name: str, shape: object) -> tuple[int | str, ...]:
+    """Frameworks write a dynamic dimension as a name, as `None` or as -1."""
+    complaint = f'the shape of "{name}" must be sizes and names, but is {shape!r}'
+
+    def checked(axis: int, size: object) -> int | str:
+        if isinstance(size, str):
+            return size
+        if not (size is None or (isinstance(size, Integral) and int(size) >= -1)):
+            raise InputError(complaint)
+        return f"{name}.{axis}" if size is None or size == -1 else int(size)
+
+    if not _is_list(shape):
+        raise InputError(complaint)
+    return tuple(checked(axis, size) for axis, size in enumerate(shape))
+
+
+def _is_list(value: object) -> TypeGuard[Iterable[object]]:
+    return isinstance(value, Iterable) and not isinstance(value, str)
 
 
 def holds_object(spec: TensorSpec) -> bool:
