@@ -19,6 +19,7 @@ _K = TypeVar("_K")
 _V = TypeVar("_V")
 
 _locks: weakref.WeakSet[threading.Lock] = weakref.WeakSet()
+_resets: list[Callable[[], object]] = []
 
 
 def fork_safe_lock() -> threading.Lock:
@@ -56,8 +57,16 @@ class _GuardedLock:
 
 
 def after_fork(reset: Callable[[], object]) -> None:
-    """Have each forked child call this first."""
-    register_at_fork(after_in_child=reset)
+    """Have each forked child call this first, while `sys.modules` is still as in its parent."""
+    _resets.append(reset)
+
+
+def _reset_child() -> None:
+    try:
+        for reset in _resets:
+            reset()
+    finally:
+        set_aside_unfinished_imports()
 
 
 def around_fork(acquire: Callable[[], object], release: Callable[[], object]) -> None:
@@ -72,7 +81,7 @@ def _free_locks() -> None:
 
 
 after_fork(_free_locks)
-after_fork(set_aside_unfinished_imports)
+register_at_fork(after_in_child=_reset_child)
 
 _overwriting: dict[object, tuple[Sequence[Any], Sequence[Any]]] = {}
 
