@@ -11,8 +11,9 @@ from onnx import helper, numpy_helper
 
 import nnweave
 from nnweave.errors import ConfigError, LimitError, ModelError, UnsupportedError
+from nnweave.formats import ModelSource
 from nnweave.limits import Limits
-from nnweave_onnx import elements, schema, supported_operators
+from nnweave_onnx import elements, schema, supported_operators, wire
 from nnweave_onnx.decoding import Decoder
 from nnweave_onnx.operators import NEWEST_OPSET
 from tests.onnx.models import Const, agree, assemble, load, ours, parse, single
@@ -275,3 +276,23 @@ def test_the_operator_table_covers_the_standard():
     assert "MaxRoiPool" not in ways
     standard = {name for name in ways if "." not in name} - {"SimplifiedLayerNormalization"}
     assert all(map(onnx.defs.has, standard - {"Scatter", "Upsample"}))
+
+
+def test_large_tensors_bypass_protobuf_wherever_they_lie():
+    rng = np.random.default_rng(0)
+    arrays = [rng.integers(9, size=wire.MIN_BYTES // 4 + n).astype(np.int32) for n in range(3)]
+    listed, attribute, inner = map(numpy_helper.from_array, arrays, "abc")
+    body = helper.make_graph([], "body", [], [], [inner])
+    nodes = [helper.make_node("N", [], [], value=attribute), helper.make_node("N", [], [], g=body)]
+    data = helper.make_model(helper.make_graph(nodes, "g", [], [], [listed])).SerializeToString()
+    rest = wire.without_large_tensors(memoryview(data))
+    assert len(rest) < 1000
+    graph = schema.parse_model(rest).graph
+    first, second = (node.attribute[0] for node in graph.node)
+    decoder = Decoder(ModelSource("m", data), Limits())
+    tensors = graph.initializer[0], first.t, second.g.initializer[0]
+    for tensor, array in zip(tensors, arrays, strict=True):
+        np.testing.assert_array_equal(decoder.dense(tensor), array)
+    for size in rng.integers(wire.MIN_BYTES, len(data) - 99, 8):
+        with pytest.raises(nnweave.Error, match="cut short"):
+            nnweave.load(data[:size])

@@ -5,7 +5,9 @@ import os
 import re
 import warnings
 import zlib
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from io import BufferedReader
 from pathlib import Path
 
 from nnweave import platform
@@ -38,14 +40,11 @@ class DiskCache:
 
     def get(self, key: str) -> Array | None:
         """The entry as read-only uint8, aligned to 64 bytes."""
-        if self._folder is None:
-            return None
         name = _entry_name(key)
         try:
-            descriptor = platform.open_plain_file(f"{self._folder}/{name}")
-            with os.fdopen(descriptor, "rb") as file:
-                size = os.fstat(descriptor).st_size
-                if not (_HEADER_BYTES <= size <= self._limit and platform.is_private(descriptor)):
+            with self.open_unchecked(key) as file:
+                size = os.fstat(file.fileno()).st_size
+                if not _HEADER_BYTES <= size <= self._limit:
                     return None
                 payload = HostAllocator().allocate(size - _HEADER_BYTES, ALIGNMENT)
                 header, count = file.read(_HEADER_BYTES), file.readinto(payload.data)
@@ -56,16 +55,34 @@ class DiskCache:
 
     def put(self, key: str, *pieces: bytes | memoryview) -> None:
         """Store the pieces, one after another, as one entry."""
+        if self._folder is not None:
+            self.put_unchecked(key, _header(_entry_name(key), *pieces), *pieces)
+
+    @contextmanager
+    def open_unchecked(self, key: str) -> Iterator[BufferedReader]:
+        """The entry's file, whose contents the caller must check, or else an `OSError`."""
+        if self._folder is None:
+            raise FileNotFoundError(key)
+        descriptor = platform.open_plain_file(f"{self._folder}/{_entry_name(key)}")
+        with os.fdopen(descriptor, "rb") as file:
+            if not platform.is_private(descriptor):
+                raise PermissionError(key)
+            yield file
+
+    def put_unchecked(self, key: str, *pieces: bytes | memoryview) -> bool:
+        """As `put`, but with no header or checksum. Says whether the entry was written."""
         size = sum(map(len, pieces))
         if self._folder is None or size > self._limit // 2:
-            return
-        name = _entry_name(key)
+            return False
+        name, is_written = _entry_name(key), False
         with suppress(OSError):  # read-only or full
-            write_atomically(self._folder / name, _header(name, *pieces), *pieces, mode=0o644)
+            write_atomically(self._folder / name, *pieces, mode=0o644)
+            is_written = True
         # Listing the folder is slow, so writers take turns by lot, in proportion to what they add.
         lot = int(name[:8], 16) / 2**32
         if lot < _SWEEPS_PER_FILL * (size + _DISK_BLOCK) / self._limit:
             _sweep(self._folder, self._limit)
+        return is_written
 
 
 def _is_trusted(folder: Path) -> bool:

@@ -23,7 +23,7 @@ from nnweave.cache import DiskCache
 from nnweave.errors import ExecutionError
 from nnweave.ir import Array
 from nnweave.ir.paging import track_pages
-from nnweave.platform.stamps import stamp_shows_writes
+from nnweave.platform.file_systems import stamp_shows_writes
 
 SMALL_FILE_BYTES = 1 << 20
 """Up to this size a file stays in memory. A larger one stays open, and is read when needed."""

@@ -1,6 +1,7 @@
 """All that a backend implements or is given."""
 
 from nnweave.backend.context import (
+    MIN_SHARED_BYTES,
     Counter,
     IProfilingContext,
     IProgram,
@@ -41,6 +42,7 @@ from nnweave.backend.workload import (
 __all__ = [
     "API_VERSION",
     "HOST",
+    "MIN_SHARED_BYTES",
     "NEEDS_FIXED_SHAPES",
     "BackendCapabilities",
     "Counter",

@@ -13,6 +13,9 @@ from nnweave.ir import Array, Bindings, Evaluator, Graph
 from nnweave.limits import Limits
 from nnweave.memory import Planner
 
+MIN_SHARED_BYTES = 1 << 20
+"""The least size of an array that `ModelContext.share_weight` shares."""
+
 
 class IRuntimeContext:
     """A backend's devices, shared by the sessions of one runtime. Every method is optional."""
@@ -76,6 +79,12 @@ class ModelContext:
     evaluate: Evaluator
     compile: Callable[[Graph], IProgram]
     """Places the body of a control-flow operator; call it from `create_workload`."""
+    share_weight: Callable[[Array], Array]
+    """Gives a dense, read-only array of the same contents, for a workload to keep.
+
+    From `MIN_SHARED_BYTES` on, equal arrays exist once in the process and in the cache, and are
+    aligned to 64 bytes. Call it while compiling, as soon as each weight is packed.
+    """
     allocator: IAllocator
     planner: Planner
     """The configured memory planner."""

@@ -37,6 +37,8 @@ class BackendCapabilities:
     """With it, the backend is used only when named."""
     reference: bool = False
     """With it, the backend comes last, and its `evaluate` folds constants and is the oracle."""
+    any_thread_count: bool = False
+    """With it, a cached model serves any `threads`, which workloads must not keep a copy of."""
 
 
 class Refusal(NamedTuple):

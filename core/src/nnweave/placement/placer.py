@@ -6,13 +6,11 @@ import warnings
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
-import numpy as np
-
 from nnweave.backend import OptimizationViews
 from nnweave.config import RuntimeConfig
 from nnweave.errors import Error
 from nnweave.execution.jobs import ProbeWorkload, ReadDimsWorkload
-from nnweave.ir import Array, Graph, NeedsSpecialization, Node, Value
+from nnweave.ir import Graph, NeedsSpecialization, Node, Value
 from nnweave.placement.assignment import Assignment
 from nnweave.placement.backends import ActiveBackend
 from nnweave.placement.explanation import FAULT
@@ -149,7 +147,8 @@ class Placer:
         pairs = zip(node.inputs, copy.inputs, strict=True)
         constants = {value: seen for value, seen in pairs if value.data is not None}
         for value, seen in constants.items():
-            value.data = seen.data = owned(value)
+            assert value.data is not None
+            value.data = seen.data = backend.context.share_weight(value.data)
         workload = backend.workload_factory.create_workload(copy)
         return Unit([node], backend, workload, node.inputs, node.outputs, constants)
 
@@ -159,16 +158,6 @@ class Placer:
             for body in node.subgraphs:
                 for graph in body.walk():
                     self.guards.update(graph.guards)
-
-
-def owned(constant: Value) -> Array:
-    """Its data, dense and read-only, and no view that would keep the model's whole file alive."""
-    assert constant.data is not None
-    data, flags = constant.data, constant.data.flags
-    if flags.writeable or not (flags.owndata and flags.c_contiguous):
-        data = np.array(data, order="C")
-        data.flags.writeable = False
-    return data
 
 
 def _validate(views: OptimizationViews, partition: Mapping[Node, Node], backend: str) -> None:

@@ -8,11 +8,10 @@ from typing import Any
 
 from nnweave.backend import HOST, ITensorHandleFactory, ITensorManager
 from nnweave.execution.jobs import Job, Slot, Transfer
-from nnweave.ir import Composite, Graph, Value
+from nnweave.ir import Array, Composite, Graph, Value
 from nnweave.observer import JobInfo
 from nnweave.placement.backends import ActiveBackend
 from nnweave.placement.partitions import Unit
-from nnweave.placement.placer import owned
 from nnweave.work import Work
 
 
@@ -24,8 +23,9 @@ class Wiring:
         graph: Graph,
         stages: Sequence[Sequence[Unit]],
         manager: Callable[[ITensorHandleFactory], ITensorManager],
+        share_weight: Callable[[Array], Array],
     ) -> None:
-        self._manager = manager
+        self._manager, self._share_weight = manager, share_weight
         self.constants: dict[Slot, Any] = {}
         self.stages: list[list[Job]] = []
         self._copies: defaultdict[Value, list[Slot]] = defaultdict(list)
@@ -101,7 +101,8 @@ class Wiring:
 
     def _constant(self, seen: Value, value: Value, memory: ITensorHandleFactory) -> Slot:
         if seen is value:
-            value.data = owned(value)
+            assert value.data is not None
+            value.data = self._share_weight(value.data)
         slot = self._new_slot(value, memory)
         self.constants[slot] = self._manager(memory).constant(seen)
         return slot

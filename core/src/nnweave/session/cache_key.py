@@ -11,6 +11,7 @@ from collections.abc import Container, Hashable
 
 import numpy as np
 
+from nnweave.placement.backends import ActiveBackend
 from nnweave.session.compiler import Compiler, CompileResult, Specialization
 from nnweave.session.recipe import Recipe
 from nnweave.session.store import ModelStore
@@ -25,13 +26,14 @@ def settings_key(compiler: Compiler, recipe: Recipe) -> bytes | None:
     users' code.
     """
     config = compiler.config
-    options = config.portable()
+    # The linear executor has no workers, and the backends' own keys cover their threads.
+    options = config.portable() | {"threads": config.executor != "linear" and config.threads}
     is_covered = options.keys().isdisjoint(_UNCOVERED_OPTIONS)
     if not (config.cache and is_covered and compiler.registry.packages is not None):
         return None
     backends = [(backend.id, backend.context.options) for backend in compiler.backends]
     try:
-        settings = repr(backends), config.threads, sorted(options.items()), recipe
+        settings = repr(backends), sorted(options.items()), recipe
         return hashlib.sha256(pickle.dumps((sys.version, np.__version__, settings))).digest()
     except (pickle.PicklingError, TypeError, AttributeError):
         return None
@@ -62,4 +64,11 @@ def write_cached(
 def _backend_keys(compiler: Compiler, names: Container[str]) -> dict[str, str | None]:
     """Of those backends that are available, which this opens."""
     backends = (b for b in compiler.backends if b.id in names and b.open())
-    return {b.id: b.backend.cache_key(b.context) for b in backends}
+    return {backend.id: _backend_key(backend) for backend in backends}
+
+
+def _backend_key(active: ActiveBackend) -> str | None:
+    key = active.backend.cache_key(active.context)
+    if key is None or active.capabilities.any_thread_count:
+        return key
+    return f"{key} on {active.context.threads} threads"

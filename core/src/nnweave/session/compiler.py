@@ -19,6 +19,7 @@ from nnweave.observer import IExecutionObserver
 from nnweave.placement.backends import Devices, activate
 from nnweave.placement.explanation import PlacementRecord
 from nnweave.shape_signatures import GuardFailure, ShapeSignature, check_guards, spelled
+from nnweave.weights import WeightStore
 
 
 class CompileRequest(NamedTuple):
@@ -71,7 +72,10 @@ class Compiler:
         self._host_manager = registry.get("tensor_managers", config.tensor_manager)
         self._planner = registry.get("planners", config.planner)
         self.resources = Resources(name, executor, self._create_host_manager, config.limits)
-        self.backends, self.left_out = activate(devices, config, name, self._compile_body)
+        self.weights = WeightStore()
+        self.backends, self.left_out = activate(
+            devices, config, name, self._compile_body, self.weights.share
+        )
         self._record = PlacementRecord()
         self.traced_bytes = 0
         """The size of the latest graph's weights, which only the garbage collector can free."""
@@ -109,7 +113,7 @@ class Compiler:
         except NeedsSpecialization as need:
             return NeedsPinning(need.inputs)
         graph = imported.graph
-        self.traced_bytes = graph.constant_bytes
+        self.traced_bytes = self.weights.model_bytes = graph.constant_bytes
         try:
             check_guards(graph.guards, sizes)
         except GuardFailure:
@@ -140,7 +144,7 @@ class Compiler:
                 steps.callback(context.runtime.before_unload, context)
         for context in contexts:
             context.state = None
-        del self._devices, self.resources
+        del self._devices, self.resources, self.weights
 
     def _create_host_manager(self) -> ITensorManager:
         """Backends that work in host memory share one arena, so one's allocator serves them all."""

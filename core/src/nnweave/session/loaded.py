@@ -130,7 +130,9 @@ class LoadedModel:
             return None
         backends, packages = compiler.backends, compiler.registry.packages or ()
         shared = compiler.resources, *backends, *(backend.context for backend in backends)
-        return ModelStore(self.config.cache_dir, settings, files, packages, shared)
+        return ModelStore(
+            self.config.cache_dir, settings, files, compiler.weights, packages, shared
+        )
 
     def _read_edges(self) -> None:
         """Find the inputs and outputs, without parsing if the disk cache has them."""

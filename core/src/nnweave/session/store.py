@@ -4,7 +4,8 @@ Entries are pickles. They lie in the user's own cache, which holds machine code 
 key covers the model's bytes, the options, and the source of the core and of every plugin.
 
 An entry has the size of its index, the index (the companion files' digests and the parts' sizes),
-and then the parts, each aligned: the pickle, and the arrays that it keeps out of band.
+and then the parts, each aligned: the pickle, and the arrays that it keeps out of band. Large
+weights lie in the weight store, and the pickle only names them.
 """
 
 from __future__ import annotations
@@ -13,7 +14,7 @@ import hashlib
 import io
 import pickle
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from types import FunctionType
 from typing import Any
@@ -24,6 +25,7 @@ from nnweave.errors import Error
 from nnweave.ir import Array
 from nnweave.memory import ALIGNMENT
 from nnweave.source import ModelSource
+from nnweave.weights import WeightId, WeightStore
 
 LIMIT_BYTES = 4 << 30
 _SIZE_BYTES = 8
@@ -43,12 +45,14 @@ class ModelStore:
         cache_dir: Path,
         settings: bytes,
         files: ModelSource,
+        weights: WeightStore,
         packages: Sequence[str],
         shared: Sequence[object],
     ) -> None:
         self._disk = DiskCache(cache_dir / "models", LIMIT_BYTES)
         self._key = hashlib.sha256(settings + files.file.digest(self._disk)).hexdigest()
-        self._files = files
+        self._files, self._weights = files, weights
+        weights.folder = cache_dir / "weights"
         self._packages = *sys.modules["nnweave"].__path__, *packages
         self._shared = [HOST, *shared]
 
@@ -62,15 +66,15 @@ class ModelStore:
             if any(self._digest(name) != digest for name, digest in companions.items()):
                 return None
             stream, *buffers = _cut(entry, start, sizes)
-            return _Unpickler(io.BytesIO(stream.data), buffers, self._shared).load()
-        except Error:  # a companion is gone, or a backend cannot restore its workload
+            return _Unpickler(io.BytesIO(stream.data), buffers, self._restore).load()
+        except Error:  # a companion or weight is gone, or a backend cannot restore its workload
             return None
 
     def put(self, name: object, value: object) -> None:
         stream = io.BytesIO()
         buffers: list[pickle.PickleBuffer] = []
         try:
-            _Pickler(stream, buffers, self._shared).dump(value)
+            _Pickler(stream, buffers, self._shared, self._weights).dump(value)
         except _UNPICKLABLE:
             return
         parts = [stream.getbuffer(), *(buffer.raw() for buffer in buffers)]
@@ -83,6 +87,9 @@ class ModelStore:
             pieces += [padding, part]
             end += len(padding) + len(part)
         self._disk.put(self._key_of(name), *pieces)
+
+    def _restore(self, name: int | WeightId) -> object:
+        return self._shared[name] if isinstance(name, int) else self._weights.load(name)
 
     def _digest(self, companion: str) -> bytes:
         return self._files.companion(companion).digest(self._disk)
@@ -102,15 +109,22 @@ def _cut(entry: Array, start: int, sizes: Sequence[int]) -> list[Array]:
 
 class _Pickler(pickle.Pickler):
     def __init__(
-        self, file: io.BytesIO, buffers: list[pickle.PickleBuffer], shared: Sequence[object]
+        self,
+        file: io.BytesIO,
+        buffers: list[pickle.PickleBuffer],
+        shared: Sequence[object],
+        weights: WeightStore,
     ) -> None:
         super().__init__(file, protocol=5, buffer_callback=buffers.append)
         self._positions = {id(item): position for position, item in enumerate(shared)}
+        self._weights = weights
 
     def reducer_override(self, item: Any) -> Any:
         """Unlike `persistent_id`, this is not called for each number and string."""
         if (position := self._positions.get(id(item))) is not None:
             return _shared, (position,)
+        if weight_id := self._weights.id_of(item):
+            return _shared, (weight_id,)
         if isinstance(item, ITensorHandleFactory):
             raise pickle.PicklingError("a device's memory does not outlast the session")
         if isinstance(item, (FunctionType, type)) and "<locals>" in item.__qualname__:
@@ -119,19 +133,19 @@ class _Pickler(pickle.Pickler):
         return NotImplemented
 
 
-def _shared(position: int) -> object:
+def _shared(name: int | WeightId) -> object:
     """Stands in a pickle for a look-up, which `_Unpickler` puts in its place."""
     raise pickle.UnpicklingError("only a model store knows the shared objects")
 
 
 class _Unpickler(pickle.Unpickler):
     def __init__(
-        self, file: io.BytesIO, buffers: Sequence[Array], shared: Sequence[object]
+        self, file: io.BytesIO, buffers: Sequence[Array], restore: Callable[[Any], object]
     ) -> None:
         super().__init__(file, buffers=buffers)
-        self._objects = shared
+        self._restore = restore
 
     def find_class(self, module: str, name: str) -> Any:
         if (module, name) == (__name__, _shared.__name__):
-            return self._objects.__getitem__
+            return self._restore
         return super().find_class(module, name)

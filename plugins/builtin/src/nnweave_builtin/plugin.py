@@ -19,7 +19,11 @@ class Builtin(IBackend):
 
     id = "builtin"
     capabilities = BackendCapabilities(
-        dynamic_shapes=True, concurrent_runs=True, non_constant_weights=True, reference=True
+        dynamic_shapes=True,
+        concurrent_runs=True,
+        non_constant_weights=True,
+        reference=True,
+        any_thread_count=True,
     )
 
     def layer_support(self, context: ModelContext) -> ILayerSupport:

@@ -16,7 +16,9 @@ from nnweave_cpu.workload import Workload
 def compile_partition(partition: Graph, context: ModelContext) -> Workload:
     target = context.runtime.target
     broadcasts = _broadcasts(partition)
-    program, kernels = compile_graph(partition, target, context.evaluate, context.options.winograd)
+    program, kernels = compile_graph(
+        partition, target, context.evaluate, context.options.winograd, context.share_weight
+    )
     sources = {symbol: partial(write_kernel, kernel, target) for symbol, kernel in kernels.items()}
     objects = cached_objects(target, sources, context.cache_dir)
     return Workload(program, dict(zip(sources, objects, strict=True)), context, broadcasts)

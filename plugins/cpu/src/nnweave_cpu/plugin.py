@@ -53,6 +53,7 @@ class CpuBackend(IBackend):
         non_constant_weights=True,
         externally_managed_memory=True,
         caching=True,
+        any_thread_count=True,
     )
     options_type = CpuOptions
 

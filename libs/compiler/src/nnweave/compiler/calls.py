@@ -58,3 +58,5 @@ class LaunchSchedule:
     layout: Callable[[], Sequence[PlacedTensor]] = tuple
     """Where the tensors lie in the arena, for reports."""
     sizes: Bindings = field(default_factory=Bindings)
+    weights: Sequence[Array] = ()
+    """The constants outside the block, which must live as long as the calls that point to them."""

@@ -73,12 +73,15 @@ class LaunchList:
     inputs: Sequence[TensorType]
     outputs: Sequence[TensorType]
     constants: Array
+    weights: Mapping[Buffer, Array]
+    """Constants outside that block. Their offsets are their distances from it in host memory."""
     tables: Mapping[Buffer, SizeFunction]
 
     def schedule(self, sizes: Bindings, planner: Planner) -> LaunchSchedule:
         blocks = [Block(sizes(buffer.nbytes), *life) for buffer, life in self._lifetimes.items()]
         plan = plan_memory(blocks, ALIGNMENT, planner)
         offsets = dict(zip(self._lifetimes, plan.offsets, strict=True))
+        offsets |= self._weight_offsets()
         tables = self._fill_tables(sizes, offsets)
         inputs, outputs = (
             [type_.with_shape(sizes.shape(type_.shape)) for type_ in types]
@@ -98,7 +101,12 @@ class LaunchList:
                 for buffer, offset, block in zip(self._lifetimes, plan.offsets, blocks, strict=True)
             ],
             sizes,
+            tuple(self.weights.values()),
         )
+
+    def _weight_offsets(self) -> dict[Buffer, int]:
+        start = self.constants.ctypes.data
+        return {buffer: weight.ctypes.data - start for buffer, weight in self.weights.items()}
 
     @cached_property
     def _numbers(self) -> "_Numbers":

@@ -32,7 +32,7 @@ class Buffer:
     region: int
     nbytes: Dim
     offset: int = 0
-    """Used only for constants."""
+    """Used only for constants in the block."""
     name: str = ""
 
 

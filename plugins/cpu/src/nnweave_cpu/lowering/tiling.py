@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 
 from nnweave.compiler.lowering import TYPICAL_EXTENT, Estimate
 from nnweave.ir import Dim, Shape
@@ -44,11 +44,18 @@ class ProductSize:
         )
 
 
-def choose_tiling(isa: Isa, dot: Dot, size: ProductSize, packed_itemsize: int) -> Tiling:
-    """`packed_itemsize` is the size of one packed weight, or 0 if the weights are not packed."""
+def choose_tiling(
+    isa: Isa, dot: Dot, size: ProductSize, packed_itemsize: int, one_layout: bool = False
+) -> Tiling:
+    """`packed_itemsize` is the size of one packed weight, or 0 if the weights are not packed.
+
+    With `one_layout`, a panel's width does not depend on the rows, so that all specializations of a
+    model pack the weights alike.
+    """
     lanes = dot.lanes(isa)
     known_rows = size.rows if size.has_fixed_rows else None
-    heights, vectors = _best_tile(isa, dot, known_rows, ceil_div(size.columns, lanes), size.steps)
+    best_tile = partial(_best_tile, isa, dot, ceil_div(size.columns, lanes), size.steps)
+    heights, vectors = best_tile(known_rows, width=best_tile(None)[1] if one_layout else None)
     height = heights[0]
     if known_rows is None and size.rows > 2 * TYPICAL_EXTENT:
         heights = _distinct(height, 1)  # the last few rows are not worth more code
@@ -89,7 +96,7 @@ def _evened(item_tiles: int, row_tiles: int, other_items: int) -> int:
 
 @cache
 def _best_tile(
-    isa: Isa, dot: Dot, rows: int | None, vectors: int, steps: int
+    isa: Isa, dot: Dot, vectors: int, steps: int, rows: int | None, width: int | None = None
 ) -> tuple[tuple[int, ...], int]:
     """The heights and the width of the tiles that cover `rows`, which may be unknown, fastest."""
 
@@ -105,14 +112,15 @@ def _best_tile(
         cycles, variants = 0.0, 0
         for height in heights(tallest):
             count, rows_left = divmod(rows_left, height)
-            for panels, width in ((whole_panels, widest), (1, last_width)):
-                if width:
-                    cycles += count * panels * tile_cycles(isa, dot, height, width, steps)
+            for panels, across in ((whole_panels, widest), (1, last_width)):
+                if across:
+                    cycles += count * panels * tile_cycles(isa, dot, height, across, steps)
                     variants += 1
         return cycles * (1 + VARIANT_COST * variants)
 
     most_rows = MAX_UNKNOWN_ROWS if rows is None else min(rows, MAX_ROWS)
-    height, width = min(tiles(isa, dot, most_rows, vectors), key=cost)
+    candidates = (tile for tile in tiles(isa, dot, most_rows, vectors) if width in (None, tile[1]))
+    height, width = min(candidates, key=cost)
     return heights(height), width
 
 

@@ -186,12 +186,16 @@ class Context(ABC):
 
 
 def lower_partition(
-    graph: Graph, evaluate: Evaluator, make_context: Callable[..., Context]
+    graph: Graph,
+    evaluate: Evaluator,
+    make_context: Callable[..., Context],
+    share_weight: Callable[[Array], Array] | None = None,
 ) -> tuple[LaunchList, dict[str, KernelSignature]]:
     """The launches for `graph`, and their kernels by symbol. It rewrites `graph` in place.
 
     The backend must have accepted all its nodes. `make_context` is the backend's `Context` class,
-    with `operators` and the fields of its own already bound.
+    with `operators` and the fields of its own already bound. `share_weight` is that of the
+    `ModelContext`; with it, large constants go to `LaunchList.weights` as they are packed.
     """
     _unshare_bodies(graph)
     edges, inputs = [*graph.inputs, *graph.outputs], len(graph.inputs)
@@ -199,14 +203,16 @@ def lower_partition(
         View.dense(Buffer(region, value.type.nbytes), Encoding.of(value.type), value.shape)
         for region, value in enumerate(edges, FIRST_TENSOR)
     ]
-    estimate, assets = typical_sizes(graph), Assets()
+    estimate, assets = typical_sizes(graph), Assets(share_weight)
     c = make_context(
         graph=graph, inputs=views[:inputs], outputs=views[inputs:], estimate=estimate, assets=assets
     )
     apply_rules(graph, c.operators.rules(c), evaluate)
     c.lower_graph()
     types = [value.type for value in edges]
-    program = LaunchList(c.steps, types[:inputs], types[inputs:], assets.constants(), assets.tables)
+    program = LaunchList(
+        c.steps, types[:inputs], types[inputs:], assets.constants(), assets.weights, assets.tables
+    )
     return program, assets.kernels
 
 

@@ -1,17 +1,25 @@
-"""Tells when a file's inode and times may stand for its contents. Only Linux can promise that."""
+"""What a file system promises of its files, as far as Linux tells."""
 
 import ctypes
 import os
 import sys
 import time
 from contextlib import suppress
+from pathlib import Path
 
-_OVERLAY = 0x794C7630
+_OVERLAY, _TMPFS = 0x794C7630, 0x01021994
 _LOCAL_FILE_SYSTEMS = (0xEF53, 0x58465342, 0x9123683E, 0x2FC12FC1, 0xF2F52010, _OVERLAY)
 """ext4, XFS, Btrfs, ZFS and F2FS. tmpfs misses mapped writes, and others may make times up."""
 _TICK_SECONDS = 0.02
 """Twice the longest step of the clock that stamps files."""
 _LONGEST_WRITE_SECONDS = 60
+
+
+def may_be_remote(folder: Path) -> bool:
+    """Whether another machine might delete a file there, and so crash whoever has it mapped."""
+    if sys.platform != "linux":
+        return False
+    return _file_system("statfs", os.fsencode(folder)) not in (*_LOCAL_FILE_SYSTEMS, _TMPFS)
 
 
 def stamp_shows_writes(descriptor: int) -> bool:
@@ -25,11 +33,10 @@ def stamp_shows_writes(descriptor: int) -> bool:
     import fcntl
     import signal
 
-    record = (ctypes.c_ulong * 32)()  # a `struct statfs`, which starts with the type
-    ctypes.CDLL(None).fstatfs(descriptor, record)
+    file_system = _file_system("fstatfs", descriptor)
     changed_ns = os.fstat(descriptor).st_ctime_ns
     age = (time.time_ns() - changed_ns) / 1e9
-    if record[0] not in _LOCAL_FILE_SYSTEMS or age < 0 or changed_ns % 10**9 == 0:
+    if file_system not in _LOCAL_FILE_SYSTEMS or age < 0 or changed_ns % 10**9 == 0:
         return False
     time.sleep(max(_TICK_SECONDS - age, 0))
     try:
@@ -44,7 +51,14 @@ def stamp_shows_writes(descriptor: int) -> bool:
     finally:
         with suppress(OSError):
             fcntl.fcntl(descriptor, fcntl.F_SETLEASE, fcntl.F_UNLCK)
-    return record[0] != _OVERLAY or _write_back(descriptor)  # its leases miss mappings
+    return file_system != _OVERLAY or _write_back(descriptor)  # its leases miss mappings
+
+
+def _file_system(function: str, file: bytes | int) -> int:
+    """The number of its type, or 0."""
+    record = (ctypes.c_ulong * 32)()  # a `struct statfs`, which starts with the type
+    ctypes.CDLL(None)[function](file, record)
+    return int(record[0])
 
 
 def _write_back(descriptor: int) -> bool:

@@ -1,0 +1,181 @@
+"""The weight store: each large array of prepared weights exists once, named by its contents.
+
+In memory, all specializations and sessions of a process share one array. On disk, all cached models
+share one file, which holds nothing but the array's bytes.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import math
+import os
+import weakref
+import zlib
+from collections.abc import Hashable
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from nnweave import platform
+from nnweave.backend import MIN_SHARED_BYTES, HostAllocator
+from nnweave.cache import DiskCache
+from nnweave.errors import Error
+from nnweave.ir import Array, DType
+from nnweave.ir.paging import page_out_after
+from nnweave.lazy import cached_property
+from nnweave.memory import ALIGNMENT
+from nnweave.platform.file_systems import may_be_remote
+from nnweave.platform.huge_pages import HUGE_PAGE, map_huge_pages
+
+LIMIT_BYTES = 16 << 30
+MAP_ABOVE_BYTES = 256 << 20
+"""A model with more weights runs from the mapped cache files, which processes share. A smaller one
+runs from memory of its own process, since only that is sure to get huge pages."""
+_CHUNK_BYTES = 32 << 20
+_PAGE_WORDS = 512
+
+_in_use: weakref.WeakValueDictionary[Hashable, Array] = weakref.WeakValueDictionary()
+
+
+class WeightId(NamedTuple):
+    """Stands for a weight in a cached model."""
+
+    digest: str
+    checksum: int
+    dtype: DType
+    shape: tuple[int, ...]
+    is_mapped: bool
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    @property
+    def key(self) -> str:
+        return f"weight of format 1: {self.digest}"
+
+
+class MissingWeight(Error):
+    """Its cache file is gone or damaged."""
+
+
+class WeightStore:
+    """One model's way to the shared weights. One thread uses it at a time."""
+
+    def __init__(self) -> None:
+        self.folder: Path | None = None
+        """Where the files lie. It is set only for a model that is cached."""
+        self.model_bytes = 0
+        """The size of all weights of the graph that is being compiled."""
+        self._ids: dict[int, tuple[weakref.ref[Array], WeightId]] = {}
+        self._free: Array = np.empty(0, np.uint8)
+
+    def share(self, array: Array) -> Array:
+        """See `ModelContext.share_weight`."""
+        if array.nbytes < MIN_SHARED_BYTES or array.dtype.hasobject:
+            return _owned(array)
+        if self.id_of(array):
+            return array
+        contents = _bytes_of(np.ascontiguousarray(array))
+        digest, checksum = hashlib.sha256(contents.data).hexdigest(), _checksum(contents)
+        is_mapped = self.model_bytes > MAP_ABOVE_BYTES
+        weight_id = WeightId(digest, checksum, array.dtype, array.shape, is_mapped)
+        page_out_after(contents)
+        weight = self._checked_mapping(weight_id)
+        if weight is None and self._disk.put_unchecked(weight_id.key, contents.data):
+            weight = self._mapping(weight_id)
+        if weight is None or not (is_mapped and self._is_local):
+            weight = _in_use.get(weight_id)
+        if weight is None:
+            (copy := self._allocate(contents.size))[:] = contents
+            weight = _register(weight_id, weight_id, copy)
+        page_out_after(contents)
+        return self._named(weight, weight_id)
+
+    def load(self, weight_id: WeightId) -> Array:
+        """A weight that some process has shared before."""
+        if weight_id.is_mapped and self._is_local:
+            weight = self._checked_mapping(weight_id)
+        elif (weight := _in_use.get(weight_id)) is None:
+            weight = self._read(weight_id)
+        if weight is None:
+            raise MissingWeight(weight_id.digest)
+        return self._named(weight, weight_id)
+
+    def id_of(self, array: object) -> WeightId | None:
+        """`None` unless `share` or `load` gave this very array."""
+        reference, weight_id = self._ids.get(id(array), (None, None))
+        return weight_id if reference and reference() is array else None
+
+    @cached_property
+    def _disk(self) -> DiskCache:
+        return DiskCache(self.folder, LIMIT_BYTES)
+
+    @cached_property
+    def _is_local(self) -> bool:
+        return self.folder is not None and not may_be_remote(self.folder.parent)
+
+    def _named(self, weight: Array, weight_id: WeightId) -> Array:
+        self._ids[id(weight)] = weakref.ref(weight), weight_id
+        return weight
+
+    def _checked_mapping(self, weight_id: WeightId) -> Array | None:
+        """The file is checked even if it is mapped already, as it may have been damaged since."""
+        weight = self._mapping(weight_id)
+        is_whole = weight is not None and _checksum(_bytes_of(weight)) == weight_id.checksum
+        return weight if is_whole else None
+
+    def _mapping(self, weight_id: WeightId) -> Array | None:
+        with suppress(OSError), self._disk.open_unchecked(weight_id.key) as file:
+            status = os.fstat(file.fileno())
+            if status.st_size == weight_id.nbytes:
+                key = weight_id, status.st_dev, status.st_ino
+                mapped = platform.MappedFile(file.fileno(), status.st_size)
+                return _register(key, weight_id, np.asarray(mapped))
+        return None
+
+    def _read(self, weight_id: WeightId) -> Array | None:
+        with suppress(OSError), self._disk.open_unchecked(weight_id.key) as file:
+            copy = self._allocate(weight_id.nbytes)
+            if file.readinto(copy.data) == copy.size and _checksum(copy) == weight_id.checksum:
+                return _register(weight_id, weight_id, copy)
+        return None
+
+    def _allocate(self, size: int) -> Array:
+        """Weights follow each other in the order of their use, and so fill their huge pages."""
+        if size > self._free.size:
+            if not (pages := map_huge_pages(max(size, _CHUNK_BYTES) + 2 * HUGE_PAGE)):
+                return HostAllocator().allocate(size, ALIGNMENT)
+            chunk = np.frombuffer(pages, np.uint8)
+            self._free = chunk[-chunk.ctypes.data % HUGE_PAGE :]
+        block, self._free = self._free[:size], self._free[size + -size % ALIGNMENT :]
+        return block
+
+
+def _owned(array: Array) -> Array:
+    """Dense and read-only, and no view that would keep the model's whole file alive."""
+    flags = array.flags
+    if flags.writeable or not (flags.owndata and flags.c_contiguous):
+        array = np.array(array, order="C")
+        array.flags.writeable = False
+    return array
+
+
+def _register(key: Hashable, weight_id: WeightId, contents: Array) -> Array:
+    """The array that the process has under this key already, or else one of these contents."""
+    weight = contents.view(weight_id.dtype).reshape(weight_id.shape)
+    weight.flags.writeable = False
+    return _in_use.setdefault(key, weight)
+
+
+def _bytes_of(dense: Array) -> Array:
+    return dense.reshape(-1).view(np.uint8)
+
+
+def _checksum(contents: Array) -> int:
+    """The CRC of each page's sum. Unlike a plain CRC, it runs at the speed of memory."""
+    whole = contents.size - contents.size % (8 * _PAGE_WORDS)
+    sums = contents[:whole].view(np.uint64).reshape(-1, _PAGE_WORDS).sum(axis=1)
+    return zlib.crc32(contents[whole:].data, zlib.crc32(sums.data))
