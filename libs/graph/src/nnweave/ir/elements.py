@@ -56,8 +56,9 @@ class ElementType:
             return np.asarray(np.left_shift(items, 16, dtype=np.uint32)).view(np.float32)
         fields = np.empty((*items.shape, self.per_item), self.widened)
         for index in range(self.per_item):
-            at_top = items << (8 - self.bits * (index + 1))
-            fields[..., index] = at_top.view(self.widened) >> (8 - self.bits)  # extends a sign
+            to_top = 8 - self.bits * (index + 1)
+            np.left_shift(items.view(self.widened), to_top, out=fields[..., index])
+        fields >>= 8 - self.bits  # this extends the sign of a signed type
         return fields.reshape(*items.shape[:-1], items.shape[-1] * self.per_item)
 
     def __repr__(self) -> str:

@@ -89,7 +89,7 @@ def matmul_nbits(
         blocks = _constant(c, groups, "g_idx")[:depth]
         is_valid = blocks.shape == (depth,) and blocks.dtype.kind == "i"
         require(is_valid, f"g_idx must be {depth} integers")
-        scale, zero = (_widened(x)[:, blocks] if x.ndim else x for x in (scale, zero))
+        scale, zero = (_widened(x).take(blocks, 1) if x.ndim else x for x in (scale, zero))
         block = 1
     may_round = c.integer("accuracy_level", 0) == _INT8_ACCURACY
     weights = _per_channel(c, codes, scale, zero, depth) if may_round and count == 1 else None
