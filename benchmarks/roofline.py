@@ -17,9 +17,10 @@ from nnweave.compiler import aligned_bytes
 from nnweave.compiler.dsl import Pointer
 from nnweave.ir.types import float32, int64
 from nnweave_builtin.observers import Profiler
-from nnweave_cpu.isa import Dot, host_target
+from nnweave_cpu.isa import Dot
 from nnweave_cpu.llvm import primitives
 from nnweave_cpu.llvm.function import LlvmFunction
+from nnweave_cpu.platform.processor import host_target
 from tests.support import corpus
 from tests.support.native_kernels import load_library
 

@@ -12,8 +12,8 @@ from nnweave.ir.types import float16, float32
 from nnweave.testing import Rig
 from nnweave.testing.draft import Draft
 from nnweave_builtin.kernels import evaluate
-from nnweave_cpu.isa import host_target
 from nnweave_cpu.lowering.operators import OPERATORS
+from nnweave_cpu.platform.processor import host_target
 from tests.support.kernel_cases import FLOAT, Case, M, N, weighted
 
 

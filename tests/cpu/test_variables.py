@@ -6,8 +6,8 @@ import random
 import pytest
 
 from nnweave.ir.types import int64
-from nnweave_cpu.isa import host_target
 from nnweave_cpu.llvm.function import LlvmFunction
+from nnweave_cpu.platform.processor import host_target
 from tests.support.native_kernels import load_library
 
 VARIABLES, MODULUS = 4, 1009

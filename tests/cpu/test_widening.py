@@ -5,13 +5,14 @@ from nnweave.testing import Rig
 from nnweave_builtin.kernels import evaluate
 from nnweave_cpu import isa
 from nnweave_cpu.lowering.compiler import compile_graph
+from nnweave_cpu.platform import processor
 from tests.support.kernel_cases import FLOAT, Case, M, N, chain, conv, repeated
 
 
 @pytest.fixture(params=["avx512", "avx2", "neon", "portable"])
 def target(request, imitate):
     imitate(list(isa.ISAS).index(request.param))
-    return isa.host_target()
+    return processor.host_target()
 
 
 def columns_of_the_products(sample, target):

@@ -111,9 +111,12 @@ def test_a_failed_run_leaves_the_state_and_a_reset_restores_it(tmp_path):
     assert run_c(exported, tmp_path, body).split() == ["102", "-1", "106", "101"]
 
 
-def test_every_free_shape_is_named():
-    free = {"a": TensorType(float32, (symbol("n"), 2)), "b": TensorType(float32, (3, symbol("m")))}
-    negated = model(lambda b, *xs: [b.add(ops.Neg(), x) for x in xs], **free)
+def test_every_dynamic_shape_is_named():
+    dynamic = {
+        "a": TensorType(float32, (symbol("n"), 2)),
+        "b": TensorType(float32, (3, symbol("m"))),
+    }
+    negated = model(lambda b, *xs: [b.add(ops.Neg(), x) for x in xs], **dynamic)
     with pytest.raises(UnsupportedError, match=r"(?s)--shape 'a=N,2'.*--shape 'b=3,N'"):
         export(negated)
     assert export(negated, shapes={"a": (4, 2), "b": (3, 5)}).interface.outputs[1].shape == (3, 5)

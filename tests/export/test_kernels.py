@@ -29,7 +29,7 @@ DIVISIONS_AND_CONVERSIONS = re.compile(r"__aeabi_(u?[il]div(mod)?|u?l2[fd]|[fd]2
 
 
 def check(samples, machine: Machine, folder):
-    """Kernels over free sizes stay so, as they would be in a session on that machine."""
+    """Kernels over dynamic dimensions stay so, as they would be in a session on that machine."""
     jobs, expected = [], []
     for n, sample in enumerate(samples):
         feed = sample.feeds[0]

@@ -8,8 +8,8 @@ import nnweave
 from nnweave import ops
 from nnweave_builtin.kernels import evaluate
 from nnweave_cpu.export import export
-from nnweave_cpu.isa import host_target
 from nnweave_cpu.lowering.compiler import compile_graph
+from nnweave_cpu.platform.processor import host_target
 from tests.support.interpreter import interpret
 from tests.support.rewriting import Sketch
 from tests.support.toolchains import HOST, Job

@@ -7,9 +7,9 @@ import nnweave
 from nnweave import compose, ops
 from nnweave.ir import TensorType, symbol
 from nnweave_builtin.kernels import evaluate
-from nnweave_cpu.isa import host_target
 from nnweave_cpu.kernels.writer import write_kernel
 from nnweave_cpu.lowering.compiler import compile_graph
+from nnweave_cpu.platform.processor import host_target
 from tests.support.rewriting import Sketch
 
 LONG = 2**31 + 40

@@ -8,8 +8,9 @@ import numpy as np
 import pytest
 
 from nnweave.ir.types import int64
-from nnweave_cpu.isa import ISAS, Target, host_target
+from nnweave_cpu.isa import ISAS, Target
 from nnweave_cpu.llvm.function import LlvmFunction
+from nnweave_cpu.platform.processor import host_target
 from nnweave_cpu.platform.system_calls import nanoseconds
 from nnweave_cpu.runtime.codegen import assembly, compile_object
 from nnweave_cpu.runtime.entries import write_entries

@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 import nnweave
-from nnweave_cpu.isa import ISAS, host_target
+from nnweave_cpu.isa import ISAS
+from nnweave_cpu.platform.processor import host_target
 from nnweave_cpu.runtime import binding, object_layout
 from tests.core.fuzz import DIGITS, IMAGES
 from tests.support import corpus

@@ -9,9 +9,9 @@ from nnweave.compiler import FIRST_TENSOR, BoundLaunch, LaunchSchedule, aligned_
 from nnweave.compiler.dsl import Pointer
 from nnweave.ir import TensorType
 from nnweave.ir.types import int32, int64
-from nnweave_cpu.isa import host_target
 from nnweave_cpu.llvm.function import LlvmFunction
 from nnweave_cpu.llvm.system import address
+from nnweave_cpu.platform.processor import host_target
 from nnweave_cpu.runtime.executable import Executable
 from nnweave_cpu.runtime.library import Library, cached_objects
 

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from nnweave_cpu.export.targets import find_target
-from nnweave_cpu.isa import host_target
+from nnweave_cpu.platform.processor import host_target
 
 STRICT = ("-std=c11", "-Wall", "-Wextra", "-Werror", "-pedantic")
 DRIVERS = Path(__file__).with_name("drivers")

@@ -7,7 +7,8 @@ import pytest
 from nnweave import cache
 from nnweave.cache import DiskCache
 from nnweave.compiler import aligned_bytes
-from nnweave_cpu.isa import ISAS, Target, host_target
+from nnweave_cpu.isa import ISAS, Target
+from nnweave_cpu.platform.processor import host_target
 from nnweave_cpu.runtime import library as library_module
 from nnweave_cpu.runtime.codegen import compile_object
 from nnweave_cpu.runtime.entries import write_entries

@@ -6,11 +6,11 @@ import pytest
 
 from nnweave.compiler.dsl import Pointer
 from nnweave.ir.types import float32, int64
-from nnweave_cpu.isa import ISAS, Target, host_target
+from nnweave_cpu.isa import ISAS, Target
 from nnweave_cpu.llvm.function import LlvmFunction
 from nnweave_cpu.llvm.system import call
 from nnweave_cpu.platform.code_memory import map_code
-from nnweave_cpu.platform.processor import X86_FEATURES, host_processor
+from nnweave_cpu.platform.processor import X86_FEATURES, host_processor, host_target
 from nnweave_cpu.runtime import elf
 from nnweave_cpu.runtime.codegen import compile_object, link
 

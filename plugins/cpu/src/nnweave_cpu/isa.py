@@ -1,13 +1,11 @@
 """ExpressionStep sets as data. Kernels ask for lanes, registers and features, never for a name."""
 
-from dataclasses import dataclass, replace
-from functools import cache, partial
+from dataclasses import dataclass
+from functools import partial
 
-from nnweave.errors import BackendUnavailable
 from nnweave.ir import DType
 from nnweave.ir.dims import ceil_div
 from nnweave.ir.types import int8, int16, int32, uint8
-from nnweave_cpu.platform.processor import host_processor
 
 
 @dataclass(frozen=True)
@@ -129,17 +127,3 @@ class Target:
 
     def supports(self, isa: Isa) -> bool:
         return isa.architecture in (None, self.architecture) and isa.features <= self.features
-
-
-@cache
-def host_target(isa_name: str | None = None) -> Target:
-    """This machine, with its best instruction set or a lower one."""
-    triple, found = host_processor()
-    host = Target(triple, "generic", found, ISAS["portable"])
-    if host.architecture == "aarch64":
-        host = replace(host, features=host.features | _NEON)  # part of the base architecture
-    usable = {name: isa for name, isa in ISAS.items() if host.supports(isa)}
-    isa = usable.get(isa_name or next(iter(usable)))
-    if isa is None:
-        raise BackendUnavailable(f'this CPU cannot run "{isa_name}"; it runs {", ".join(usable)}')
-    return replace(host, features=isa.features, isa=isa)

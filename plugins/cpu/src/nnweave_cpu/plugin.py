@@ -31,7 +31,7 @@ class CpuOptions:
 
 class Machine(IRuntimeContext):
     def __init__(self, options: CpuOptions) -> None:
-        from nnweave_cpu.isa import host_target
+        from nnweave_cpu.platform.processor import host_target
         from nnweave_cpu.runtime.library import check_code_may_run
 
         try:

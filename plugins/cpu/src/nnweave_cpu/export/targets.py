@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 from nnweave.errors import ConfigError
 from nnweave.hints import unknown
-from nnweave_cpu.isa import ISAS, WIDENING, Isa, Target, host_target
+from nnweave_cpu.isa import ISAS, WIDENING, Isa, Target
+from nnweave_cpu.platform.processor import host_target
 
 
 def _level(name: str, *features: str, **changes: Any) -> Isa:

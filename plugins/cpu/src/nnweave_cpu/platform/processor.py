@@ -3,11 +3,14 @@
 import ctypes
 import os
 import sys
+from dataclasses import replace
+from functools import cache
 from pathlib import Path
 
 import numpy as np
 
 from nnweave.errors import BackendUnavailable
+from nnweave_cpu.isa import ISAS, Target
 
 # LLVM's name, Linux's, and NumPy's if every version has one. An instruction set's features go here.
 _X86_FEATURES = (
@@ -34,6 +37,20 @@ _ARM_FEATURES = (
 )
 _WINDOWS = "x86_64-pc-windows-elf"
 """Windows's calling convention and stack probes, in the object format that we load ourselves."""
+
+
+@cache
+def host_target(isa_name: str | None = None) -> Target:
+    """This machine, with its best instruction set or a lower one."""
+    triple, found = host_processor()
+    host = Target(triple, "generic", found, ISAS["portable"])
+    if host.architecture == "aarch64":
+        host = replace(host, features=found | {"neon"})  # part of the base architecture
+    usable = {name: isa for name, isa in ISAS.items() if host.supports(isa)}
+    isa = usable.get(isa_name or next(iter(usable)))
+    if isa is None:
+        raise BackendUnavailable(f'this CPU cannot run "{isa_name}"; it runs {", ".join(usable)}')
+    return replace(host, features=isa.features, isa=isa)
 
 
 def host_processor() -> tuple[str, frozenset[str]]:
