@@ -59,6 +59,7 @@ class OnlyDLPack:
 )
 def test_any_form_of_an_input_gives_the_same_result(form, backends):
     session = load(Model(difference, x=(2, 3), z=(2, 3)), *backends)
+    session.run(X, X)  # whose shapes the session then expects
     assert np.array_equal(session.run(form, 2 * X)["y0"], -X)
     assert np.array_equal(session.run({"z": form, "x": 2 * X})["y0"], X)
 

@@ -5,8 +5,9 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Sequence
 from contextvars import Context, ContextVar, copy_context
+from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 from nnweave.backend.stopping import stop_checks
 from nnweave.errors import ExecutionError
@@ -15,7 +16,8 @@ from nnweave.observer import IExecutionObserver, SubgraphRun
 _T = TypeVar("_T")
 
 
-class ObservedRun(NamedTuple):
+@dataclass(slots=True)
+class ObservedRun:
     observers: Sequence[IExecutionObserver]
     subgraph: SubgraphRun
 

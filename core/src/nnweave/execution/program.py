@@ -91,6 +91,9 @@ class Program(IProgram):
         self._workspaces: list[dict[Stage, Frame]] = []
         """The frames that no run is using."""
         self.latest: dict[Stage, Plan] = {}
+        jobs = (job for stage in stages for job in stage.jobs)
+        self._calls_observers = any(job.info.has_subgraphs or not job.backend for job in jobs)
+        """Whether a body or a probe may need `current_run`."""
 
     def new_plan(self, stage: Stage, values: Mapping[str, int]) -> Plan:
         sizes = Bindings({name: values[name] for name in stage.symbols if name in values})
@@ -127,16 +130,20 @@ class Program(IProgram):
         """Run from the first stage's plan. Outputs that `buffers` has are written there."""
         if not observers:
             return self._run_stages(inputs, values, plan, buffers, None)
-        outer, context = current_run.get(), copy_context()
+        outer = current_run.get()
         subgraph = SubgraphRun(self._resources.model, self.name, outer.subgraph if outer else None)
-        context.run(current_run.set, observed := ObservedRun(observers, subgraph))
+        observed = ObservedRun(observers, subgraph)
         begun = []
         failed = True
         try:
             for observer in observers:
                 observer.subgraph_begin(subgraph)
                 begun.append(observer)
-            outputs = context.run(self._run_stages, inputs, values, plan, buffers, observed)
+            if self._calls_observers:
+                (context := copy_context()).run(current_run.set, observed)
+                outputs = context.run(self._run_stages, inputs, values, plan, buffers, observed)
+            else:
+                outputs = self._run_stages(inputs, values, plan, buffers, observed)
             failed = False
             return outputs
         finally:
@@ -173,7 +180,8 @@ class Program(IProgram):
         observed: ObservedRun | None,
     ) -> list[Array]:
         tensors = self._constants.copy()
-        tensors.update(zip(self.inputs, inputs))  # noqa: B905 (checked by the caller, and slow)
+        for position, slot in enumerate(self.inputs):
+            tensors[slot] = inputs[position]
         frames = self._take_workspace()
         try:
             for stage in self.stages:

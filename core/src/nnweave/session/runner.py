@@ -6,6 +6,8 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from numbers import Real
 from typing import Any, TypeAlias
 
+from numpy import ndarray
+
 from nnweave.arguments import check_buffers, to_arrays
 from nnweave.backend import DirectCall
 from nnweave.concurrency import overwrite
@@ -43,21 +45,25 @@ class Runner:
     ) -> None:
         self.specializer, self.model = specializer, specializer.model
         self._observers, self._states, self._install = observers, states, install
-        self._last: BoundShapes | None = None
+        self._selected: BoundShapes | None = None
+        self._repeated: BoundShapes | None = None
         self._repeats = 0
         self._repeats_needed = REPEATS_BEFORE_DIRECT
 
     def run(
         self,
-        *arguments: Any,
+        *arrays: Any,
         timeout: float | None = None,
         observers: Sequence[type[IExecutionObserver]] | None = None,
         into: Mapping[str, Array] | None = None,
     ) -> dict[str, Any]:
         model = self.model
         try:
-            arrays = to_arrays(model.inputs, arguments, model.config.limits)
-            bound = self.specializer.select(arrays)
+            # Kernels leave the caches cold, so each call that this saves is about a microsecond.
+            found = [type(x) is ndarray and (x.shape, x.dtype, x.flags.carray) for x in arrays]
+            if (bound := self._selected) is None or found != bound.layouts:
+                arrays = tuple(to_arrays(model.inputs, arrays, model.config.limits))
+                bound = self._selected = self.specializer.select(arrays)
             watching = self._observers if observers is None else self._of_types(observers)
             seconds = model.config.timeout if timeout is None else _checked_timeout(timeout)
             is_plain = not (self._observers or seconds) and into is None
@@ -74,7 +80,7 @@ class Runner:
 
     def go_direct(self, bound: BoundShapes) -> Run | None:
         """Install the backend's own entry for these shapes, if one job covers the model."""
-        self._last = bound
+        self._repeated = bound
         self._repeats = MAX_REPEATS_BEFORE_DIRECT  # so that more calls with them do not ask again
         specialization, config = bound.specialization, self.model.config
         executable = specialization.program.sole_executable(bound.plan)
@@ -103,12 +109,12 @@ class Runner:
     def _execute(
         self,
         bound: BoundShapes,
-        arrays: list[Array],
+        arrays: Sequence[Array],
         observers: Sequence[IExecutionObserver],
         into: Mapping[str, Array] | None,
         may_retry: bool = True,
     ) -> dict[str, Any]:
-        specialization, values, plan, names, boxed = bound
+        specialization, values, plan, names, boxed, _ = bound
         program = specialization.program
         buffers = None
         if into is not None:
@@ -131,15 +137,15 @@ class Runner:
             for name in boxed:
                 outputs[name] = outputs[name][()]
             return outputs
-        exact = self.specializer.select(arrays, stretch=True)
+        exact = self._selected = self.specializer.select(arrays, stretch=True)
         return self._execute(exact, arrays, observers, into, may_retry=False)
 
     def _count_call(self, bound: BoundShapes) -> bool:
         """Whether its shapes now deserve the direct call: they are the first, or come often."""
-        if self._last is None:
+        if self._repeated is None:
             return True
-        self._repeats = self._repeats + 1 if bound is self._last else 1
-        self._last = bound
+        self._repeats = self._repeats + 1 if bound is self._repeated else 1
+        self._repeated = bound
         if self._repeats != self._repeats_needed:
             return False
         self._repeats_needed = min(2 * self._repeats_needed, MAX_REPEATS_BEFORE_DIRECT)

@@ -21,7 +21,7 @@ from nnweave.concurrency import BoundedCache
 from nnweave.errors import InputError, LimitError, ModelError, UnsupportedError
 from nnweave.execution.plan import Plan
 from nnweave.importing import naming, symbolic, with_declared_names
-from nnweave.ir import Array, Bindings
+from nnweave.ir import Array, Bindings, DType
 from nnweave.ir.builder import MAX_PINNED_ELEMENTS
 from nnweave.ir.dims import nominal_size
 from nnweave.model import ANY_RANK, TensorSpec
@@ -62,6 +62,8 @@ class BoundShapes(NamedTuple):
     output_names: tuple[str, ...]
     boxed: tuple[str, ...]
     """The outputs that are Python objects."""
+    layouts: list[tuple[tuple[int, ...], DType, bool]] | None
+    """The shape, type and density of arrays that fit as they are; `None` if values matter too."""
 
 
 class Specializer:
@@ -248,7 +250,9 @@ class Specializer:
         plan = program.new_plan(program.stages[0], values)
         names = tuple(spec.name for spec in outputs)
         boxed = tuple(spec.name for spec in outputs if holds_object(spec))
-        return BoundShapes(specialization, values, plan, names, boxed)
+        sizes, types = Bindings(values), [x.type for x in program.inputs[: len(self.model.inputs)]]
+        layouts = None if self._pins else [(sizes.shape(x.shape), x.dtype, True) for x in types]
+        return BoundShapes(specialization, values, plan, names, boxed, layouts)
 
     def _pinned_bytes(self, arrays: Sequence[Array]) -> tuple[Any, ...]:
         return tuple(arrays[at].tobytes() if _small(arrays[at]) else None for at in self._pins)
