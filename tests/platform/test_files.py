@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import pickle
 import shutil
 import sys
 import threading
@@ -11,10 +12,12 @@ import numpy as np
 import pytest
 
 import nnweave
+from nnweave import compose
 from nnweave.cache import DiskCache
 from nnweave.files import locked, write_atomically
 from nnweave.platform.cgroups import cpu_quotas
 from tests.core.fuzz import DIGITS, IMAGES
+from tests.support.mocks import Model
 
 ALL_BYTES = bytes(range(256))
 """Among them the line ends and the Ctrl-Z that text mode changes."""
@@ -110,3 +113,26 @@ def test_the_quota_of_any_enclosing_cgroup_counts(tmp_path, membership, mount, q
         (tmp_path / level / "cpu.cfs_quota_us").write_text(f"{quotas.get(level, -1)}\n")
         (tmp_path / level / "cpu.cfs_period_us").write_text("100000\n")
     assert list(cpu_quotas(tmp_path)) == [3]
+
+
+def test_a_large_model_outlasts_its_file_and_its_cache(tmp_path, monkeypatch):
+    def save(seed):
+        weights = np.random.default_rng(seed).random((2048, 1024), np.float32)
+        model = Model(lambda b, x: compose.fully_connected(b, x, b.constant(weights)), x=(1, 1024))
+        runtime.save(runtime.import_graph(model), path)
+        return weights[:, 0]
+
+    def first_column(session):
+        (y,) = session.run(np.eye(1, 1024, dtype=np.float32)).values()
+        return y[0]
+
+    monkeypatch.setattr("nnweave.weights.MAP_ABOVE_BYTES", 0)
+    runtime, path, cache = nnweave.Runtime(), tmp_path / "m.tflite", tmp_path / "cache"
+    old = save(0)
+    sessions = [nnweave.load(path, cache_dir=cache) for _ in ("cold", "warm")]
+    assert [file.stat().st_size >> 20 for file in (cache / "weights").iterdir()] == [8]
+    new = save(1)
+    shutil.rmtree(cache, ignore_errors=True)  # Windows may keep the mapped file
+    np.testing.assert_array_equal(first_column(nnweave.load(path, cache_dir=cache)), new)
+    for session in (*sessions, pickle.loads(pickle.dumps(sessions[1]))):
+        np.testing.assert_array_equal(first_column(session), old)
