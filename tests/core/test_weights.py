@@ -187,13 +187,14 @@ def test_a_model_of_gigabytes_is_held_once_and_cached(tmp_path, load, cache):
 
 @pytest.mark.parametrize("backend", ["cpu", "builtin"])
 def test_more_shapes_and_thread_counts_add_no_weights_to_the_cache(tmp_path, load, cache, backend):
-    path = save(tmp_path / "m.onnx", branch=True)
+    model = {"count": 16, "width": 384}
+    path = save(tmp_path / "m.onnx", branch=True, **model)
     for threads in (1, 2, 5):
         session = load(path, threads=threads, backends=[backend])
         for rows in (1, 3, 20):
-            check(session, rows)
+            check(session, rows, **model)
     assert load.compiled == 1 + 3, "the try with a dynamic dimension, then one for each shape"
-    assert size_of(cache / "weights") == 12 * MIB
+    assert size_of(cache / "weights") == 9 * MIB
     assert size_of(cache / "models") < MIB
 
 

@@ -19,7 +19,7 @@ from typing import NamedTuple
 import numpy as np
 
 from nnweave import platform
-from nnweave.backend import MIN_SHARED_BYTES, HostAllocator
+from nnweave.backend import HostAllocator, IWeightStore
 from nnweave.cache import DiskCache
 from nnweave.errors import Error
 from nnweave.ir import Array, DType
@@ -61,7 +61,7 @@ class MissingWeight(Error):
     """Its cache file is gone or damaged."""
 
 
-class WeightStore:
+class WeightStore(IWeightStore):
     """One model's way to the shared weights. One thread uses it at a time."""
 
     def __init__(self) -> None:
@@ -72,9 +72,12 @@ class WeightStore:
         self._ids: dict[int, tuple[weakref.ref[Array], WeightId]] = {}
         self._free: Array = np.empty(0, np.uint8)
 
+    def shares(self, nbytes: int) -> bool:
+        """Each shared weight is a file to open, which a small model's warm load would feel."""
+        return nbytes >= (128 << 10 if self.model_bytes > 8 << 20 else 1 << 20)
+
     def share(self, array: Array) -> Array:
-        """See `ModelContext.share_weight`."""
-        if array.nbytes < MIN_SHARED_BYTES or array.dtype.hasobject:
+        if not self.shares(array.nbytes) or array.dtype.hasobject:
             return _owned(array)
         if self.id_of(array):
             return array

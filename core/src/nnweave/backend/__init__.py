@@ -1,11 +1,11 @@
 """All that a backend implements or is given."""
 
 from nnweave.backend.context import (
-    MIN_SHARED_BYTES,
     Counter,
     IProfilingContext,
     IProgram,
     IRuntimeContext,
+    IWeightStore,
     ModelContext,
 )
 from nnweave.backend.contract import (
@@ -42,7 +42,6 @@ from nnweave.backend.workload import (
 __all__ = [
     "API_VERSION",
     "HOST",
-    "MIN_SHARED_BYTES",
     "NEEDS_FIXED_SHAPES",
     "BackendCapabilities",
     "Counter",
@@ -60,6 +59,7 @@ __all__ = [
     "ITensorHandle",
     "ITensorHandleFactory",
     "ITensorManager",
+    "IWeightStore",
     "IWorkload",
     "IWorkloadFactory",
     "LazySteps",

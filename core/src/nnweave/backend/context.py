@@ -13,9 +13,6 @@ from nnweave.ir import Array, Bindings, Evaluator, Graph
 from nnweave.limits import Limits
 from nnweave.memory import Planner
 
-MIN_SHARED_BYTES = 1 << 20
-"""The least size of an array that `ModelContext.share_weight` shares."""
-
 
 class IRuntimeContext:
     """A backend's devices, shared by the sessions of one runtime. Every method is optional."""
@@ -66,6 +63,21 @@ class IProgram(ABC):
         """
 
 
+class IWeightStore(ABC):
+    """Keeps equal weights once in the process, and once in the cache. Use it while compiling."""
+
+    @abstractmethod
+    def shares(self, nbytes: int) -> bool:
+        """Whether an array of this size is worth sharing, in the model that is being compiled."""
+
+    @abstractmethod
+    def share(self, array: Array) -> Array:
+        """A dense, read-only array of the same contents, for a workload to keep.
+
+        It is aligned to 64 bytes if it is shared. Pass each weight as soon as it is packed.
+        """
+
+
 @dataclass(eq=False)
 class ModelContext:
     """What one backend knows of one session."""
@@ -79,12 +91,7 @@ class ModelContext:
     evaluate: Evaluator
     compile: Callable[[Graph], IProgram]
     """Places the body of a control-flow operator; call it from `create_workload`."""
-    share_weight: Callable[[Array], Array]
-    """Gives a dense, read-only array of the same contents, for a workload to keep.
-
-    From `MIN_SHARED_BYTES` on, equal arrays exist once in the process and in the cache, and are
-    aligned to 64 bytes. Call it while compiling, as soon as each weight is packed.
-    """
+    weights: IWeightStore
     allocator: IAllocator
     planner: Planner
     """The configured memory planner."""

@@ -15,6 +15,7 @@ from nnweave.backend import (
     IProgram,
     IRuntimeContext,
     ITensorHandleFactory,
+    IWeightStore,
     IWorkloadFactory,
     MemorySource,
     ModelContext,
@@ -23,7 +24,7 @@ from nnweave.backend import (
 from nnweave.concurrency import fork_safe_lock
 from nnweave.config import RuntimeConfig, backend_options
 from nnweave.errors import BackendUnavailable, ConfigError
-from nnweave.ir import Array, Graph, Node
+from nnweave.ir import Graph, Node
 from nnweave.lazy import cached_property
 from nnweave.registry import Registry
 
@@ -175,7 +176,7 @@ def activate(
     config: RuntimeConfig,
     name: str,
     compile_body: Callable[[Graph], IProgram],
-    share_weight: Callable[[Array], Array],
+    weights: IWeightStore,
 ) -> tuple[list[ActiveBackend], dict[str, str]]:
     """The backends for a session, not yet open, and a record of why any are left out."""
     registry, reference = devices.registry, devices.reference
@@ -205,7 +206,7 @@ def activate(
             limits=config.limits,
             evaluate=reference.evaluate,
             compile=compile_body,
-            share_weight=share_weight,
+            weights=weights,
             allocator=allocator,
             planner=registry.get("planners", config.planner),
             cache_dir=config.cache_dir / backend_id if caches else None,

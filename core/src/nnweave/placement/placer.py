@@ -148,7 +148,7 @@ class Placer:
         constants = {value: seen for value, seen in pairs if value.data is not None}
         for value, seen in constants.items():
             assert value.data is not None
-            value.data = seen.data = backend.context.share_weight(value.data)
+            value.data = seen.data = backend.context.weights.share(value.data)
         workload = backend.workload_factory.create_workload(copy)
         return Unit([node], backend, workload, node.inputs, node.outputs, constants)
 

@@ -40,7 +40,7 @@ def make_program(
     placed = placer.place(executor.concurrent)
     fused = (node for units in placed for unit in units if unit.is_fused for node in unit.nodes)
     record.add(placer.assignment, fused)
-    wiring = Wiring(graph, placed, resources.manager, backends[-1].context.share_weight)
+    wiring = Wiring(graph, placed, resources.manager, backends[-1].context.weights)
     guards = _guards_by_stage(placer, wiring)
     kept = _kept_slots(wiring.stages)
     stages = []

@@ -6,9 +6,9 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from nnweave.backend import HOST, ITensorHandleFactory, ITensorManager
+from nnweave.backend import HOST, ITensorHandleFactory, ITensorManager, IWeightStore
 from nnweave.execution.jobs import Job, Slot, Transfer
-from nnweave.ir import Array, Composite, Graph, Value
+from nnweave.ir import Composite, Graph, Value
 from nnweave.observer import JobInfo
 from nnweave.placement.backends import ActiveBackend
 from nnweave.placement.partitions import Unit
@@ -23,9 +23,9 @@ class Wiring:
         graph: Graph,
         stages: Sequence[Sequence[Unit]],
         manager: Callable[[ITensorHandleFactory], ITensorManager],
-        share_weight: Callable[[Array], Array],
+        weights: IWeightStore,
     ) -> None:
-        self._manager, self._share_weight = manager, share_weight
+        self._manager, self._weights = manager, weights
         self.constants: dict[Slot, Any] = {}
         self.stages: list[list[Job]] = []
         self._copies: defaultdict[Value, list[Slot]] = defaultdict(list)
@@ -102,7 +102,7 @@ class Wiring:
     def _constant(self, seen: Value, value: Value, memory: ITensorHandleFactory) -> Slot:
         if seen is value:
             assert value.data is not None
-            value.data = self._share_weight(value.data)
+            value.data = self._weights.share(value.data)
         slot = self._new_slot(value, memory)
         self.constants[slot] = self._manager(memory).constant(seen)
         return slot

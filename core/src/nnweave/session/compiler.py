@@ -74,7 +74,7 @@ class Compiler:
         self.resources = Resources(name, executor, self._create_host_manager, config.limits)
         self.weights = WeightStore()
         self.backends, self.left_out = activate(
-            devices, config, name, self._compile_body, self.weights.share
+            devices, config, name, self._compile_body, self.weights
         )
         self._record = PlacementRecord()
         self.traced_bytes = 0

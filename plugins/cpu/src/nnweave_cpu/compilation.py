@@ -17,7 +17,7 @@ def compile_partition(partition: Graph, context: ModelContext) -> Workload:
     target = context.runtime.target
     broadcasts = _broadcasts(partition)
     program, kernels = compile_graph(
-        partition, target, context.evaluate, context.options.winograd, context.share_weight
+        partition, target, context.evaluate, context.options.winograd, context.weights
     )
     sources = {symbol: partial(write_kernel, kernel, target) for symbol, kernel in kernels.items()}
     objects = cached_objects(target, sources, context.cache_dir)

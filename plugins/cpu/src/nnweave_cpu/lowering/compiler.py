@@ -1,12 +1,12 @@
 """Turns a graph into a launch list of this backend's kernels."""
 
-from collections.abc import Callable
 from functools import partial
 
+from nnweave.backend import IWeightStore
 from nnweave.compiler import LaunchList
 from nnweave.compiler.kernels import KernelSignature
 from nnweave.compiler.lowering import lower_partition
-from nnweave.ir import Array, Evaluator, Graph
+from nnweave.ir import Evaluator, Graph
 from nnweave_cpu.isa import Target
 from nnweave_cpu.lowering.context import CpuContext
 from nnweave_cpu.lowering.operators import OPERATORS
@@ -17,8 +17,8 @@ def compile_graph(
     target: Target,
     evaluate: Evaluator,
     winograd: bool = True,
-    share_weight: Callable[[Array], Array] | None = None,
+    store: IWeightStore | None = None,
 ) -> tuple[LaunchList, dict[str, KernelSignature]]:
     """Rewrites `graph`, whose nodes the backend must have accepted. Gives the kernels too."""
     make_context = partial(CpuContext, operators=OPERATORS, target=target, winograd=winograd)
-    return lower_partition(graph, evaluate, make_context, share_weight)
+    return lower_partition(graph, evaluate, make_context, store)

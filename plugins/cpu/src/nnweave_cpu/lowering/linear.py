@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from nnweave import ops
-from nnweave.backend import MIN_SHARED_BYTES
 from nnweave.compiler import Access, Encoding, View, Walk, merge_leading_axes, walks
 from nnweave.compiler.kernels import FusedExpression
 from nnweave.compiler.lowering import Group
@@ -176,7 +175,7 @@ def _with_packed_weights(c: CpuContext, node: Node, work: _Product) -> Gemm:
     has_gaps, rows = isinstance(node.op, WidenedConv), c.estimate(product(work.space[:-1]))
     stored = dot.weight if has_gaps else storage_dtype(values, dot, rows, c.target)
     size = ProductSize.of(work.space, steps, c.estimate)
-    is_shared = values.size * stored.itemsize >= MIN_SHARED_BYTES
+    is_shared = c.assets.store is not None and c.assets.store.shares(values.size * stored.itemsize)
     one_layout = is_shared and isinstance(node.op, ops.FullyConnected)
     tiling = choose_tiling(c.target.isa, dot, size, stored.itemsize, one_layout)
 

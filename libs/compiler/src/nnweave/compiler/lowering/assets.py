@@ -1,10 +1,8 @@
 """Collects what a program needs beside its steps: constants, tables and kernels."""
 
-from collections.abc import Callable
-
 import numpy as np
 
-from nnweave.backend import MIN_SHARED_BYTES
+from nnweave.backend import IWeightStore
 from nnweave.compiler.calls import CONSTANTS, TABLES
 from nnweave.compiler.kernels.kernel import KernelSignature
 from nnweave.compiler.memory import aligned_bytes, round_up
@@ -14,10 +12,10 @@ from nnweave.ir import Array
 
 
 class Assets:
-    """Without `share_weight`, all constants lie in one block, as an exported model needs them."""
+    """Without a `store`, all constants lie in one block, as an exported model needs them."""
 
-    def __init__(self, share_weight: Callable[[Array], Array] | None) -> None:
-        self._share_weight = share_weight
+    def __init__(self, store: IWeightStore | None) -> None:
+        self.store = store
         self.weights: dict[Buffer, Array] = {}
         self.kernels: dict[str, KernelSignature] = {}
         self.tables: dict[Buffer, SizeFunction] = {}
@@ -25,9 +23,9 @@ class Assets:
         self._size = 0
 
     def add_constant(self, array: Array) -> Buffer:
-        if self._share_weight and array.nbytes >= MIN_SHARED_BYTES:
+        if self.store and self.store.shares(array.nbytes):
             buffer = Buffer(CONSTANTS, array.nbytes)
-            self.weights[buffer] = self._share_weight(array)
+            self.weights[buffer] = self.store.share(array)
             return buffer
         buffer = Buffer(CONSTANTS, array.nbytes, self._size)
         self._constants.append((self._size, array))
@@ -45,6 +43,4 @@ class Assets:
         while self._constants:
             offset, array = self._constants.pop()
             np.ndarray(array.shape, array.dtype, block, offset)[...] = array
-        if self._share_weight and block.nbytes >= MIN_SHARED_BYTES:
-            return self._share_weight(block)
-        return block
+        return self.store.share(block) if self.store and self.store.shares(block.size) else block

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from nnweave import ops
+from nnweave.backend import IWeightStore
 from nnweave.compiler.calls import FIRST_COUNTER, FIRST_TENSOR
 from nnweave.compiler.kernels.expression import FusedExpression
 from nnweave.compiler.kernels.guarded import Guarded
@@ -189,13 +190,13 @@ def lower_partition(
     graph: Graph,
     evaluate: Evaluator,
     make_context: Callable[..., Context],
-    share_weight: Callable[[Array], Array] | None = None,
+    store: IWeightStore | None = None,
 ) -> tuple[LaunchList, dict[str, KernelSignature]]:
     """The launches for `graph`, and their kernels by symbol. It rewrites `graph` in place.
 
     The backend must have accepted all its nodes. `make_context` is the backend's `Context` class,
-    with `operators` and the fields of its own already bound. `share_weight` is that of the
-    `ModelContext`; with it, large constants go to `LaunchList.weights` as they are packed.
+    with `operators` and the fields of its own already bound. With a `store`, large constants go
+    there as they are packed, and the launch list has them as `weights`.
     """
     _unshare_bodies(graph)
     edges, inputs = [*graph.inputs, *graph.outputs], len(graph.inputs)
@@ -203,7 +204,7 @@ def lower_partition(
         View.dense(Buffer(region, value.type.nbytes), Encoding.of(value.type), value.shape)
         for region, value in enumerate(edges, FIRST_TENSOR)
     ]
-    estimate, assets = typical_sizes(graph), Assets(share_weight)
+    estimate, assets = typical_sizes(graph), Assets(store)
     c = make_context(
         graph=graph, inputs=views[:inputs], outputs=views[inputs:], estimate=estimate, assets=assets
     )
