@@ -91,9 +91,9 @@ class Program(IProgram):
         self._workspaces: list[dict[Stage, Frame]] = []
         """The frames that no run is using."""
         self.latest: dict[Stage, Plan] = {}
-        jobs = (job for stage in stages for job in stage.jobs)
-        self._calls_observers = any(job.info.has_subgraphs or not job.backend for job in jobs)
-        """Whether a body or a probe may need `current_run`."""
+        may_have_probes = any(not job.backend for stage in stages for job in stage.jobs)
+        self._needs_context = may_have_probes or len(resources.programs) > 1
+        """Whether a probe or a body may read `current_run`. Bodies are compiled first."""
 
     def new_plan(self, stage: Stage, values: Mapping[str, int]) -> Plan:
         sizes = Bindings({name: values[name] for name in stage.symbols if name in values})
@@ -139,7 +139,7 @@ class Program(IProgram):
             for observer in observers:
                 observer.subgraph_begin(subgraph)
                 begun.append(observer)
-            if self._calls_observers:
+            if self._needs_context:
                 (context := copy_context()).run(current_run.set, observed)
                 outputs = context.run(self._run_stages, inputs, values, plan, buffers, observed)
             else:
