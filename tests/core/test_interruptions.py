@@ -315,6 +315,22 @@ def test_a_fork_does_not_wait_for_an_import_which_the_child_finishes(tmp_path, m
     assert succeeded and not loading.exception()
 
 
+IN_LLVMLITE = """
+import os, signal, threading, nnweave, llvmlite.binding as llvm
+nnweave.Runtime()
+holder = threading.Thread(target=llvm.ffi.lib._lock.__enter__)
+holder.start(), holder.join()
+if not (child := os.fork()):
+    signal.alarm(30)
+    os._exit(not llvm.get_process_triple())
+os._exit(os.waitpid(child, 0)[1] != 0)
+"""
+
+
+def test_a_child_may_use_llvm_whose_lock_an_import_held_at_the_fork():
+    subprocess.run([sys.executable, "-c", IN_LLVMLITE], check=True, timeout=60)
+
+
 EXITING = """
 import sys, threading, numpy, nnweave
 def spin(size, **options):
