@@ -260,14 +260,18 @@ def test_a_file_may_change_while_it_is_compiled(tmp_path, load, monkeypatch, cha
         check(session)
 
 
-def test_a_file_that_is_rewritten_as_it_is_read_is_refused(tmp_path, load, monkeypatch):
+@pytest.mark.parametrize("is_under_way", [False, True], ids=["new write", "write under way"])
+def test_a_file_rewritten_as_it_is_read_is_refused(tmp_path, load, monkeypatch, is_under_way):
     def read_at(descriptor, size, offset):
         if offset == 6 * MIB and pending:
-            overwrite(tmp_path / "m.0", pending.pop())
+            writer[:] = np.frombuffer(pending.pop(), np.uint8)
         return read(descriptor, size, offset)
 
     path, read = save(tmp_path / "m.onnx"), platform.read_at
     pending = [save(tmp_path / "new.onnx", seed=1).with_suffix(".0").read_bytes()]
+    writer = np.memmap(tmp_path / "m.0", mode="r+")
+    if is_under_way:  # later stores to these pages leave the file's times as they are
+        writer[:] = writer.copy()
     monkeypatch.setattr(platform, "read_at", read_at)
     with pytest.raises(nnweave.Error, match="has changed"):
         load(path)

@@ -11,6 +11,7 @@ import hashlib
 import io
 import os
 import stat
+import time
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
@@ -31,6 +32,7 @@ MIN_SNAPSHOT_BYTES = 8 << 20
 """A smaller file is read into memory instead."""
 _HEAD_BYTES = 256
 _CHUNK_BYTES = 1 << 20
+_WRITE_SECONDS = 10
 
 
 class ModelFile:
@@ -116,10 +118,14 @@ class ModelFile:
         assert self._descriptor is not None
         if not self._digest and self._size > SMALL_FILE_BYTES:
             self._stamp_is_proof = stamp_shows_writes(self._descriptor)
+        before = os.fstat(self._descriptor)
+        age = time.time() - max(before.st_mtime, before.st_ctime)
         digest = self._hash(consume)
-        if _stamp_of(os.fstat(self._descriptor)) != self._stamp:
-            self._stamp_is_proof = False
-            # Renaming changes the stamp too. Only a second reading tells that from a write.
+        is_stamped = _stamp_of(os.fstat(self._descriptor)) != self._stamp
+        self._stamp_is_proof &= not is_stamped
+        # Renaming stamps a file too, and a long write stamps it only as it starts. A second reading
+        # tells whether the contents are changing.
+        if is_stamped or (0 <= age < _WRITE_SECONDS and not self._stamp_is_proof):
             self._digest = self._digest or self._hash(len)
         self._note(digest)
         if digest != (self._digest or digest):
