@@ -1,19 +1,23 @@
 """A composite operator stays whole for a backend that accepts it, and is decomposed for others."""
 
+from dataclasses import replace
+from functools import partial
+
 import ml_dtypes
 import numpy as np
 import pytest
 
 import nnweave
 from nnweave import ops
-from nnweave.backend import OptimizationViews
+from nnweave.backend import BackendCapabilities, OptimizationViews
 from nnweave.composites import Attention, DequantizeBlocks, Widen
 from nnweave.errors import InputError
 from nnweave.ir import Composite
 from nnweave.testing import RECIPES, Rig, assert_same, operator_samples
 from tests.onnx.models import MICROSOFT, TOLERANCE, Const, noise, peer, single
-from tests.support.mocks import Mock, plugin
+from tests.support import mocks
 
+Mock = partial(mocks.Mock, capabilities=mocks.TAKES_COMPOSITES)
 RNG = np.random.default_rng(0)
 QUERY, KEY, PAST = noise(RNG, 1, 3, 64), noise(RNG, 1, 3, 32), noise(RNG, 1, 2, 2, 16)
 LENGTHS = np.int32([4]), np.array(5, np.int32)
@@ -38,14 +42,14 @@ MODELS = {
 }
 
 
-def load(model, *mocks, **options):
-    runtime = nnweave.Runtime(plugins=[plugin(backends=mocks)])
-    return runtime.load(model.SerializeToString(), backends=[m.id for m in mocks], **options)
+def load(model, *backends, **options):
+    runtime = nnweave.Runtime(plugins=[mocks.plugin(backends=backends)])
+    return runtime.load(model.SerializeToString(), backends=[b.id for b in backends], **options)
 
 
-def run_checked(name, *mocks, **options):
+def run_checked(name, *backends, **options):
     model, feeds = MODELS[name]
-    session = load(model, *mocks, **options)
+    session = load(model, *backends, **options)
     assert_same(session.run(feeds).values(), peer(model, feeds), TOLERANCE)
     return session
 
@@ -68,6 +72,13 @@ def test_any_other_gets_its_decomposition(name):
     npu = Mock("npu", ops.MatMul | ops.Softmax)
     run_checked(name, npu)
     assert offered(npu) == {"MatMul", "Softmax"}
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_a_backend_is_offered_only_those_that_it_names(name):
+    npu = Mock("npu", capabilities=replace(mocks.ABLE, composites=("Widen",)))
+    run_checked(name, npu)
+    assert "Softmax" in offered(npu)
 
 
 @pytest.mark.parametrize(("preferred", "whole"), [(ops.MatMul, False), (ops.Mul, True)])
@@ -155,10 +166,18 @@ def test_weights_stay_as_stored_only_for_a_backend_that_accepts_them(name):
     seen = []
     npu = Mock("npu", Widen | DequantizeBlocks, before=lambda node: seen.append(node.inputs[0]))
     # One step of float16, in which ONNX Runtime computes where the scales have that type.
-    for mocks in ([Mock("other", ops.FullyConnected), npu], [npu]):
+    for backends in ([Mock("other", ops.FullyConnected), npu], [npu]):
         assert not seen
-        assert_same(load(model, *mocks).run(feeds).values(), peer(model, feeds), 1e-3)
+        assert_same(load(model, *backends).run(feeds).values(), peer(model, feeds), 1e-3)
     assert [str(x.type) for x in seen] == [stored]
+
+
+def test_a_backend_that_accepts_everything_still_gets_constant_weights():
+    model, feeds = single("MatMul", noise(RNG, 2, 6).astype("f2"), HALVES)
+    npu = Mock("npu", capabilities=BackendCapabilities())
+    results = load(model, npu, strict=True).run(feeds).values()
+    assert_same(results, peer(model, feeds), 2e-3)  # two steps of float16
+    assert offered(npu) == {"Cast", "FullyConnected"}
 
 
 def test_bfloat16_weights_stay_as_stored():

@@ -3,6 +3,7 @@
 import math
 import time
 from contextlib import contextmanager
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -29,6 +30,7 @@ from nnweave.model import IModel, TensorSpec
 from nnweave_builtin.kernels import evaluate, has_kernel
 
 ABLE = BackendCapabilities(dynamic_shapes=True, concurrent_runs=True, non_constant_weights=True)
+TAKES_COMPOSITES = replace(ABLE, composites=("Attention", "DequantizeBlocks", "Widen"))
 
 
 class Model(IModel):

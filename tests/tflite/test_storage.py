@@ -54,7 +54,9 @@ def test_a_small_sparse_tensor_cannot_claim_much_memory():
 def assert_stays_packed(model, x, stored):
     """A backend that accepts the weights gets them as stored, and the same results."""
     seen = []
-    npu = mocks.Mock("npu", Widen | DequantizeBlocks, before=seen.append)
+    npu = mocks.Mock(
+        "npu", Widen | DequantizeBlocks, before=seen.append, capabilities=mocks.TAKES_COMPOSITES
+    )
     session = nnweave.Runtime(plugins=[mocks.plugin(backends=[npu])]).load(model, backends=["npu"])
     assert_close(list(session.run(x).values()), ours(model)(x))
     assert [str(node.inputs[0].type) for node in seen] == [stored]

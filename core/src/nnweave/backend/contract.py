@@ -39,6 +39,8 @@ class BackendCapabilities:
     """With it, the backend comes last, and its `evaluate` folds constants and is the oracle."""
     any_thread_count: bool = False
     """With it, a cached model serves any `threads`, which workloads must not keep a copy of."""
+    composites: tuple[str, ...] = ()
+    """The kinds of composite operator that the backend is offered whole. Others are decomposed."""
 
 
 class Refusal(NamedTuple):

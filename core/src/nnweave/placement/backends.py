@@ -24,7 +24,7 @@ from nnweave.backend import (
 from nnweave.concurrency import fork_safe_lock
 from nnweave.config import RuntimeConfig, backend_options
 from nnweave.errors import BackendUnavailable, ConfigError
-from nnweave.ir import Graph, Node
+from nnweave.ir import Composite, Graph, Node
 from nnweave.lazy import cached_property
 from nnweave.registry import Registry
 
@@ -158,6 +158,9 @@ class ActiveBackend:
         """The backend's answer, unless its capabilities give it already."""
         from nnweave.ops import Linear
 
+        is_known = self.capabilities.reference or node.op.kind in self.capabilities.composites
+        if isinstance(node.op, Composite) and not is_known:
+            return Refusal(f"takes {node.op.kind} only as its decomposition")
         if not self.open():
             return Refusal("is unavailable")
         if not self.capabilities.dynamic_shapes and node.symbols:
