@@ -108,6 +108,27 @@ def test_group_query_attention_over_a_padded_prompt():
     agree(*fused("GroupQueryAttention", *operands, num_heads=4, kv_num_heads=2, outputs=3))
 
 
+@pytest.mark.parametrize("penalty", [np.finfo(np.float32).min, -np.inf])
+@pytest.mark.parametrize("kind", ["MultiHeadAttention", "GroupQueryAttention"])
+def test_a_query_with_only_padding_to_see_does_not_see_later_keys(kind, penalty):
+    bias = np.float32([[[[penalty, 0, 0]] * 3]])  # a prompt that is padded on the left
+    if kind == "MultiHeadAttention":
+        rest, options = (None, None), {"unidirectional": 1}
+    else:
+        lengths = np.int32([2, 2]), np.array(3, np.int32)
+        rest, options = (None, None, *lengths, None, None, None), {"kv_num_heads": 2, "outputs": 3}
+    model, feeds = fused(kind, X, SKIP, -SKIP, *rest, bias, num_heads=2, **options)
+    y = ours(model, feeds)[0]
+    assert_same([y[:, 0]], [-SKIP[:, 0] * np.isfinite(penalty)])
+    # ONNX Runtime's kernels differ among themselves on the first query.
+    assert_same([y[:, 1:]], [peer(model, feeds)[0][:, 1:]])
+
+
+def test_a_mask_may_filter_with_minus_infinity():
+    options = {"num_heads": 2, "mask_filter_value": -np.inf}
+    agree(*fused("MultiHeadAttention", X, SKIP, -SKIP, None, PREFIXES, **options))
+
+
 @pytest.mark.parametrize("interleaved", [0, 1])
 @pytest.mark.parametrize("width", [4, 8])
 def test_rotary_embedding_uses_the_first_columns_of_wider_tables(width, interleaved):

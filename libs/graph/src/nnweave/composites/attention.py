@@ -3,8 +3,6 @@
 import math
 from collections.abc import Sequence
 
-import numpy as np
-
 from nnweave import compose, ops
 from nnweave.ir import Builder, Composite, Dim, Shape, TensorType, Value, operator
 from nnweave.ir.dims import MAX_EXTENT, maximum
@@ -85,13 +83,11 @@ class Attention(Composite):
         if self.softcap:
             scores = b.add(ops.Tanh(), compose.apply(b, ops.Div(), scores, self.softcap))
             scores = compose.apply(b, ops.Mul(), scores, self.softcap)
-        # A finite score for hidden keys spares a query that sees none from NaN.
-        hidden = -math.inf if self.zero_if_masked else float(np.finfo(query.dtype).min)
-        weights = b.add(ops.Softmax(3), _masked(b, scores, masks, hidden))
+        weights = b.add(ops.Softmax(3), _masked(b, scores, masks))
         result = b.add(ops.MatMul(), weights, value)
         if self.zero_if_masked and masks:
-            bias = _masked(b, compose.scalar(b, 0, query), masks, hidden)
-            is_masked = compose.apply(b, ops.Equal(), b.add(ops.ReduceMax((3,)), bias), hidden)
+            bias = _masked(b, compose.scalar(b, 0, query), masks)
+            is_masked = compose.apply(b, ops.Equal(), b.add(ops.ReduceMax((3,)), bias), -math.inf)
             result = compose.apply(b, ops.Where(), is_masked, 0, result)
         return compose.reshape_to(b, result, (*shape, value.shape[3]))
 
@@ -119,13 +115,14 @@ def _grouped(b: Builder, x: Value, shape: Shape, groups: Dim) -> Value:
     return compose.reshape_to(b, x, (batch, groups, share * queries, last))
 
 
-def _masked(b: Builder, scores: Value, masks: Sequence[Value], hidden: float) -> Value:
+def _masked(b: Builder, scores: Value, masks: Sequence[Value]) -> Value:
+    """A hidden key gets minus infinity, since a float mask can tie with any finite score."""
     for mask in masks:
         if mask.dtype != bool_:
             scores = b.add(ops.Add(), scores, mask)
     for mask in masks:
         if mask.dtype == bool_:
-            scores = compose.apply(b, ops.Where(), mask, scores, hidden)
+            scores = compose.apply(b, ops.Where(), mask, scores, -math.inf)
     return scores
 
 

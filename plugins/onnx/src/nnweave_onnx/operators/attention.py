@@ -147,7 +147,7 @@ def _attend(
     penalty = c.real("mask_filter_value", -1e4)
     if mask is not None:
         hidden = _padding(c, mask, (*query.shape[:3], total))
-        masks.append(c.mul(c.cast(hidden, query.dtype), penalty))
+        masks.append(c.where(hidden, penalty, compose.scalar(c.b, 0, query)))
     is_causal = c.flag("unidirectional") and length != 1
     if is_causal:
         now = _counted_from(c, c.b.from_dims(past_length), length)
@@ -155,7 +155,8 @@ def _attend(
             is_earlier = c.less(c.positions(now.shape, 2), c.b.from_dims(length - 1))
             now = c.where(is_earlier, now, c.b.from_dims(total))
         masks.insert(0, now)
-    op = Attention(_scale(c, query), after=0 if is_causal else None)
+    after = 0 if is_causal else None
+    op = Attention(_scale(c, query), after=after, zero_if_masked=is_causal and bias is not None)
     return _merged(c, c.b.add(op, *heads, *masks))
 
 
@@ -313,7 +314,7 @@ def group_query_attention(
     window = c.integer("local_window_size", -1)
     require(window, "local_window_size must not be 0, which would hide every key")
     softcap = max(c.real("softcap", 0.0), 0.0)
-    op = Attention(_scale(c, query), softcap, before=_reach(window - 1), after=0)
+    op = Attention(_scale(c, query), softcap, _reach(window - 1), 0, zero_if_masked=bool(masks))
     return _merged(c, c.b.add(op, query, key, value, newest, *masks)), key, value
 
 
