@@ -180,6 +180,14 @@ def test_a_backend_that_accepts_everything_still_gets_constant_weights():
     assert offered(npu) == {"Cast", "FullyConnected"}
 
 
+def test_packed_weights_may_have_spare_bytes_and_one_oversized_block():
+    codes, scales = int4s(6, 4), Const(SCALES.array[:, :1])
+    model, _ = single("DequantizeLinear", codes, scales, block_size=2**62)
+    model.graph.initializer[0].raw_data += bytes(4)
+    weights = load(model, Mock("other", ())).run().values()
+    assert_same(weights, [codes.array.astype(np.float32) * scales.array], 0)
+
+
 def test_bfloat16_weights_stay_as_stored():
     table, npu = noise(RNG, 6, 2).astype(ml_dtypes.bfloat16), Mock("npu", Widen)
     model, feeds = single("Gather", Const(table), ROWS)

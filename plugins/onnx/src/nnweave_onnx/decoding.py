@@ -57,11 +57,10 @@ class Decoder:
         try:
             if is_exotic(element):
                 narrow = NARROW_TYPES.get(element) if packed and raw and len(shape) == 2 else None
-                if not narrow or shape[1] % narrow.per_item:
-                    return _decode_exotic(tensor, raw)
-                return np.frombuffer(raw, narrow.dtype).reshape(
-                    shape[0], shape[1] // narrow.per_item
-                )
+                is_exact = narrow and 8 * len(raw) == math.prod(shape) * narrow.bits
+                if narrow and is_exact and shape[1] % narrow.per_item == 0:
+                    return np.frombuffer(raw, narrow.dtype).reshape(shape[0], -1)
+                return _decode_exotic(tensor, raw)
             flat = _from_bytes(raw, element) if raw else _from_field(tensor, element)
             require(flat.size == math.prod(shape), f"{subject} holds {flat.size} elements")
             return flat.reshape(shape)

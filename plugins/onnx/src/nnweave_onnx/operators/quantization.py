@@ -9,6 +9,7 @@ import numpy as np
 from nnweave import compose, ops
 from nnweave.composites import DequantizeBlocks
 from nnweave.ir import Quantization, Value, require
+from nnweave.ir.dims import MAX_EXTENT
 from nnweave.ir.types import float32
 from nnweave_onnx.context import Converter, Declined, NodeContext
 from nnweave_onnx.elements import Element, Tensor, held_as, integer_range
@@ -52,7 +53,7 @@ def _block_weights(
         return None
     if x.dtype.kind not in "iu" or scale.dtype != float32 or not 0 < x.rank == scale.rank:
         return None
-    op = DequantizeBlocks(x.shape, compose.axis_index(axis, x.rank), block)
+    op = DequantizeBlocks(x.shape, compose.axis_index(axis, x.rank), min(block, MAX_EXTENT))
     if scale.shape != op.blocks or (zero and zero.shape != op.blocks):
         return None
     c.decoder.reserve(c.node.input[0], "float32", x.type.static_shape)
