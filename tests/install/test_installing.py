@@ -23,7 +23,9 @@ print((session.run(data["image"])["digit"].argmax(axis=1) == data["label"]).mean
 SLOW = pytest.mark.slow
 OLDEST_PIP = "pip==23.0"
 INSTALLERS = ["uv", pytest.param(OLDEST_PIP, marks=SLOW), pytest.param("pip", marks=SLOW)]
-WITHOUT_LLVM = [REPOSITORY / folder for folder in ("core", "plugins/builtin", "plugins/tflite")]
+WITHOUT_LLVM = [
+    REPOSITORY / folder for folder in ("libs/graph", "core", "plugins/builtin", "plugins/tflite")
+]
 
 
 @pytest.fixture(scope="module")
@@ -55,13 +57,13 @@ def test_wheels_are_typed_and_name_no_folder(wheels):
             assert "file://" not in metadata
             if name == "nnweave":
                 assert metadata.count("Requires-Dist: nnweave-") == len(wheels) - 1
-            else:
+            elif name not in ("nnweave_graph", "nnweave_compiler", "nnweave_testing"):  # the core's
                 assert any(member.endswith("/py.typed") for member in wheel.namelist())
 
 
 def test_the_core_alone_says_what_to_install(wheels, tmp_path):
     environment = Environment(tmp_path)
-    environment.pip("install", wheels["nnweave_core"])
+    environment.pip("install", wheels["nnweave_graph"], wheels["nnweave_core"])
     message = classify(environment, check=False).stderr.splitlines()[-1]
     assert message.startswith("nnweave.errors.")
     assert "install nnweave-" in message
@@ -69,11 +71,14 @@ def test_the_core_alone_says_what_to_install(wheels, tmp_path):
 
 def test_without_llvm_and_with_each_backend_by_itself(wheels, tmp_path):
     environment = Environment(tmp_path)
-    environment.pip("install", *(wheels[f"nnweave_{n}"] for n in ("core", "builtin", "tflite")))
+    environment.pip(
+        "install", *(wheels[f"nnweave_{n}"] for n in ("graph", "core", "builtin", "tflite"))
+    )
     assert "llvmlite" not in environment.pip("list").stdout
     classify(environment)
     for backend in "acl_sim", "trix", "cpu":
-        environment.pip("install", wheels[f"nnweave_{backend}"])
+        libraries = [wheels["nnweave_compiler"]] if backend == "cpu" else []
+        environment.pip("install", wheels[f"nnweave_{backend}"], *libraries)
         classify(environment, backend)
         environment.pip("uninstall", f"nnweave_{backend}")
         assert backend in classify(environment, backend, check=False).stderr.splitlines()[-1]

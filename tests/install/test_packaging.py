@@ -1,17 +1,24 @@
-"""Each distribution declares what it imports, and imports only public names of the others."""
+"""Each distribution declares what it imports, and keeps to its layer."""
 
 import ast
 import re
+import shutil
 import sys
 import tomllib
+from graphlib import TopologicalSorter
 from importlib.metadata import packages_distributions
 from itertools import chain
 
 import pytest
 
+import nnweave
 from tests.support.corpus import REPOSITORY
 
-MEMBERS = [REPOSITORY / "core", *sorted((REPOSITORY / "plugins").iterdir())]
+MEMBERS = [
+    REPOSITORY / "core",
+    *sorted(REPOSITORY.glob("libs/*")),
+    *sorted(REPOSITORY.glob("plugins/*")),
+]
 
 
 def normalized(requirement):
@@ -22,22 +29,23 @@ def project(member):
     return tomllib.loads((member / "pyproject.toml").read_text("utf-8"))["project"]
 
 
-def package(member):
-    (folder,) = (path.parent for path in member.glob("src/*/__init__.py"))
-    return folder
+def modules(member):
+    """What it adds to Python's path: its package, or its parts of the package `nnweave`."""
+    (folder,) = (member / "src").iterdir()
+    parts = (path.stem for path in folder.iterdir() if not path.name.startswith("_"))
+    return [f"nnweave.{part}" for part in parts] if folder.name == "nnweave" else [folder.name]
 
 
 def imports(member):
-    """Dotted names that the member's source imports from outside its own package."""
+    """Dotted names that the member's source imports from outside the standard library."""
     names = set()
-    for path in package(member).rglob("*.py"):
+    for path in (member / "src").rglob("*.py"):
         for node in ast.walk(ast.parse(path.read_bytes())):
             if isinstance(node, ast.Import):
                 names.update(alias.name for alias in node.names)
             elif isinstance(node, ast.ImportFrom) and not node.level:
                 names.update(f"{node.module}.{alias.name}" for alias in node.names)
-    own = {package(member).name, "_typeshed", *sys.stdlib_module_names}
-    return {name for name in names if name.partition(".")[0] not in own}
+    return {n for n in names if n.partition(".")[0] not in {"_typeshed", *sys.stdlib_module_names}}
 
 
 def requirements(member):
@@ -47,26 +55,48 @@ def requirements(member):
 
 def declared(member):
     """Its requirements, with those of the members that it requires, whose APIs hold their types."""
-    names = set(map(normalized, requirements(member)))
+    names = {project(member)["name"], *map(normalized, requirements(member))}
     required = [project(other) for other in MEMBERS if project(other)["name"] in names]
     return names | {normalized(each) for other in required for each in other["dependencies"]}
 
 
 @pytest.fixture(scope="module")
 def providers():
-    ours = {package(member).name: [project(member)["name"]] for member in MEMBERS}
-    return packages_distributions() | ours
+    ours = {module: [project(member)["name"]] for member in MEMBERS for module in modules(member)}
+    return packages_distributions() | ours | {"nnweave": ["nnweave-core"]}
 
 
 @pytest.mark.parametrize("member", MEMBERS, ids=lambda member: member.name)
-def test_imports_are_declared_and_public(member, providers):
-    names = imports(member)
-    assert not [name for name in names if name.startswith("nnweave") and "._" in name]
-    roots = {name.partition(".")[0] for name in names}
-    missing = [
-        r for r in roots if not declared(member) & set(map(normalized, providers.get(r, [r])))
-    ]
-    assert not missing
+def test_imports_are_declared(member, providers):
+    def distributions(name):
+        root, *rest = name.split(".")
+        return providers.get(".".join([root, *rest[:1]])) or providers.get(root, [root])
+
+    allowed = declared(member)
+    assert not [n for n in imports(member) if allowed.isdisjoint(map(normalized, distributions(n)))]
+
+
+@pytest.fixture
+def in_one_folder(tmp_path, monkeypatch):
+    """The package `nnweave` as wheels install it, since import-linter reads only one folder."""
+    for folder in nnweave.__path__:
+        shutil.copytree(folder, tmp_path / "nnweave", dirs_exist_ok=True)
+    monkeypatch.setattr(nnweave.__spec__, "submodule_search_locations", [str(tmp_path / "nnweave")])
+
+
+@pytest.mark.usefixtures("in_one_folder")
+def test_import_linter_finds_the_layers_kept(monkeypatch):
+    monkeypatch.chdir(REPOSITORY)
+    assert pytest.importorskip("importlinter.cli").lint_imports(no_cache=True) == 0
+
+
+@pytest.mark.usefixtures("in_one_folder")
+def test_no_two_files_import_each_other_even_through_others():
+    roots = {module.partition(".")[0] for member in MEMBERS for module in modules(member)}
+    graph = pytest.importorskip("grimp").build_graph(*roots, cache_dir=None)
+    assert "nnweave.ir.graph" in graph.modules
+    edges = {name: graph.find_modules_directly_imported_by(name) - {name} for name in graph.modules}
+    TopologicalSorter(edges).prepare()  # which raises, and names the cycle
 
 
 @pytest.mark.parametrize("member", MEMBERS, ids=lambda member: member.name)
