@@ -8,6 +8,7 @@ import inspect
 import re
 import textwrap
 from collections import defaultdict
+from importlib import import_module
 from pathlib import Path
 
 import click
@@ -20,6 +21,35 @@ from nnweave_cli.main import all_commands
 
 DOCS = Path(__file__).parent
 PART = re.compile(r"(<!-- generated: (.+?) -->\n).*?(<!-- end -->)", re.DOTALL)
+PUBLIC_MODULES = {
+    "Running models": ["nnweave", "nnweave.errors"],
+    "Reports": [
+        *("nnweave.placement.explanation", "nnweave.placement.timings"),
+        "nnweave.session.memory_report",
+    ],
+    "Plugin contracts": [
+        *("nnweave.backend", "nnweave.formats", "nnweave.observer", "nnweave.execution"),
+        *("nnweave.memory", "nnweave.testing"),
+    ],
+    "Graphs": [
+        *("nnweave.ir", "nnweave.ops", "nnweave.compose", "nnweave.passes", "nnweave.integer"),
+        *("nnweave.composites", "nnweave.importing"),
+    ],
+    "The compiler library": [
+        "nnweave.compiler",
+        *(f"nnweave.compiler.{part}" for part in ("dsl", "kernels", "lowering", "rules")),
+    ],
+    "Support for plugins": [
+        *("nnweave.cache", "nnweave.concurrency", "nnweave.config", "nnweave.files"),
+        *("nnweave.hints", "nnweave.lazy", "nnweave.placement.assignment", "nnweave.platform"),
+    ],
+    "What plugins offer": [
+        *("nnweave_builtin.kernels", "nnweave_builtin.observers", "nnweave_cli.console"),
+        *("nnweave_cli.files", "nnweave_cli.inputs", "nnweave_cli.options", "nnweave_cli.page"),
+        *("nnweave_cli.profiling", "nnweave_cpu.export", "nnweave_onnx", "nnweave_quantize"),
+        *("nnweave_tflite", "nnweave_tflite.write"),
+    ],
+}
 
 
 def table(header, rows):
@@ -89,6 +119,35 @@ def onnx_operators():
     return sections(titles, groups)
 
 
+def summary(item):
+    return " ".join((item.__doc__ or "").strip().partition("\n\n")[0].split())
+
+
+def api():
+    """Classes and functions get their docstring's first paragraph; the rest are only listed."""
+    blocks = []
+    for title, names in PUBLIC_MODULES.items():
+        blocks.append(f"## {title}")
+        for module in map(import_module, names):
+            items = {f"`{name}`": getattr(module, name) for name in sorted(module.__all__)}
+            rows = {name: summary(item) for name, item in items.items() if is_described(item)}
+            blocks += [f"### `{module.__name__}`", summary(module)]
+            if rows:
+                blocks.append(table(["Name", "Meaning"], rows.items()))
+            if rest := items.keys() - rows.keys():
+                blocks.append(listed(rest))
+    return "\n\n".join(blocks)
+
+
+def is_described(item):
+    """Operators have a table of their own, and a record's made-up docstring is its signature."""
+    is_operator = inspect.isclass(item) and issubclass(item, Operator)
+    is_ours = str(getattr(item, "__module__", "")).startswith("nnweave")
+    has_text = bool(item.__doc__) and not re.match(r"\w+\(", item.__doc__)
+    is_definition = inspect.isclass(item) or inspect.isfunction(item)
+    return is_definition and is_ours and has_text and not is_operator
+
+
 def ir_operators():
     kinds = [kind for kind in (vars(ops) | vars(composites)).values() if inspect.isclass(kind)]
     kinds = [kind for kind in kinds if issubclass(kind, Operator)]
@@ -102,6 +161,7 @@ def ir_operators():
 
 
 PARTS = {
+    "api": api,
     "hooks": hooks,
     "commands": commands,
     "tflite operators": tflite_operators,

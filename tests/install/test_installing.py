@@ -57,7 +57,7 @@ def test_wheels_are_typed_and_name_no_folder(wheels):
             assert "file://" not in metadata
             if name == "nnweave":
                 assert metadata.count("Requires-Dist: nnweave-") == len(wheels) - 1
-            elif name not in ("nnweave_graph", "nnweave_compiler", "nnweave_testing"):  # the core's
+            elif name not in ("nnweave_graph", "nnweave_testing"):  # the core marks `nnweave`
                 assert any(member.endswith("/py.typed") for member in wheel.namelist())
 
 

@@ -26,16 +26,20 @@ from nnweave.hookspecs import Command, hookimpl
 from nnweave.importing import ImportedGraph
 from nnweave.model import TensorSpec
 from nnweave.observer import IExecutionObserver
-from nnweave.runtime import Runtime, load
+from nnweave.registry import BackendStatus, PluginStatus
+from nnweave.runtime import Model, Runtime, load
 from nnweave.session import Session
 
 __all__ = [
+    "BackendStatus",
     "Command",
     "CustomOperator",
     "Error",
     "GraphModel",
     "IExecutionObserver",
     "ImportedGraph",
+    "Model",
+    "PluginStatus",
     "Runtime",
     "RuntimeConfig",
     "Session",

@@ -14,6 +14,8 @@ from typing import Any, Generic, TypeVar, cast
 from nnweave.forked_imports import set_aside_unfinished_imports
 from nnweave.platform import register_at_fork
 
+__all__ = ["after_fork", "around_fork", "fork_safe_lock", "interrupt_safe"]
+
 _Lock = TypeVar("_Lock")
 _K = TypeVar("_K")
 _V = TypeVar("_V")

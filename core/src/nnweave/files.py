@@ -9,6 +9,8 @@ from pathlib import Path
 
 from nnweave import platform
 
+__all__ = ["locked", "write_atomically"]
+
 
 def write_atomically(
     path: str | os.PathLike[str], *pieces: bytes | memoryview, mode: int | None = None

@@ -8,13 +8,28 @@ from typing import Any
 
 from nnweave.custom import CustomOperator
 from nnweave.errors import ModelError, UnsupportedError
+from nnweave.graph_model import spec_of
 from nnweave.importing import ImportedGraph
 from nnweave.ir import Graph
 from nnweave.limits import Limits
-from nnweave.model import IModel
-from nnweave.source import ModelSource
+from nnweave.model import ANY_RANK, DEFAULT_SIGNATURE, FIRST_GRAPH, IModel, TensorSpec
+from nnweave.source import Location, ModelSource, open_source
 
-__all__ = ["ILoader", "IWriter", "LoadOptions", "ModelSource"]
+__all__ = [
+    "ANY_RANK",
+    "DEFAULT_SIGNATURE",
+    "FIRST_GRAPH",
+    "ILoader",
+    "IModel",
+    "IWriter",
+    "Limits",
+    "LoadOptions",
+    "Location",
+    "ModelSource",
+    "TensorSpec",
+    "open_source",
+    "spec_of",
+]
 
 
 def _no_loaders(source: ModelSource) -> IModel:

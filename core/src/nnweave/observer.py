@@ -7,7 +7,9 @@ from dataclasses import dataclass
 
 from nnweave.backend import StepProfile
 from nnweave.ir import Array, Bindings, Builder, Label, Origin, Value
-from nnweave.work import Work
+from nnweave.work import Work, bytes_of
+
+__all__ = ["IExecutionObserver", "JobInfo", "JobProfile", "SubgraphRun", "Work", "bytes_of"]
 
 
 @dataclass(eq=False, slots=True)

@@ -13,6 +13,7 @@ from typing import Any, Self
 
 from nnweave.backend import IBackend
 from nnweave.config.options import (
+    CONFIG_FILE,
     ENV_PREFIX,
     MAX_THREADS,
     NAMES,
@@ -22,7 +23,7 @@ from nnweave.config.options import (
 )
 from nnweave.hints import nearest
 
-__all__ = ["RuntimeConfig", "backend_options"]
+__all__ = ["CONFIG_FILE", "RuntimeConfig", "backend_options"]
 
 
 class RuntimeConfig(Options):

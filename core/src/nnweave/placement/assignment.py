@@ -14,6 +14,8 @@ from nnweave.ops import ReadDims
 from nnweave.placement.backends import ActiveBackend
 from nnweave.probes import Probe
 
+__all__ = ["selectors"]
+
 _T = TypeVar("_T")
 
 CORE_OPERATORS = (ReadDims, Probe)

@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 from nnweave.ir import Graph, Node, Origin
 
+__all__ = ["OperatorPlacement"]
+
 if TYPE_CHECKING:
     from nnweave.placement.assignment import Assignment
 

@@ -10,6 +10,8 @@ from pathlib import Path
 from nnweave.errors import ConfigError
 from nnweave.files import write_atomically
 
+__all__ = ["Timings"]
+
 VERSION = 1
 MAX_SAMPLES = 256
 """For one backend and key; the oldest go first."""

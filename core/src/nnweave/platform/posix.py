@@ -10,28 +10,11 @@ import mmap
 import os
 import stat
 import weakref
-from os import register_at_fork
+from os import register_at_fork as register_at_fork
 from pathlib import Path
 
 from nnweave.platform.cgroups import cpu_quotas
-
-__all__ = [
-    "MAKE_PRIVATE",
-    "MappedFile",
-    "allowed_cpus",
-    "is_private",
-    "keeps_its_children",
-    "lock_file",
-    "may_stay_open",
-    "open_plain_file",
-    "open_shared",
-    "read_at",
-    "register_at_fork",
-    "replace_file",
-    "unlock_file",
-    "usable_cores",
-    "user_cache_dir",
-]
+from nnweave.platform.darwin import sysctl
 
 MAKE_PRIVATE = "chmod go-w"
 
@@ -57,14 +40,6 @@ def usable_cores() -> int:
     if sys.platform == "darwin":  # work on an efficiency core would hold up the other threads
         return sysctl("hw.perflevel0.logicalcpu") or allowed_cpus()
     return min([allowed_cpus(), *cpu_quotas()])
-
-
-def sysctl(name: str) -> int:
-    """A number that macOS gives by name; 0 if this version has none such."""
-    number = ctypes.c_int()
-    answer = ctypes.byref(number), ctypes.byref(ctypes.c_size_t(ctypes.sizeof(number)))
-    _libc.sysctlbyname(name.encode(), *answer, None, ctypes.c_size_t())
-    return number.value
 
 
 def open_shared(path: str | Path, *, create: bool = False) -> int:

@@ -19,24 +19,6 @@ import numpy as np
 
 from nnweave.platform import windows_acl as acl
 
-__all__ = [
-    "MAKE_PRIVATE",
-    "MappedFile",
-    "allowed_cpus",
-    "is_private",
-    "keeps_its_children",
-    "lock_file",
-    "may_stay_open",
-    "open_plain_file",
-    "open_shared",
-    "read_at",
-    "register_at_fork",
-    "replace_file",
-    "unlock_file",
-    "usable_cores",
-    "user_cache_dir",
-]
-
 MAKE_PRIVATE = "Properties > Security"
 
 _SHARE_ALL = 7  # FILE_SHARE_READ, FILE_SHARE_WRITE and FILE_SHARE_DELETE

@@ -9,6 +9,8 @@ from nnweave.execution.program import Program
 from nnweave.memory import ALIGNMENT, Block, lower_bound
 from nnweave.work import bytes_of
 
+__all__ = ["ArenaReport"]
+
 
 @dataclass(frozen=True)
 class ArenaReport:

@@ -1,5 +1,16 @@
 """The errors that nnweave raises."""
 
+__all__ = [
+    "BackendUnavailable",
+    "ConfigError",
+    "Error",
+    "ExecutionError",
+    "InputError",
+    "LimitError",
+    "ModelError",
+    "UnsupportedError",
+]
+
 
 class Error(Exception):
     """Base of every error that nnweave raises."""

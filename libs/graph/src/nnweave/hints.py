@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable
 
+__all__ = ["unknown"]
+
 MAX_LISTED = 12
 
 

@@ -30,6 +30,8 @@ from nnweave.ir.verify import infer
 from nnweave.limits import Limits
 from nnweave.model import IModel, TensorSpec
 
+__all__ = ["declared_shapes", "naming", "symbolic", "trace"]
+
 KeepsWhole: TypeAlias = Callable[[Node], bool]
 """Whether a composite operator stays whole, in place of its decomposition."""
 

@@ -15,6 +15,21 @@ import numpy as np
 from nnweave.ir.types import Array, Quantization, TensorType, float32, float64, int32, int64
 from nnweave.ops import Clip
 
+__all__ = [
+    "SOFTMAX_ONE",
+    "centred",
+    "clip_bounds",
+    "dequantize",
+    "lookup_table",
+    "product_ratio",
+    "quantization",
+    "quantize",
+    "ratio",
+    "softmax_table",
+    "store",
+    "stored_values",
+]
+
 SOFTMAX_ONE = 1 << 23
 """The entry of `softmax_table` for the greatest element."""
 

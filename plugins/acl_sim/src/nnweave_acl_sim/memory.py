@@ -21,7 +21,7 @@ from nnweave.backend import (
 )
 from nnweave.concurrency import fork_safe_lock
 from nnweave.ir import Array, TensorType, Value
-from nnweave.memory.plan import Block, timeline
+from nnweave.memory import Block, timeline
 from nnweave_acl_sim.tensor_manager import AclTensorManager
 from nnweave_acl_sim.tensors import AclTensor, Tensor
 

@@ -12,13 +12,11 @@ import numpy as np
 
 from nnweave import integer, ops
 from nnweave.backend import IExecutable
-from nnweave.ir import Array, Bindings, Node
-from nnweave.ir.types import float32, float64
+from nnweave.ir import Array, Bindings, Node, float32, float64
 from nnweave_acl_sim.memory import DeviceMemory
 from nnweave_acl_sim.tensors import AclTensor
 from nnweave_acl_sim.workloads import Kernel, Layer
-from nnweave_builtin.kernels import evaluate
-from nnweave_builtin.kernels.window import overlaps
+from nnweave_builtin.kernels import evaluate, overlaps
 
 BAND_BYTES = 1 << 20
 """An image is unrolled in bands of about this size, so scratch does not grow with its height."""

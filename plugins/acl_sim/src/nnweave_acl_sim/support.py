@@ -2,8 +2,7 @@
 
 from nnweave import ops
 from nnweave.backend import ILayerSupport, Refusal
-from nnweave.ir import Node, Value
-from nnweave.ir.types import float32, int8, uint8
+from nnweave.ir import Node, Value, float32, int8, uint8
 
 MAX_RANK = 4
 OPERATORS = frozenset(

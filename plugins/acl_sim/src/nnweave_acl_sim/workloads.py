@@ -11,7 +11,7 @@ from typing import Any
 from nnweave import ops
 from nnweave.backend import Counter, IExecutable, IWorkload, StepProfile
 from nnweave.ir import Array, Bindings, Node, Value
-from nnweave.work import Work
+from nnweave.observer import Work
 from nnweave_acl_sim.memory import DeviceMemory
 from nnweave_acl_sim.tensors import AclTensor, SubTensor, Tensor
 from nnweave_builtin.kernels import evaluate

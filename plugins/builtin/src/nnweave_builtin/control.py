@@ -8,8 +8,8 @@ import numpy as np
 from nnweave import ops
 from nnweave.backend import IProgram
 from nnweave.errors import ExecutionError
+from nnweave.formats import Limits
 from nnweave.ir import Array, Bindings, Dim, Expr, TensorType
-from nnweave.limits import Limits
 
 ARRAY_OVERHEAD_BYTES = 128
 """What NumPy keeps for each row, so that a loop that stacks empty rows meets the limit too."""

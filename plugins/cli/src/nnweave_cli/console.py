@@ -14,6 +14,8 @@ from typing import Any, TextIO, TypeVar
 import click
 import numpy as np
 
+__all__ = ["note", "print_json", "print_table", "printable", "size", "track"]
+
 _T = TypeVar("_T")
 
 UNLIMITED_WIDTH = 10_000

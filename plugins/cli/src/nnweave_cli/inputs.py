@@ -9,12 +9,14 @@ import numpy as np
 
 import nnweave
 from nnweave.errors import InputError
+from nnweave.formats import ANY_RANK, TensorSpec
 from nnweave.ir import Array
-from nnweave.model import ANY_RANK, TensorSpec
 from nnweave_cli.console import note
 from nnweave_cli.files import ImageOptions, read_inputs
 from nnweave_cli.files.fitting import at_rate
 from nnweave_cli.files.matching import split_argument
+
+__all__ = ["inputs_for", "made_up_inputs"]
 
 IMAGE_SIDE = 224
 SEQUENCE_LENGTH = 64

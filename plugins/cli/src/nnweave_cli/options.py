@@ -12,11 +12,23 @@ from typing import Any, TypeAlias
 import click
 
 import nnweave
-from nnweave.config.options import CONFIG_FILE
+from nnweave.config import CONFIG_FILE
 from nnweave.errors import InputError
-from nnweave.source import open_source
+from nnweave.formats import open_source
 from nnweave_cli.console import is_terminal, progress
 from nnweave_cli.files import ImageOptions, model_files
+
+__all__ = [
+    "OUTPUT_FILE",
+    "PAGE_SUFFIXES",
+    "ModelChoice",
+    "backend_names",
+    "graph_options",
+    "image_options",
+    "json_option",
+    "model_options",
+    "rate_option",
+]
 
 Function: TypeAlias = Callable[..., Any]
 NamedShape: TypeAlias = tuple[str, tuple[int, ...]]

@@ -10,6 +10,8 @@ from nnweave.ir import Array, Origin
 from nnweave_builtin.observers import Profiler, ProfileRow, Tracer
 from nnweave_cli.console import duration
 
+__all__ = ["measure", "number"]
+
 MIN_RUNS = 3
 MAX_LISTED = 3
 

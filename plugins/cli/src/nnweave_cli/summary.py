@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from nnweave.formats import TensorSpec
 from nnweave.ir import Array
-from nnweave.model import TensorSpec
 from nnweave_cli.files.fitting import to_real
 
 MAX_VALUES_IN_JSON = 4096

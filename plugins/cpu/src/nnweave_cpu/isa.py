@@ -3,9 +3,7 @@
 from dataclasses import dataclass
 from functools import partial
 
-from nnweave.ir import DType
-from nnweave.ir.dims import ceil_div
-from nnweave.ir.types import int8, int16, int32, uint8
+from nnweave.ir import DType, ceil_div, int8, int16, int32, uint8
 
 
 @dataclass(frozen=True)

@@ -5,8 +5,7 @@ from typing import Any
 
 from nnweave.backend import IExecutable, IWorkload, ModelContext
 from nnweave.compiler import LaunchList
-from nnweave.ir import Bindings, TensorType
-from nnweave.ir.dims import nominal_size
+from nnweave.ir import Bindings, TensorType, nominal_size
 from nnweave.lazy import cached_property
 from nnweave_cpu.runtime.executable import Executable
 from nnweave_cpu.runtime.library import Library

@@ -11,8 +11,7 @@ from numpy.typing import DTypeLike
 from nnweave import compose, ops
 from nnweave.composites import Widen
 from nnweave.errors import UnsupportedError
-from nnweave.ir import Array, Dim, Operator, Shape, Value, require
-from nnweave.ir.types import int32, int64
+from nnweave.ir import Array, Dim, Operator, Shape, Value, int32, int64, require
 from nnweave_onnx.attributes import REQUIRED, Attributes
 from nnweave_onnx.elements import Element, Tensor
 from nnweave_onnx.float_sizes import truncated_sizes

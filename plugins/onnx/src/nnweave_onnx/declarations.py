@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from nnweave.model import ANY_RANK, TensorSpec
+from nnweave.formats import ANY_RANK, TensorSpec
 from nnweave_onnx.elements import element_of, stored_as
 from nnweave_onnx.schema import Proto
 

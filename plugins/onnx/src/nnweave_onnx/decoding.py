@@ -6,9 +6,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from nnweave.errors import ModelError
-from nnweave.formats import ModelSource
+from nnweave.formats import Limits, ModelSource
 from nnweave.ir import NARROW_TYPES, Array, require
-from nnweave.limits import Limits
 from nnweave_onnx.elements import Element, element_of, held_as, is_exotic
 from nnweave_onnx.schema import Proto
 from nnweave_onnx.wire import EXTERNAL, MIN_BYTES, OWN_FILE

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from typing import TypeAlias
 
-from nnweave.custom import CustomOperator
+from nnweave import CustomOperator
 from nnweave.errors import ConfigError, UnsupportedError
 from nnweave.formats import LoadOptions, ModelSource
 from nnweave.ir import require

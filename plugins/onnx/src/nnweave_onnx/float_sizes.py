@@ -13,9 +13,20 @@ from typing import NamedTuple
 import numpy as np
 
 from nnweave import ops
-from nnweave.ir import Array, Builder, Dim, Operator, Value, require_at_least
-from nnweave.ir.dim_folding import MAX_ELEMENTS, known_dims
-from nnweave.ir.dims import ceil_div, depends_on_data, if_negative, maximum, minimum
+from nnweave.compose import MAX_ELEMENTS, known_dims
+from nnweave.ir import (
+    Array,
+    Builder,
+    Dim,
+    Operator,
+    Value,
+    ceil_div,
+    depends_on_data,
+    if_negative,
+    maximum,
+    minimum,
+    require_at_least,
+)
 
 _MAX_EXACT = 2**24 - 1
 _MAX_DENOMINATOR = 1 << 10

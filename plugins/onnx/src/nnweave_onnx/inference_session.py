@@ -6,8 +6,7 @@ from typing import Any
 
 import nnweave
 from nnweave.errors import InputError
-from nnweave.model import TensorSpec
-from nnweave.source import Location
+from nnweave.formats import Location, TensorSpec
 from nnweave_onnx.declarations import unnamed_size
 
 _TYPE_NAMES = {"float32": "float", "float64": "double", "object": "string"}

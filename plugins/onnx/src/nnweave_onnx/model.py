@@ -2,9 +2,8 @@
 
 from collections.abc import Sequence
 
-from nnweave.formats import LoadOptions, ModelSource
+from nnweave.formats import IModel, LoadOptions, ModelSource
 from nnweave.ir import Builder, Value, require
-from nnweave.model import IModel
 from nnweave_onnx.declarations import edge_spec, is_tensor
 from nnweave_onnx.decoding import Decoder
 from nnweave_onnx.elements import Tensor, convert, element_of, held_as, stored_as

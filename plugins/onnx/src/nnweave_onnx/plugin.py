@@ -3,8 +3,7 @@
 import re
 
 from nnweave import hookimpl
-from nnweave.formats import ILoader, LoadOptions, ModelSource
-from nnweave.model import IModel
+from nnweave.formats import ILoader, IModel, LoadOptions, ModelSource
 
 # ONNX has no signature. A model starts with its IR version, then the tag of another of its fields.
 _START = re.compile(rb"\x08[\x01-\x40][\x12\x1a\x22\x28\x32\x3a\x42]")

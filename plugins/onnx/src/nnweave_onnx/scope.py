@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from typing import Self
 
 from nnweave.errors import ModelError
+from nnweave.formats import Limits
 from nnweave.ir import Array, Builder, Dim, Value
-from nnweave.limits import Limits
 from nnweave_onnx.decoding import Decoder
 from nnweave_onnx.elements import Tensor
 from nnweave_onnx.schema import Proto

@@ -7,7 +7,7 @@ import onnx
 from onnx import defs
 
 from nnweave.errors import ModelError
-from nnweave.limits import Limits
+from nnweave.formats import Limits
 from nnweave_onnx.context import Declined, NodeContext
 from nnweave_onnx.fallback import worker
 from nnweave_onnx.onnx_types import to_onnx, type_proto

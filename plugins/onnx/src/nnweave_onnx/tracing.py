@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Self
 
-from nnweave.custom import CustomOperator
+from nnweave import CustomOperator
 from nnweave.errors import ModelError, UnsupportedError
 from nnweave.ir import NARROW_TYPES, Builder, ElementType, Origin, Value, require
 from nnweave_onnx.context import Converter, Declined, LeftToFunction, NodeContext, Results

@@ -7,10 +7,8 @@ import numpy as np
 
 from nnweave import Session, compose, ops
 from nnweave.errors import InputError, UnsupportedError
-from nnweave.ir import Builder, Graph, Value
-from nnweave.ir.dims import bounds, static
-from nnweave.ir.types import float32, int32
-from nnweave_builtin.observers.minmax_probes import extremes, summaries
+from nnweave.ir import Builder, Graph, Value, bounds, float32, int32, static
+from nnweave_builtin.observers import extremes, summaries
 from nnweave_quantize.data import Dataset
 from nnweave_quantize.extremes import RunExtremes
 from nnweave_quantize.histograms import BINS, count_elements

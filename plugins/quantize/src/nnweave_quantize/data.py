@@ -16,13 +16,20 @@ import numpy as np
 from nnweave import TensorSpec
 from nnweave.errors import InputError
 from nnweave.ir import Array
-from nnweave_builtin.observers.minmax_file import MinMaxFile
+from nnweave_builtin.observers import MinMaxFile
 from nnweave_cli.console import track
-from nnweave_cli.files import ImageOptions, StoredArray, UnknownFileError, open_arrays, read_input
-from nnweave_cli.files.faults import blaming
-from nnweave_cli.files.fitting import at_rate
-from nnweave_cli.files.matching import LABEL_KEYS, choose_arrays
-from nnweave_cli.files.reading import listed
+from nnweave_cli.files import (
+    LABEL_KEYS,
+    ImageOptions,
+    StoredArray,
+    UnknownFileError,
+    at_rate,
+    blaming,
+    choose_arrays,
+    listed,
+    open_arrays,
+    read_input,
+)
 from nnweave_quantize.samples import Sample, check_shapes, is_batch
 
 MAX_NAMED = 3

@@ -6,8 +6,7 @@ import copy
 
 import numpy as np
 
-from nnweave.ir import Array
-from nnweave.ir.types import float32
+from nnweave.ir import Array, float32
 
 EXACT_RUNS = 2048
 """Percentiles are exact up to this many runs, and within about one part in it beyond."""

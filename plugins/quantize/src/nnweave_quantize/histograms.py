@@ -2,8 +2,7 @@
 
 import numpy as np
 
-from nnweave.ir import Array
-from nnweave.ir.types import float32
+from nnweave.ir import Array, float32
 
 BIN_SHIFT = 18
 """A histogram has a bin for each sign, exponent and five leading bits of a float32."""

@@ -8,8 +8,7 @@ import numpy as np
 from nnweave import ops
 from nnweave.errors import ConfigError
 from nnweave.hints import unknown
-from nnweave.ir import Array, Graph, Node, Value
-from nnweave.ir.types import float32
+from nnweave.ir import Array, Graph, Node, Value, float32
 from nnweave.placement.assignment import selectors
 
 COMPUTING = (

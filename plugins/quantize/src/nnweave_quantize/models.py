@@ -14,7 +14,7 @@ from typing import Any, TypeAlias
 import nnweave
 from nnweave import ImportedGraph, integer, ops
 from nnweave.errors import UnsupportedError
-from nnweave.formats import ModelSource
+from nnweave.formats import IModel, Location, ModelSource, TensorSpec, open_source
 from nnweave.importing import declared_shapes, naming, trace
 from nnweave.ir import (
     Array,
@@ -28,9 +28,7 @@ from nnweave.ir import (
     rewrite,
 )
 from nnweave.lazy import cached_property
-from nnweave.model import IModel, TensorSpec
 from nnweave.passes import simplify
-from nnweave.source import Location, open_source
 from nnweave_cli.files import check_target, model_files
 
 

@@ -17,7 +17,7 @@ from nnweave_quantize.layers import (
 from nnweave_quantize.masks import Masks
 from nnweave_quantize.schemes import LEAST_SCALES, covering, steps_of
 from nnweave_quantize.statistics import Range
-from nnweave_tflite.write.elementwise import FIXED_OUTPUTS
+from nnweave_tflite.write import FIXED_OUTPUTS
 
 MIN_STEPS = 64
 """Scales have a floor. A tensor that would span fewer steps of it stays in float, unless all 0."""

@@ -9,10 +9,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nnweave.errors import InputError, UnsupportedError
-from nnweave.ir import Array
-from nnweave.ir.types import float32
-from nnweave_builtin.observers.minmax import MinMaxRecorder, recorded_tensors, start_anew
-from nnweave_builtin.observers.minmax_file import MinMaxFile, MinMaxRun
+from nnweave.ir import Array, float32
+from nnweave_builtin.observers import (
+    MinMaxFile,
+    MinMaxRecorder,
+    MinMaxRun,
+    recorded_tensors,
+    start_anew,
+)
 from nnweave_quantize.calibration import checked_samples
 from nnweave_quantize.data import Dataset, is_minmax
 from nnweave_quantize.extremes import RunExtremes

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from xml.etree.ElementTree import Element
 
-from nnweave_cli.files.fitting import to_real
+from nnweave_cli.files import to_real
 from nnweave_cli.page import Figure, Page, profile_page, table, tag
 from nnweave_cli.profiling import measure, number
 from nnweave_quantize.comparison import EXACT_DB, ROUNDED_DB, Comparison, LayerError

@@ -8,9 +8,9 @@ import numpy as np
 
 from nnweave import Error, Session, TensorSpec
 from nnweave.errors import InputError
+from nnweave.formats import ANY_RANK
 from nnweave.ir import Array
-from nnweave.model import ANY_RANK
-from nnweave_cli.files.fitting import from_real
+from nnweave_cli.files import from_real
 
 Shape: TypeAlias = tuple[int, ...]
 

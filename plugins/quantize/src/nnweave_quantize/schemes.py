@@ -5,8 +5,7 @@ from typing import Literal, TypeAlias
 
 import numpy as np
 
-from nnweave.ir import Array, DType, Quantization, TensorType, Value
-from nnweave.ir.types import int8, int16, uint8
+from nnweave.ir import Array, DType, Quantization, TensorType, Value, int8, int16, uint8
 
 SchemeName: TypeAlias = Literal["int8", "uint8", "int16", "weights", "dynamic"]
 

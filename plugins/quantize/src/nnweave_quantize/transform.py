@@ -11,9 +11,8 @@ import numpy as np
 
 from nnweave import ImportedGraph, integer, ops
 from nnweave.errors import UnsupportedError
-from nnweave.ir import Array, Builder, Node, Value
-from nnweave.ir.types import int8
-from nnweave.ops.linear import accumulator_dtype
+from nnweave.ir import Array, Builder, Node, Value, int8
+from nnweave.ops import accumulator_dtype
 from nnweave.passes import simplify
 from nnweave_quantize.layers import is_real
 from nnweave_quantize.plan import QuantizationPlan

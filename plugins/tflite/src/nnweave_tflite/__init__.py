@@ -1,5 +1,7 @@
 """Reads and writes TFLite and Circle, and reads nnpackages."""
 
+__all__ = ["supported_operators"]
+
 
 def supported_operators() -> dict[str, list[str]]:
     """The names of the operators that are read, under `tflite`, `circle` and `custom`."""

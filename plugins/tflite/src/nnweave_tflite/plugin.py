@@ -3,9 +3,8 @@
 from collections.abc import Sequence
 
 from nnweave import ImportedGraph, hookimpl
-from nnweave.formats import ILoader, IWriter, LoadOptions, ModelSource
+from nnweave.formats import ILoader, IModel, IWriter, LoadOptions, ModelSource
 from nnweave.ir import Graph
-from nnweave.model import IModel
 from nnweave_tflite.format.nnpackage import MANIFEST, ZIP_MAGIC
 
 

@@ -7,8 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from nnweave.ir import Array, TensorType
-from nnweave.ir.types import float32, int32
+from nnweave.ir import Array, TensorType, float32, int32
 
 _CODES, _SCORES = 0, 1
 _CANDIDATES_PER_ROUND = 64  # one round settles ten detections of SSD MobileNet on ordinary photos

@@ -7,11 +7,10 @@ from typing import Any
 import numpy as np
 
 from nnweave import TensorSpec, ops
+from nnweave.formats import IModel, Limits
 from nnweave.ir import Array, Builder, Dim, Origin, TensorType, Value, operator, require
 from nnweave.lazy import cached_property
-from nnweave.limits import Limits
-from nnweave.model import IModel
-from nnweave.ops.checks import require_shape
+from nnweave.ops import require_shape
 from nnweave_trix.driver import HostAllowance
 from nnweave_trix.host import HostProgram
 from nnweave_trix.program import Header, Port, decode, read_header

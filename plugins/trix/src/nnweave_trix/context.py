@@ -15,8 +15,7 @@ import numpy as np
 from nnweave.backend import checkpoint
 from nnweave.concurrency import fork_safe_lock
 from nnweave.errors import BackendUnavailable, Error, ExecutionError, InputError
-from nnweave.ir import Array
-from nnweave.ir.dims import ceil_div
+from nnweave.ir import Array, ceil_div
 from nnweave_trix.driver import HostAllowance, IDevice, IDriver, LayerReport
 from nnweave_trix.program import Header, Port, read_header
 from nnweave_trix.workers import Task, WorkerPool

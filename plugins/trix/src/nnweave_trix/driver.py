@@ -11,9 +11,9 @@ from pathlib import Path
 from importlib_metadata import entry_points
 
 from nnweave.errors import BackendUnavailable, ConfigError
+from nnweave.formats import Limits
 from nnweave.hints import unknown
 from nnweave.ir import Array, Origin
-from nnweave.limits import Limits
 from nnweave_trix.options import TrixOptions
 
 ENTRY_POINT_GROUP = "nnweave.trix.drivers"

@@ -19,10 +19,9 @@ from nnweave.backend import (
     OptimizationViews,
 )
 from nnweave.errors import UnsupportedError
-from nnweave.formats import ILoader, LoadOptions, ModelSource
+from nnweave.formats import ILoader, IModel, LoadOptions, ModelSource
 from nnweave.ir import Graph
 from nnweave.lazy import cached_property
-from nnweave.model import IModel
 from nnweave_trix import MAGIC
 
 

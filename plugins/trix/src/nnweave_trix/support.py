@@ -3,8 +3,7 @@
 from collections.abc import Iterator
 
 from nnweave import ops
-from nnweave.ir import Node, Operator, Value
-from nnweave.ir.types import int8, int16, uint8
+from nnweave.ir import Node, Operator, Value, int8, int16, uint8
 
 MAX_RANK = 4
 MAX_OPERAND = (1 << 31) - 1

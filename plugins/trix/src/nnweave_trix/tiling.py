@@ -6,11 +6,10 @@ from dataclasses import dataclass
 from functools import partial
 
 from nnweave import ops
-from nnweave.ir import Bindings, Graph, Node, Value
-from nnweave.ir.dims import ceil_div, static
+from nnweave.ir import Bindings, Graph, Node, Value, ceil_div, static
 from nnweave.memory import Block, lower_bound
-from nnweave.ops.window import span
-from nnweave.work import bytes_of
+from nnweave.observer import bytes_of
+from nnweave.ops import span
 from nnweave_trix.options import DeviceDescription
 
 

@@ -13,7 +13,7 @@ from nnweave.compose.arithmetic import (
 )
 from nnweave.compose.blocks import depth_to_space, space_to_depth
 from nnweave.compose.channels import local_response_norm, multinomial
-from nnweave.compose.control import if_, scan, while_
+from nnweave.compose.control import Values, if_, scan, while_
 from nnweave.compose.positions import along, indices_along, pad_with, reverse_sequence
 from nnweave.compose.recurrent import Activation, Gates, activation, gru, lstm, rnn
 from nnweave.compose.shapes import (
@@ -44,10 +44,13 @@ from nnweave.compose.slicing import (
     unstack,
 )
 from nnweave.compose.spatial import Window, average_pool, conv, conv_transpose, max_pool
+from nnweave.ir.dim_folding import MAX_ELEMENTS, known_dims
 
 __all__ = [
+    "MAX_ELEMENTS",
     "Activation",
     "Gates",
+    "Values",
     "Window",
     "activation",
     "along",
@@ -70,6 +73,7 @@ __all__ = [
     "gru",
     "if_",
     "indices_along",
+    "known_dims",
     "local_response_norm",
     "lstm",
     "matmul",

@@ -2,18 +2,52 @@
 
 from nnweave.ir.builder import Builder, NeedsSpecialization
 from nnweave.ir.composite import Composite, decomposition
-from nnweave.ir.dims import Bindings, Dim, Expr, Shape, fresh_symbol, symbol
+from nnweave.ir.dims import (
+    MAX_EXTENT,
+    Bindings,
+    Dim,
+    Expr,
+    Shape,
+    bounds,
+    ceil_div,
+    depends_on_data,
+    fresh_symbol,
+    if_negative,
+    maximum,
+    minimum,
+    nominal_size,
+    product,
+    static,
+    symbol,
+    symbols_of,
+)
 from nnweave.ir.elements import NARROW_TYPES, ElementType
 from nnweave.ir.folding import Evaluator
 from nnweave.ir.graph import Graph, Node, State, Value
-from nnweave.ir.guards import Guard, require, require_at_least, require_equal
+from nnweave.ir.guards import Guard, recording, require, require_at_least, require_equal
 from nnweave.ir.operator import Operator, operator
 from nnweave.ir.origins import Label, Origin
 from nnweave.ir.rewrite import Rule, apply_rules, rewrite
-from nnweave.ir.types import Array, DType, Quantization, TensorType
-from nnweave.ir.verify import verify
+from nnweave.ir.types import (
+    Array,
+    DType,
+    Quantization,
+    TensorType,
+    bool_,
+    float16,
+    float32,
+    float64,
+    index_dtype,
+    int8,
+    int16,
+    int32,
+    int64,
+    uint8,
+)
+from nnweave.ir.verify import check_type, infer, verify
 
 __all__ = [
+    "MAX_EXTENT",
     "NARROW_TYPES",
     "Array",
     "Bindings",
@@ -38,13 +72,36 @@ __all__ = [
     "TensorType",
     "Value",
     "apply_rules",
+    "bool_",
+    "bounds",
+    "ceil_div",
+    "check_type",
     "decomposition",
+    "depends_on_data",
+    "float16",
+    "float32",
+    "float64",
     "fresh_symbol",
+    "if_negative",
+    "index_dtype",
+    "infer",
+    "int8",
+    "int16",
+    "int32",
+    "int64",
+    "maximum",
+    "minimum",
+    "nominal_size",
     "operator",
+    "product",
+    "recording",
     "require",
     "require_at_least",
     "require_equal",
     "rewrite",
+    "static",
     "symbol",
+    "symbols_of",
+    "uint8",
     "verify",
 ]

@@ -1,6 +1,14 @@
 """Memory planners: pure functions from sizes and lifetimes to offsets in one arena."""
 
-from nnweave.memory.plan import ALIGNMENT, Block, MemoryPlan, Planner, check_plan, lower_bound
+from nnweave.memory.plan import (
+    ALIGNMENT,
+    Block,
+    MemoryPlan,
+    Planner,
+    check_plan,
+    lower_bound,
+    timeline,
+)
 from nnweave.memory.planners import PLANNERS, bump, first_fit, interval_colouring, plan_memory
 
 __all__ = [
@@ -15,4 +23,5 @@ __all__ = [
     "interval_colouring",
     "lower_bound",
     "plan_memory",
+    "timeline",
 ]

@@ -1,8 +1,12 @@
 """The operators of the IR. `nnweave.integer` defines the steps that quantized ones name."""
 
-# Whatever these modules define is exported, so a new operator needs no entry here.
 # ruff: noqa: F403
+from typing import TYPE_CHECKING
+
+from nnweave.ir.operator import Operator
 from nnweave.ops.binary import *
+from nnweave.ops.checks import broadcast as broadcast
+from nnweave.ops.checks import require_shape as require_shape
 from nnweave.ops.control import *
 from nnweave.ops.conversion import *
 from nnweave.ops.indexing import *
@@ -15,3 +19,15 @@ from nnweave.ops.signal import *
 from nnweave.ops.sizes import *
 from nnweave.ops.unary import *
 from nnweave.ops.window import *
+
+if not TYPE_CHECKING:  # which takes every name of a star import as exported
+    # Every operator is public, so a new one needs no entry here.
+    __all__ = [
+        *(
+            name
+            for name, item in globals().items()
+            if isinstance(item, type) and issubclass(item, Operator)
+        ),
+        *("NO_PADS", "Combine", "Coordinates", "Mode", "Pair", "accumulator_dtype"),
+        *("broadcast", "require_shape", "same_pads", "span"),
+    ]

@@ -16,12 +16,12 @@ from nnweave.passes import (
     weights,
 )
 from nnweave.passes.duplicates import merge_duplicates
-from nnweave.passes.edges import bodies_before_edges
+from nnweave.passes.edges import bodies_before_edges, has_one_signed_channel, sum_meets_edge
 from nnweave.passes.layout import layout_rule
 from nnweave.passes.matching import is_constant
 from nnweave.passes.sizes import size_arithmetic, sparing
 
-__all__ = ["simplify"]
+__all__ = ["has_one_signed_channel", "simplify", "sum_meets_edge"]
 
 MAX_LAYOUT_ROUNDS = 4
 

@@ -16,8 +16,9 @@ from nnweave_builtin.kernels import (
 )
 from nnweave_builtin.kernels.sources import random_generator
 from nnweave_builtin.kernels.table import Kernel, KernelCall
+from nnweave_builtin.kernels.window import overlaps
 
-__all__ = ["evaluate", "has_kernel", "random_generator"]
+__all__ = ["evaluate", "has_kernel", "overlaps", "random_generator"]
 
 _KERNELS = {
     kind: function

@@ -8,9 +8,8 @@ from typing import Any
 import numpy as np
 
 from nnweave import integer, ops
-from nnweave.ir import Array, TensorType
-from nnweave.ir.dims import static
-from nnweave.ops.linear import accumulator_dtype
+from nnweave.ir import Array, TensorType, static
+from nnweave.ops import accumulator_dtype
 from nnweave_builtin.kernels.table import KernelCall, KernelTable, widened
 from nnweave_builtin.kernels.window import overlaps, positions
 

@@ -5,8 +5,7 @@ from typing import Any
 import numpy as np
 
 from nnweave import ops
-from nnweave.ir import Array
-from nnweave.ir.dims import static
+from nnweave.ir import Array, static
 from nnweave_builtin.kernels.table import KernelCall, KernelTable
 
 kernels = KernelTable()

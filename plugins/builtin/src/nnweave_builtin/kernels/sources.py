@@ -5,8 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from nnweave import ops
-from nnweave.ir import Array, Operator
-from nnweave.ir.dims import static
+from nnweave.ir import Array, Operator, static
 from nnweave_builtin.kernels.table import KernelCall, KernelTable
 
 kernels = KernelTable()

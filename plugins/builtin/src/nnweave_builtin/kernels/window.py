@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 from nnweave import ops
-from nnweave.ir.dims import ceil_div, static
-from nnweave.ops.window import span
+from nnweave.ir import ceil_div, static
+from nnweave.ops import span
 
 
 def positions(op: ops.Windowed, axis: int, pixels: int, taps: int) -> int:

@@ -10,8 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from nnweave.concurrency import fork_safe_lock
-from nnweave.ir import Array, Builder, Graph, Label, Value
-from nnweave.ir.types import float32
+from nnweave.ir import Array, Builder, Graph, Label, Value, float32
 from nnweave.observer import IExecutionObserver, SubgraphRun
 from nnweave_builtin.observers.minmax_file import RECORD, MinMaxFile, MinMaxRun
 from nnweave_builtin.observers.minmax_probes import extremes

@@ -5,8 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 
 from nnweave import compose, ops
-from nnweave.ir import Builder, Value
-from nnweave.ir.types import float32
+from nnweave.ir import Builder, Value, float32
 
 
 def summaries(

@@ -9,9 +9,8 @@ from pathlib import Path
 
 from nnweave.backend import StepProfile
 from nnweave.ir import Origin
-from nnweave.observer import IExecutionObserver, JobInfo, JobProfile, SubgraphRun
+from nnweave.observer import IExecutionObserver, JobInfo, JobProfile, SubgraphRun, Work
 from nnweave.placement.timings import Timings
-from nnweave.work import Work
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from dataclasses import asdict
 import click
 
 import nnweave
-from nnweave.registry import BackendStatus, PluginStatus
+from nnweave import BackendStatus, PluginStatus
 from nnweave_cli.console import print_json, print_table
 from nnweave_cli.options import json_option
 

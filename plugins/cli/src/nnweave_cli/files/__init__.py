@@ -1,21 +1,29 @@
 """Users' files as arrays for a model: .npy, .npz, raw .bin, images and audio."""
 
 from nnweave_cli.files.arrays import StoredArray, open_arrays
-from nnweave_cli.files.faults import UnknownFileError
+from nnweave_cli.files.faults import UnknownFileError, blaming
+from nnweave_cli.files.fitting import at_rate, from_real, to_real
 from nnweave_cli.files.images import ImageOptions
-from nnweave_cli.files.matching import read_inputs
-from nnweave_cli.files.reading import holds_input, read_input, read_lines
+from nnweave_cli.files.matching import LABEL_KEYS, choose_arrays, read_inputs
+from nnweave_cli.files.reading import holds_input, listed, read_input, read_lines
 from nnweave_cli.files.writing import check_target, model_files
 
 __all__ = [
+    "LABEL_KEYS",
     "ImageOptions",
     "StoredArray",
     "UnknownFileError",
+    "at_rate",
+    "blaming",
     "check_target",
+    "choose_arrays",
+    "from_real",
     "holds_input",
+    "listed",
     "model_files",
     "open_arrays",
     "read_input",
     "read_inputs",
     "read_lines",
+    "to_real",
 ]

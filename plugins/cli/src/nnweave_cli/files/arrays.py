@@ -13,8 +13,8 @@ from numpy.lib import format as npy
 
 from nnweave import RuntimeConfig
 from nnweave.errors import InputError
+from nnweave.formats import Limits
 from nnweave.ir import Array
-from nnweave.limits import Limits
 from nnweave_cli.files.faults import UnknownFileError, blaming, head_of
 
 ZIP_SIGNATURES = b"PK\x03\x04", b"PK\x05\x06"

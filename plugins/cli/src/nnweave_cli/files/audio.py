@@ -9,8 +9,8 @@ from typing import IO
 import numpy as np
 
 from nnweave.errors import InputError
+from nnweave.formats import TensorSpec
 from nnweave.ir import Array
-from nnweave.model import TensorSpec
 from nnweave_cli.files.arrays import check_bytes
 from nnweave_cli.files.fitting import from_real, shape_of_sequence, to_real
 

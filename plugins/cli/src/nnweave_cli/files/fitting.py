@@ -5,9 +5,9 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from nnweave.errors import InputError
+from nnweave.formats import TensorSpec
 from nnweave.integer import dequantize, quantize
 from nnweave.ir import Array, TensorType
-from nnweave.model import TensorSpec
 
 
 def from_real(values: Array, spec: TensorSpec) -> Array:

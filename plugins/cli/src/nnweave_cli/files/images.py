@@ -10,8 +10,8 @@ from typing import IO, TYPE_CHECKING
 import numpy as np
 
 from nnweave.errors import InputError
+from nnweave.formats import TensorSpec
 from nnweave.ir import Array
-from nnweave.model import TensorSpec
 from nnweave_cli.files.fitting import from_real
 
 if TYPE_CHECKING:

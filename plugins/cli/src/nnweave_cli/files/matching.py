@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from nnweave.errors import InputError
+from nnweave.formats import TensorSpec
 from nnweave.ir import Array
-from nnweave.model import TensorSpec
 from nnweave_cli.files.arrays import StoredArray, open_arrays
 from nnweave_cli.files.images import ImageOptions
 from nnweave_cli.files.reading import listed, no_match, read_input, read_stored

@@ -12,8 +12,8 @@ import numpy as np
 
 from nnweave.errors import InputError
 from nnweave.files import write_atomically
+from nnweave.formats import ANY_RANK, TensorSpec
 from nnweave.ir import Array
-from nnweave.model import ANY_RANK, TensorSpec
 from nnweave_cli.console import plain
 from nnweave_cli.files.audio import AUDIO_FORMATS, encode_audio
 from nnweave_cli.files.faults import blaming

@@ -6,8 +6,8 @@ from dataclasses import replace
 import numpy as np
 
 from nnweave.errors import InputError
+from nnweave.formats import TensorSpec
 from nnweave.ir import Array
-from nnweave.model import TensorSpec
 from nnweave_cli.files.fitting import to_real
 from nnweave_cli.files.images import image_layout
 

@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 
 from nnweave.errors import InputError
+from nnweave.formats import ANY_RANK, TensorSpec
 from nnweave.ir import Array
-from nnweave.model import ANY_RANK, TensorSpec
 from nnweave_cli.files.arrays import StoredArray, open_arrays
 from nnweave_cli.files.audio import AUDIO_FORMATS, AUDIO_SIGNATURE, read_audio
 from nnweave_cli.files.faults import UnknownFileError, blaming, head_of

@@ -18,8 +18,7 @@ from nnweave.compiler import (
 )
 from nnweave.compiler.dsl import Pointer
 from nnweave.compiler.kernels import KernelSignature
-from nnweave.ir import Array, State
-from nnweave.ir.types import int32, int64, uint8
+from nnweave.ir import Array, State, int32, int64, uint8
 from nnweave.memory import ALIGNMENT
 from nnweave_cpu.isa import Target
 from nnweave_cpu.kernels.writer import write_kernel

@@ -7,14 +7,13 @@ from pathlib import Path
 
 from numpy.typing import ArrayLike
 
-from nnweave import ImportedGraph, Runtime
+from nnweave import ImportedGraph, Model, Runtime
 from nnweave.errors import Error, LimitError
 from nnweave.files import write_atomically
-from nnweave.graph_model import spec_of
+from nnweave.formats import spec_of
 from nnweave.importing import naming
 from nnweave.ir import Bindings, Evaluator
 from nnweave.memory import interval_colouring
-from nnweave.runtime import Model
 from nnweave_cpu.export.c_text import library_name
 from nnweave_cpu.export.checks import check_operators
 from nnweave_cpu.export.entry import ObjectWriter

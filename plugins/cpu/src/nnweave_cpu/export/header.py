@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from math import prod
 
+from nnweave.formats import TensorSpec
 from nnweave.memory import ALIGNMENT
-from nnweave.model import TensorSpec
 from nnweave_cpu.export.c_text import braces, c_type, comment, float_literal, words
 from nnweave_cpu.isa import Target
 

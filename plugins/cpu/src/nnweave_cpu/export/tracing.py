@@ -7,10 +7,10 @@ from numpy.typing import ArrayLike
 
 from nnweave import ImportedGraph, Runtime
 from nnweave.errors import InputError, UnsupportedError
+from nnweave.formats import ANY_RANK, IModel, TensorSpec
 from nnweave.hints import unknown
 from nnweave.importing import declared_shapes, symbolic, trace
 from nnweave.ir import Array, Builder, NeedsSpecialization, Value
-from nnweave.model import ANY_RANK, IModel, TensorSpec
 from nnweave.passes import simplify
 
 BATCH = "batch"

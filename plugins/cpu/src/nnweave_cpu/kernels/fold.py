@@ -8,8 +8,7 @@ from typing import Literal
 import numpy as np
 
 from nnweave.compiler.dsl import Index, Pointer, Register, numeric
-from nnweave.ir import Dim, DType
-from nnweave.ir.types import float32, float64
+from nnweave.ir import Dim, DType, float32, float64
 from nnweave_cpu.kernels.writer import Writer
 
 MAX_FLOAT32_STEPS = 2048

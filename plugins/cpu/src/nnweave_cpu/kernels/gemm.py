@@ -6,9 +6,7 @@ from dataclasses import dataclass
 from nnweave.compiler import Access
 from nnweave.compiler.dsl import Index, Pointer, Register, may_hold
 from nnweave.compiler.kernels import FusedExpression, Kernel, Scope
-from nnweave.ir import Dim, Shape
-from nnweave.ir.dims import ceil_div, product
-from nnweave.ir.types import uint8
+from nnweave.ir import Dim, Shape, ceil_div, product, uint8
 from nnweave_cpu.kernels.epilogue import finish_tile, is_long
 from nnweave_cpu.kernels.tile import (
     MAX_UNROLL,

@@ -3,8 +3,7 @@
 from dataclasses import dataclass
 
 from nnweave.compiler.kernels import FusedExpression, Kernel, Scope
-from nnweave.ir import Dim, Shape
-from nnweave.ir.dims import ceil_div, product
+from nnweave.ir import Dim, Shape, ceil_div, product
 from nnweave_cpu.kernels.writer import Writer
 
 

@@ -6,8 +6,7 @@ from functools import reduce
 from nnweave.compiler import Local, round_up
 from nnweave.compiler.dsl import Index, Pointer
 from nnweave.compiler.kernels import Kernel
-from nnweave.ir import Dim
-from nnweave.ir.dims import ceil_div, maximum
+from nnweave.ir import Dim, ceil_div, maximum
 from nnweave_cpu.kernels.window import Window
 from nnweave_cpu.kernels.writer import Writer
 

@@ -8,9 +8,7 @@ from typing import TypeAlias
 from nnweave.compiler import Access
 from nnweave.compiler.dsl import Index, Register, mathlib, numeric
 from nnweave.compiler.kernels import FusedExpression, Kernel, Scope
-from nnweave.ir import Dim, Shape
-from nnweave.ir.dims import ceil_div, product
-from nnweave.ir.types import float32
+from nnweave.ir import Dim, Shape, ceil_div, float32, product
 from nnweave_cpu.kernels.fold import Fold
 from nnweave_cpu.kernels.reduce import LineFold
 from nnweave_cpu.kernels.writer import Writer

@@ -9,9 +9,7 @@ from operator import mul
 from nnweave.compiler import Access
 from nnweave.compiler.dsl import Index, Pointer, Register, numeric
 from nnweave.compiler.kernels import Kernel, checked_index
-from nnweave.ir import Dim, Shape
-from nnweave.ir.dims import product
-from nnweave.ir.types import index_dtype, int64
+from nnweave.ir import Dim, Shape, index_dtype, int64, product
 from nnweave_cpu.kernels.fold import Fold
 from nnweave_cpu.kernels.heap import Heap
 from nnweave_cpu.kernels.reduce import LineFold

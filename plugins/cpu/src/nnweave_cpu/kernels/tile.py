@@ -9,9 +9,7 @@ from typing import TypeAlias
 
 from nnweave.compiler import CACHE_LINE, Walk
 from nnweave.compiler.dsl import Index, Pointer, Register, Variable, numeric
-from nnweave.ir import Dim
-from nnweave.ir.dims import ceil_div, product
-from nnweave.ir.types import int32, int64
+from nnweave.ir import Dim, ceil_div, int32, int64, product
 from nnweave_cpu.isa import Dot
 from nnweave_cpu.kernels.writer import Writer
 from nnweave_cpu.llvm import primitives

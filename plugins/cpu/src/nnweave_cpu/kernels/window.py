@@ -10,8 +10,7 @@ from typing import NamedTuple
 from nnweave.compiler import Access
 from nnweave.compiler.dsl import Index, Pointer, Register, Truth, Variable, may_hold, numeric
 from nnweave.compiler.kernels import FusedExpression, Kernel, Scope
-from nnweave.ir import Dim, Shape
-from nnweave.ir.dims import ceil_div, product
+from nnweave.ir import Dim, Shape, ceil_div, product
 from nnweave_cpu.kernels.epilogue import finish_rows, finish_tile
 from nnweave_cpu.kernels.fold import Fold
 from nnweave_cpu.kernels.tile import Sums

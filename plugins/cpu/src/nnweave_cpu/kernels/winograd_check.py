@@ -10,8 +10,8 @@ from dataclasses import dataclass
 
 from nnweave.compiler import Access
 from nnweave.compiler.dsl import Index, Pointer, Register, Truth, numeric
-from nnweave.ir.types import float32
-from nnweave.ops.window import Pair
+from nnweave.ir import float32
+from nnweave.ops import Pair
 from nnweave_cpu.kernels.transforms import Transform
 from nnweave_cpu.kernels.writer import Writer
 

@@ -14,8 +14,7 @@ from contextlib import contextmanager
 from nnweave.compiler import Access, Address, Local
 from nnweave.compiler.dsl import Index, Pointer, Register
 from nnweave.compiler.kernels import Kernel, KernelSignature, KernelWriter, Number, Parameter
-from nnweave.ir import Expr
-from nnweave.ir.types import int32, int64
+from nnweave.ir import Expr, int32, int64
 from nnweave_cpu.isa import Target
 from nnweave_cpu.llvm.function import LlvmFunction
 

@@ -8,8 +8,7 @@ from typing import Any
 from llvmlite import ir
 
 from nnweave.compiler.dsl import Emitter, Handle, Typed
-from nnweave.ir import DType, ElementType
-from nnweave.ir.types import bool_, int8, int16, int32, uint8
+from nnweave.ir import DType, ElementType, bool_, int8, int16, int32, uint8
 from nnweave_cpu.isa import Target
 from nnweave_cpu.llvm.ssa import Body, LoopBody, SsaVariable
 

@@ -6,8 +6,7 @@ from typing import Any
 from llvmlite import ir
 
 from nnweave.compiler.dsl import Function, Pointer, Register
-from nnweave.ir import DType
-from nnweave.ir.types import bool_, uint8
+from nnweave.ir import DType, bool_, uint8
 from nnweave_cpu.isa import Target
 from nnweave_cpu.llvm.emitter import POINTER, LlvmEmitter, llvm_type
 

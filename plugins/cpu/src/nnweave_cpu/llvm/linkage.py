@@ -7,8 +7,7 @@ import hashlib
 from llvmlite import ir
 
 from nnweave.compiler.dsl import Index, Pointer, Register
-from nnweave.ir import Array
-from nnweave.ir.types import bool_, int32, uint8
+from nnweave.ir import Array, bool_, int32, uint8
 from nnweave_cpu.llvm.emitter import POINTER, llvm_type
 from nnweave_cpu.llvm.function import LlvmFunction, function_of
 

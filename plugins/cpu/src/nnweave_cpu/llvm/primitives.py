@@ -6,7 +6,7 @@ from functools import reduce
 from typing import NamedTuple
 
 from nnweave.compiler.dsl import Pointer, Register, numeric
-from nnweave.ir.types import int8, int16, int32, int64, uint8
+from nnweave.ir import int8, int16, int32, int64, uint8
 from nnweave_cpu.llvm.function import LlvmFunction, function_of
 
 

@@ -7,8 +7,7 @@ from collections.abc import Mapping
 from llvmlite import ir
 
 from nnweave.compiler.dsl import Index, Pointer, Register
-from nnweave.ir import DType
-from nnweave.ir.types import bool_, int32, int64
+from nnweave.ir import DType, bool_, int32, int64
 from nnweave_cpu.llvm.emitter import POINTER, llvm_type
 from nnweave_cpu.llvm.function import LlvmFunction, function_of
 

@@ -6,8 +6,20 @@ from nnweave import integer, ops
 from nnweave.compiler import Encoding
 from nnweave.compiler.lowering import Estimate
 from nnweave.compiler.rules import is_depthwise
-from nnweave.ir import Array, Dim, DType, Node, TensorType, Value
-from nnweave.ir.types import float32, float64, int8, int16, int32, int64
+from nnweave.ir import (
+    Array,
+    Dim,
+    DType,
+    Node,
+    TensorType,
+    Value,
+    float32,
+    float64,
+    int8,
+    int16,
+    int32,
+    int64,
+)
 from nnweave_cpu.isa import Dot, Isa
 from nnweave_cpu.lowering.estimates import FAR_BYTES
 from nnweave_cpu.lowering.packing import tiled, within_reach

@@ -6,8 +6,7 @@ from dataclasses import dataclass
 from nnweave.compiler import Encoding
 from nnweave.compiler.kernels import FusedExpression, Kernel
 from nnweave.compiler.lowering import Context, Group
-from nnweave.ir import Node, Shape, Value
-from nnweave.ir.types import int16
+from nnweave.ir import Node, Shape, Value, int16
 from nnweave_cpu.isa import Target
 from nnweave_cpu.lowering import arithmetic
 from nnweave_cpu.lowering.maps import lower_expression

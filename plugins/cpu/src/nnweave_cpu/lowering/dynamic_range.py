@@ -7,9 +7,19 @@ import numpy as np
 
 from nnweave import compose, integer, ops
 from nnweave.compiler.rules import scaled, store
-from nnweave.ir import Builder, Node, Quantization, Rule, TensorType, Value, rewrite
-from nnweave.ir.types import float32, int8, int32
-from nnweave.ops.window import NO_PADS
+from nnweave.ir import (
+    Builder,
+    Node,
+    Quantization,
+    Rule,
+    TensorType,
+    Value,
+    float32,
+    int8,
+    int32,
+    rewrite,
+)
+from nnweave.ops import NO_PADS
 from nnweave_cpu.isa import Isa
 from nnweave_cpu.lowering.arithmetic import real_weights
 from nnweave_cpu.lowering.context import CpuContext

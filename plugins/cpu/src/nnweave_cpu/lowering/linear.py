@@ -8,9 +8,7 @@ from nnweave import ops
 from nnweave.compiler import Access, Encoding, View, Walk, merge_leading_axes, walks
 from nnweave.compiler.kernels import FusedExpression
 from nnweave.compiler.lowering import Group
-from nnweave.ir import Array, Dim, Node, Shape
-from nnweave.ir.dims import ceil_div, product
-from nnweave.ir.types import int8
+from nnweave.ir import Array, Dim, Node, Shape, ceil_div, int8, product
 from nnweave_cpu.isa import Dot
 from nnweave_cpu.kernels.gemm import Excess, Gemm
 from nnweave_cpu.kernels.tile import Reduction

@@ -5,8 +5,7 @@ from functools import partial
 from nnweave.compiler import Access, merge_axes, moved_last, permuted
 from nnweave.compiler.kernels import ExpressionStep, FusedExpression, Kernel, Load, Result, Save
 from nnweave.compiler.lowering import Estimate
-from nnweave.ir import Shape
-from nnweave.ir.dims import ceil_div, product
+from nnweave.ir import Shape, ceil_div, product
 from nnweave_cpu.isa import Isa
 from nnweave_cpu.kernels.map import Map
 from nnweave_cpu.kernels.transpose import Transpose

@@ -31,8 +31,7 @@ from nnweave.compiler.rules import (
     spell_sum,
     split_requantization,
 )
-from nnweave.ir import Bindings, Node, Value
-from nnweave.ir.dims import symbols_of
+from nnweave.ir import Bindings, Node, Value, symbols_of
 from nnweave_cpu.lowering.context import CpuContext
 from nnweave_cpu.lowering.dynamic_range import dynamic_range_rule
 from nnweave_cpu.lowering.linear import lower_convolution, lower_fully_connected, lower_matmul

@@ -2,9 +2,7 @@
 
 import numpy as np
 
-from nnweave.ir import Array, DType
-from nnweave.ir.dims import ceil_div
-from nnweave.ir.types import float16, float32, int8, int16, int32
+from nnweave.ir import Array, DType, ceil_div, float16, float32, int8, int16, int32
 from nnweave_cpu.isa import Dot, Target
 
 FEW_ROWS = 8

@@ -10,9 +10,7 @@ from nnweave.compiler import CACHE_LINE, Encoding, Local, View, round_up
 from nnweave.compiler.kernels import Kernel
 from nnweave.compiler.lowering import Context, Group
 from nnweave.compiler.rules import SumPool2D, is_depthwise
-from nnweave.ir import Value
-from nnweave.ir.dims import MAX_EXTENT, product
-from nnweave.ir.types import float32
+from nnweave.ir import MAX_EXTENT, Value, float32, product
 from nnweave_cpu.isa import Isa
 from nnweave_cpu.kernels.gemm import Gemm
 from nnweave_cpu.kernels.pipeline import BandPipeline, ImagePipeline, Link

@@ -1,9 +1,8 @@
 """Operators that exist only between this backend's own rewrite rules and its kernels."""
 
 from nnweave import ops
-from nnweave.ir import Operator, Shape, TensorType, operator
-from nnweave.ir.types import int64
-from nnweave.ops.window import Pair
+from nnweave.ir import Operator, Shape, TensorType, int64, operator
+from nnweave.ops import Pair
 from nnweave_cpu.kernels.winograd import Blocking
 
 

@@ -22,9 +22,7 @@ from nnweave.compiler import (
 from nnweave.compiler.kernels import FusedExpression, Kernel
 from nnweave.compiler.lowering import Group
 from nnweave.compiler.rules import Float64Sum
-from nnweave.ir import Dim
-from nnweave.ir.dims import ceil_div, product
-from nnweave.ir.types import float64
+from nnweave.ir import Dim, ceil_div, float64, product
 from nnweave_cpu.kernels.fold import Fold
 from nnweave_cpu.kernels.reduce import ReduceColumns, ReduceLines
 from nnweave_cpu.kernels.rows import AlongRows, DownColumns, Normalize, Softmax

@@ -6,9 +6,7 @@ An audio model's filter has one channel, and would otherwise use one lane of eac
 import numpy as np
 
 from nnweave import compose, ops
-from nnweave.ir import Builder, Node, Rule, Value, rewrite
-from nnweave.ir.dims import ceil_div, maximum
-from nnweave.ir.types import float32
+from nnweave.ir import Builder, Node, Rule, Value, ceil_div, float32, maximum, rewrite
 from nnweave_cpu.isa import Isa
 from nnweave_cpu.lowering.arithmetic import choose_dot
 from nnweave_cpu.lowering.context import CpuContext

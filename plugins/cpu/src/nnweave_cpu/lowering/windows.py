@@ -7,9 +7,7 @@ from nnweave.compiler import Access, Encoding, View
 from nnweave.compiler.kernels import FusedExpression
 from nnweave.compiler.lowering import Group
 from nnweave.compiler.rules import SumPool2D
-from nnweave.ir import Dim, Value
-from nnweave.ir.dims import ceil_div
-from nnweave.ir.types import int64
+from nnweave.ir import Dim, Value, ceil_div, int64
 from nnweave_cpu.kernels.fold import Fold
 from nnweave_cpu.kernels.tile import CHAINS
 from nnweave_cpu.kernels.window import MAX_HELD_TAPS, Slide, Window

@@ -6,7 +6,7 @@ import numpy as np
 
 from nnweave.compiler import Encoding
 from nnweave.compiler.lowering import Group
-from nnweave.ir.types import float32, float64
+from nnweave.ir import float32, float64
 from nnweave_cpu.kernels.winograd import Winograd
 from nnweave_cpu.kernels.winograd_check import DirectTile
 from nnweave_cpu.lowering.arithmetic import choose_dot, real_weights

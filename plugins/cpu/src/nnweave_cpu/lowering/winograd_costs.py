@@ -7,8 +7,7 @@ from dataclasses import dataclass
 
 from nnweave import ops
 from nnweave.compiler.lowering import Estimate
-from nnweave.ir import Node
-from nnweave.ir.dims import ceil_div
+from nnweave.ir import Node, ceil_div
 from nnweave_cpu.isa import Dot, Isa
 from nnweave_cpu.kernels.transforms import MAX_SIZE, Transform
 from nnweave_cpu.kernels.winograd import Blocking

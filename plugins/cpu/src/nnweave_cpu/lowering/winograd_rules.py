@@ -6,11 +6,22 @@ import numpy as np
 
 from nnweave import compose, ops
 from nnweave.compiler import round_up
-from nnweave.ir import Array, Builder, Node, Rule, Shape, Value, rewrite
-from nnweave.ir.dims import ceil_div, maximum
-from nnweave.ir.types import float32, float64, int64
-from nnweave.ops.window import NO_PADS
-from nnweave.passes.edges import has_one_signed_channel, sum_meets_edge
+from nnweave.ir import (
+    Array,
+    Builder,
+    Node,
+    Rule,
+    Shape,
+    Value,
+    ceil_div,
+    float32,
+    float64,
+    int64,
+    maximum,
+    rewrite,
+)
+from nnweave.ops import NO_PADS
+from nnweave.passes import has_one_signed_channel, sum_meets_edge
 from nnweave_cpu.kernels.winograd import Blocking
 from nnweave_cpu.lowering.arithmetic import magnitude, real_weights
 from nnweave_cpu.lowering.context import CpuContext

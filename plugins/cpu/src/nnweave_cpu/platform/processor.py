@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from nnweave.errors import BackendUnavailable
+from nnweave.platform import sysctl
 from nnweave_cpu.isa import ISAS, Target
 
 # LLVM's name, Linux's, and NumPy's if every version has one. An instruction set's features go here.
@@ -66,8 +67,6 @@ def host_processor() -> tuple[str, frozenset[str]]:
 
     triple = llvm.get_process_triple()
     if sys.platform == "darwin" and not triple.startswith("x86_64"):
-        from nnweave.platform.posix import sysctl
-
         return triple, frozenset(name for name, _, _, key in _ARM_FEATURES if sysctl(key))
     if sys.platform == "win32":
         if not triple.startswith("x86_64"):

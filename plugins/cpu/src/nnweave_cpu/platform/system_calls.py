@@ -1,7 +1,7 @@
 """The calls that generated code makes for threads and time, as its target's system spells them."""
 
 from nnweave.compiler.dsl import Pointer, Register
-from nnweave.ir.types import int32, int64
+from nnweave.ir import int32, int64
 from nnweave_cpu.llvm.function import LlvmFunction, function_of
 from nnweave_cpu.llvm.system import call
 

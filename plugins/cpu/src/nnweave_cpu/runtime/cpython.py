@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from nnweave.compiler.dsl import Pointer, Register
-from nnweave.ir.types import int32, int64
+from nnweave.ir import int32, int64
 from nnweave_cpu.llvm.function import LlvmFunction, function_of
 from nnweave_cpu.llvm.system import call
 from nnweave_cpu.runtime.object_layout import DENSE_AND_ALIGNED, HEADER_WORDS, Field

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 from nnweave.compiler import ARENA, FIRST_TENSOR
 from nnweave.compiler.dsl import Index, Pointer, Register
-from nnweave.ir.types import int32, int64, uint8
+from nnweave.ir import int32, int64, uint8
 from nnweave_cpu.isa import Target
 from nnweave_cpu.llvm.function import LlvmFunction
 from nnweave_cpu.llvm.system import (

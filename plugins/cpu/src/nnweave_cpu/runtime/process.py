@@ -8,7 +8,7 @@ from typing import Any
 
 from nnweave.compiler import aligned_bytes
 from nnweave.concurrency import after_fork
-from nnweave.ir.types import int64
+from nnweave.ir import int64
 from nnweave_cpu.platform.processor import host_target
 from nnweave_cpu.runtime.layouts import EXECUTE, MAX_THREADS, RUN, WORKER_WORDS
 from nnweave_cpu.runtime.library import Library, cached_objects

@@ -11,7 +11,7 @@ caller leaves when no word has chunks or a mark, so a late worker never sees a f
 from enum import IntEnum
 
 from nnweave.compiler.dsl import Index, Pointer, Register
-from nnweave.ir.types import int32, int64
+from nnweave.ir import int32, int64
 from nnweave_cpu.llvm.function import LlvmFunction, function_of
 from nnweave_cpu.llvm.system import (
     address,

@@ -4,7 +4,7 @@ from array import array
 from collections.abc import Sequence
 
 from nnweave.compiler import BoundLaunch, BoundLoop, LaunchSchedule, round_up
-from nnweave.ir.dims import ceil_div
+from nnweave.ir import ceil_div
 from nnweave.platform import allowed_cpus
 from nnweave_cpu.runtime.layouts import CHECKPOINT_CYCLES, MAX_THREADS, Header, LoopEnd, Row
 from nnweave_cpu.runtime.library import Library

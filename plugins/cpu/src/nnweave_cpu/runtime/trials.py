@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from nnweave.compiler.dsl import Pointer, Register
-from nnweave.ir.types import int64
+from nnweave.ir import int64
 from nnweave_cpu.llvm.function import function_of
 from nnweave_cpu.llvm.system import load_acquire, store_release
 from nnweave_cpu.platform.system_calls import nanoseconds

@@ -2,7 +2,7 @@
 
 from nnweave.compiler import ARENA, CONSTANTS, FIRST_COUNTER, FIRST_TENSOR, TABLES
 from nnweave.compiler.dsl import Pointer, Register
-from nnweave.ir.types import int64
+from nnweave.ir import int64
 from nnweave_cpu.llvm.function import LlvmFunction, function_of
 from nnweave_cpu.llvm.system import address, helper, load_acquire
 from nnweave_cpu.platform.system_calls import nanoseconds

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from enum import IntEnum
 
 from nnweave.compiler.dsl import Pointer, Register
-from nnweave.ir.types import int64
+from nnweave.ir import int64
 from nnweave_cpu.llvm.function import LlvmFunction, function_of
 from nnweave_cpu.llvm.system import (
     call,

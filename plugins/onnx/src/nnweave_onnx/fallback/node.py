@@ -10,8 +10,8 @@ from google.protobuf.message import Message
 
 from nnweave import ops
 from nnweave.errors import UnsupportedError
+from nnweave.formats import Limits
 from nnweave.ir import Array, Dim, Expr, TensorType, fresh_symbol
-from nnweave.limits import Limits
 from nnweave_onnx.context import Declined, NodeContext
 from nnweave_onnx.decoding import Decoder
 from nnweave_onnx.elements import Element, Tensor, box, element_of, held_as, stored_as

@@ -16,7 +16,7 @@ from typing import Any
 
 from nnweave.backend import checkpoint
 from nnweave.errors import Error, ExecutionError, LimitError, ModelError, UnsupportedError
-from nnweave.limits import Limits
+from nnweave.formats import Limits
 from nnweave_onnx.fallback import platform
 
 _POLL_SECONDS = 0.05

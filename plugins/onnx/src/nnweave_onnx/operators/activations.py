@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from nnweave import compose, ops
-from nnweave.compose.recurrent import Activation
+from nnweave.compose import Activation
 from nnweave.errors import UnsupportedError
 from nnweave.ir import Builder, Value
 

@@ -10,8 +10,7 @@ import numpy as np
 from nnweave import compose, ops
 from nnweave.composites import Attention
 from nnweave.errors import ModelError
-from nnweave.ir import Dim, Shape, Value, require, require_equal
-from nnweave.ir.dims import MAX_EXTENT, maximum
+from nnweave.ir import MAX_EXTENT, Dim, Shape, Value, maximum, require, require_equal
 from nnweave_onnx.attributes import REQUIRED
 from nnweave_onnx.context import (
     Converter,

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from nnweave import compose, ops
-from nnweave.compose.control import Values
+from nnweave.compose import Values
 from nnweave.errors import ModelError, UnsupportedError
 from nnweave.ir import Builder, Value, require
 from nnweave_onnx.context import Converter, NodeContext, Results

@@ -4,10 +4,8 @@ import math
 from dataclasses import replace
 
 from nnweave import compose, ops
-from nnweave.ir import Dim, Shape, Value, require, require_equal
-from nnweave.ir.dims import maximum
-from nnweave.ops.checks import require_shape
-from nnweave.ops.window import span
+from nnweave.ir import Dim, Shape, Value, maximum, require, require_equal
+from nnweave.ops import require_shape, span
 from nnweave_onnx.context import Converter, NodeContext, require_rank, require_rank_within
 from nnweave_onnx.operators.activations import named_activation
 from nnweave_onnx.operators.windows import auto_pad, declared_window, per_axis, read_window

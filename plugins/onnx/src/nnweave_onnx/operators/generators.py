@@ -6,9 +6,7 @@ from typing import Any, Literal
 import numpy as np
 
 from nnweave import compose, ops
-from nnweave.ir import Shape, Value, require
-from nnweave.ir.dim_folding import known_dims
-from nnweave.ir.dims import ceil_div, maximum
+from nnweave.ir import Shape, Value, ceil_div, maximum, require
 from nnweave_onnx.context import Converter, NodeContext, Results, require_rank
 from nnweave_onnx.elements import Element, Tensor, constant, held_as
 
@@ -40,7 +38,7 @@ def constant_of_shape(c: NodeContext, shape: Value) -> Tensor:
 def range_(c: NodeContext, start: Value, limit: Value, delta: Value) -> Value:
     c.ignore("stash_type")  # narrow floats are always computed in float32
     start, limit, delta = (c.reshape(x) for x in (start, limit, delta))
-    first, last, step = (known_dims(x) for x in (start, limit, delta))
+    first, last, step = (compose.known_dims(x) for x in (start, limit, delta))
     if first is not None and last is not None and step is not None and delta.data is not None:
         require(step.item(), "the step must not be zero")
         sign = 1 if step.item() > 0 else -1

@@ -5,8 +5,7 @@ import math
 import numpy as np
 
 from nnweave import compose, ops
-from nnweave.ir import Operator, Value, fresh_symbol
-from nnweave.ir.types import float32, int64
+from nnweave.ir import Operator, Value, float32, fresh_symbol, int64
 from nnweave_onnx.context import Converter, NodeContext, require_rank
 
 

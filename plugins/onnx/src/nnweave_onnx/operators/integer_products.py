@@ -7,8 +7,7 @@ from functools import partial
 import numpy as np
 
 from nnweave import compose, ops
-from nnweave.ir import Quantization, Value, require
-from nnweave.ir.types import float32, int32
+from nnweave.ir import Quantization, Value, float32, int32, require
 from nnweave_onnx.context import Converter, NodeContext
 from nnweave_onnx.operators.convolutions import filter_taps
 from nnweave_onnx.operators.matrices import matmul

@@ -5,8 +5,7 @@ from string import ascii_letters
 
 from nnweave import compose, ops
 from nnweave.composites import DequantizeBlocks, Widen
-from nnweave.ir import Value, require, require_equal
-from nnweave.ir.dims import product
+from nnweave.ir import Value, product, require, require_equal
 from nnweave_onnx.context import Converter, NodeContext, require_rank
 from nnweave_onnx.operators.activations import find_activation
 from nnweave_onnx.operators.elementwise import as_float

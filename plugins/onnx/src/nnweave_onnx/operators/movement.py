@@ -1,8 +1,7 @@
 """Operators that rearrange elements."""
 
 from nnweave import compose
-from nnweave.ir import Value, require, require_equal
-from nnweave.ir.dims import ceil_div, maximum, product
+from nnweave.ir import Value, ceil_div, maximum, product, require, require_equal
 from nnweave_onnx.context import Converter, NodeContext, require_rank, require_rank_within
 
 

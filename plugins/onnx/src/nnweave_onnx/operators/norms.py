@@ -4,8 +4,7 @@ import numpy as np
 
 from nnweave import compose, ops
 from nnweave.errors import ModelError
-from nnweave.ir import Dim, Value, require
-from nnweave.ir.dims import product
+from nnweave.ir import Dim, Value, product, require
 from nnweave_onnx.context import Converter, NodeContext, Results, require_rank, require_rank_within
 from nnweave_onnx.elements import Tensor, held_as
 from nnweave_onnx.operators.quantization import dequantize

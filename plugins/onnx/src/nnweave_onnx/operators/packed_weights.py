@@ -4,8 +4,7 @@ import numpy as np
 
 from nnweave import compose, ops
 from nnweave.composites import DequantizeBlocks, Widen
-from nnweave.ir import NARROW_TYPES, Array, ElementType, Quantization, Value, require
-from nnweave.ir.dims import ceil_div
+from nnweave.ir import NARROW_TYPES, Array, ElementType, Quantization, Value, ceil_div, require
 from nnweave_onnx.context import Converter, Declined, NodeContext
 from nnweave_onnx.operators.matrices import matmul
 from nnweave_onnx.operators.quantization import dequantize

@@ -8,9 +8,8 @@ from dataclasses import replace
 import numpy as np
 
 from nnweave import compose, ops
-from nnweave.ir import Value, require
-from nnweave.ir.dims import minimum, product
-from nnweave.ops.window import span
+from nnweave.ir import Value, minimum, product, require
+from nnweave.ops import span
 from nnweave_onnx.context import Converter, Declined, NodeContext, Results, require_rank_within
 from nnweave_onnx.operators.reductions import Axes, Reducer, average, greatest, lp_norm, norm
 from nnweave_onnx.operators.windows import auto_pad, declared_window, per_axis, read_window

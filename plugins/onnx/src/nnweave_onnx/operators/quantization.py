@@ -8,9 +8,7 @@ import numpy as np
 
 from nnweave import compose, ops
 from nnweave.composites import DequantizeBlocks
-from nnweave.ir import Quantization, Value, require
-from nnweave.ir.dims import MAX_EXTENT
-from nnweave.ir.types import float32
+from nnweave.ir import MAX_EXTENT, Quantization, Value, float32, require
 from nnweave_onnx.context import Converter, Declined, NodeContext
 from nnweave_onnx.elements import Element, Tensor, held_as, integer_range
 

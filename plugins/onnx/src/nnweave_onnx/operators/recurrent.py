@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from nnweave import compose
-from nnweave.compose.recurrent import Activation
+from nnweave.compose import Activation
 from nnweave.ir import Value, require, require_equal
 from nnweave_onnx.context import Converter, NodeContext, Results, require_rank
 from nnweave_onnx.operators.activations import find_activation, named_activation

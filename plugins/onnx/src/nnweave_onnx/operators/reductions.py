@@ -5,8 +5,7 @@ from collections.abc import Callable
 from typing import TypeAlias
 
 from nnweave import compose, ops
-from nnweave.ir import Builder, Value, require
-from nnweave.ir.dims import product
+from nnweave.ir import Builder, Value, product, require
 from nnweave_onnx.context import Converter, NodeContext, Results
 from nnweave_onnx.operators.elementwise import as_float, log1p
 

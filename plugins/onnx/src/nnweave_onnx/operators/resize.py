@@ -9,9 +9,8 @@ from typing import get_args
 import numpy as np
 
 from nnweave import compose, ops
-from nnweave.ir import Dim, Value, require, require_equal
-from nnweave.ir.dims import maximum, product
-from nnweave.ops.resize import Coordinates, Mode
+from nnweave.ir import Dim, Value, maximum, product, require, require_equal
+from nnweave.ops import Coordinates, Mode
 from nnweave_onnx.context import Converter, NodeContext
 
 _EXACT_DENOMINATOR = 64

@@ -8,10 +8,8 @@ from typing import TypeAlias
 import numpy as np
 
 from nnweave import compose, ops
-from nnweave.ir import Dim, Value, require, require_equal
-from nnweave.ir.dims import maximum, product
-from nnweave.ops.checks import require_shape
-from nnweave.ops.window import NO_PADS, span
+from nnweave.ir import Dim, Value, maximum, product, require, require_equal
+from nnweave.ops import NO_PADS, require_shape, span
 from nnweave_onnx.context import Converter, NodeContext, require_rank, require_rank_within
 from nnweave_onnx.operators.convolutions import filter_taps
 from nnweave_onnx.operators.windows import declared_window

@@ -9,8 +9,7 @@ from functools import partial
 import numpy as np
 
 from nnweave import compose, ops
-from nnweave.ir import Array, DType, TensorType, Value, require
-from nnweave.ir.dims import ceil_div
+from nnweave.ir import Array, DType, TensorType, Value, ceil_div, require
 from nnweave_onnx.context import Converter, Declined, NodeContext
 from nnweave_onnx.elements import CODES, Element, Tensor, box, stored_as
 from nnweave_onnx.schema import Proto, message_class

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from nnweave import compose
 from nnweave.ir import Dim, Value, require, require_equal
-from nnweave.ops.window import same_pads
+from nnweave.ops import same_pads
 from nnweave_onnx.context import NodeContext
 
 

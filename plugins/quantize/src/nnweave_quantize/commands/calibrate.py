@@ -4,7 +4,7 @@ from pathlib import Path
 
 import click
 
-from nnweave_builtin.observers.minmax_file import MinMaxFile
+from nnweave_builtin.observers import MinMaxFile
 from nnweave_cli.console import print_json
 from nnweave_cli.files import ImageOptions
 from nnweave_cli.options import (

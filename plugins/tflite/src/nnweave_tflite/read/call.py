@@ -14,6 +14,7 @@ import numpy as np
 
 from nnweave import compose, ops
 from nnweave.errors import ModelError
+from nnweave.formats import Limits
 from nnweave.ir import (
     Builder,
     Dim,
@@ -22,10 +23,9 @@ from nnweave.ir import (
     Operator,
     Quantization,
     Value,
+    float32,
     require,
 )
-from nnweave.ir.types import float32
-from nnweave.limits import Limits
 from nnweave_tflite.read.file import File, Operation
 from nnweave_tflite.read.tensors import Tensor
 from nnweave_tflite.rows import ACTIVATIONS

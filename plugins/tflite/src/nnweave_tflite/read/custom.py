@@ -4,9 +4,9 @@ import math
 from dataclasses import fields
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from nnweave.custom import CustomOperator
+from nnweave import CustomOperator
+from nnweave.formats import TensorSpec
 from nnweave.ir import Array, Value, require
-from nnweave.model import TensorSpec
 from nnweave_tflite.read.call import OperatorCall, Reader
 
 if TYPE_CHECKING:

@@ -6,8 +6,8 @@ zeros, and a subgraph is built again for each call.
 
 from typing import NamedTuple
 
+from nnweave.formats import Limits
 from nnweave.ir import require
-from nnweave.limits import Limits
 from nnweave_tflite.read.file import File, Subgraph
 
 

@@ -5,8 +5,8 @@ from dataclasses import replace
 from functools import cache, partial
 
 from nnweave.errors import ModelError
+from nnweave.formats import TensorSpec
 from nnweave.ir import require
-from nnweave.model import TensorSpec
 from nnweave_tflite.format.flat import Record, unpack
 from nnweave_tflite.format.schemas import AXIS_LABELS, METADATA, METADATA_ENTRY, VALUE_LABELS
 from nnweave_tflite.read.archive import Archive

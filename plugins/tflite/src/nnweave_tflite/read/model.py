@@ -9,9 +9,8 @@ import numpy as np
 
 from nnweave import compose, ops
 from nnweave.errors import ConfigError, UnsupportedError
-from nnweave.formats import LoadOptions
+from nnweave.formats import DEFAULT_SIGNATURE, FIRST_GRAPH, IModel, LoadOptions, TensorSpec
 from nnweave.ir import Array, Builder, DType, TensorType, Value
-from nnweave.model import DEFAULT_SIGNATURE, FIRST_GRAPH, IModel, TensorSpec
 from nnweave_tflite.format.flat import Record
 from nnweave_tflite.format.types import DTYPES
 from nnweave_tflite.read import metadata, operators

@@ -11,11 +11,8 @@ from typing import Any, NamedTuple
 
 from nnweave import ops
 from nnweave.errors import ConfigError, ModelError
-from nnweave.formats import LoadOptions, ModelSource
-from nnweave.ir import Builder, Value, require
-from nnweave.ir.types import float32
-from nnweave.limits import Limits
-from nnweave.model import FIRST_GRAPH, IModel, TensorSpec
+from nnweave.formats import FIRST_GRAPH, IModel, Limits, LoadOptions, ModelSource, TensorSpec
+from nnweave.ir import Builder, Value, float32, require
 from nnweave_tflite.format.nnpackage import MANIFEST, ZIP_MAGIC
 from nnweave_tflite.read.archive import Archive
 from nnweave_tflite.read.file import SCHEMAS, File, Namespace

@@ -12,10 +12,9 @@ import numpy as np
 
 from nnweave.composites import DequantizeBlocks, Widen
 from nnweave.errors import ModelError, UnsupportedError
-from nnweave.ir import Array, Builder, DType, ElementType, Quantization, Value, require
-from nnweave.ir.dims import MAX_EXTENT
+from nnweave.formats import Limits
+from nnweave.ir import MAX_EXTENT, Array, Builder, DType, ElementType, Quantization, Value, require
 from nnweave.lazy import cached_property
-from nnweave.limits import Limits
 from nnweave_tflite.format.flat import Record
 from nnweave_tflite.format.types import COMPUTED_AS, DTYPES, NARROW
 from nnweave_tflite.read import encodings

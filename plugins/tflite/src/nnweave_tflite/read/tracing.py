@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 
 from nnweave import ops
 from nnweave.errors import ModelError, UnsupportedError
+from nnweave.formats import Limits
 from nnweave.ir import Builder, Label, Origin, Value, require
-from nnweave.limits import Limits
 from nnweave_tflite.read.call import ITracer, OperatorCall, Reader, Variables
 from nnweave_tflite.read.file import File, Operation
 from nnweave_tflite.read.tensors import Tensor

@@ -4,3 +4,7 @@ In reading order: `model` drives, `lowering` turns each IR operator into the for
 `RULES` of its family's module, `kernels` says which types those take, and `assembly` lays them out.
 `entries` and `metadata` keep what the model's own file said beside its graphs.
 """
+
+from nnweave_tflite.write.elementwise import FIXED_OUTPUTS
+
+__all__ = ["FIXED_OUTPUTS"]

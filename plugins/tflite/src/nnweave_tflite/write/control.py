@@ -6,8 +6,7 @@ from dataclasses import asdict
 import numpy as np
 
 from nnweave import compose, ops
-from nnweave.ir import Graph, Operator, TensorType, Value
-from nnweave.ir.types import int32
+from nnweave.ir import Graph, Operator, TensorType, Value, int32
 from nnweave_tflite.read.operators.control import if_assigned
 from nnweave_tflite.suppression import PostProcess
 from nnweave_tflite.write.lowering import Inexpressible, Lowering, Rule, demand, numbers

@@ -6,8 +6,19 @@ from typing import Any
 import numpy as np
 
 from nnweave import compose, integer, ops
-from nnweave.ir import Array, DType, Operator, Quantization, TensorType, Value
-from nnweave.ir.types import bool_, int8, int16, int32, uint8
+from nnweave.ir import (
+    Array,
+    DType,
+    Operator,
+    Quantization,
+    TensorType,
+    Value,
+    bool_,
+    int8,
+    int16,
+    int32,
+    uint8,
+)
 from nnweave_tflite import rows
 from nnweave_tflite.format.types import TYPE_NAMES
 from nnweave_tflite.write.kernels import kernel_version

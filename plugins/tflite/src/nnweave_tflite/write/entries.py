@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple, TypeAlias
 
 from nnweave import ImportedGraph
+from nnweave.formats import DEFAULT_SIGNATURE, TensorSpec
 from nnweave.ir import Value
-from nnweave.model import DEFAULT_SIGNATURE, TensorSpec
 from nnweave_tflite.format.flat import Record
 from nnweave_tflite.read.model import FlatModel
 

@@ -5,9 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from nnweave import compose, ops
-from nnweave.ir import Dim, Operator, TensorType, Value
-from nnweave.ir.dims import product
-from nnweave.ir.types import int32
+from nnweave.ir import Dim, Operator, TensorType, Value, int32, product
 from nnweave_tflite.write.lowering import Lowering, Rule, numbers
 
 _SEGMENT_FUNCTIONS = {

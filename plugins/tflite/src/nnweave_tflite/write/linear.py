@@ -8,9 +8,8 @@ from typing import Any
 import numpy as np
 
 from nnweave import compose, ops
-from nnweave.ir import Operator, Quantization, TensorType, Value
-from nnweave.ir.types import int8, uint8
-from nnweave.ops.window import NO_PADS, same_pads, span
+from nnweave.ir import Operator, Quantization, TensorType, Value, int8, uint8
+from nnweave.ops import NO_PADS, same_pads, span
 from nnweave_tflite.write.kernels import least_version
 from nnweave_tflite.write.lowering import (
     Lowering,

@@ -25,10 +25,10 @@ from nnweave.ir import (
     Operator,
     TensorType,
     Value,
+    infer,
+    int32,
     operator,
 )
-from nnweave.ir.types import int32
-from nnweave.ir.verify import infer
 from nnweave_tflite.write.kernels import is_offset_int16, kernel_version
 from nnweave_tflite.write.widening import in_wider_types
 

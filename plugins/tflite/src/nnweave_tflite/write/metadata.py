@@ -9,10 +9,8 @@ import numpy as np
 
 from nnweave import integer
 from nnweave.errors import ModelError
-from nnweave.ir import TensorType
-from nnweave.ir.types import float32
-from nnweave.limits import Limits
-from nnweave.model import TensorSpec
+from nnweave.formats import Limits, TensorSpec
+from nnweave.ir import TensorType, float32
 from nnweave_tflite.format.flat import Record
 from nnweave_tflite.format.packing import pack
 from nnweave_tflite.format.schemas import (

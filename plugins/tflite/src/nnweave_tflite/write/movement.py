@@ -7,9 +7,7 @@ from functools import partial
 import numpy as np
 
 from nnweave import compose, ops
-from nnweave.ir import Dim, Expr, Operator, TensorType, Value
-from nnweave.ir.dims import product
-from nnweave.ir.types import int32
+from nnweave.ir import Dim, Expr, Operator, TensorType, Value, int32, product
 from nnweave_tflite.write.kernels import least_version
 from nnweave_tflite.write.lowering import Lowering, Rule, demand, is_dequantized_constant, numbers
 

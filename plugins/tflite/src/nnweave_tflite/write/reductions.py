@@ -3,8 +3,7 @@
 from dataclasses import replace
 
 from nnweave import compose, ops
-from nnweave.ir import Operator, TensorType, Value
-from nnweave.ir.types import bool_, int32
+from nnweave.ir import Operator, TensorType, Value, bool_, int32
 from nnweave_tflite import rows
 from nnweave_tflite.write.elementwise import demand_fixed_output
 from nnweave_tflite.write.lowering import Lowering, Rule, demand, numbers

@@ -7,8 +7,7 @@ from typing import Any
 import numpy as np
 
 from nnweave import compose, ops
-from nnweave.ir import Array, Builder, Operator, TensorType, Value
-from nnweave.ir.types import float32, int32
+from nnweave.ir import Array, Builder, Operator, TensorType, Value, float32, int32
 
 
 def in_wider_types(

@@ -11,7 +11,7 @@ import numpy as np
 
 from nnweave import compose, ops
 from nnweave.ir import Array, Dim, Operator, TensorType, Value
-from nnweave.ops.window import NO_PADS, same_pads
+from nnweave.ops import NO_PADS, same_pads
 from nnweave_tflite.rows import resize_operator
 from nnweave_tflite.write.lowering import Lowering, Rule, demand, numbers
 

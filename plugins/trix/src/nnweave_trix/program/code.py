@@ -15,11 +15,20 @@ import numpy as np
 from pydantic import ConfigDict, Field, JsonValue, TypeAdapter, ValidationError
 
 from nnweave.errors import ModelError
+from nnweave.formats import Limits
 from nnweave.hints import unknown
-from nnweave.ir import Graph, Node, Origin, Quantization, TensorType, Value, require
-from nnweave.ir.guards import recording
-from nnweave.ir.verify import check_type, infer
-from nnweave.limits import Limits
+from nnweave.ir import (
+    Graph,
+    Node,
+    Origin,
+    Quantization,
+    TensorType,
+    Value,
+    check_type,
+    infer,
+    recording,
+    require,
+)
 from nnweave_trix.program.container import (
     Header,
     Int32,

@@ -20,8 +20,7 @@ import numpy as np
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from nnweave.errors import ModelError, UnsupportedError
-from nnweave.ir import Quantization, TensorType, Value, require
-from nnweave.ir.verify import check_type
+from nnweave.ir import Quantization, TensorType, Value, check_type, require
 from nnweave_trix import MAGIC
 from nnweave_trix.support import MAX_RANK
 

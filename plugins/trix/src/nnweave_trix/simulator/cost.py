@@ -8,9 +8,8 @@ from collections.abc import Iterator
 
 from nnweave import ops
 from nnweave.errors import UnsupportedError
-from nnweave.ir import Bindings, Graph, Node, Value
-from nnweave.ir.dims import ceil_div
-from nnweave.work import Work
+from nnweave.ir import Bindings, Graph, Node, Value, ceil_div
+from nnweave.observer import Work
 from nnweave_trix.driver import LayerReport
 from nnweave_trix.options import DeviceDescription
 from nnweave_trix.tiling import Tiling, nbytes, sram_objection, tile

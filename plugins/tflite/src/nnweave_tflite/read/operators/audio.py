@@ -5,9 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from nnweave import compose, ops
-from nnweave.ir import Array, Value, require
-from nnweave.ir.dims import maximum
-from nnweave.ir.types import float32, int32
+from nnweave.ir import Array, Value, float32, int32, maximum, require
 from nnweave_tflite.read.call import OperatorCall, Reader, fixed, require_rank
 from nnweave_tflite.read.custom import typed_options
 from nnweave_tflite.read.operators.signal import as_complex

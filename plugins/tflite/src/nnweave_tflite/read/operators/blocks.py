@@ -1,8 +1,7 @@
 """Operators that move blocks of pixels to and from the channels or the batch."""
 
 from nnweave import compose
-from nnweave.ir import Value, require
-from nnweave.ir.dims import product
+from nnweave.ir import Value, product, require
 from nnweave_tflite.read.call import OperatorCall, Reader
 
 

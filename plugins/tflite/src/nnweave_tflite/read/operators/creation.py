@@ -3,9 +3,7 @@
 from typing import Literal
 
 from nnweave import compose, ops
-from nnweave.ir import Shape, Value, require
-from nnweave.ir.dims import maximum
-from nnweave.ir.types import int32, int64
+from nnweave.ir import Shape, Value, int32, int64, maximum, require
 from nnweave_tflite.read.call import OperatorCall, Reader, fixed
 
 

@@ -3,9 +3,8 @@
 import numpy as np
 
 from nnweave import compose, integer, ops
-from nnweave.ir import TensorType, Value, require
-from nnweave.ir.types import float32, int32
-from nnweave.ops.checks import require_shape
+from nnweave.ir import TensorType, Value, float32, int32, require
+from nnweave.ops import require_shape
 from nnweave_tflite.read.call import OperatorCall, Reader, fixed, require_rank
 from nnweave_tflite.read.custom import typed_options
 from nnweave_tflite.suppression import Options, PostProcess, soft_suppress

@@ -7,8 +7,7 @@ import numpy as np
 
 from nnweave import compose, ops
 from nnweave.errors import ModelError, UnsupportedError
-from nnweave.ir import Value, require
-from nnweave.ir.types import float16, float32, float64, int32
+from nnweave.ir import Value, float16, float32, float64, int32, require
 from nnweave_tflite import rows
 from nnweave_tflite.read.call import OperatorCall, Reader, in_float, present
 from nnweave_tflite.read.operators import signal, text

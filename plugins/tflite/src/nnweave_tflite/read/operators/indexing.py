@@ -3,9 +3,20 @@
 import numpy as np
 
 from nnweave import compose, ops
-from nnweave.ir import Array, Dim, TensorType, Value, fresh_symbol, require, require_at_least
-from nnweave.ir.types import bool_, float32, int32, int64
-from nnweave.ops.indexing import Combine
+from nnweave.ir import (
+    Array,
+    Dim,
+    TensorType,
+    Value,
+    bool_,
+    float32,
+    fresh_symbol,
+    int32,
+    int64,
+    require,
+    require_at_least,
+)
+from nnweave.ops import Combine
 from nnweave_tflite.read.call import OperatorCall, Reader, fixed, require_rank
 from nnweave_tflite.read.operators.products import signed_weights
 

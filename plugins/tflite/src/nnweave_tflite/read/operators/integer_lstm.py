@@ -2,8 +2,7 @@
 
 from nnweave import compose, integer, ops
 from nnweave.errors import UnsupportedError
-from nnweave.ir import Builder, Quantization, Value, require
-from nnweave.ir.types import int8, int16
+from nnweave.ir import Builder, Quantization, Value, int8, int16, require
 from nnweave_tflite.read.call import OperatorCall
 from nnweave_tflite.read.operators.lstm_weights import LstmWeights, stack_gates
 

@@ -3,9 +3,7 @@
 import struct
 
 from nnweave import compose, ops
-from nnweave.ir import Value, require
-from nnweave.ir.dims import maximum
-from nnweave.ir.types import float32
+from nnweave.ir import Value, float32, maximum, require
 from nnweave_tflite.format.flat import Record
 from nnweave_tflite.read.call import OperatorCall, Reader, require_rank
 from nnweave_tflite.read.operators.spatial import convolve_transposed

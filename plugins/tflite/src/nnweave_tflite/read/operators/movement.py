@@ -5,8 +5,7 @@ from functools import wraps
 from itertools import chain
 
 from nnweave import compose, ops
-from nnweave.ir import Dim, Value, require, require_at_least
-from nnweave.ir.dims import if_negative, maximum
+from nnweave.ir import Dim, Value, if_negative, maximum, require, require_at_least
 from nnweave_tflite.read.call import OperatorCall, Reader, present
 
 

@@ -4,9 +4,8 @@ from typing import Any
 
 from nnweave import compose, ops
 from nnweave.errors import UnsupportedError
-from nnweave.ir import Quantization, Value, require
-from nnweave.ir.types import int8, int32, uint8
-from nnweave.ops.linear import accumulator_dtype
+from nnweave.ir import Quantization, Value, int8, int32, require, uint8
+from nnweave.ops import accumulator_dtype
 from nnweave_tflite.read.call import OperatorCall, Reader, require_rank
 
 _SHUFFLED_TILES = {"SHUFFLED4x16INT8": (4, 16), "SHUFFLED16x1FLOAT32": (16, 1)}

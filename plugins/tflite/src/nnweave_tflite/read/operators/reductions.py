@@ -3,10 +3,8 @@
 import functools
 
 from nnweave import compose, ops
-from nnweave.ir import Value, require
-from nnweave.ir.dims import maximum, minimum, product
-from nnweave.ir.types import int64
-from nnweave.ops.window import span
+from nnweave.ir import Value, int64, maximum, minimum, product, require
+from nnweave.ops import span
 from nnweave_tflite import rows
 from nnweave_tflite.read.call import OperatorCall, Reader, fixed, in_float, require_rank
 

@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from nnweave import compose, ops
 from nnweave.ir import Dim, Value, require
-from nnweave.ops.window import same_pads, span
+from nnweave.ops import same_pads, span
 from nnweave_tflite.read.call import OperatorCall, Reader, fixed, in_float, require_rank
 from nnweave_tflite.read.operators.products import bias_for, result_type, signed_weights
 from nnweave_tflite.rows import resize_operator

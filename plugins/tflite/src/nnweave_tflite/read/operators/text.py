@@ -9,9 +9,8 @@ import numpy as np
 
 from nnweave import ops
 from nnweave.errors import ExecutionError, UnsupportedError
-from nnweave.ir import Array, TensorType, Value, fresh_symbol, require
-from nnweave.ir.types import bool_, float32, int32
-from nnweave.ops.checks import broadcast, require_shape
+from nnweave.ir import Array, TensorType, Value, bool_, float32, fresh_symbol, int32, require
+from nnweave.ops import broadcast, require_shape
 from nnweave_tflite.read.call import OperatorCall, Reader, require_rank
 
 _SPARSE, _DENSE = 1, 2
