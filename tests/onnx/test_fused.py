@@ -102,6 +102,19 @@ def test_group_query_attention(length, past, options):
     )
 
 
+@pytest.mark.parametrize("garbage", [np.nan, np.inf])
+def test_the_spare_room_of_a_cache_may_hold_anything(garbage):
+    rng = np.random.default_rng(4)
+    parts = [noise(rng, 1, 1, 16 * heads) for heads in (4, 2, 2)]
+    cache = [noise(rng, 1, 2, 7, 16) for _ in range(2)]
+    operands = *parts, *cache, np.int32([3]), np.array(4, np.int32)
+    options = {"num_heads": 4, "kv_num_heads": 2, "outputs": 3}
+    expected = peer(*fused("GroupQueryAttention", *operands, **options))[0]
+    for past in cache:
+        past[:, :, 3:] = garbage
+    assert_same([ours(*fused("GroupQueryAttention", *operands, **options))[0]], [expected])
+
+
 def test_group_query_attention_over_a_padded_prompt():
     parts = [noise(RNG, 2, 4, 16 * heads) for heads in (4, 2, 2)]
     operands = *parts, None, None, np.array([3, 1], np.int32), np.array(4, np.int32)

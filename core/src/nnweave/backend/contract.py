@@ -11,7 +11,7 @@ from nnweave.backend.optimization import OptimizationViews
 from nnweave.backend.workload import IWorkload
 from nnweave.ir import Array, Graph, Node
 
-API_VERSION = (1, 0)
+API_VERSION = (1, 1)
 """A backend loads if it has the same major version and a minor version that is no newer."""
 
 

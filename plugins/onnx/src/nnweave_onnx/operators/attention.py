@@ -314,7 +314,10 @@ def group_query_attention(
     require(window, "local_window_size must not be 0, which would hide every key")
     softcap = max(c.real("softcap", 0.0), 0.0)
     op = Attention(_scale(c, query), softcap, _reach(window - 1), 0, zero_if_masked=bool(masks))
-    return _merged(c, c.b.add(op, query, key, value, newest, *masks)), key, value
+    # The cache's spare room may hold anything, and a weight of 0 would not hide a NaN.
+    is_spare = c.less(c.reshape(ends, -1, 1, 1, 1), c.positions(value.shape, 2))
+    attended = c.b.add(op, query, key, c.where(is_spare, 0, value), newest, *masks)
+    return _merged(c, attended), key, value
 
 
 def _given_positions(c: NodeContext, positions: Value, length: Dim, total: Value) -> Value:
