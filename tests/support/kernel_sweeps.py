@@ -13,11 +13,11 @@ from tests.support import kernel_cases as k
 from tests.support.kernel_cases import FLOAT, INT8, UINT8, Case, apply
 
 LARGEST = 19
-"""Of the free sizes: more than any tile has rows."""
+"""Of the dynamic dimensions: more than any tile has rows."""
 
 
 def at_every_size(sample):
-    """With feeds in which each free size takes every value from 1 to `LARGEST`."""
+    """With feeds in which each dynamic dimension takes every value from 1 to `LARGEST`."""
     (x,), draft = sample.graph.inputs[:1], Draft(evaluate, sample.name, "varied")
     if x.type.is_static or len(sample.graph.inputs) > 1:
         return sample

@@ -27,7 +27,7 @@ def host():
 
 
 def build(function, *shapes, dtype="int8"):
-    """The graph of `function(b, *inputs)`, on quantized inputs. A string is a free size."""
+    """The graph of `function(b, *inputs)`, on quantized inputs. A string is a dynamic dimension."""
     b = Builder(runtime().evaluate)
     dims = [tuple(symbol(d) if isinstance(d, str) else d for d in shape) for shape in shapes]
     results = function(b, *(b.input(TensorType(np.dtype(dtype), shape, STEP)) for shape in dims))

@@ -73,7 +73,7 @@ def run_while(
 
 
 def _empty_stacks(loop: Loop, carried: Sequence[Array], outer: Bindings) -> list[Array]:
-    """After no turn, no row gives the free sizes: they are the carried tensors', or zero."""
+    """After no turn, no row gives the dynamic dimensions: they are as carried, or zero."""
     found: dict[Dim, int] = {}
     for type_, array in zip(loop.results, carried, strict=False):
         found.update(zip(type_.shape, array.shape, strict=True))

@@ -31,7 +31,7 @@ def edge_spec(info: Proto) -> TensorSpec:
 
 
 def unnamed_size(tensor: str, axis: int) -> str:
-    """A name for a free size that the file leaves without one."""
+    """A name for a dynamic dimension that the file leaves without one."""
     return f"{tensor}.{axis}"
 
 

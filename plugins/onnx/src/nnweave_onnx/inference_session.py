@@ -14,7 +14,7 @@ _TYPE_NAMES = {"float32": "float", "float64": "double", "object": "string"}
 
 @dataclass(frozen=True)
 class NodeArg:
-    """An input or output, as ONNX Runtime describes it. A free size without a name is `None`."""
+    """An input or output, as ONNX Runtime has it. An unnamed dynamic dimension is `None`."""
 
     name: str
     type: str

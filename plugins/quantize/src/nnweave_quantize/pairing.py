@@ -60,7 +60,7 @@ def _quantized_next(value: Value) -> Value | None:
 
 
 def _are_alike(first: Value, second: Value) -> bool:
-    """Whether they have one shape, but for the batch, free sizes and axes of size 1."""
+    """Whether they have one shape, but for the batch, dynamic dimensions and axes of size 1."""
     ours = [size for size in first.shape[1:] if size != 1]
     theirs = [size for size in second.shape[1:] if size != 1]
     return len(ours) == len(theirs) and all(

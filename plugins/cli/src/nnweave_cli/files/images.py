@@ -89,7 +89,7 @@ def fit_image(image: Image.Image, spec: TensorSpec, options: ImageOptions) -> Ar
     if (layout := image_layout(spec)) is None:
         raise InputError(
             f"it is an image, but {spec} does not show the height, width and 1, 3 or 4 "
-            "channels of one; give an .npy file, or fix the free sizes with --shape"
+            "channels of one; give an .npy file, or fix the dynamic dimensions with --shape"
         )
     ImageOps.exif_transpose(image, in_place=True)
     image = _eight_bit(_from_inks(image))

@@ -78,7 +78,7 @@ def read_stored(stored: StoredArray, spec: TensorSpec) -> Array:
 
 def _read_raw(path: Path, spec: TensorSpec) -> Array:
     if sum(isinstance(size, str) for size in spec.shape) > 1:
-        raise InputError(f"raw bytes cannot tell the free sizes of {spec}; give --shape")
+        raise InputError(f"raw bytes cannot tell the dynamic dimensions of {spec}; give --shape")
     size = path.stat().st_size
     count, spare = divmod(size, spec.dtype.itemsize)
     if spare or (shape := shape_of_sequence(count, spec)) is None:

@@ -16,7 +16,7 @@ def command(model: ModelChoice, output: Path) -> None:
     """Write MODEL as .tflite or .circle, with the types and the inputs' layout that it has.
 
     Metadata and signatures are kept; --signature writes that one alone.
-    The batch may stay free; fix other free sizes with --shape.
+    The batch may stay dynamic; fix other dynamic dimensions with --shape.
     """
     if model.options.get("float_io"):
         raise click.UsageError("--float-io changes how a model is run, not what is written")
