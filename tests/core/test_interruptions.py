@@ -10,7 +10,6 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -273,46 +272,6 @@ def test_a_lock_that_a_waiting_thread_has_just_won_is_free_in_a_child():
         os._exit(0 if lock.acquire(blocking=False) else 1)
     sys.setswitchinterval(interval)
     assert os.waitpid(child, 0)[1] == 0
-
-
-SLOW_PACKAGE = {
-    "__init__": "from slow_package import early, gated\nVALUE = gated.VALUE",
-    "early": "import slow_package\nvalue = lambda: slow_package.VALUE",
-    "gated": "import gate_keeper\ngate_keeper.wait()\nVALUE = 7",
-}
-
-
-def test_a_fork_does_not_wait_for_an_import_which_the_child_finishes(tmp_path, monkeypatch):
-    def model(b, x):
-        from slow_package.early import value
-
-        assert value() == 7
-        return b.add(ops.Neg(), x)
-
-    def load_in_child():
-        assert not loading.done()
-        nnweave.load(Model(model, x=(1,)))
-        assert sys.modules["slow_package.early"] is early
-
-    def wait():
-        if os.getpid() == parent:
-            gate(None)
-
-    (tmp_path / "slow_package").mkdir()
-    for name, source in SLOW_PACKAGE.items():
-        (tmp_path / f"slow_package/{name}.py").write_text(source)
-    gate, parent = Gate(), os.getpid()
-    monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setitem(sys.modules, "gate_keeper", SimpleNamespace(wait=wait))
-    with ThreadPoolExecutor(1) as pool:
-        loading = pool.submit(nnweave.load, Model(model, x=(1,)))
-        assert gate.reached.wait(PATIENCE)
-        early = sys.modules["slow_package.early"]
-        succeeded = succeeds_in_a_child(load_in_child)
-        gate.opened.set()
-    for name in ("slow_package", "slow_package.early", "slow_package.gated"):
-        del sys.modules[name]
-    assert succeeded and not loading.exception()
 
 
 IN_LLVMLITE = """

@@ -11,7 +11,7 @@ from itertools import repeat
 from operator import setitem
 from typing import Any, Generic, TypeVar, cast
 
-from nnweave.forked_imports import set_aside_unfinished_imports
+from nnweave.forked_imports import adopt_unfinished_imports
 from nnweave.platform import register_at_fork
 
 __all__ = ["after_fork", "around_fork", "fork_safe_lock", "interrupt_safe"]
@@ -68,7 +68,7 @@ def _reset_child() -> None:
         for reset in _resets:
             reset()
     finally:
-        set_aside_unfinished_imports()
+        adopt_unfinished_imports()
 
 
 def around_fork(acquire: Callable[[], object], release: Callable[[], object]) -> None:
