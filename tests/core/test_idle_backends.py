@@ -8,7 +8,7 @@ import pytest
 
 import nnweave
 from nnweave import ops
-from nnweave.backend import IProfilingContext
+from nnweave.backend import IProfilingContext, IRuntimeContext
 from nnweave.errors import BackendUnavailable
 from tests.core.fuzz import DIGITS, IMAGES
 from tests.core.test_shapes import negate, ones
@@ -31,6 +31,11 @@ class Npu(Mock):
         if not self.is_plugged_in:
             raise BackendUnavailable("no device answers")
         return super().create_runtime_context(options)
+
+
+class CachingNpu(Npu):
+    def cache_key(self, context):
+        return "firmware"
 
 
 @pytest.fixture
@@ -124,3 +129,41 @@ def test_a_backend_that_a_later_shape_needs_hears_the_whole_life_of_the_session(
         *("open", "before_load", "after_load", "profiling True", "bind"),
         *("profiling False", "before_unload", "after_unload", "close"),
     ]
+
+
+def test_a_model_cached_while_two_devices_were_gone_does_not_serve_when_only_one_is(
+    installed, monkeypatch
+):
+    def refuse(self, options):
+        raise BackendUnavailable("code may not run")
+
+    backend = preferred(ops.Softmax)
+    backend.is_plugged_in = False
+    with monkeypatch.context() as patch:
+        patch.setattr(type(nnweave.Runtime().backends["cpu"]), "create_runtime_context", refuse)
+        assert set(installed(backend)[0].explain().counts) == {"builtin"}
+    backend = CachingNpu("npu", before=id)
+    backend.priority = 1000
+    assert set(installed(backend)[0].explain().counts) == {"npu"}
+    assert not installed(backend)[1]
+    backend.is_plugged_in = False
+    assert set(installed(backend)[0].explain().counts) == {"cpu"}
+
+
+def test_a_backend_whose_late_opening_is_interrupted_still_hears_after_load():
+    def model(b, x):
+        return negate(b, x) if x.type.is_static else b.add(ops.Abs(), x)
+
+    class Device(IRuntimeContext):
+        def after_load(self, model):
+            late.log.append("after_load")
+            if len(late.log) == 1:
+                raise KeyboardInterrupt
+
+    late = Npu("late")
+    late.create_runtime_context = lambda options: Device()
+    session = load(Model(model, x=(1,)), Mock("first", ops.Neg), late)
+    with pytest.raises(KeyboardInterrupt):
+        session.run(ones(2))
+    assert np.array_equal(session.run(ones(2))["y0"], ones(2))
+    assert late.log == ["after_load", "after_load", "bind"]

@@ -121,9 +121,9 @@ class ActiveBackend:
             context.runtime.before_load(context)
             self.must_unload = True
         context.state = self.backend.create_model_context(context)
-        self.is_open = True
         if self._has_loaded:
             context.runtime.after_load(context)
+        self.is_open = True
         if self._is_observed:
             self.profiling.enable(True)
         return True

@@ -1,7 +1,7 @@
 """Decides what may be cached on disk, and under which key.
 
-A specialization's key has the `cache_key` of each backend that it depends on. A small entry beside
-it lists those backends, so that a warm load opens no other.
+A specialization's key names the backends that it depends on, with the `cache_key` of each that is
+available. A small entry beside it lists those backends, so that a warm load opens no other.
 """
 
 import hashlib
@@ -41,7 +41,7 @@ def settings_key(compiler: Compiler, recipe: Recipe) -> bytes | None:
 
 def read_cached(store: ModelStore, compiler: Compiler, request: Hashable) -> CompileResult | None:
     names = store.get(("backends", request))
-    return None if names is None else store.get((request, _backend_keys(compiler, names)))
+    return None if names is None else store.get((request, names, _backend_keys(compiler, names)))
 
 
 def write_cached(
@@ -54,10 +54,11 @@ def write_cached(
             return
         computing |= result.record.backends
     # An unavailable backend may have its device by the next load.
-    names = {*computing, *compiler.left_out, *(b.id for b in compiler.backends if b.required)}
+    required = (backend.id for backend in compiler.backends if backend.required)
+    names = sorted({*computing, *compiler.left_out, *required})
     keys = _backend_keys(compiler, names)
     if all(keys[name] is not None for name in computing):
-        store.put((request, keys), result)
+        store.put((request, names, keys), result)
         store.put(("backends", request), names)
 
 
