@@ -24,8 +24,7 @@ PART = re.compile(r"(<!-- generated: (.+?) -->\n).*?(<!-- end -->)", re.DOTALL)
 PUBLIC_MODULES = {
     "Running models": ["nnweave", "nnweave.errors"],
     "Reports": [
-        *("nnweave.placement.explanation", "nnweave.placement.timings"),
-        "nnweave.session.memory_report",
+        *("nnweave.placement.explanation", "nnweave.session.memory_report", "nnweave.timings"),
     ],
     "Plugin contracts": [
         *("nnweave.backend", "nnweave.formats", "nnweave.observer", "nnweave.execution"),
@@ -41,7 +40,7 @@ PUBLIC_MODULES = {
     ],
     "Support for plugins": [
         *("nnweave.cache", "nnweave.concurrency", "nnweave.config", "nnweave.files"),
-        *("nnweave.hints", "nnweave.lazy", "nnweave.placement.assignment", "nnweave.platform"),
+        *("nnweave.hints", "nnweave.lazy", "nnweave.platform", "nnweave.selectors"),
     ],
     "What plugins offer": [
         *("nnweave_builtin.kernels", "nnweave_builtin.observers", "nnweave_cli.console"),

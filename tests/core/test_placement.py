@@ -19,7 +19,7 @@ from nnweave.backend import (
 from nnweave.errors import BackendUnavailable, ConfigError, UnsupportedError
 from nnweave.execution.arena import ArenaTensorManager
 from nnweave.memory import bump
-from nnweave.placement.timings import Timings
+from nnweave.timings import Timings
 from nnweave_builtin.observers import Profiler, Tracer
 from tests.support.mocks import ABLE, Device, Mock, Model, Work, load, named, runtime
 
@@ -269,7 +269,7 @@ def test_the_cost_scheduler_moves_an_operator_only_if_it_pays(tmp_path, copy_ns,
         timings.record("host", f"{kind}/float32", 100, 100_000)
         timings.record("device", f"{kind}/float32", 100, 1000 if kind == "Cos" else 10**7)
     timings.record("device", "Copy/float32", 100, copy_ns)
-    timings.write(tmp_path / "t.json")
+    (tmp_path / "t.json").write_bytes(timings.to_bytes())
     backends = placed(Mock("host"), Device("device"), scheduler="cost", timings=tmp_path / "t.json")
     assert backends == ["host", "host", expected, "host"]
 

@@ -14,8 +14,9 @@ import pytest
 import nnweave
 from nnweave import compose
 from nnweave.cache import DiskCache
-from nnweave.files import locked, write_atomically
+from nnweave.files import write_atomically
 from nnweave.platform.cgroups import cpu_quotas
+from nnweave_builtin.observers.minmax_file import locked
 from tests.core.fuzz import DIGITS, IMAGES
 from tests.support.mocks import Model
 

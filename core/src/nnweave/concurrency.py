@@ -14,7 +14,7 @@ from typing import Any, Generic, TypeVar, cast
 from nnweave.forked_imports import adopt_unfinished_imports
 from nnweave.platform import register_at_fork
 
-__all__ = ["after_fork", "around_fork", "fork_safe_lock", "interrupt_safe"]
+__all__ = ["after_fork", "fork_safe_lock", "interrupt_safe"]
 
 _Lock = TypeVar("_Lock")
 _K = TypeVar("_K")
@@ -69,11 +69,6 @@ def _reset_child() -> None:
             reset()
     finally:
         adopt_unfinished_imports()
-
-
-def around_fork(acquire: Callable[[], object], release: Callable[[], object]) -> None:
-    """Hold something during each fork, and release it in both processes."""
-    register_at_fork(before=acquire, after_in_parent=release, after_in_child=release)
 
 
 def _free_locks() -> None:

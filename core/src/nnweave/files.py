@@ -1,15 +1,14 @@
-"""Writing files so that nobody ever sees half of one, and no two writers meet."""
+"""Writing files so that nobody ever sees half of one."""
 
 import os
 import stat
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
 
 from nnweave import platform
 
-__all__ = ["locked", "write_atomically"]
+__all__ = ["write_atomically"]
 
 
 def write_atomically(
@@ -41,20 +40,3 @@ def _replace(target: Path, pieces: Iterable[bytes | memoryview], mode: int) -> N
         platform.replace_file(draft, target)
     finally:
         draft.unlink(missing_ok=True)
-
-
-@contextmanager
-def locked(path: Path) -> Iterator[int]:
-    """A descriptor of the file, which is made if need be, and which no other caller has."""
-    while True:
-        descriptor = platform.open_shared(path, create=True)
-        try:
-            platform.lock_file(descriptor)
-            # Whoever had the lock may have removed the file.
-            if path.exists() and os.path.samestat(path.stat(), os.fstat(descriptor)):
-                yield descriptor
-                return
-        finally:
-            # Closing would not unlock it if a forked child shares the descriptor.
-            platform.unlock_file(descriptor)
-            os.close(descriptor)

@@ -13,7 +13,7 @@ from importlib.machinery import ModuleSpec
 from types import FrameType
 from typing import Any
 
-_bootstrap: Any = importlib._bootstrap  # type: ignore[attr-defined]
+_bootstrap: Any = importlib._bootstrap
 _set_aside: dict[str, Any] = {}
 _replaced_locks: dict[str, object] = {}
 """Python refers to module locks only weakly."""

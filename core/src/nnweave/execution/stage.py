@@ -4,22 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass
-from functools import reduce
-from operator import and_
-from typing import NamedTuple
 
 from nnweave.execution.executors import Lane, Schedule
 from nnweave.execution.jobs import Job, Slot
 from nnweave.ir import Guard, Origin
+from nnweave.job_order import Urgency, job_horizons, job_priorities
 from nnweave.lazy import cached_property
-
-
-class Urgency(NamedTuple):
-    """What decides which of the ready jobs goes first."""
-
-    rank: float
-    """From the option `ranks`."""
-    expected_ns: float
 
 
 @dataclass(eq=False)
@@ -43,27 +33,14 @@ class Stage:
             for need in {writers[slot] for slot in job.inputs if slot in writers}:
                 successors[need].append(number)
         by_number = range(len(self.jobs))
-        priorities = _priorities(self.urgencies, successors) if self.urgencies else by_number
+        priorities = job_priorities(self.urgencies, successors) if self.urgencies else by_number
         return Schedule(successors, priorities, [self._lane(job) for job in self.jobs])
 
     @cached_property
     def horizons(self) -> Sequence[int]:
-        """For each job, the last that may run before it has finished. Memory that the job uses is
-        free for all later ones, whatever the order of completion."""
-        count = len(self.jobs)
         if self.urgencies is None:
-            return range(count)
-        # Bit n of a job's set says that the job n places later does not wait for it: that job
-        # comes before each successor, or does not wait for the successor. Such sets stay short.
-        free = [0] * count
-        for number in reversed(range(count)):
-            gaps = [successor - number for successor in self.schedule.successors[number]]
-            if gaps:
-                sets = (_bits_below(gap) | (free[number + gap] << gap) for gap in gaps)
-                free[number] = reduce(and_, sets)
-            else:
-                free[number] = _bits_below(count - number)
-        return [number + max(later.bit_length() - 1, 0) for number, later in enumerate(free)]
+            return range(len(self.jobs))
+        return job_horizons(self.schedule.successors)
 
     @cached_property
     def readers(self) -> dict[Slot, list[int]]:
@@ -102,19 +79,3 @@ class Stage:
         if job.backend is None or job.info.has_subgraphs:
             return None
         return Lane(job.backend.id, self.workers if job.backend.capabilities.concurrent_runs else 1)
-
-
-def _bits_below(end: int) -> int:
-    """The set of bits 1 to `end - 1`."""
-    return (1 << end) - 2
-
-
-def _priorities(urgencies: Sequence[Urgency], successors: Sequence[Sequence[int]]) -> list[int]:
-    """Each job's place in the order by rank, and then by the longest path from it to the end."""
-    jobs = range(len(urgencies))
-    paths = [0.0] * len(jobs)
-    for job in reversed(jobs):
-        rest = max((paths[later] for later in successors[job]), default=0)
-        paths[job] = urgencies[job].expected_ns + rest
-    order = sorted(jobs, key=lambda job: (-urgencies[job].rank, -paths[job]))
-    return sorted(jobs, key=order.__getitem__)

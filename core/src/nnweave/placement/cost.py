@@ -8,7 +8,7 @@ from nnweave.backend import HOST
 from nnweave.ir import Bindings, Graph, Node, Value
 from nnweave.placement.assignment import Assignment
 from nnweave.placement.backends import ActiveBackend
-from nnweave.placement.timings import Timings
+from nnweave.timings import Timings
 from nnweave.work import Work, bytes_of
 
 UNMEASURED_HANDOVER_NS = 5_000

@@ -5,16 +5,17 @@ from collections.abc import Sequence
 from nnweave.config import RuntimeConfig
 from nnweave.execution.jobs import Job, Slot
 from nnweave.execution.program import Program, Resources
-from nnweave.execution.stage import Stage, Urgency
+from nnweave.execution.stage import Stage
 from nnweave.ir import Bindings, Graph, Guard, Origin
 from nnweave.ir.dims import symbols_of
-from nnweave.placement.assignment import select
+from nnweave.job_order import Urgency
 from nnweave.placement.backends import ActiveBackend
 from nnweave.placement.cost import CostScheduler
 from nnweave.placement.explanation import PlacementRecord
 from nnweave.placement.placer import Placer
-from nnweave.placement.timings import Timings
 from nnweave.placement.wiring import Wiring
+from nnweave.selectors import select
+from nnweave.timings import Timings
 
 MIN_WORKERS = 2
 """Jobs that wait on a device overlap even on one core."""

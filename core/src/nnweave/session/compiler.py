@@ -91,10 +91,10 @@ class Compiler:
         """One call at a time. `sizes` are those of the call that needs the specialization."""
         # A warm load does without these.
         from nnweave.passes import simplify
-        from nnweave.placement.assignment import check_selectors
         from nnweave.placement.composites import keeps_whole
         from nnweave.placement.programs import make_program
         from nnweave.probes import add_probes
+        from nnweave.selectors import check_selectors
 
         config, evaluate = self.config, self._devices.reference.evaluate
         self.traced_bytes = 0

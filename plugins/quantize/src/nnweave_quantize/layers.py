@@ -9,7 +9,7 @@ from nnweave import ops
 from nnweave.errors import ConfigError
 from nnweave.hints import unknown
 from nnweave.ir import Array, Graph, Node, Value, float32
-from nnweave.placement.assignment import selectors
+from nnweave.selectors import selectors
 
 COMPUTING = (
     *(ops.Linear, ops.Add, ops.Sub, ops.Mul, ops.Concat, ops.ReduceMean, ops.ReduceSum),

@@ -10,8 +10,8 @@ from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
+from nnweave import platform
 from nnweave.errors import InputError
-from nnweave.files import locked
 from nnweave.ir import Array
 
 MAGIC, VERSION = b"DMMO", 1
@@ -119,6 +119,23 @@ class MinMaxFile:
 
 class _Fault(Exception):
     """Something wrong with the contents, still without the file's name."""
+
+
+@contextmanager
+def locked(path: Path) -> Iterator[int]:
+    """A descriptor of the file, which is made if need be, and which no other caller has."""
+    while True:
+        descriptor = platform.open_shared(path, create=True)
+        try:
+            platform.lock_file(descriptor)
+            # Whoever had the lock may have removed the file.
+            if path.exists() and os.path.samestat(path.stat(), os.fstat(descriptor)):
+                yield descriptor
+                return
+        finally:
+            # Closing would not unlock it if a forked child shares the descriptor.
+            platform.unlock_file(descriptor)
+            os.close(descriptor)
 
 
 def _size(file: BinaryIO) -> int:

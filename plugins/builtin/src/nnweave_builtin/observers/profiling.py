@@ -8,9 +8,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from nnweave.backend import StepProfile
+from nnweave.files import write_atomically
 from nnweave.ir import Origin
 from nnweave.observer import IExecutionObserver, JobInfo, JobProfile, SubgraphRun, Work
-from nnweave.placement.timings import Timings
+from nnweave.timings import Timings
 
 
 @dataclass(frozen=True)
@@ -129,7 +130,8 @@ class Profiler(IExecutionObserver):
                     samples[job.backend, work.key, amount].append(duration)
         for key, durations in samples.items():
             timings.record(*key, sorted(durations)[len(durations) // 2])
-        timings.write(Path(path))
+        Path(path).parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        write_atomically(path, timings.to_bytes())
 
 
 def _steps(job: JobInfo, profile: JobProfile, in_bodies: int) -> Sequence[StepProfile]:

@@ -16,7 +16,7 @@ from typing import Any
 
 import llvmlite.binding as llvm
 
-from nnweave.concurrency import around_fork
+from nnweave.platform import register_at_fork
 from nnweave_cpu.isa import Target
 from nnweave_cpu.llvm.function import LlvmFunction
 from nnweave_cpu.llvm.system import module_text
@@ -169,4 +169,6 @@ def _wait_for_llvm() -> None:
         _llvm_lock.acquire()
 
 
-around_fork(_wait_for_llvm, _llvm_lock.release)
+register_at_fork(
+    before=_wait_for_llvm, after_in_parent=_llvm_lock.release, after_in_child=_llvm_lock.release
+)

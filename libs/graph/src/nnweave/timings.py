@@ -8,7 +8,6 @@ from bisect import bisect_left
 from pathlib import Path
 
 from nnweave.errors import ConfigError
-from nnweave.files import write_atomically
 
 __all__ = ["Timings"]
 
@@ -44,13 +43,13 @@ class Timings:
             ) from error
         return timings
 
-    def write(self, path: Path) -> None:
+    def to_bytes(self) -> bytes:
+        """The contents of a file for `read`."""
         backends = {
             backend: {key: list(samples.items()) for key, samples in keys.items()}
             for backend, keys in self._samples.items()
         }
-        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        write_atomically(path, json.dumps({"version": VERSION, "backends": backends}).encode())
+        return json.dumps({"version": VERSION, "backends": backends}).encode()
 
     def record(self, backend: str, key: str, amount: int, time_ns: float) -> None:
         """A second sample for one amount is averaged with the first."""
