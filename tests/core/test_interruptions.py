@@ -10,6 +10,7 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import pytest
@@ -103,6 +104,24 @@ def test_ctrl_c_during_a_compilation_leaves_the_session_usable():
         assert in_time(lambda session=session: session.run(ones(2)))["y0"].tolist() == [-1, -1]
         moment += 1 if moment < 100 else moment // 8
     assert moment > 1000
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+def test_ctrl_c_leaves_an_observer_either_added_or_not():
+    class Counting(nnweave.IExecutionObserver):
+        runs = 0
+
+        def subgraph_begin(self, run):
+            self.runs += 1
+
+    original, moment, error = nnweave.load(Model(negate, x=(1,))), 0, True
+    while error:
+        session, observer = original.clone(), Counting()
+        error = interrupted(partial(session.add_observer, observer), moment)
+        session.run(ones(1))
+        assert observer.runs == len(session.observers)
+        moment += 1
+    assert moment > 10
 
 
 @pytest.mark.usefixtures("interruptible")

@@ -172,7 +172,7 @@ class Session:
         """Refuse new runs. Memory and devices are released when the last run and clone are done."""
         # It takes no lock of the session's, so that a signal handler may call it.
         runner, self._runner = self._runner, None
-        vars(self).pop("run", None)
+        self.__dict__.pop("run", None)
         self._background, self._specializers, self._signature_sessions = None, {}, {}
         if runner:
             runner.model.count_observed(self, False)
@@ -222,7 +222,7 @@ class Session:
         runner.model.count_observed(self, bool(observers))
         self._specializers[runner.model.recipe.key] = specializer
         self._runner, self._observers = runner, observers
-        vars(self).pop("run", None)
+        self.__dict__.pop("run", None)  # Ctrl-C could come after a call of `vars`
         if specializer.bound_as_declared:
             runner.go_direct(specializer.bound_as_declared)
 
