@@ -4,6 +4,7 @@ import os
 import pickle
 import sys
 import tracemalloc
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -253,6 +254,27 @@ def test_a_companion_is_read_once_and_may_be_empty(tmp_path):
     source = open_source(write(tmp_path / "m.offs", 1, 2))
     assert source.read("empty") == b""
     assert source.read("m.offs") is source.read("././m.offs")
+
+
+def test_a_decoded_source_reports_its_companions_to_the_original(tmp_path):
+    """The cache's key would miss them otherwise."""
+    weights = write(tmp_path / "weights", 3, 4)
+    source = open_source(write(tmp_path / "m.offs", 1, 2))
+    decoded = replace(source, data=b"LINKweights")
+    assert (decoded.data, decoded.read("weights")) == (b"LINKweights", weights.read_bytes())
+    assert list(source.companions) == ["weights"]
+    assert replace(source, name="other").data == source.data
+
+
+def test_a_file_that_cannot_stay_open_is_copied_once_and_let_go(tmp_path, monkeypatch):
+    monkeypatch.setattr(platform, "may_stay_open", lambda _: False)
+    monkeypatch.setattr("nnweave.model_file.MIN_SNAPSHOT_BYTES", 0)
+    source = open_source(write(tmp_path / "m.offs", 1, 2))
+    data = source.data
+    assert source.data is data
+    source.release()
+    assert source.data is not data
+    assert source.data == data
 
 
 def test_writing_keeps_links_pipes_and_private_permissions(tmp_path):

@@ -227,6 +227,18 @@ def test_a_damaged_weight_costs_one_rebuild(tmp_path, load, cache, damage):
     assert load.compiled == 2
 
 
+def test_no_file_of_a_remote_cache_is_ever_mapped(tmp_path, load, monkeypatch):
+    """Another machine that loads the same model may replace it."""
+    monkeypatch.setattr("nnweave.weights.MAP_ABOVE_BYTES", 0)
+    monkeypatch.setattr("nnweave.weights.may_be_remote", lambda _: True)
+    monkeypatch.setattr(platform, "MappedFile", lambda *_: pytest.fail("it is mapped"))
+    path = save(tmp_path / "m.onnx", width=600, branch=True)
+    for _ in range(2):
+        session = load(path)
+        for rows in (1, 2):
+            check(session, rows, width=600)
+
+
 @pytest.mark.usefixtures("each_way")
 def test_a_full_disk_costs_only_memory(tmp_path, load, cache, monkeypatch):
     def full(*_, **__):

@@ -53,10 +53,9 @@ class ModelFile:
 
     def read(self) -> bytes:
         if (data := self._data) is None:
-            if self._descriptor is None:
-                return self.view().tobytes()
-            self._scan((memory := io.BytesIO()).write)
-            data = self._data = memory.getvalue()
+            if (contents := self._snapshot) is None:
+                self._scan((memory := io.BytesIO()).write)
+            data = self._data = memory.getvalue() if contents is None else contents.tobytes()
         return data
 
     def view(self) -> Array:
@@ -69,6 +68,8 @@ class ModelFile:
         """Let go of the contents, if they can be read again."""
         if self._descriptor is not None:
             self._data = self._snapshot = None
+        elif self._snapshot is not None:
+            self._data = None
 
     def digest(self, digests: DiskCache) -> bytes:
         """`digests` has those of large files by their stamps, which saves reading them."""

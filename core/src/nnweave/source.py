@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -17,8 +17,19 @@ Location: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview
 LFS_POINTER = b"version https://git-lfs"
 
 
+@dataclass(init=False, eq=False, repr=False)
 class ModelSource:
-    """A model file or folder, as a loader gets it. A folder has no bytes of its own."""
+    """A model file or folder, as a loader gets it. A folder has no bytes of its own.
+
+    A loader that decodes the file passes on `dataclasses.replace(source, data=decoded)`.
+    """
+
+    name: str
+    data: bytes
+    path: Path | None
+    is_folder: bool
+    companions: dict[str, ModelFile]
+    """The other files asked for so far. Copies share it, so the cache's key covers them all."""
 
     def __init__(
         self,
@@ -26,19 +37,20 @@ class ModelSource:
         data: bytes | ModelFile,
         path: Path | None = None,
         is_folder: bool = False,
-        companions: Mapping[str, bytes] | None = None,
+        companions: dict[str, Any] | None = None,
     ) -> None:
         self.name, self.path, self.is_folder = name, path, is_folder
         self.file = data if isinstance(data, ModelFile) else ModelFile(bytes(data))
-        self.companions = {key: ModelFile(value) for key, value in (companions or {}).items()}
-        """The other files that a loader has asked for so far."""
+        files = {} if companions is None else companions
+        given = {key: ModelFile(bytes(x)) for key, x in files.items() if type(x) is not ModelFile}
+        self.companions = files | given if given else files
 
     @property
     def head(self) -> bytes:
         """The first 256 bytes, by which to recognize a format without reading a large file."""
         return self.file.head
 
-    @property
+    @property  # type: ignore[no-redef]
     def data(self) -> bytes:
         """The whole file, in memory."""
         return self.file.read()

@@ -34,6 +34,7 @@ MAP_ABOVE_BYTES = 256 << 20
 """A model with more weights runs from the mapped cache files, which processes share. A smaller one
 runs from memory of its own process, since only that is sure to get huge pages."""
 _CHUNK_BYTES = 32 << 20
+_PIECE_BYTES = 256 << 10
 _PAGE_WORDS = 512
 
 _in_use: weakref.WeakValueDictionary[Hashable, Array] = weakref.WeakValueDictionary()
@@ -55,10 +56,6 @@ class WeightId(NamedTuple):
     @property
     def key(self) -> str:
         return f"weight of format 1: {self.digest}"
-
-
-class MissingWeight(Error):
-    """Its cache file is gone or damaged."""
 
 
 class WeightStore(IWeightStore):
@@ -86,12 +83,10 @@ class WeightStore(IWeightStore):
         is_mapped = self.model_bytes > MAP_ABOVE_BYTES
         weight_id = WeightId(digest, checksum, array.dtype, array.shape, is_mapped)
         page_out_after(contents)
-        weight = self._checked_mapping(weight_id)
-        if weight is None and self._disk.put_unchecked(weight_id.key, contents.data):
-            weight = self._mapping(weight_id)
-        if weight is None or not (is_mapped and self._is_local):
-            weight = _in_use.get(weight_id)
-        if weight is None:
+        key = weight_id.key
+        is_stored = self._holds(key, contents) or self._disk.put_unchecked(key, contents.data)
+        weight = self._mapping(weight_id) if is_stored and is_mapped and self._is_local else None
+        if weight is None and (weight := _in_use.get(weight_id)) is None:
             (copy := self._allocate(contents.size))[:] = contents
             weight = _register(weight_id, weight_id, copy)
         page_out_after(contents)
@@ -100,11 +95,13 @@ class WeightStore(IWeightStore):
     def load(self, weight_id: WeightId) -> Array:
         """A weight that some process has shared before."""
         if weight_id.is_mapped and self._is_local:
-            weight = self._checked_mapping(weight_id)
+            weight = self._mapping(weight_id)  # even one in use may have been damaged since
+            if weight is not None and _checksum(_bytes_of(weight)) != weight_id.checksum:
+                weight = None
         elif (weight := _in_use.get(weight_id)) is None:
             weight = self._read(weight_id)
         if weight is None:
-            raise MissingWeight(weight_id.digest)
+            raise Error(f"the cached weight {weight_id.digest} is gone or damaged")
         return self._named(weight, weight_id)
 
     def id_of(self, array: object) -> WeightId | None:
@@ -124,11 +121,12 @@ class WeightStore(IWeightStore):
         self._ids[id(weight)] = weakref.ref(weight), weight_id
         return weight
 
-    def _checked_mapping(self, weight_id: WeightId) -> Array | None:
-        """The file is checked even if it is mapped already, as it may have been damaged since."""
-        weight = self._mapping(weight_id)
-        is_whole = weight is not None and _checksum(_bytes_of(weight)) == weight_id.checksum
-        return weight if is_whole else None
+    def _holds(self, key: str, contents: Array) -> bool:
+        """The file is read, since a mapping would crash if another machine replaced it."""
+        with suppress(OSError), self._disk.open_unchecked(key) as file:
+            pieces = np.array_split(contents, 1 + contents.size // _PIECE_BYTES)
+            return all(file.read(x.size) == x.tobytes() for x in pieces) and not file.read(1)
+        return False
 
     def _mapping(self, weight_id: WeightId) -> Array | None:
         with suppress(OSError), self._disk.open_unchecked(weight_id.key) as file:
