@@ -296,3 +296,56 @@ def test_large_tensors_bypass_protobuf_wherever_they_lie():
     for size in rng.integers(wire.MIN_BYTES, len(data) - 99, 8):
         with pytest.raises(nnweave.Error, match="cut short"):
             nnweave.load(data[:size])
+
+
+def test_an_attribute_that_lists_its_elements_is_left_to_protobuf(monkeypatch):
+    def counted(*place):
+        reads.append(place)
+        return read_varint(*place)
+
+    reads, read_varint = [], wire._read_varint
+    monkeypatch.setattr(wire, "_read_varint", counted)
+    node = helper.make_node("N", [], [], floats=[1.5] * wire.MIN_BYTES)
+    data = helper.make_model(helper.make_graph([node], "g", [], [])).SerializeToString()
+    assert bytes(wire.without_large_tensors(memoryview(data))) == data
+    assert len(reads) < 1000
+
+
+def test_a_tensor_given_twice_is_merged_as_by_protobuf():
+    def field(number, payload):
+        return bytes([number << 3 | 2]) + wire._varint(len(payload)) + payload
+
+    tensors = (onnx.TensorProto(raw_data=raw) for raw in (bytes(wire.MIN_BYTES), b"last"))
+    attribute = b"".join(field(5, tensor.SerializeToString()) for tensor in tensors)
+    data = field(7, field(1, field(5, attribute)))
+    rest = bytes(wire.without_large_tensors(memoryview(data)))
+    assert onnx.ModelProto.FromString(rest) == onnx.ModelProto.FromString(data)
+
+
+def test_a_pickle_may_lack_the_file_of_a_branch_that_is_never_taken(tmp_path):
+    """Earlier versions read a file only when its tensor was traced."""
+
+    def branch(name, value):
+        weight = numpy_helper.from_array(np.full(4, value, np.float32), name)
+        add = helper.make_node("Add", ["x", name], [f"{name}_sum"])
+        return helper.make_graph(
+            [add], name, [], [onnx.ValueInfoProto(name=add.output[0])], [weight]
+        )
+
+    x, y = (helper.make_tensor_value_info(name, 1, [4]) for name in "xy")
+    nodes = [
+        helper.make_node("Constant", [], ["c"], value=numpy_helper.from_array(np.array(True))),
+        helper.make_node(
+            "If", ["c"], ["y"], then_branch=branch("a", 1), else_branch=branch("b", 2)
+        ),
+    ]
+    model = helper.make_model(
+        helper.make_graph(nodes, "g", [x], [y]), opset_imports=[helper.make_opsetid("", 21)]
+    )
+    path = tmp_path / "m.onnx"
+    onnx.save(
+        model, path, save_as_external_data=True, all_tensors_to_one_file=False, size_threshold=0
+    )
+    source = ModelSource("m", path.read_bytes(), companions={"a": (tmp_path / "a").read_bytes()})
+    session = nnweave.load(pickle.loads(pickle.dumps(source)), backends=["builtin"])
+    assert session.run(np.zeros(4, np.float32))["y"].tolist() == [1] * 4

@@ -47,7 +47,8 @@ class OnnxFile:
         self.subgraph_numbers: dict[Place, int] = {}
         self._number_subgraphs(self.graph, 0)
         self._check_operators()
-        self._read_external_data(model)
+        if source.path:  # bytes and pickles have all the files that they will ever have
+            self._read_external_data(model)
 
     def function(self, node: Proto) -> Proto | None:
         """The file's own definition of the node's operator."""

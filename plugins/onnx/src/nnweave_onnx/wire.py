@@ -20,11 +20,10 @@ _WAYS_TO_TENSORS = {
     "node": {5: "attribute"},
     "attribute": {5: "tensor", 6: "graph"},
 }
-_RAW_DATA, _EXTERNAL_DATA = 9, 13
+_TENSOR, _RAW_DATA, _EXTERNAL_DATA = 5, 9, 13
 _VARINT, _LENGTH_PREFIXED = 0, 2
 _FIXED_BYTES = {1: 8, 5: 4}
-_MAX_TENSOR_FIELDS = 128
-"""One with more lists its elements one by one."""
+_MAX_FIELDS = 128
 
 
 class _Field(NamedTuple):
@@ -42,10 +41,12 @@ def without_large_tensors(model: memoryview) -> bytes | memoryview:
 
 
 def _message(data: memoryview, kind: str, start: int, end: int) -> bytes | memoryview:
-    if end - start < MIN_BYTES:
+    if end - start < MIN_BYTES or (kind in ("attribute", "tensor") and _is_list(data, start, end)):
         return data[start:end]
     if kind == "tensor":
         return _tensor(data, start, end)
+    if kind == "attribute" and sum(f.tag >> 3 == _TENSOR for f in _fields(data, start, end)) > 1:
+        return data[start:end]  # protobuf merges them into one tensor
     pieces: list[bytes | memoryview] = []
     for field in _fields(data, start, end):
         inner_kind = _WAYS_TO_TENSORS[kind].get(field.tag >> 3)
@@ -56,11 +57,14 @@ def _message(data: memoryview, kind: str, start: int, end: int) -> bytes | memor
     return b"".join([*pieces, data[start:end]])
 
 
+def _is_list(data: memoryview, start: int, end: int) -> bool:
+    """Whether it has a field for each element, which only protobuf reads quickly."""
+    return any(islice(_fields(data, start, end), _MAX_FIELDS, None))
+
+
 def _tensor(data: memoryview, start: int, end: int) -> bytes | memoryview:
-    fields = list(islice(_fields(data, start, end), _MAX_TENSOR_FIELDS))
-    contents = [field for field in fields if field.tag >> 3 in (_RAW_DATA, _EXTERNAL_DATA)]
-    is_raw = [field.tag for field in contents] == [_RAW_DATA << 3 | _LENGTH_PREFIXED]
-    if not (is_raw and fields[-1].end == end):
+    contents = [f for f in _fields(data, start, end) if f.tag >> 3 in (_RAW_DATA, _EXTERNAL_DATA)]
+    if [field.tag for field in contents] != [_RAW_DATA << 3 | _LENGTH_PREFIXED]:
         return data[start:end]
     (raw,) = contents
     place = {"location": OWN_FILE, "offset": raw.payload, "length": raw.end - raw.payload}
