@@ -87,7 +87,9 @@ class Attention(Composite):
         result = b.add(ops.MatMul(), weights, value)
         if self.zero_if_masked and masks:
             bias = _masked(b, compose.scalar(b, 0, query), masks)
-            is_masked = compose.apply(b, ops.Equal(), b.add(ops.ReduceMax((3,)), bias), -math.inf)
+            # Not the maximum of the bias itself: TFLite's kernels start one at the lowest float.
+            is_seen = compose.cast(b, compose.apply(b, ops.NotEqual(), bias, -math.inf), bias.dtype)
+            is_masked = compose.apply(b, ops.Equal(), b.add(ops.ReduceMax((3,)), is_seen), 0)
             result = compose.apply(b, ops.Where(), is_masked, 0, result)
         return compose.reshape_to(b, result, (*shape, value.shape[3]))
 
