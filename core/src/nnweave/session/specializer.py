@@ -100,6 +100,13 @@ class Specializer:
                 bound = self._bind(self.as_declared, {})
                 self.bound_as_declared = self._bound.put(self._declared, bound)
 
+    def __del__(self) -> None:
+        """Backends hear `before_unload` while they still have the specializations' memory.
+
+        The order in which Python itself frees attributes differs between its versions.
+        """
+        del self.model
+
     def select(self, arrays: Sequence[Array], stretch: bool = False) -> BoundShapes:
         """Only shapes or pinned values that are new take a lock.
 

@@ -11,8 +11,7 @@ if TYPE_CHECKING or sys.version_info >= (3, 12):
 else:
 
     class cached_property:
-        """As that of Python 3.12. The one of 3.11 takes a lock, which a fork can leave held."""
-
+        # As that of Python 3.12. The one of 3.11 takes the lock.
         def __init__(self, compute: Callable[[Any], Any]) -> None:
             self._compute, self.__doc__ = compute, compute.__doc__
 
