@@ -181,7 +181,7 @@ def growth(action, warm_up, turns):
     for batch in (range(warm_up), range(warm_up, warm_up + turns)):
         for turn in batch:
             action(turn)
-        gc.collect()
+        gc.collect(), gc.collect()  # without the GIL, some objects are freed only in the second
         marks.append(tracemalloc.get_traced_memory()[0])
     tracemalloc.stop()
     return marks[1] - marks[0]
