@@ -71,7 +71,9 @@ def test_every_float16_is_widened_and_rounded_as_numpy_does():
 def test_halves_are_cast_and_moved(dtype, shape):
     def build(d, x):
         moved = compose.transpose(d.b, d.b.add(ops.Cast(float16), x), (1, 0))
-        return [moved, compose.flip(d.b, moved, [1]), d.b.add(ops.Cast(x.dtype), moved)]
+        flipped = compose.flip(d.b, moved, [1])
+        joined = compose.pad(d.b, compose.concat(d.b, [moved, flipped], 0), [(1, 2)] * 2, value=1.5)
+        return [moved, flipped, joined, d.b.add(ops.Cast(x.dtype), moved)]
 
     d = Draft(evaluate, "halves", "symbolic" if N in shape else "extreme")
     x = d.input(TensorType(np.dtype(dtype), shape), special=True)

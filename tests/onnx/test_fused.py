@@ -102,6 +102,14 @@ def test_group_query_attention(length, past, options):
     )
 
 
+@pytest.mark.parametrize("sinks", [[], [np.float32([-2, 0, 1, 30])]], ids=["smooth", "head_sink"])
+def test_attention_sinks(sinks):
+    parts = [noise(RNG, 1, 5, 16 * heads) for heads in (4, 2, 2)]
+    operands = *parts, None, None, np.int32([4]), np.array(5, np.int32), *[None] * 4, *sinks
+    options = {"num_heads": 4, "kv_num_heads": 2, "smooth_softmax": int(not sinks)}
+    agree(*fused("GroupQueryAttention", *operands, outputs=3, **options))
+
+
 @pytest.mark.parametrize("garbage", [np.nan, np.inf])
 def test_the_spare_room_of_a_cache_may_hold_anything(garbage):
     rng = np.random.default_rng(4)

@@ -2,13 +2,17 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
+from typing import TypeVar
 
 from nnweave import compose, ops
 from nnweave.ir import Builder, Composite, Dim, Shape, TensorType, Value, operator
 from nnweave.ir.dims import MAX_EXTENT, maximum
 from nnweave.ir.guards import require, require_at_least, require_equal
-from nnweave.ir.types import bool_, int64
+from nnweave.ir.types import bool_, float16, float32, int64
 from nnweave.ops.checks import FLOAT, require_alike, require_plain, require_rank, require_shape
+
+_T = TypeVar("_T")
 
 
 @operator
@@ -19,9 +23,13 @@ class Attention(Composite):
 
     - `query` is `[batch, heads, queries, width]`.
     - `key` is `[batch, groups, keys, width]`, and `value` the same with a width of its own. Each
-      group serves `heads / groups` consecutive heads.
+      group serves `heads / groups` consecutive heads. With a float32 query, both may be float16.
     - If the window has a bound, int64 `positions` follow, which broadcast to
-      `[batch, 1, queries, 1]`. They place each query among the keys.
+      `[batch, 1, queries, 1]`. They place each query among the keys. Keys after the last window of
+      a sample may hold anything. Whether NaN reaches a query from other keys outside its window
+      is unspecified.
+    - With `has_sinks`, a logit for each head follows, `[1, heads, 1, 1]`. It takes part in the
+      softmax as a key that is never hidden, and whose value is zero.
     - Any number of masks broadcast to `[batch, heads, queries, keys]`. A float mask is added to the
       scores, and a boolean mask hides a key where it is false.
     """
@@ -36,33 +44,46 @@ class Attention(Composite):
     zero_if_masked: bool = False
     """Whether a query gets zeros if each key is hidden or has a mask of minus infinity.
 
-    Otherwise the result of such a query is unspecified.
+    Otherwise it gets NaN, as from a softmax.
     """
+    has_sinks: bool = False
 
     @property
     def has_window(self) -> bool:
         return (self.before, self.after) != (None, None)
 
+    def split(self, extras: Sequence[_T]) -> tuple[_T | None, _T | None, Sequence[_T]]:
+        """The inputs after the value, as positions, sinks and masks."""
+        positions = extras[0] if self.has_window else None
+        sinks = extras[self.has_window] if self.has_sinks else None
+        return positions, sinks, extras[self.has_window + self.has_sinks :]
+
     def infer(
-        self, query: TensorType, key: TensorType, value: TensorType, *masks: TensorType
+        self, query: TensorType, key: TensorType, value: TensorType, *extras: TensorType
     ) -> TensorType:
         require(math.isfinite(self.scale), f"the scale must be finite, but is {self.scale}")
         require(0 <= self.softcap < math.inf, f"the soft cap cannot be {self.softcap}")
         for bound in (self.before, self.after):
             require(0 <= (bound or 0) <= MAX_EXTENT, f"the window cannot reach {bound} keys far")
-        for x in (query, key, value, *masks):
+        for x in (query, key, value, *extras):
             require_rank(x, 4, "each input")
         require_plain(query, FLOAT, "the query")
-        require_alike(query, key, value)
+        require_alike(key, value)
+        require_alike(query, replace(key, dtype=float32) if _is_narrower(key, query) else key)
         (batch, heads, queries, width), (_, groups, keys, _) = query.shape, key.shape
         require_shape(key.shape, (batch, groups, keys, width), "the key")
         require_shape(value.shape[:3], key.shape[:3], "the value")
         require_at_least(groups, 1, "the number of the key's heads")
         require_equal(heads % maximum(groups, 1), 0, "the remainder of the query's heads by groups")
-        if self.has_window:
-            require(masks and masks[0].dtype == int64, "a window needs positions of int64")
-            _require_broadcast(masks[0], (batch, 1, queries, 1), "the positions")
-        for mask in masks[self.has_window :]:
+        require(len(extras) >= self.has_window + self.has_sinks, "positions or sinks are missing")
+        positions, sinks, masks = self.split(extras)
+        if positions:
+            require(positions.dtype == int64, "a window needs positions of int64")
+            _require_broadcast(positions, (batch, 1, queries, 1), "the positions")
+        if sinks:
+            require_alike(query, sinks)
+            require_shape(sinks.shape, (1, heads, 1, 1), "the sinks")
+        for mask in masks:
             require(mask.dtype in (bool_, query.dtype), f"the mask {mask} does not suit {query}")
             _require_broadcast(mask, (batch, heads, queries, keys), "the mask")
         return query.with_shape((batch, heads, queries, value.shape[3]))
@@ -71,19 +92,30 @@ class Attention(Composite):
         query, key, value = inputs[:3]
         return (2, *query[:3], key[2], query[3] + value[3])
 
-    def decompose(self, b: Builder, query: Value, key: Value, value: Value, *masks: Value) -> Value:
-        """The heads of a group become more rows of one product, so no key or value is copied."""
-        shape, groups = query.shape[:3], key.shape[1]
+    def decompose(
+        self, b: Builder, query: Value, key: Value, value: Value, *extras: Value
+    ) -> Value:
+        """The heads of a group become more rows of one product, so no key is repeated."""
+        shape, (_, groups, keys, _) = query.shape[:3], key.shape
+        key, value = (compose.cast(b, x, query.dtype) for x in (key, value))
         query = _grouped(b, query, shape, groups)
-        masks = tuple(_grouped(b, mask, shape, groups) for mask in masks)
-        if self.has_window:
-            masks = (*masks[1:], self._window_mask(b, masks[0], key.shape[2]))
+        positions, sinks, masks = self.split([_grouped(b, x, shape, groups) for x in extras])
+        if positions:
+            masks = (*masks, self._window_mask(b, positions, keys))
+        if self.after is not None:  # a weight of 0 would not hide a NaN in a cache's spare room
+            end = compose.apply(b, ops.Add(), b.add(ops.ReduceMax((2,)), extras[0]), self.after)
+            places = compose.reshape_to(b, b.add(ops.Iota(keys, int64)), (keys, 1))
+            value = compose.apply(b, ops.Where(), b.add(ops.LessEqual(), places, end), value, 0)
         scores = b.add(ops.MatMul(), query, compose.move_axis(b, key, 3, 2))
         scores = compose.apply(b, ops.Mul(), scores, self.scale)
         if self.softcap:
             scores = b.add(ops.Tanh(), compose.apply(b, ops.Div(), scores, self.softcap))
             scores = compose.apply(b, ops.Mul(), scores, self.softcap)
-        weights = b.add(ops.Softmax(3), _masked(b, scores, masks))
+        scores = _masked(b, scores, masks)
+        if sinks:
+            sinks = compose.expand(b, sinks, (*scores.shape[:3], 1))
+            scores = compose.concat(b, [scores, sinks], 3)
+        weights = compose.narrow(b, b.add(ops.Softmax(3), scores), 3, 0, keys)
         result = b.add(ops.MatMul(), weights, value)
         if self.zero_if_masked and masks:
             bias = _masked(b, compose.scalar(b, 0, query), masks)
@@ -103,6 +135,10 @@ class Attention(Composite):
         if self.after is not None:
             sides.append(b.add(ops.LessEqual(), keys, shifted(self.after)))
         return b.add(ops.And(), *sides) if len(sides) > 1 else sides[0]
+
+
+def _is_narrower(key: TensorType, query: TensorType) -> bool:
+    return (key.dtype, query.dtype) == (float16, float32)
 
 
 def _grouped(b: Builder, x: Value, shape: Shape, groups: Dim) -> Value:

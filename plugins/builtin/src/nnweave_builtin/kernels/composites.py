@@ -13,26 +13,32 @@ kernels = KernelTable()
 
 @kernels.of(Attention)
 def attention(
-    op: Attention, call: KernelCall, query: Array, key: Array, value: Array, *masks: Array
+    op: Attention, call: KernelCall, query: Array, key: Array, value: Array, *extras: Array
 ) -> Any:
+    _, sinks, masks = op.split(extras)
     key, value = (np.repeat(widened(x), query.shape[1] // x.shape[1], 1) for x in (key, value))
     scores = query @ key.mT * op.scale
     if op.softcap:
         scores = op.softcap * np.tanh(scores / op.softcap)
     bias, is_seen = np.zeros_like(scores), np.ones(scores.shape, bool)
     if op.before is not None:
-        is_seen &= masks[0] - op.before <= np.arange(key.shape[2])
+        is_seen &= extras[0] - op.before <= np.arange(key.shape[2])
     if op.after is not None:
-        is_seen &= masks[0] + op.after >= np.arange(key.shape[2])
-    for mask in masks[op.has_window :]:
+        is_seen &= extras[0] + op.after >= np.arange(key.shape[2])
+        end = extras[0].max(2, keepdims=True, initial=-1) + op.after
+        value = np.where(np.arange(key.shape[2])[:, None] <= end, value, 0)
+    for mask in masks:
         if mask.dtype == bool:
             is_seen &= mask
         else:
             bias += mask
     scores = np.where(is_seen, scores + bias, -np.inf)
-    powers = np.exp(scores - scores.max(3, keepdims=True, initial=-np.inf))
+    sink = -np.inf if sinks is None else widened(sinks)
+    top = np.maximum(scores.max(3, keepdims=True, initial=-np.inf), sink)
+    powers = np.exp(scores - top)
+    weights = powers / (powers.sum(3, keepdims=True) + np.exp(sink - top))
     sees_any = (is_seen & (bias != -np.inf)).any(3, keepdims=True)
-    return np.where(sees_any, powers / powers.sum(3, keepdims=True) @ value, 0)
+    return np.where(sees_any | (not op.zero_if_masked), weights @ value, 0)
 
 
 @kernels.of(Widen)

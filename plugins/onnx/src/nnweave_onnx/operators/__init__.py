@@ -6,6 +6,7 @@ from collections.abc import Container
 from nnweave_onnx.context import Converter
 from nnweave_onnx.operators import (
     attention,
+    caches,
     control,
     convolutions,
     elementwise,
@@ -23,6 +24,7 @@ from nnweave_onnx.operators import (
     recurrent,
     reductions,
     resize,
+    rotary,
     sampling,
     sequences,
 )
@@ -31,6 +33,7 @@ NEWEST_OPSET = 29
 
 OPERATORS: dict[str, Converter] = (
     attention.OPERATORS
+    | caches.OPERATORS
     | control.OPERATORS
     | convolutions.OPERATORS
     | elementwise.OPERATORS
@@ -48,6 +51,7 @@ OPERATORS: dict[str, Converter] = (
     | recurrent.OPERATORS
     | reductions.OPERATORS
     | resize.OPERATORS
+    | rotary.OPERATORS
     | sampling.OPERATORS
     | sequences.OPERATORS
 )

@@ -31,21 +31,25 @@ def attention(d: Draft, kind: Any, query: Value) -> Value:
     batch, heads, queries, width = query.shape
     groups = d.pick(heads, 1, heads // 2 if isinstance(heads, int) and heads % 2 == 0 else heads)
     keys: Dim = queries + d.pick(0, d.size(65))
-    key = d.input(d.like(query, (batch, groups, keys, width)))
-    value = d.input(d.like(query, (batch, groups, keys, d.pick(width, d.size(33)))))
+    cache = d.pick(query.dtype, query.dtype, float16) if query.dtype == float32 else query.dtype
+    key = d.input(TensorType(cache, (batch, groups, keys, width)))
+    value = d.input(TensorType(cache, (batch, groups, keys, d.pick(width, d.size(33)))))
     op = Attention(
         scale=static([width])[0] ** -0.5,
         softcap=d.pick(0.0, 0.0, 2.0),
         before=d.pick(None, None, 0, d.size(17)),
         after=d.pick(None, 0, 0, 2),
         zero_if_masked=d.flag(),
+        has_sinks=d.pick(False, False, True),
     )
     masks = []
     if op.has_window:
         masks.append(_positions(d, (d.pick(1, batch), 1, queries, 1), keys, op.zero_if_masked))
+    if op.has_sinks:
+        masks.append(d.input(d.like(query, (1, heads, 1, 1))))
     for _ in range(d.pick(0, 1, 2)):
         shape = tuple(d.pick(dim, 1) for dim in (batch, heads, queries, keys))
-        # A query may be left without a key only where its result is then specified.
+        # A query may be left without a key only where its result is then a number.
         dtype = d.pick(query.dtype, bool_) if op.zero_if_masked else query.dtype
         masks.append(_mask(d, TensorType(dtype, shape), op.zero_if_masked))
     return d.b.add(op, query, key, value, *masks)
