@@ -17,6 +17,7 @@ from nnweave.backend.contract import (
     IWorkloadFactory,
     Refusal,
 )
+from nnweave.backend.device import DeviceTensor, IDevice, IDeviceExecutable, IEvent
 from nnweave.backend.memory import (
     HOST,
     HostAllocator,
@@ -45,11 +46,15 @@ __all__ = [
     "NEEDS_FIXED_SHAPES",
     "BackendCapabilities",
     "Counter",
+    "DeviceTensor",
     "DirectCall",
     "Failure",
     "HostAllocator",
     "IAllocator",
     "IBackend",
+    "IDevice",
+    "IDeviceExecutable",
+    "IEvent",
     "IExecutable",
     "ILayerSupport",
     "IMemoryManager",

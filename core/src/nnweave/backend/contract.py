@@ -11,7 +11,7 @@ from nnweave.backend.optimization import OptimizationViews
 from nnweave.backend.workload import IWorkload
 from nnweave.ir import Array, Graph, Node
 
-API_VERSION = (1, 1)
+API_VERSION = (1, 2)
 """A backend loads if it has the same major version and a minor version that is no newer."""
 
 
@@ -41,6 +41,8 @@ class BackendCapabilities:
     """With it, a cached model serves any `threads`, which workloads must not keep a copy of."""
     composites: tuple[str, ...] = ()
     """The kinds of composite operator that the backend is offered whole. Others are decomposed."""
+    opt_in: bool = False
+    """With it, the backend is used only when named, or where stored timings show it faster."""
 
 
 class Refusal(NamedTuple):

@@ -117,3 +117,6 @@ class IWorkload(ABC):
     @abstractmethod
     def bind(self, sizes: Bindings) -> IExecutable:
         """Prepare for these values of the symbols; the graph's guards hold for them."""
+
+    def close(self) -> None:  # noqa: B027
+        """Free what the workload holds on a device. No executable of it will run again."""

@@ -11,10 +11,18 @@ from typing import Any
 import numpy as np
 
 from nnweave.arguments import dense
-from nnweave.backend import IExecutable, IProgram, ITensorHandleFactory, ITensorManager, checkpoint
+from nnweave.backend import (
+    IDevice,
+    IExecutable,
+    IProgram,
+    ITensorHandleFactory,
+    ITensorManager,
+    checkpoint,
+)
 from nnweave.concurrency import BoundedCache, fork_safe_lock
 from nnweave.errors import Error, InputError
 from nnweave.execution.context import ObservedRun, current_run
+from nnweave.execution.device_arena import DeviceTensorManager
 from nnweave.execution.executors import IExecutor, LinearExecutor
 from nnweave.execution.jobs import Slot
 from nnweave.execution.plan import Frame, Plan
@@ -49,7 +57,12 @@ class Resources:
     def manager(self, memory: ITensorHandleFactory) -> ITensorManager:
         with self._lock:
             if memory.id not in self._managers:
-                self._managers[memory.id] = memory.create_tensor_manager() or self._host_manager()
+                own = (
+                    DeviceTensorManager(memory)
+                    if isinstance(memory, IDevice)
+                    else memory.create_tensor_manager()
+                )
+                self._managers[memory.id] = own or self._host_manager()
             return self._managers[memory.id]
 
     def close(self) -> None:

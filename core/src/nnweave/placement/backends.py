@@ -226,7 +226,11 @@ def activate(
 def _default_order(registry: Registry) -> list[str]:
     """The backends that are not simulated, by priority."""
     ranked = sorted(registry.offers["backends"].values(), key=lambda backend: -backend.priority)
-    return [backend.id for backend in ranked if not backend.capabilities.simulated]
+    return [
+        backend.id
+        for backend in ranked
+        if not (backend.capabilities.simulated or backend.capabilities.opt_in)
+    ]
 
 
 def _allocator(backend: IBackend, config: RuntimeConfig) -> IAllocator:
