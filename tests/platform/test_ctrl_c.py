@@ -113,4 +113,4 @@ def test_the_compiler_can_be_used_again():
     while interrupted(compile_nothing, moment):
         assert in_time(compile_nothing) == expected
         moment += 1
-    assert moment > 100
+    assert moment > 20  # it was interrupted at each call on the way

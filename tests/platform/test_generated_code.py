@@ -20,9 +20,9 @@ from tests.support.native_kernels import HEAVY, X, Y, executable, execute, load_
 
 
 def called(k, *arguments):
-    library = Library([compile_object(k.target, k)], [k.llvm.name], None)
+    library = Library([compile_object(k.target, k)], [k.name], None)
     signature = ctypes.CFUNCTYPE(*[ctypes.c_int64] * (1 + len(arguments)))
-    return signature(library.address(k.llvm.name))(*arguments)
+    return signature(library.address(k.name))(*arguments)
 
 
 def test_a_worker_starts_sleeps_and_wakes(monkeypatch):

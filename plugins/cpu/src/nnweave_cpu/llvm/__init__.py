@@ -1,1 +1,1 @@
-"""The kernel language's LLVM emitter and CPU primitives. Only this package uses `llvmlite.ir`."""
+"""The kernel language's LLVM emitter and CPU primitives. It writes text, and needs no LLVM."""

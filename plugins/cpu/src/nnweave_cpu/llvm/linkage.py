@@ -4,12 +4,10 @@ from __future__ import annotations
 
 import hashlib
 
-from llvmlite import ir
-
 from nnweave.compiler.dsl import Index, Pointer, Register
 from nnweave.ir import Array, bool_, int32, uint8
-from nnweave_cpu.llvm.emitter import POINTER, llvm_type
 from nnweave_cpu.llvm.function import LlvmFunction, function_of
+from nnweave_cpu.llvm.text import POINTER, quoted
 
 _MARK_BYTES = 32
 
@@ -23,13 +21,11 @@ class ConstantData:
     def __init__(self, k: LlvmFunction, name: str, contents: Array, alignment: int) -> None:
         self._contents = contents.tobytes().ljust(_MARK_BYTES, b"\0")
         self._mark = hashlib.sha256(name.encode() + self._contents).digest()
-        mark = ir.Constant(ir.ArrayType(llvm_type(uint8), _MARK_BYTES), bytearray(self._mark))
-        rest = ir.Constant(ir.ArrayType(llvm_type(uint8), len(self._contents) - _MARK_BYTES), None)
-        both = ir.Constant.literal_struct([mark, rest])
-        data = ir.GlobalVariable(k.module, both.type, name)
-        data.initializer, data.type, data.align = both, POINTER, alignment
-        data.global_constant, data.linkage = True, "internal"
-        self.start = Pointer(k, data, uint8)
+        mark, rest = f"[{_MARK_BYTES} x i8]", f"[{len(self._contents) - _MARK_BYTES} x i8]"
+        both = f"{{{mark}, {rest}}} {{{mark} c{quoted(self._mark)}, {rest} zeroinitializer}}"
+        symbol = f"@{quoted(name)}"
+        k.module.globals.append(f"{symbol} = internal constant {both}, align {alignment}")
+        self.start = Pointer(k, (POINTER, symbol), uint8)
         """Only for calls and `copy_bytes`: LLVM may fold a plain load from it to a zero."""
 
     def fill(self, code: bytearray) -> None:
@@ -40,10 +36,9 @@ class ConstantData:
 
 def call_function(k: LlvmFunction, callee: LlvmFunction, *arguments: Index | Pointer) -> Register:
     """Call a function of another module, which is linked in later. It must return an int32."""
-    name, signature = callee.llvm.name, callee.llvm.ftype
-    declared = k.module.globals.get(name) or ir.Function(k.module, signature, name)
     operands = [(x if isinstance(x, Pointer) else k.as_register(x)).handle for x in arguments]
-    return Register(k, k.builder.call(declared, operands), int32)
+    declared = k.module.declare(callee.name, "i32", operands)
+    return Register(k, k.emitter.call(declared, "i32", operands), int32)
 
 
 def copy_bytes(target: Pointer, source: Pointer, count: int) -> None:

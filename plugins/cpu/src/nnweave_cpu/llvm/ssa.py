@@ -5,66 +5,65 @@ head, and a branch gives it one where the ways meet, if it changed. LLVM therefo
 before code generation, which matters as llvmlite leaks memory with each run of one.
 """
 
-from dataclasses import dataclass
-from typing import Any
+from nnweave_cpu.llvm.text import Instructions, Value
 
 
-@dataclass(eq=False)
 class SsaVariable:
-    latest: Any
-    depth: int
-    """How many of the open bodies it has entered."""
+    def __init__(self, initial: Value, depth: int) -> None:
+        self.latest = initial
+        self.depth = depth
+        """How many of the open bodies it has entered."""
 
 
 class Body:
-    """The inside of a branch, entered from the builder's present block."""
+    """The inside of a branch, entered from the present block."""
 
-    def __init__(self, builder: Any) -> None:
-        self._builder, self._source = builder, builder.block
-        self._at_start: dict[SsaVariable, Any] = {}
+    def __init__(self, code: Instructions) -> None:
+        self._code, self._source = code, code.block
+        self._before: dict[SsaVariable, Value] = {}
 
     def enter(self, variable: SsaVariable) -> None:
         """Called for an outer variable's first use in this body."""
-        self._at_start[variable] = variable.latest
+        self._before[variable] = variable.latest
         variable.depth += 1
 
-    def join(self, last: Any | None) -> None:
+    def join(self, last: str | None) -> None:
         """Merge the variables, at the start of the block that follows the branch.
 
         `last` is the body's last block, or None if that returns or jumps elsewhere.
         """
-        for variable, before in self._at_start.items():
+        for variable, before in self._before.items():
             if last is None:
                 variable.latest = before
-            elif variable.latest is not before:
-                variable.latest = self._phi((before, self._source), (variable.latest, last))
+            elif variable.latest != before:
+                variable.latest = self._code.perform(before[0], self._phi(variable, last))
 
     def leave(self) -> None:
-        for variable in self._at_start:
+        for variable in self._before:
             variable.depth -= 1
 
-    def _phi(self, *incoming: tuple[Any, Any]) -> Any:
-        first, _ = incoming[0]
-        phi = self._builder.phi(first.type)
-        for value, block in incoming:
-            phi.add_incoming(value, block)
-        return phi
+    def _phi(self, variable: SsaVariable, last: str | None) -> str:
+        type_, before = self._before[variable]
+        return f"phi {type_} [{before}, %{self._source}], [{variable.latest[1]}, %{last}]"
 
 
 class LoopBody(Body):
-    """The inside of a loop, which starts at the block `head`."""
+    """The inside of a loop. Making it starts the loop's first block, `head`."""
 
-    def __init__(self, builder: Any, head: Any) -> None:
-        super().__init__(builder)
-        self.head = head
+    def __init__(self, code: Instructions) -> None:
+        super().__init__(code)
+        self.head = code.name("loop")
+        code.end_block(f"br label %{self.head}")
+        code.start_block(self.head)
+        self._line_of_phis = code.reserve()
+        self._phis: dict[SsaVariable, str] = {}
 
     def enter(self, variable: SsaVariable) -> None:
-        with self._builder.goto_block(self.head):
-            self._builder.position_at_start(self.head)
-            variable.latest = self._phi((variable.latest, self._source))
         super().enter(variable)
+        self._phis[variable] = self._code.name("%turn")
+        variable.latest = variable.latest[0], self._phis[variable]
 
     def repeat(self) -> None:
         """Hand the variables to the next turn, as the present block jumps back to the head."""
-        for variable, phi in self._at_start.items():
-            phi.add_incoming(variable.latest, self._builder.block)
+        phis = (f"{name} = {self._phi(v, self._code.block)}" for v, name in self._phis.items())
+        self._code.lines[self._line_of_phis] = "\n".join(phis)

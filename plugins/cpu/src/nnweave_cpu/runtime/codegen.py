@@ -19,7 +19,6 @@ import llvmlite.binding as llvm
 from nnweave.platform import register_at_fork
 from nnweave_cpu.isa import Target
 from nnweave_cpu.llvm.function import LlvmFunction
-from nnweave_cpu.llvm.system import module_text
 
 _GENERATORS = 4
 """More threads would only wait for the one that writes the functions."""
@@ -32,7 +31,7 @@ _this_thread = threading.local()
 
 def compile_object(target: Target, function: LlvmFunction) -> bytes:
     """A relocatable object with `function` and the rest of its module."""
-    return _generate(target, _parsed(target, _text(function)), as_object=True)
+    return _generate(target, _parsed(target, str(function.module)), as_object=True)
 
 
 def compile_objects(target: Target, functions: Iterable[LlvmFunction]) -> list[bytes]:
@@ -59,7 +58,7 @@ def compile_objects(target: Target, functions: Iterable[LlvmFunction]) -> list[b
     threads = count = 0
     try:
         for count, function in enumerate(functions, 1):
-            jobs.put((count - 1, _text(function)))
+            jobs.put((count - 1, str(function.module)))
             if count <= _GENERATORS:
                 # Ctrl-C can break `Thread.start`, and a pool refuses work once `main` has ended.
                 with suppress(RuntimeError):  # the system has no more threads
@@ -84,8 +83,8 @@ def compile_linked(
     target: Target, entries: Sequence[LlvmFunction], callees: Iterable[LlvmFunction]
 ) -> bytes:
     """One object with all these functions, of which only the entries can be seen from outside."""
-    context, names = llvm.create_context(), {entry.llvm.name for entry in entries}
-    module, *others = (_parsed(target, _text(k), context) for k in (*entries, *callees))
+    context, names = llvm.create_context(), {entry.name for entry in entries}
+    module, *others = (_parsed(target, str(k.module), context) for k in (*entries, *callees))
     for other in others:
         module.link_in(other)
     for function in module.functions:
@@ -95,7 +94,7 @@ def compile_linked(
 
 
 def assembly(target: Target, function: LlvmFunction) -> str:
-    return _generate(target, _parsed(target, _text(function)), as_object=False).decode()
+    return _generate(target, _parsed(target, str(function.module)), as_object=False).decode()
 
 
 def link(objects: Iterable[bytes], symbols: Sequence[str]) -> tuple[Any, dict[str, int]]:
@@ -130,10 +129,6 @@ def _machine(target: Target) -> Any:
             codemodel="small",
         )
     return machines[key]
-
-
-def _text(k: LlvmFunction) -> str:
-    return module_text(k, {"prefer-vector-width": "512"} if k.isa.lanes == 16 else {})
 
 
 def _parsed(target: Target, text: str, context: Any = None) -> Any:
