@@ -58,16 +58,18 @@ class _TracingBuilder(Builder):
         evaluate: Evaluator,
         limits: Limits,
         keeps_whole: KeepsWhole | None,
+        defers_weights: bool,
         name: str = "",
         parent: Builder | None = None,
     ) -> None:
         super().__init__(evaluate, Graph(name), parent)
         self._limits = limits
-        self._keeps_whole = keeps_whole
+        self._keeps_whole, self._defers_weights = keeps_whole, defers_weights
         self.named: dict[str, Value] = {}
 
     def subgraph(self, name: str = "") -> Builder:
-        return _TracingBuilder(self.evaluate, self._limits, self._keeps_whole, name, self)
+        policy = self._keeps_whole, self._defers_weights
+        return _TracingBuilder(self.evaluate, self._limits, *policy, name, self)
 
     def expect(self, count: int) -> None:
         self._limits.check("nodes", self._root.added + count, "the model")
@@ -83,12 +85,25 @@ class _TracingBuilder(Builder):
         return super().add_all(op, *inputs)
 
     def _decomposes(self, op: Composite, inputs: Sequence[Value]) -> bool:
+        from nnweave.composites.packed import may_stay_packed
+
         if self.stretches and any(depends_on_data(dim) for x in inputs for dim in x.shape):
             return True  # only simple operators are stretched
         with self.guarding():
             node = Node(op, inputs, infer(op, [x.type for x in inputs]), self.origins)
         node.detach()
+        if self._defers_weights and may_stay_packed(node):
+            return False  # its readers decide, once they are known
         return not (self._keeps_whole and self._keeps_whole(node))
+
+    def capture(self, outer: Value) -> Value:
+        """A body gets packed weights of its own, as it does constants."""
+        from nnweave.composites import PackedWeights
+
+        is_foreign = self._parent and outer not in self._locals
+        if is_foreign and isinstance(op := outer.op, PackedWeights):
+            return self.add(op, *outer.operands)
+        return super().capture(outer)
 
     def label(self, value: Value, name: str) -> Value:
         self.named.setdefault(name, value)
@@ -129,6 +144,10 @@ def trace(
 
         graph, names = trace_resized(convert, model.inputs, shapes, pinned or {}, evaluate)
         limits.check_graph(graph)
+    if keeps_whole:
+        from nnweave.composites.packed import settle_packed_weights
+
+        settle_packed_weights(graph, keeps_whole, evaluate)
     return ImportedGraph(graph, tuple(spec.name for spec in model.inputs), names)
 
 
@@ -166,7 +185,7 @@ def _convert(
 ) -> tuple[Graph, tuple[str, ...]]:
     from nnweave import ops
 
-    b = _TracingBuilder(evaluate, limits, None if decomposed else keeps_whole)
+    b = _TracingBuilder(evaluate, limits, None if decomposed else keeps_whole, bool(keeps_whole))
     b.stretches = stretch
     inputs = []
     for position, (spec, shape) in enumerate(zip(model.inputs, shapes, strict=True)):

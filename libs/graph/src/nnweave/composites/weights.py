@@ -1,11 +1,14 @@
 """Weights in the narrow and block-quantized forms that files store them in.
 
-The inputs of these operators are constants, and each decomposes into one constant. A backend that
-accepts one can fuse it with the products and look-ups that read it, and so keep the weights packed.
+The inputs of these operators are constants, and each decomposes into one constant. Importers use
+them like any weights. Tracing then joins them with their readers into the operators of `packed`.
 """
+
+from dataclasses import field
 
 import numpy as np
 
+from nnweave.composites.block_formats import BlockFormat
 from nnweave.errors import UnsupportedError
 from nnweave.ir import (
     Array,
@@ -20,15 +23,27 @@ from nnweave.ir import (
 )
 from nnweave.ir.dims import MAX_EXTENT, ceil_div, static
 from nnweave.ir.guards import require, require_at_least
-from nnweave.ir.types import float32
+from nnweave.ir.types import float32, uint8
 from nnweave.ops.checks import require_axis, require_rank, require_shape
+
+_BLOCKS_AT_ONCE = 2000
+"""Few enough to be decoded within the processor's cache."""
 
 
 @operator
-class Widen(Composite):
-    """The elements of a narrow constant, as float32 or as 8-bit integers under `quant`."""
+class PackedWeights(Composite):
+    """Weights that are computed from the constants which a file has for them."""
 
     folds = False
+    int8_activations: bool = field(default=False, kw_only=True)
+    """Whether the format's own runtime rounds what it multiplies them by to 8 bits. A backend may
+    then do so too, with a scale for each run of at most 256 numbers in a row."""
+
+
+@operator
+class Widen(PackedWeights):
+    """The elements of a narrow constant, as float32 or as 8-bit integers under `quant`."""
+
     quant: Quantization | None = None
 
     def infer(self, x: TensorType) -> TensorType:
@@ -40,7 +55,7 @@ class Widen(Composite):
 
 
 @operator
-class DequantizeBlocks(Composite):
+class DequantizeBlocks(PackedWeights):
     """`(codes - zero_points) * scales` in float32, with a scale for each `block` along `axis`.
 
     The integer `codes` have `shape`, and the last block may be short. The zero points are one for
@@ -48,7 +63,6 @@ class DequantizeBlocks(Composite):
     their last axis.
     """
 
-    folds = False
     shape: Shape
     axis: int
     block: int
@@ -81,6 +95,30 @@ class DequantizeBlocks(Composite):
             weights -= spread(zero_points)
             weights *= spread(scales)
         return b.constant(weights)
+
+
+@operator
+class DecodeBlocks(PackedWeights):
+    """The float32 weights of uint8 rows that each hold whole blocks of a `format`."""
+
+    format: BlockFormat
+
+    def infer(self, raw: TensorType) -> TensorType:
+        form = self.format
+        fits = raw.dtype == uint8 and raw.rank and not raw.quant
+        require(
+            fits and raw.static_shape[-1] % form.nbytes == 0,
+            f"rows of {form} must be whole blocks of {form.nbytes} bytes, but are {raw}",
+        )
+        return TensorType(float32, (*raw.shape[:-1], raw.shape[-1] // form.nbytes * form.size))
+
+    def decompose(self, b: Builder, raw: Value) -> Value:
+        blocks = _widened(raw).reshape(-1, self.format.nbytes)
+        weights = np.empty((len(blocks), self.format.size), float32)
+        for start in range(0, len(blocks), _BLOCKS_AT_ONCE):
+            piece = slice(start, start + _BLOCKS_AT_ONCE)
+            weights[piece] = self.format.decode(blocks[piece])
+        return b.constant(weights.reshape(self.infer(raw.type).static_shape))
 
 
 def _widened(x: Value) -> Array:

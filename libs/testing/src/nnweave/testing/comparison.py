@@ -5,6 +5,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from nnweave import ops
+from nnweave.composites import PackedFullyConnected, PackedWeights
 from nnweave.ir import Array, Graph
 
 FLOAT_TOLERANCE = 1e-4
@@ -19,6 +20,9 @@ def tolerance_of(graph: Graph) -> float:
     """The tolerance for the float results of a graph whose values are near 1 in size."""
     for node in graph.nodes:
         if isinstance(node.op, ops.Weighted) and node.inputs[1].quant and not node.inputs[0].quant:
+            return DYNAMIC_RANGE_TOLERANCE
+        weights = node.op.weights if isinstance(node.op, PackedFullyConnected) else node.op
+        if isinstance(weights, PackedWeights) and weights.int8_activations:
             return DYNAMIC_RANGE_TOLERANCE
     halves = any(value.dtype == np.float16 for value in graph.outputs)
     return HALF_TOLERANCE if halves else FLOAT_TOLERANCE

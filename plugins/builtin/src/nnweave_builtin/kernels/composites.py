@@ -4,8 +4,19 @@ from typing import Any
 
 import numpy as np
 
-from nnweave.composites import Attention, DequantizeBlocks, Widen
-from nnweave.ir import Array, static
+from nnweave import ops
+from nnweave.composites import (
+    Attention,
+    DecodeBlocks,
+    DequantizeBlocks,
+    PackedFullyConnected,
+    PackedGather,
+    PackedWeights,
+    Widen,
+)
+from nnweave.ir import Array, TensorType, static
+from nnweave_builtin.kernels.indexing import gather
+from nnweave_builtin.kernels.linear import fully_connected
 from nnweave_builtin.kernels.table import KernelCall, KernelTable, widened
 
 kernels = KernelTable()
@@ -55,3 +66,32 @@ def dequantize_blocks(op: DequantizeBlocks, call: KernelCall, *arrays: Array) ->
     elements = np.indices(static(op.shape), sparse=True)
     blocks = tuple(at // op.block if axis == op.axis else at for axis, at in enumerate(elements))
     return (codes[elements] - (zeros[blocks] if zeros.ndim else zeros)) * scales[blocks]
+
+
+@kernels.of(DecodeBlocks)
+def decode_blocks(op: DecodeBlocks, call: KernelCall, raw: Array) -> Any:
+    return op.format.decode(raw.reshape(-1, op.format.nbytes)).reshape(call.output.static_shape)
+
+
+@kernels.of(PackedFullyConnected)
+def packed_fully_connected(
+    op: PackedFullyConnected, call: KernelCall, x: Array, bias: Array, *stored: Array
+) -> Any:
+    type_, w = _expanded(op.weights, call.inputs[2:], stored)
+    call = KernelCall((call.inputs[0], type_, call.inputs[1]), call.output)
+    return fully_connected(ops.FullyConnected(), call, x, w.T if op.transposed else w, bias)
+
+
+@kernels.of(PackedGather)
+def packed_gather(op: PackedGather, call: KernelCall, indices: Array, *stored: Array) -> Any:
+    return gather(ops.Gather(0), call, _expanded(op.weights, call.inputs[1:], stored)[1], indices)
+
+
+def _expanded(
+    op: PackedWeights, types: tuple[TensorType, ...], stored: tuple[Array, ...]
+) -> tuple[TensorType, Array]:
+    result = op.infer(*types)
+    assert isinstance(result, TensorType)
+    return result, np.asarray(
+        kernels[type(op)](op, KernelCall(types, result), *stored), result.dtype
+    )

@@ -16,7 +16,7 @@ recipes = Recipes()
 _RANKS = (3, 1, 2, 4)
 
 
-def _indices(d: Draft, shape: Shape, limits: Sequence[Dim]) -> Value:
+def indices_below(d: Draft, shape: Shape, limits: Sequence[Dim]) -> Value:
     """Negative and repeated indices, below one limit or one for each place on the last axis."""
     require(0 not in limits, "an empty axis has no index")
     dtype = d.pick(int32, int64)
@@ -41,7 +41,7 @@ def gather(d: Draft, kind: Any, x: Value) -> Value:
     axis = d.pick(0, d.axis(x))
     batch_axes = d.pick(0, 0, d.random.randint(0, axis))
     shape = x.shape[:batch_axes] + d.pick((5,), (), (2, 3), (17,))
-    return d.b.add(ops.Gather(axis, batch_axes), x, _indices(d, shape, [x.shape[axis]]))
+    return d.b.add(ops.Gather(axis, batch_axes), x, indices_below(d, shape, [x.shape[axis]]))
 
 
 @recipes.of(ops.GatherElements, ranks=_RANKS)
@@ -52,7 +52,7 @@ def by_element(d: Draft, kind: Any, x: Value) -> Value:
         d.size(9) if axis == along else d.pick(dim, (dim + 1) // 2)
         for axis, dim in enumerate(x.shape)
     )
-    indices = _indices(d, shape, [x.shape[along]])
+    indices = indices_below(d, shape, [x.shape[along]])
     if kind is ops.GatherElements:
         return d.b.add(ops.GatherElements(along), x, indices)
     return _scatter(d, kind, x, indices, shape, axis=along)
@@ -64,7 +64,7 @@ def by_slice(d: Draft, kind: Any, x: Value) -> Value:
     batch_axes = d.pick(0, 0, min(x.rank - 1, 1)) if kind is ops.GatherND else 0
     end = d.pick(*range(batch_axes + 1, x.rank + 1))
     rows = x.shape[:batch_axes] + d.pick((5,), (), (2, 3))
-    indices = _indices(d, (*rows, end - batch_axes), x.shape[batch_axes:end])
+    indices = indices_below(d, (*rows, end - batch_axes), x.shape[batch_axes:end])
     if kind is ops.GatherND:
         return d.b.add(ops.GatherND(batch_axes), x, indices)
     return _scatter(d, kind, x, indices, rows + x.shape[end:])
