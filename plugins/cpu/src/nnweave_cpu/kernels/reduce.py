@@ -7,9 +7,8 @@ from functools import reduce
 
 from nnweave.compiler import Access, Walk
 from nnweave.compiler.dsl import Index, Pointer, Register, may_hold, numeric
-from nnweave.compiler.kernels import FusedExpression, Kernel, Scope
+from nnweave.compiler.kernels import Fold, FusedExpression, Kernel, Scope
 from nnweave.ir import Dim, Shape, ceil_div, product
-from nnweave_cpu.kernels.fold import Fold
 from nnweave_cpu.kernels.writer import Writer, lanes_in_use
 
 PARTIALS = 4

@@ -8,9 +8,8 @@ from typing import NamedTuple
 
 from nnweave.compiler import Access
 from nnweave.compiler.dsl import Index, Pointer, Register, Variable, numeric
-from nnweave.compiler.kernels import Kernel
+from nnweave.compiler.kernels import Heap, Kernel
 from nnweave.ir import Dim, Shape, float32, int64, product
-from nnweave_cpu.kernels.heap import Heap
 from nnweave_cpu.kernels.writer import Writer
 
 

@@ -9,10 +9,9 @@ from typing import NamedTuple
 
 from nnweave.compiler import Access
 from nnweave.compiler.dsl import Index, Pointer, Register, Truth, Variable, may_hold, numeric
-from nnweave.compiler.kernels import FusedExpression, Kernel, Scope
+from nnweave.compiler.kernels import Fold, FusedExpression, Kernel, Scope
 from nnweave.ir import Dim, Shape, ceil_div, product
 from nnweave_cpu.kernels.epilogue import finish_rows, finish_tile
-from nnweave_cpu.kernels.fold import Fold
 from nnweave_cpu.kernels.tile import Sums
 from nnweave_cpu.kernels.writer import Writer
 

@@ -2,56 +2,26 @@
 
 import numpy as np
 
-from nnweave import integer, ops
+from nnweave import ops
 from nnweave.compiler import Encoding
-from nnweave.compiler.lowering import Estimate
+from nnweave.compiler.lowering import Estimate, magnitude, real_weights, sum_dtype
 from nnweave.compiler.rules import is_depthwise
 from nnweave.ir import (
-    Array,
-    Dim,
-    DType,
     Node,
     TensorType,
     Value,
     float32,
     float64,
     int8,
-    int16,
-    int32,
-    int64,
 )
 from nnweave_cpu.isa import Dot, Isa
 from nnweave_cpu.lowering.estimates import FAR_BYTES
 from nnweave_cpu.lowering.packing import tiled, within_reach
 from nnweave_cpu.lowering.private_ops import WinogradConv
 
-EXACT_IN_FLOAT32 = 2**24
 SAMPLED_CHANNELS = 128
 EXTRA_STEP_COST = 1.5
 """Of a step that is repeated for weights past a byte, against an ordinary one."""
-
-
-def magnitude(x: TensorType) -> int:
-    """The greatest distance of a stored number from the zero point."""
-    limits, zero = np.iinfo(x.dtype), integer.quantization(x).zero_point
-    return int(max(limits.max - zero, zero - limits.min))
-
-
-def sum_dtype(bound: Dim) -> DType:
-    """The fastest type that adds whole numbers exactly while their magnitudes total `bound`."""
-    if not isinstance(bound, int) or bound >= 2**31:
-        return int64
-    return float32 if bound <= EXACT_IN_FLOAT32 else int32
-
-
-def real_weights(w: Value, channels: int | None = None) -> Array:
-    """Constant weights less their zero points, for all output channels or the first few."""
-    assert w.data is not None
-    if not w.quant or not any(w.quant.zero_points):
-        return w.data[:channels]
-    wide = int16 if w.dtype.itemsize == 1 else int32
-    zeros = w.quant.arrays(w.rank)[1].astype(wide)
-    return np.asarray(w.data[:channels].astype(wide) - zeros[:channels])
 
 
 def choose_dot(node: Node, isa: Isa) -> Dot:

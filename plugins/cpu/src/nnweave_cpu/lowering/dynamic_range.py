@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from nnweave import compose, integer, ops
+from nnweave.compiler.lowering import real_weights
 from nnweave.compiler.rules import scaled, store
 from nnweave.ir import (
     Builder,
@@ -21,7 +22,6 @@ from nnweave.ir import (
 )
 from nnweave.ops import NO_PADS
 from nnweave_cpu.isa import Isa
-from nnweave_cpu.lowering.arithmetic import real_weights
 from nnweave_cpu.lowering.context import CpuContext
 
 MIN_CHANNELS = 128

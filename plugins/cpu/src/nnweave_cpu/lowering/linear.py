@@ -7,12 +7,12 @@ import numpy as np
 from nnweave import ops
 from nnweave.compiler import Access, Encoding, View, Walk, merge_leading_axes, walks
 from nnweave.compiler.kernels import FusedExpression
-from nnweave.compiler.lowering import Group
+from nnweave.compiler.lowering import Group, real_weights
 from nnweave.ir import Array, Dim, Node, Shape, ceil_div, int8, product
 from nnweave_cpu.isa import Dot
 from nnweave_cpu.kernels.gemm import Excess, Gemm
 from nnweave_cpu.kernels.tile import Reduction
-from nnweave_cpu.lowering.arithmetic import choose_dot, encoding_for, real_weights
+from nnweave_cpu.lowering.arithmetic import choose_dot, encoding_for
 from nnweave_cpu.lowering.context import CpuContext
 from nnweave_cpu.lowering.packing import split_excess, storage_dtype, tiled
 from nnweave_cpu.lowering.private_ops import WidenedConv

@@ -1,7 +1,5 @@
 """The operators that the cpu backend has kernels for, and why it declines some of their nodes."""
 
-import math
-
 from nnweave import ops
 from nnweave.compiler.kernels import Kernel
 from nnweave.compiler.lowering import (
@@ -11,7 +9,10 @@ from nnweave.compiler.lowering import (
     Group,
     Operators,
     Registration,
+    lower_lines,
+    lower_scatter,
     needs_float32,
+    weights_objection,
 )
 from nnweave.compiler.rules import (
     Float64Sum,
@@ -31,35 +32,26 @@ from nnweave.compiler.rules import (
     spell_sum,
     split_requantization,
 )
-from nnweave.ir import Bindings, Node, Value, symbols_of
+from nnweave.ir import Bindings, Node, symbols_of
 from nnweave_cpu.lowering.context import CpuContext
 from nnweave_cpu.lowering.dynamic_range import dynamic_range_rule
 from nnweave_cpu.lowering.linear import lower_convolution, lower_fully_connected, lower_matmul
 from nnweave_cpu.lowering.private_ops import PaddedSelection, WinogradConv
 from nnweave_cpu.lowering.reductions import lower_reduction, lower_rows
-from nnweave_cpu.lowering.serial import lower_lines, lower_scatter, lower_selection
+from nnweave_cpu.lowering.serial import lower_search, lower_selection
 from nnweave_cpu.lowering.widening import widening_rule
 from nnweave_cpu.lowering.windows import lower_depthwise, lower_pool
 from nnweave_cpu.lowering.winograd import lower_winograd
 from nnweave_cpu.lowering.winograd_rules import winograd_rule
 
 MAX_SPREAD = 32
-"""How many times larger zeros may make a filter or an image."""
+"""How many times larger zeros may make an image."""
 SMALL_BORDER = 1 << 24
 
 
 def _weights_objection(node: Node) -> str | None:
-    _, w, bias = node.inputs
-    if not w.type.is_static and not isinstance(node.op, ops.FullyConnected):
-        return "needs a filter of fixed size"
-    if not bias.type.is_static or 0 in w.shape:
-        return "needs a fixed, nonzero number of channels"
-    if w.data is None and w.quant:
-        return "needs quantized weights to be constant"
-    if isinstance(node.op, ops.ConvTranspose2D) and (w.data is None or bias.data is None):
-        return "needs the filter and bias of a transposed convolution to be constant"
-    if isinstance(node.op, ops.ConvTranspose2D) and _spread(node.op, w) > MAX_SPREAD:
-        return "would fill a transposed convolution's filter with too many zeros"
+    if reason := weights_objection(node):
+        return reason
     if isinstance(node.op, ops.Conv2D) and not is_depthwise(node) and _has_vast_border(node):
         return "would write out a padding that dwarfs the image and the result"
     return None
@@ -73,12 +65,6 @@ def _has_vast_border(node: Node) -> bool:
     useful = x.type.size + y.type.size
     typical = Bindings(dict.fromkeys(symbols_of((padded, useful)), TYPICAL_EXTENT))
     return typical(padded) > max(MAX_SPREAD * typical(useful), SMALL_BORDER)
-
-
-def _spread(op: ops.ConvTranspose2D, w: Value) -> float:
-    """How many times larger the filter is once its dilation and strides are spelled out."""
-    axes = zip(w.type.static_shape[1:3], op.dilations, op.strides, strict=True)
-    return math.prod(((taps - 1) * step + stride) / taps for taps, step, stride in axes)
 
 
 def _lower_any_convolution(c: CpuContext, group: Group) -> Kernel:
@@ -129,8 +115,8 @@ OPERATORS |= {
     Float64Sum: Registration(lower_reduction, _EPILOGUE),
     ops.Softmax: Registration(lower_rows, _EPILOGUE, _SOFTMAX_RULES, needs_float32),
     ops.Normalize: Registration(lower_rows, _EPILOGUE, check=needs_float32),
-    ops.ArgMax: Registration(lower_lines),
-    ops.ArgMin: Registration(lower_lines),
+    ops.ArgMax: Registration(lower_search),
+    ops.ArgMin: Registration(lower_search),
     ops.TopK: Registration(lower_lines),
     ops.CumSum: Registration(lower_lines),
     ops.ScatterElements: Registration(lower_scatter),

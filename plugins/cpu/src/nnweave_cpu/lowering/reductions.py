@@ -1,8 +1,6 @@
 """Lowers reductions, softmax and normalisation."""
 
-from dataclasses import replace
 from functools import partial
-from typing import Literal
 
 import numpy as np
 
@@ -19,31 +17,14 @@ from nnweave.compiler import (
     permuted,
     walks,
 )
-from nnweave.compiler.kernels import FusedExpression, Kernel
-from nnweave.compiler.lowering import Group
-from nnweave.compiler.rules import Float64Sum
-from nnweave.ir import Dim, ceil_div, float64, product
-from nnweave_cpu.kernels.fold import Fold
+from nnweave.compiler.kernels import Kernel, Normalize
+from nnweave.compiler.lowering import Group, reduction_fold
+from nnweave.ir import ceil_div, product
 from nnweave_cpu.kernels.reduce import ReduceColumns, ReduceLines
-from nnweave_cpu.kernels.rows import AlongRows, DownColumns, Normalize, Softmax
-from nnweave_cpu.lowering.arithmetic import magnitude, sum_dtype
+from nnweave_cpu.kernels.rows import AlongRows, DownColumns, Softmax
 from nnweave_cpu.lowering.context import CpuContext
 
 MAX_VECTORS = 8
-
-
-def sum_fold(c: CpuContext, group: Group, source: View, count: Dim) -> tuple[Fold, FusedExpression]:
-    (x,) = group.head.inputs
-    dtype = sum_dtype(count * magnitude(x.type)) if x.quant else x.dtype
-    return Fold("sum", dtype, source.encoding.zero), c.epilogue(group, Encoding(dtype))
-
-
-def extreme_fold(
-    c: CpuContext, group: Group, source: View, kind: Literal["max", "min"]
-) -> tuple[Fold, FusedExpression]:
-    """Encodings keep order, so the numbers are compared as they are stored."""
-    quantized = group.head.output.quant is not None
-    return Fold(kind, source.encoding.dtype), c.epilogue(group, source.encoding, saturate=quantized)
 
 
 def lower_reduction(c: CpuContext, group: Group) -> Kernel:
@@ -52,7 +33,7 @@ def lower_reduction(c: CpuContext, group: Group) -> Kernel:
     source = c.view_of(x)
     folded_shape = permuted(source.shape, op.axes)
     loops = walks(folded_shape, permuted(source.strides, op.axes)) or (Walk(1, 1),)
-    fold, epilogue = _reduction_fold(c, group, source, product(folded_shape))
+    fold, epilogue = reduction_fold(c, group, source, product(folded_shape))
     space, (source_strides, *epilogue_strides) = merge_axes(
         group.head.output.shape, [source.strides, *epilogue.strides], keep_one=True
     )
@@ -66,22 +47,6 @@ def lower_reduction(c: CpuContext, group: Group) -> Kernel:
     vectors = max(ceil_div(space[-1], lanes), 1) if isinstance(space[-1], int) else 1
     blocks = ceil_div(vectors, MAX_VECTORS // 2 if fold.wide else MAX_VECTORS)
     return ReduceColumns(space, access, loops, fold, lanes, epilogue, ceil_div(vectors, blocks))
-
-
-def _reduction_fold(
-    c: CpuContext, group: Group, source: View, count: Dim
-) -> tuple[Fold, FusedExpression]:
-    (x,), op = group.head.inputs, group.head.op
-    if isinstance(op, ops.ReduceProd):
-        return Fold("product", x.dtype), c.epilogue(group, source.encoding)
-    if isinstance(op, Float64Sum):
-        return Fold("sum", float64), c.epilogue(group, Encoding(float64))
-    if isinstance(op, ops.ReduceExtreme):
-        is_max = isinstance(op, ops.ReduceMax)
-        fold, epilogue = extreme_fold(c, group, source, "max" if is_max else "min")
-        return replace(fold, skip_nan=op.skip_nan), epilogue
-    fold, epilogue = sum_fold(c, group, source, count)
-    return (fold if x.quant else fold.for_steps(count)), epilogue
 
 
 def lower_rows(c: CpuContext, group: Group) -> Kernel:

@@ -4,16 +4,20 @@ import numpy as np
 
 from nnweave import ops
 from nnweave.compiler import Access, Encoding, View
-from nnweave.compiler.kernels import FusedExpression
-from nnweave.compiler.lowering import Group
+from nnweave.compiler.kernels import Fold, FusedExpression
+from nnweave.compiler.lowering import (
+    Group,
+    extreme_fold,
+    magnitude,
+    real_weights,
+    sum_dtype,
+    sum_fold,
+)
 from nnweave.compiler.rules import SumPool2D
 from nnweave.ir import Dim, Value, ceil_div, int64
-from nnweave_cpu.kernels.fold import Fold
 from nnweave_cpu.kernels.tile import CHAINS
 from nnweave_cpu.kernels.window import MAX_HELD_TAPS, Slide, Window
-from nnweave_cpu.lowering.arithmetic import magnitude, real_weights, sum_dtype
 from nnweave_cpu.lowering.context import CpuContext
-from nnweave_cpu.lowering.reductions import extreme_fold, sum_fold
 
 MAX_PIXELS = 12
 DYNAMIC_PIXELS = 8

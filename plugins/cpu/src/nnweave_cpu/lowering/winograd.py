@@ -5,11 +5,11 @@ import math
 import numpy as np
 
 from nnweave.compiler import Encoding
-from nnweave.compiler.lowering import Group
+from nnweave.compiler.lowering import Group, real_weights
 from nnweave.ir import float32, float64
 from nnweave_cpu.kernels.winograd import Winograd
 from nnweave_cpu.kernels.winograd_check import DirectTile
-from nnweave_cpu.lowering.arithmetic import choose_dot, real_weights
+from nnweave_cpu.lowering.arithmetic import choose_dot
 from nnweave_cpu.lowering.context import CpuContext
 from nnweave_cpu.lowering.linear import activations
 from nnweave_cpu.lowering.packing import tiled

@@ -6,6 +6,7 @@ import numpy as np
 
 from nnweave import compose, ops
 from nnweave.compiler import round_up
+from nnweave.compiler.lowering import magnitude, real_weights
 from nnweave.ir import (
     Array,
     Builder,
@@ -23,7 +24,6 @@ from nnweave.ir import (
 from nnweave.ops import NO_PADS
 from nnweave.passes import has_one_signed_channel, sum_meets_edge
 from nnweave_cpu.kernels.winograd import Blocking
-from nnweave_cpu.lowering.arithmetic import magnitude, real_weights
 from nnweave_cpu.lowering.context import CpuContext
 from nnweave_cpu.lowering.private_ops import WidenedConv, WinogradConv
 from nnweave_cpu.lowering.winograd_costs import best_blocking

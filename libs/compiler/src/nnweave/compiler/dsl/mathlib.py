@@ -6,7 +6,16 @@ The coefficients are minimax fits for relative error (Lawson's iteration), lowes
 import math
 from collections.abc import Sequence
 
-from nnweave.compiler.dsl.numeric import absolute, any_lane, clamp, muladd, rint, with_sign
+from nnweave.compiler.dsl.numeric import (
+    absolute,
+    any_lane,
+    builtin,
+    clamp,
+    has_builtin,
+    muladd,
+    rint,
+    with_sign,
+)
 from nnweave.compiler.dsl.registers import Register
 from nnweave.ir.types import float32, float64, int32, int64
 
@@ -80,6 +89,8 @@ def log(x: Register) -> Register:
 
 def power(a: Register, b: Register) -> Register:
     """Computed in float64, so that a result which float32 holds, such as `10 ** 2`, is exact."""
+    if has_builtin("pow", a):
+        return builtin("pow", a, b)
     k, size = a.k, absolute(a)
     exponent, mantissa = (part.astype(float64) for part in _split_float(size))
     s = (mantissa - 1) / (mantissa + 1)
@@ -115,11 +126,11 @@ def normal_cdf(x: Register) -> Register:
 
 
 def sin(x: Register) -> Register:
-    return _shifted_sine(x, 0.0)
+    return builtin("sin", x) if has_builtin("sin", x) else _shifted_sine(x, 0.0)
 
 
 def cos(x: Register) -> Register:
-    return _shifted_sine(x, 0.5)
+    return builtin("cos", x) if has_builtin("cos", x) else _shifted_sine(x, 0.5)
 
 
 def _polynomial(x: Register, coefficients: Sequence[float]) -> Register:

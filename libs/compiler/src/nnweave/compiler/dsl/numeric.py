@@ -14,33 +14,33 @@ _SMALL_ROUNDER = 1.5 * 2**23
 
 def muladd(a: Register, b: Operand, c: Operand) -> Register:
     """`a * b + c`, fused where the machine can."""
-    return _builtin("muladd", a, b, c) if a.dtype.kind == "f" else a * b + c
+    return builtin("muladd", a, b, c) if a.dtype.kind == "f" else a * b + c
 
 
 def sqrt(x: Register) -> Register:
-    return _builtin("sqrt", x)
+    return builtin("sqrt", x)
 
 
 def absolute(x: Register) -> Register:
-    return _builtin("fabs", x) if x.dtype.kind == "f" else x.k.select(x < 0, -x, x)
+    return builtin("fabs", x) if x.dtype.kind == "f" else x.k.select(x < 0, -x, x)
 
 
 def with_sign(magnitude: Register, sign: Register) -> Register:
-    return _builtin("copysign", magnitude, sign)
+    return builtin("copysign", magnitude, sign)
 
 
 def clamp(x: Register, low: Operand | None, high: Operand | None) -> Register:
     """Bound `x` by numbers that are not NaN; NaN stays."""
     for bound, name, choose in ((low, "maximum", x.k.maximum), (high, "minimum", x.k.minimum)):
         if bound is not None:
-            x = _builtin(name, x, bound) if _has(name, x) else choose(x, bound)
+            x = builtin(name, x, bound) if has_builtin(name, x) else choose(x, bound)
     return x
 
 
 def clamp_number(x: Register, low: Register, high: Register) -> Register:
     """Bound `x`; NaN gives `low`."""
-    if _has("fmin", x) and _has("fmax", x):
-        return _builtin("fmin", _builtin("fmax", x, low), high)
+    if has_builtin("fmin", x) and has_builtin("fmax", x):
+        return builtin("fmin", builtin("fmax", x, low), high)
     return x.k.minimum(high, x.k.maximum(low, x))
 
 
@@ -56,27 +56,27 @@ def lesser(a: Register, b: Register) -> Register:
 
 def rint(x: Register) -> Register:
     """Round half to even."""
-    if _has("rint", x):
-        return _builtin("rint", x)
+    if has_builtin("rint", x):
+        return builtin("rint", x)
     whole, size = 2.0 ** np.finfo(x.dtype).nmant, absolute(x)
     return with_sign(x.k.select(size < whole, size + whole - whole, size), x)
 
 
 def floor(x: Register) -> Register:
-    if _has("floor", x):
-        return _builtin("floor", x)
+    if has_builtin("floor", x):
+        return builtin("floor", x)
     nearest = rint(x)
     return x.k.select(nearest > x, nearest - 1, nearest)
 
 
 def rint_small(x: Register) -> Register:
     """`rint` for a float32 under 2**22."""
-    return rint(x) if _has("rint", x) else x + _SMALL_ROUNDER - _SMALL_ROUNDER
+    return rint(x) if has_builtin("rint", x) else x + _SMALL_ROUNDER - _SMALL_ROUNDER
 
 
 def round_to_int32(x: Register) -> Register:
     """`rint` as an integer, for a float32 under 2**22."""
-    if _has("round_to_int32", x):
+    if has_builtin("round_to_int32", x):
         return Register(x.k, x.k.emitter.builtin("round_to_int32", x), int32, x.lanes)
     return (x + _SMALL_ROUNDER).view(int32) - int(np.float32(_SMALL_ROUNDER).view(int32))
 
@@ -120,11 +120,11 @@ def any_lane(mask: Register) -> Register:
     return Register(mask.k, mask.k.emitter.builtin("any", mask), bool_)
 
 
-def _has(name: str, x: Register) -> bool:
+def has_builtin(name: str, x: Register) -> bool:
     return x.dtype.kind == "f" and x.k.emitter.has_builtin(name, x)
 
 
-def _builtin(name: str, x: Register, *others: Operand) -> Register:
+def builtin(name: str, x: Register, *others: Operand) -> Register:
     x, *rest = x.k.unify(x, *others)
     return Register(x.k, x.k.emitter.builtin(name, x, *rest), x.dtype, x.lanes)
 
@@ -132,7 +132,7 @@ def _builtin(name: str, x: Register, *others: Operand) -> Register:
 def _extreme(
     name: str, choose: Callable[[Register, Register], Register], a: Register, b: Register
 ) -> Register:
-    if _has(name, a):
-        return _builtin(name, a, b)
+    if has_builtin(name, a):
+        return builtin(name, a, b)
     a, b = a.k.unify(a, b)
     return a.k.select(b.is_nan(), b, choose(a, b)) if a.dtype.kind == "f" else choose(a, b)

@@ -155,7 +155,7 @@ class Register:
 
 Operand: TypeAlias = Register | int | float
 Index: TypeAlias = Register | int
-"""An int64 that is known either while the code is written or only when it runs."""
+"""An integer that is known either while the code is written or only when it runs."""
 Truth: TypeAlias = Register | bool
 
 
@@ -183,6 +183,9 @@ class Variable:
 class Function:
     """A function being written. `with k.loop` is a loop in its code; a Python `for` unrolls."""
 
+    index_dtype: DType = int64
+    """Of sizes and loop counters. A target for which that is slow may take int32."""
+
     def __init__(self, emitter: Emitter) -> None:
         self.emitter = emitter
 
@@ -190,13 +193,15 @@ class Function:
         return Register(self, self.emitter.constant(number, dtype, lanes), dtype, lanes)
 
     def as_register(self, operand: Operand) -> Register:
-        """A bare number becomes an int64."""
-        return operand if isinstance(operand, Register) else self.constant(operand)
+        """A bare number becomes an index."""
+        if isinstance(operand, Register):
+            return operand
+        return self.constant(operand, self.index_dtype)
 
     def unify(self, *operands: Operand) -> list[Register]:
-        """The operands with one type and one number of lanes. Bare numbers alone are int64."""
+        """The operands with one type and one number of lanes. Bare numbers alone are indices."""
         values = [operand for operand in operands if isinstance(operand, Register)]
-        dtype = values[0].dtype if values else int64
+        dtype = values[0].dtype if values else self.index_dtype
         assert all(value.dtype == dtype for value in values), [value.dtype for value in values]
         lanes = max((value.lanes for value in values), default=1)
         return [

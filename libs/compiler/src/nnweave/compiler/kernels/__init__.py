@@ -9,20 +9,33 @@ from nnweave.compiler.kernels.expression import (
     Scope,
     checked_index,
 )
+from nnweave.compiler.kernels.fold import Fold
+from nnweave.compiler.kernels.heap import Heap
 from nnweave.compiler.kernels.kernel import Kernel, KernelSignature, Number, Parameter
+from nnweave.compiler.kernels.serial import Line, LineKernel, Scatter
+from nnweave.compiler.kernels.statistics import Folder, Normalize, Reader, Statistic
 from nnweave.compiler.kernels.writer import KernelWriter
 
 __all__ = [
     "ExpressionStep",
+    "Fold",
+    "Folder",
     "FusedExpression",
+    "Heap",
     "Kernel",
     "KernelSignature",
     "KernelWriter",
+    "Line",
+    "LineKernel",
     "Load",
+    "Normalize",
     "Number",
     "Parameter",
+    "Reader",
     "Result",
     "Save",
+    "Scatter",
     "Scope",
+    "Statistic",
     "checked_index",
 ]

@@ -177,7 +177,7 @@ class Scope:
             index = self._only_in_use(self._values[argument])
             if load.limits is not None:
                 index = checked_index(k, index.astype(int64), k.size(load.limits[position]))
-            offset = index.astype(int64) * k.size(load.index_strides[position])
+            offset = index.astype(k.index_dtype) * k.size(load.index_strides[position])
             if index.lanes == 1:
                 pointer += offset
             else:
@@ -191,7 +191,7 @@ class Scope:
     def _gather(self, pointer: Pointer, offsets: Register, stride: Index) -> Register:
         if isinstance(stride, Register) or stride != 0:
             lanes = self._only_in_use(self._k.lane_numbers(offsets.lanes, int32))
-            offsets += lanes.astype(int64) * stride
+            offsets += lanes.astype(offsets.dtype) * stride
         return pointer.gather(offsets)
 
     def _only_in_use(self, index: Register) -> Register:
@@ -203,6 +203,7 @@ class Scope:
 
 def checked_index(k: KernelWriter, index: Register, limit: Index) -> Register:
     """An index that may count from the end, from the start. The run fails if it is out of range."""
+    limit = limit.astype(index.dtype) if isinstance(limit, Register) else limit
     index = k.select(index < 0, index + limit, index)
     k.fail_if(numeric.any_lane((index < 0) | (index >= limit)))
     return index

@@ -2,6 +2,9 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import reduce
+from operator import mul
 
 import numpy as np
 
@@ -10,7 +13,6 @@ from nnweave.compiler.dsl.registers import Function, Index, Register, may_hold
 from nnweave.compiler.kernels.kernel import Number
 from nnweave.compiler.views import Access
 from nnweave.ir import Dim, Expr
-from nnweave.ir.types import int64
 
 
 class KernelWriter(Function, ABC):
@@ -18,7 +20,7 @@ class KernelWriter(Function, ABC):
 
     @abstractmethod
     def parameter(self, parameter: Expr | Number) -> Register:
-        """One of the kernel's parameters. A dynamic dimension is an int64."""
+        """One of the kernel's parameters. A dynamic dimension has the type `index_dtype`."""
 
     @abstractmethod
     def base(self, access: Access) -> Pointer:
@@ -44,19 +46,28 @@ class KernelWriter(Function, ABC):
     def advance(self, pointer: Pointer, index: Index, stride: Dim) -> Pointer:
         if stride == 0 or (isinstance(index, int) and index == 0):
             return pointer
+        if isinstance(index, Register):
+            index = index.astype(self.index_dtype)
         return pointer + index * self.size(stride)
+
+    @contextmanager
+    def each_item(self, extents: Sequence[Index]) -> Iterator[list[Index]]:
+        """Give this call's items as positions in row-major `extents`. By default it has all."""
+        with self.loop(reduce(mul, extents, 1)) as item:
+            yield self.position(item, extents)
 
     def position(self, flat: Index, extents: Sequence[Index]) -> list[Index]:
         """The coordinates of the `flat`-th place in row-major `extents`."""
         varying = [a for a, n in enumerate(extents) if isinstance(n, Register) or n != 1]
         position: list[Index] = [0] * len(extents)
-        rest = self.as_register(flat).view(np.dtype(np.uint64))  # unsigned division is cheaper
+        unsigned = np.dtype(f"u{self.index_dtype.itemsize}")  # whose division is cheaper
+        rest = self.as_register(flat).view(unsigned)
         for axis in reversed(varying[1:]):
             extent = self.as_register(extents[axis]).view(rest.dtype)
-            position[axis] = (rest % extent).view(int64)
+            position[axis] = (rest % extent).view(self.index_dtype)
             rest //= extent
         if varying:
-            position[varying[0]] = rest.view(int64)
+            position[varying[0]] = rest.view(self.index_dtype)
         return position
 
     def strips(

@@ -8,11 +8,19 @@
 `operators` registers what is the same for all backends.
 """
 
+from nnweave.compiler.lowering.arithmetic import (
+    magnitude,
+    real_weights,
+    sum_dtype,
+    weights_objection,
+)
 from nnweave.compiler.lowering.context import Context, lower_partition
 from nnweave.compiler.lowering.estimates import TYPICAL_EXTENT, Estimate
+from nnweave.compiler.lowering.folds import extreme_fold, reduction_fold, sum_fold
 from nnweave.compiler.lowering.fusion import Fusion, Group
 from nnweave.compiler.lowering.operators import COMMON_OPERATORS, needs_float32
 from nnweave.compiler.lowering.registration import Operators, Registration
+from nnweave.compiler.lowering.serial import lines_of, lower_lines, lower_scatter
 from nnweave.compiler.lowering.support import LayerSupport, type_objection
 
 __all__ = [
@@ -25,7 +33,17 @@ __all__ = [
     "LayerSupport",
     "Operators",
     "Registration",
+    "extreme_fold",
+    "lines_of",
+    "lower_lines",
     "lower_partition",
+    "lower_scatter",
+    "magnitude",
     "needs_float32",
+    "real_weights",
+    "reduction_fold",
+    "sum_dtype",
+    "sum_fold",
     "type_objection",
+    "weights_objection",
 ]

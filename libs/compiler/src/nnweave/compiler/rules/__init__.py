@@ -18,6 +18,7 @@ from nnweave.compiler.rules.quantized import (
 from nnweave.compiler.rules.reductions import (
     average_by_sum,
     mean_by_sum,
+    mean_in_float32,
     pool_by_shifting,
     softmax_on_last_axis,
 )
@@ -32,6 +33,7 @@ __all__ = [
     "convolve_by_phase",
     "is_depthwise",
     "mean_by_sum",
+    "mean_in_float32",
     "multiply_by_computed_weights",
     "pad_first",
     "pool_by_shifting",

@@ -38,6 +38,19 @@ def _may_cancel(mean: Value, steps: int = MAX_STEPS_TO_SUBTRACTION) -> bool:
 
 
 @rewrite(ops.ReduceMean)
+def mean_in_float32(b: Builder, node: Node) -> Value | None:
+    """Before `mean_by_sum`, without float64: the extremes keep a mean of equal numbers exact."""
+    (x,), op = node.inputs, node.op
+    assert isinstance(op, ops.ReduceMean)
+    if x.dtype != float32 or not _may_cancel(node.output):
+        return None
+    count = size_table(b, np.array, (product(x.shape[axis] for axis in op.axes),), float32, ())
+    mean = b.add(ops.Div(), b.add(ops.ReduceSum(op.axes), x), count)
+    mean = b.add(ops.Maximum(), mean, b.add(ops.ReduceMin(op.axes), x))
+    return b.add(ops.Minimum(), mean, b.add(ops.ReduceMax(op.axes), x))
+
+
+@rewrite(ops.ReduceMean)
 def mean_by_sum(b: Builder, node: Node) -> Value:
     (x,), op = node.inputs, node.op
     assert isinstance(op, ops.ReduceMean)

@@ -7,9 +7,8 @@ from typing import Literal
 
 import numpy as np
 
-from nnweave.compiler.dsl import Index, Pointer, Register, numeric
+from nnweave.compiler.dsl import Function, Index, Pointer, Register, numeric
 from nnweave.ir import Dim, DType, float32, float64
-from nnweave_cpu.kernels.writer import Writer
 
 MAX_FLOAT32_STEPS = 2048
 
@@ -39,7 +38,7 @@ class Fold:
         is_long = not isinstance(steps, int) or steps > MAX_FLOAT32_STEPS
         return replace(self, wide=is_long and (self.kind, self.dtype) == ("sum", float32))
 
-    def identity(self, k: Writer, lanes: int) -> Register:
+    def identity(self, k: Function, lanes: int) -> Register:
         least: float
         most: float
         if self.dtype.kind in "iu":
@@ -57,7 +56,7 @@ class Fold:
         kind = f"{self.kind} of numbers" if self.skip_nan else self.kind
         return _COMBINE[kind](a, b.astype(a.dtype))
 
-    def neutral_past(self, k: Writer, value: Register, count: Index) -> Register:
+    def neutral_past(self, k: Function, value: Register, count: Index) -> Register:
         """`value` with the identity in the lanes from `count` on."""
         if isinstance(count, int) and count == value.lanes:
             return value

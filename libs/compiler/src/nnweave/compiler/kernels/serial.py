@@ -1,19 +1,19 @@
-"""Kernels in which the order along a line matters: running sums, searches and scatters."""
+"""Kernels in which the order along a line matters: running sums, top-k and scatters."""
 
 from abc import abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial, reduce
+from functools import reduce
 from operator import mul
+from typing import Any
 
-from nnweave.compiler import Access
 from nnweave.compiler.dsl import Index, Pointer, Register, numeric
-from nnweave.compiler.kernels import Kernel, checked_index
-from nnweave.ir import Dim, Shape, index_dtype, int64, product
-from nnweave_cpu.kernels.fold import Fold
-from nnweave_cpu.kernels.heap import Heap
-from nnweave_cpu.kernels.reduce import LineFold
-from nnweave_cpu.kernels.writer import Writer
+from nnweave.compiler.kernels.expression import checked_index
+from nnweave.compiler.kernels.heap import Heap
+from nnweave.compiler.kernels.kernel import Kernel
+from nnweave.compiler.kernels.writer import KernelWriter
+from nnweave.compiler.views import Access
+from nnweave.ir import Dim, Shape, int64, product
 
 _COMBINE: dict[str, Callable[[Register, Register], Register]] = {
     "replace": lambda _, new: new,
@@ -27,18 +27,21 @@ _COMBINE: dict[str, Callable[[Register, Register], Register]] = {
 class Line:
     """The elements of a tensor along its last axis, at one position on the others."""
 
-    def __init__(self, k: Writer, access: Access, position: list[Index]) -> None:
-        self._start, self._stride = k.start(access, position), k.size(access.strides[-1])
+    def __init__(self, k: KernelWriter, access: Access, position: list[Index]) -> None:
+        self._k, self._start, self._stride = k, k.start(access, position), access.strides[-1]
         self.dtype = access.dtype
 
     def vector(self, lanes: int, index: Index, count: Index) -> Register:
-        return (self._start + index * self._stride).load(lanes, count, self._stride)
+        return self._at(index).load(lanes, count, self._k.size(self._stride))
 
     def __getitem__(self, index: Index) -> Register:
-        return self._start[index * self._stride]
+        return self._at(index).load()
 
     def __setitem__(self, index: Index, value: Register) -> None:
-        self._start[index * self._stride] = value
+        self._at(index).store(value)
+
+    def _at(self, index: Index) -> Pointer:
+        return self._k.advance(self._start, index, self._stride)
 
 
 @dataclass(frozen=True)
@@ -56,20 +59,20 @@ class LineKernel(Kernel):
     def cycles(self) -> Dim:
         return 3 * product(self.space)
 
-    def emit(self, k: Writer) -> None:
+    def emit(self, k: KernelWriter) -> None:
         *outer, extent = k.sizes(self.space)
         with k.each_item(outer) as position:
             self.emit_line(k, extent, [Line(k, access, position) for access in self.tensors])
 
     @abstractmethod
-    def emit_line(self, k: Writer, extent: Index, lines: list[Line]) -> None: ...
+    def emit_line(self, k: Any, extent: Index, lines: list[Line]) -> None: ...
 
 
 @dataclass(frozen=True)
 class CumSum(LineKernel):
     exclusive: bool
 
-    def emit_line(self, k: Writer, extent: Index, lines: list[Line]) -> None:
+    def emit_line(self, k: KernelWriter, extent: Index, lines: list[Line]) -> None:
         source, target = lines
         total = k.variable(k.constant(0, source.dtype))
         with k.loop(extent) as index:
@@ -79,44 +82,18 @@ class CumSum(LineKernel):
 
 
 @dataclass(frozen=True)
-class ArgExtreme(LineKernel):
-    """One pass finds the extreme, and a second its place."""
-
-    largest: bool
-    last: bool
-
-    def emit_line(self, k: Writer, extent: Index, lines: list[Line]) -> None:
-        source, target = lines
-        lanes = k.isa.lanes
-        extremes = LineFold(k, Fold("max" if self.largest else "min", source.dtype), lanes)
-        extremes.take(extent, partial(source.vector, lanes))
-        extreme = extremes.total()
-        dtype = index_dtype(self.space[-1])
-        among = Fold("max" if self.last else "min", dtype)  # the places that hold the extreme
-
-        def places_of_extreme(index: Index, count: Index) -> Register:
-            values = source.vector(lanes, index, count)
-            is_extreme = values.equals(extreme)
-            if values.dtype.kind == "f":
-                is_extreme |= values.is_nan()  # if there is one, the extreme is NaN
-            places = k.lane_numbers(lanes, dtype) + k.as_register(index).astype(dtype)
-            return k.select(is_extreme, places, among.identity(k, lanes))
-
-        found = LineFold(k, among, lanes, partials=1)
-        found.take(extent, places_of_extreme)
-        target[0] = found.total().astype(int64)
-
-
-@dataclass(frozen=True)
 class TopK(LineKernel):
     """Heap selection, then heap sort. The root of the heap is the worst position kept."""
 
     count: Dim
     largest: bool
 
-    def emit_line(self, k: Writer, extent: Index, lines: list[Line]) -> None:
+    def emit_line(self, k: KernelWriter, extent: Index, lines: list[Line]) -> None:
         source, values, kept = lines
         count = k.as_register(k.size(self.count))
+
+        def place(index: Index) -> Register:
+            return k.as_register(index).astype(kept.dtype)
 
         def is_worse(i: Register, j: Register) -> Register:
             a, b = (source[j], source[i]) if self.largest else (source[i], source[j])
@@ -125,13 +102,13 @@ class TopK(LineKernel):
         heap = Heap(k, kept, is_worse)
         with k.when(count > 0):
             with k.loop(count) as index:
-                kept[index] = k.as_register(index)
+                kept[index] = place(index)
             heap.build(count)
             with (
                 k.loop(extent, start=count) as index,
-                k.when(is_worse(kept[0], k.as_register(index))),
+                k.when(is_worse(kept[0], place(index))),
             ):
-                heap.sink(0, k.as_register(index), count)
+                heap.sink(0, place(index), count)
             with k.loop(count) as done:
                 end, worst = count - 1 - done, heap.pop(count - done)
                 kept[end], values[end] = worst, source[worst]
@@ -144,7 +121,7 @@ def _exceeds(a: Register, b: Register) -> Register:
 
 @dataclass(frozen=True)
 class Scatter(Kernel):
-    """Applies updates in order, as one item, since two may meet at one place.
+    """Applies updates in order, since two may meet at one place.
 
     The space is that of the updates. Each of `indices` moves the target along one more axis.
     """
@@ -156,20 +133,25 @@ class Scatter(Kernel):
     limits: Shape
     index_strides: Shape
     combine: str
+    apart: int = 0
+    """How many leading axes, never the last, keep updates apart and so count items."""
 
     @property
     def items(self) -> Dim:
-        return 1
+        return product(self.space[: self.apart])
 
     @property
     def cycles(self) -> Dim:
         return 2 * product(self.space)
 
-    def emit(self, k: Writer) -> None:
+    def emit(self, k: KernelWriter) -> None:
         *outer, extent = k.sizes(self.space)
         along_line = any(access.strides[-1] != 0 for access in self.indices)
-        with k.loop(reduce(mul, outer, 1)) as flat:
-            position = k.position(flat, outer)
+        with (
+            k.each_item(k.sizes(self.space[: self.apart])) as item,
+            k.loop(reduce(mul, outer[self.apart :], 1)) as flat,
+        ):
+            position = [*item, *k.position(flat, outer[self.apart :])]
             line = None if along_line else self._locate(k, position)
             with k.loop(extent) as index:
                 here = [*position, index]
@@ -180,7 +162,7 @@ class Scatter(Kernel):
                 old, new = place.load(), k.start(self.updates, here).load()
                 place.store(_COMBINE[self.combine](old, new))
 
-    def _locate(self, k: Writer, position: list[Index]) -> Pointer:
+    def _locate(self, k: KernelWriter, position: list[Index]) -> Pointer:
         place = k.start(self.target, position)
         for access, limit, stride in zip(
             self.indices, self.limits, self.index_strides, strict=True
