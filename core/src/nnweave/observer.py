@@ -52,6 +52,8 @@ class JobProfile:
     steps: Sequence[StepProfile]
     """What the backend reports from inside the job, if anything."""
     sizes: Bindings
+    lane: str = ""
+    """The device in whose queue it ran, and by whose timestamps it is timed, if any."""
 
 
 class IExecutionObserver:
@@ -70,7 +72,8 @@ class IExecutionObserver:
         """Called in the thread that runs the job."""
 
     def job_end(self, run: SubgraphRun, job: JobInfo, profile: JobProfile) -> None:
-        """Called in the same thread, if the job succeeded."""
+        """Called in the same thread, if the job succeeded. For a job in a device's queue it is
+        called later, in the thread that sees it finish."""
 
     def probe(self, b: Builder, value: Value, label: Label) -> Sequence[Value]:
         """Say what must be seen of a tensor of the file, each time that the model is compiled.

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from nnweave.backend.device import DeviceTensor, IDevice
 from nnweave.backend.memory import IAllocator
 from nnweave.ir import Array, Bindings, Evaluator, Graph
 from nnweave.limits import Limits
@@ -55,10 +56,21 @@ class IProfilingContext:
 class IProgram(ABC):
     """A subgraph that is placed on the session's backends, for control flow to call."""
 
+    input_devices: Sequence[IDevice | None]
+    """For each input, the device whose `DeviceTensor`s it takes without a transfer."""
+    output_devices: Sequence[IDevice | None]
+    """For each output, the device that computes it."""
+
     @abstractmethod
-    def run(self, inputs: Sequence[Array], sizes: Bindings) -> Sequence[Array]:
+    def run(
+        self,
+        inputs: Sequence[Any],
+        sizes: Bindings,
+        keep: Mapping[int, DeviceTensor | None] | None = None,
+    ) -> Sequence[Any]:
         """Give new host arrays. Symbols take their values from the inputs' shapes, else `sizes`.
 
+        The outputs at the positions in `keep` stay on their device: in that tensor, or a new one.
         Raises `ExecutionError` as `checkpoint` does, so an endless loop can be stopped.
         """
 

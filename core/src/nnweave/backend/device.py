@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import math
 import os
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,7 +17,8 @@ from nnweave.arguments import dense
 from nnweave.backend.memory import ITensorHandle, ITensorHandleFactory
 from nnweave.backend.stopping import checkpoint
 from nnweave.backend.workload import IExecutable, StepProfile
-from nnweave.errors import Error, ExecutionError
+from nnweave.concurrency import after_fork
+from nnweave.errors import Error, ExecutionError, InputError
 from nnweave.ir import Array, DType, TensorType
 
 WAIT_SECONDS = 0.02
@@ -83,10 +85,25 @@ class IDevice(ITensorHandleFactory, ABC):
     def copy(self, source: DeviceTensor, target: DeviceTensor) -> IEvent:
         """Queue a copy between tensors of one size. They may share a buffer, but do not overlap."""
 
+    def transfer(self, source: Array | DeviceTensor, target: Array | DeviceTensor) -> IEvent | None:
+        """Queue whichever of the three fits. `None` if there is nothing to copy."""
+        if not source.size:
+            return None
+        if isinstance(source, DeviceTensor):
+            if isinstance(target, DeviceTensor):
+                return self.copy(source, target)
+            return self.download(source, target)
+        assert isinstance(target, DeviceTensor)
+        return self.upload(source, target)
+
+    def transfer_ns(self, size: int) -> float:
+        return self.latency_ns + size / self.bytes_per_ns
+
     def empty(self, type_: TensorType) -> DeviceTensor:
         """A tensor in a buffer of its own."""
+        size = math.prod(type_.static_shape) * type_.dtype.itemsize
         with self.in_use():
-            return DeviceTensor(self, self.allocate(max(type_.nbytes, 1)), 0, type_)
+            return DeviceTensor(self, self.allocate(max(size, 1)), 0, type_)
 
     def tensor(self, array: Array) -> DeviceTensor:
         """A copy of the array in a buffer of its own, as for a weight. This waits."""
@@ -99,14 +116,17 @@ class IDevice(ITensorHandleFactory, ABC):
         """Whether this is a forked child, which lacks the driver's threads and would hang."""
         return self._process != os.getpid()
 
-    @contextmanager
-    def in_use(self) -> Iterator[None]:
-        """Around calls of the driver: refuses a forked child, and makes each error one of ours."""
+    def refuse_if_inherited(self) -> None:
         if self.is_inherited:
             raise ExecutionError(
                 f'the device "{self.id}" was opened before this process was forked; load the '
                 'model in the child, or start processes with the method "spawn"'
             )
+
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        """Around calls of the driver: refuses a forked child, and makes each error one of ours."""
+        self.refuse_if_inherited()
         try:
             yield
         except Error:
@@ -136,22 +156,35 @@ class DeviceTensor(ITensorHandle):
         return self.type.dtype
 
     @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
     def nbytes(self) -> int:
-        return self.type.nbytes
+        return self.size * self.dtype.itemsize
+
+    def row(self, index: int) -> DeviceTensor:
+        """A view of one entry of the first axis. It is not aligned, so it is only for copies."""
+        type_ = self.type.with_shape(self.shape[1:])
+        offset = self.offset + range(self.shape[0])[index] * (self.nbytes // self.shape[0])
+        return DeviceTensor(self.device, self.buffer, offset, type_)
 
     def read(self) -> Array:
         """A new array of the contents, after all that is in the queue."""
         array = np.empty(self.shape, self.dtype)
-        if array.size:
-            with self.device.in_use():
-                finish(self.device.download(self, array), array)
+        self._move(self, array)
         return array
 
     def write(self, array: Array) -> None:
         """Overwrite the contents with an array of this shape and type, and wait."""
-        if array.size:
-            with self.device.in_use():
-                finish(self.device.upload(array := dense(array), self), array)
+        if (array.shape, array.dtype) != (self.shape, self.dtype):
+            raise InputError(f"expected {self.type}, but got {array.dtype}{list(array.shape)}")
+        self._move(dense(array), self)
+
+    def _move(self, source: Array | DeviceTensor, target: Array | DeviceTensor) -> None:
+        with self.device.in_use():
+            if event := self.device.transfer(source, target):
+                finish(event, (source, target))
 
     @contextmanager
     def map(self, write: bool) -> Iterator[Array]:
@@ -189,7 +222,10 @@ class IDeviceExecutable(IExecutable):
         finish(self.attach(inputs, outputs, scratch)(False))
 
 
-_abandoned: list[tuple[int, IEvent, object]] = []
+_abandoned: dict[int, tuple[IEvent, object]] = {}
+_inherited: list[object] = []
+"""A forked child must neither ask nor free its parent's events."""
+after_fork(lambda: _inherited.extend(_abandoned.popitem() for _ in range(len(_abandoned))))
 
 
 def finish(event: IEvent, uses: object = None) -> None:
@@ -201,8 +237,19 @@ def finish(event: IEvent, uses: object = None) -> None:
     except BaseException:
         abandon(event, uses)
         raise
+    if _abandoned:
+        release_abandoned()
 
 
 def abandon(event: IEvent, uses: object) -> None:
     """Keep the host memory that queued work `uses` until that work is over."""
-    _abandoned.append((os.getpid(), event, uses))
+    if uses is not None:
+        _abandoned[id(event)] = event, uses
+
+
+def release_abandoned() -> None:
+    for key, (event, _) in list(_abandoned.items()):
+        with suppress(Exception):  # work that has failed is over too
+            if not event.is_done():
+                continue
+        _abandoned.pop(key, None)

@@ -11,7 +11,7 @@ from typing import TypeVar
 
 from nnweave.backend.stopping import stop_checks
 from nnweave.errors import ExecutionError
-from nnweave.observer import IExecutionObserver, SubgraphRun
+from nnweave.observer import IExecutionObserver, JobInfo, JobProfile, SubgraphRun
 
 _T = TypeVar("_T")
 
@@ -20,6 +20,14 @@ _T = TypeVar("_T")
 class ObservedRun:
     observers: Sequence[IExecutionObserver]
     subgraph: SubgraphRun
+
+    def begin_job(self, job: JobInfo) -> None:
+        for observer in self.observers:
+            observer.job_begin(self.subgraph, job)
+
+    def end_job(self, job: JobInfo, profile: JobProfile) -> None:
+        for observer in self.observers:
+            observer.job_end(self.subgraph, job, profile)
 
 
 current_run: ContextVar[ObservedRun | None] = ContextVar("current_run", default=None)

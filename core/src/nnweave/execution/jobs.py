@@ -9,7 +9,14 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
-from nnweave.backend import HOST, BackendCapabilities, IExecutable, ITensorHandleFactory, IWorkload
+from nnweave.backend import (
+    HOST,
+    BackendCapabilities,
+    IDevice,
+    IExecutable,
+    ITensorHandleFactory,
+    IWorkload,
+)
 from nnweave.backend.memory import mapped
 from nnweave.execution.context import current_run
 from nnweave.ir import Array, Bindings, Expr, TensorType
@@ -55,6 +62,8 @@ class Job:
     binds: tuple[Expr, ...] = ()
     """The symbols whose values it finds, which ends its stage."""
     scratch: Slot = field(init=False)
+    device: IDevice | None = field(init=False)
+    """The device that it runs on, or that it copies to or from the host's memory."""
 
     def __post_init__(self) -> None:
         if self.backend is None or self.info.is_transfer or self.produces:
@@ -62,6 +71,18 @@ class Job:
         else:
             memory = self.backend.factories[0]
         self.scratch = Slot(f"scratch of {self.info.name}", TensorType(np.dtype("u1"), ()), memory)
+        if self.info.is_transfer:
+            source, target = self.inputs[0].memory, self.outputs[0].memory
+            memory = source if target is HOST else target if source is HOST else HOST
+        self.device = memory if isinstance(memory, IDevice) else None
+
+    @property
+    def is_upload(self) -> bool:
+        return bool(self.device) and self.info.is_transfer and self.inputs[0].memory is HOST
+
+    @property
+    def is_download(self) -> bool:
+        return bool(self.device) and self.info.is_transfer and self.outputs[0].memory is HOST
 
 
 class Transfer(IWorkload, IExecutable):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from contextvars import copy_context
 from functools import partial
 from typing import Any
@@ -12,21 +13,26 @@ import numpy as np
 
 from nnweave.arguments import dense
 from nnweave.backend import (
+    DeviceTensor,
     IDevice,
     IExecutable,
     IProgram,
     ITensorHandleFactory,
     ITensorManager,
+    IWorkload,
     checkpoint,
 )
+from nnweave.backend.device import release_abandoned
 from nnweave.concurrency import BoundedCache, fork_safe_lock
-from nnweave.errors import Error, InputError
+from nnweave.errors import Error, ExecutionError, InputError
 from nnweave.execution.context import ObservedRun, current_run
 from nnweave.execution.device_arena import DeviceTensorManager
 from nnweave.execution.executors import IExecutor, LinearExecutor
-from nnweave.execution.jobs import Slot
+from nnweave.execution.in_flight import InFlight, Queues
+from nnweave.execution.jobs import Job, Slot
 from nnweave.execution.plan import Frame, Plan
 from nnweave.execution.stage import Stage
+from nnweave.execution.step import Step
 from nnweave.ir import Array, Bindings, Expr
 from nnweave.limits import Limits
 from nnweave.observer import IExecutionObserver, SubgraphRun
@@ -51,24 +57,26 @@ class Resources:
         self.limits = limits
         self._host_manager = host_manager
         self.programs: weakref.WeakSet[Program] = weakref.WeakSet()
+        self.called_directly: set[Program] = set()
+        """Programs whose workloads must stay open, as anyone may hold their direct call."""
         self._managers: dict[str, ITensorManager] = {}
         self._lock = fork_safe_lock()
 
     def manager(self, memory: ITensorHandleFactory) -> ITensorManager:
         with self._lock:
             if memory.id not in self._managers:
-                own = (
-                    DeviceTensorManager(memory)
-                    if isinstance(memory, IDevice)
-                    else memory.create_tensor_manager()
-                )
+                own = memory.create_tensor_manager()
+                if isinstance(memory, IDevice):
+                    own = DeviceTensorManager(memory)
                 self._managers[memory.id] = own or self._host_manager()
             return self._managers[memory.id]
 
     def close(self) -> None:
         self.executor.close()
+        release_abandoned()
+        self.called_directly.clear()
         for program in list(self.programs):
-            program.release()
+            program.close()
         while self._managers:
             self._managers.popitem()[1].close()
 
@@ -107,6 +115,15 @@ class Program(IProgram):
         may_have_probes = any(not job.backend for stage in stages for job in stage.jobs)
         self._needs_context = may_have_probes or len(resources.programs) > 1
         """Whether a probe or a body may read `current_run`. Bodies are compiled first."""
+        jobs = [job for stage in stages for job in stage.jobs]
+        self._queues = Queues(jobs) if any(job.device for job in jobs) else None
+        edges = self._queues.edges if self._queues else {}
+        self.input_devices = [*map(edges.get, inputs)]
+        self.output_devices = [*map(edges.get, outputs)]
+        closable = [job for job in jobs if type(job.workload).close is not IWorkload.close]
+        self._close_workloads = weakref.finalize(self, _close_workloads, closable)
+        self._close_workloads.atexit = False
+        self._has_closable = bool(closable)
 
     def new_plan(self, stage: Stage, values: Mapping[str, int]) -> Plan:
         sizes = Bindings({name: values[name] for name in stage.symbols if name in values})
@@ -121,16 +138,31 @@ class Program(IProgram):
         job = plan.steps[0].job
         whole = list(job.inputs) == self.inputs and list(job.outputs) == self.outputs
         alone = job.backend and not job.backend.lock and not job.info.has_subgraphs
+        if whole and alone and self._has_closable:
+            self._resources.called_directly.add(self)
         return plan.steps[0].executable if whole and alone else None
 
-    def run(self, inputs: Sequence[Array], sizes: Bindings) -> Sequence[Array]:
+    def reachable(self, inputs: Sequence[Any]) -> list[Any]:
+        """The inputs as their readers take them: dense arrays, or tensors on their own device."""
+        return [
+            x if isinstance(x, DeviceTensor) and x.device is device else dense(np.asarray(x))
+            for x, device in zip(inputs, self.input_devices, strict=False)
+        ]
+
+    def run(
+        self,
+        inputs: Sequence[Any],
+        sizes: Bindings,
+        keep: Mapping[int, DeviceTensor | None] | None = None,
+    ) -> Sequence[Any]:
         checkpoint()
-        inputs = [*map(dense, inputs)]
+        inputs = self.reachable(inputs) if self._queues else [*map(dense, inputs)]
+        buffers = keep and {self.outputs[position]: x for position, x in keep.items()}
         values = sizes.values.copy()
         for name, position, axis in self._input_symbols:
             values[name] = inputs[position].shape[axis]
         plan, outer = self._plan(self.stages[0], values), current_run.get()
-        return self.execute(inputs, values, plan, outer.observers if outer else ())
+        return self.execute(inputs, values, plan, outer.observers if outer else (), buffers or None)
 
     def execute(
         self,
@@ -138,9 +170,12 @@ class Program(IProgram):
         values: dict[str, int],
         plan: Plan,
         observers: Sequence[IExecutionObserver],
-        buffers: Mapping[Slot, Array] | None = None,
+        buffers: Mapping[Slot, Any] | None = None,
     ) -> list[Array]:
-        """Run from the first stage's plan. Outputs that `buffers` has are written there."""
+        """Run from the first stage's plan. Outputs that `buffers` has are written there.
+
+        With `None` for a buffer, an output that a device computes is a new tensor on that device.
+        """
         if not observers:
             return self._run_stages(inputs, values, plan, buffers, None)
         outer = current_run.get()
@@ -167,11 +202,14 @@ class Program(IProgram):
         ports = self.inputs, self.outputs, self._constants
         return Program, (self.name, *ports, self.stages, self._resources)
 
-    def release(self) -> None:
-        """Give up the working memory that no run is using."""
+    def close(self) -> None:
+        """Give up the workloads, and the working memory that no run is using."""
         while self._workspaces:
             for frame in self._take_workspace().values():
                 frame.release()
+        if self._queues:
+            self._queues.attached.clear()
+        self._close_workloads()
 
     def _take_workspace(self) -> dict[Stage, Frame]:
         try:
@@ -189,13 +227,15 @@ class Program(IProgram):
         inputs: Sequence[Array],
         values: dict[str, int],
         plan: Plan,
-        buffers: Mapping[Slot, Array] | None,
+        buffers: Mapping[Slot, Any] | None,
         observed: ObservedRun | None,
     ) -> list[Array]:
         tensors = self._constants.copy()
         for position, slot in enumerate(self.inputs):
             tensors[slot] = inputs[position]
         frames = self._take_workspace()
+        in_flight = self._queues and InFlight(self._queues, tensors, observed)
+        run_step = in_flight.run if in_flight else Step.run
         try:
             for stage in self.stages:
                 if stage is not plan.stage:
@@ -205,21 +245,27 @@ class Program(IProgram):
                 if frame is None or frame.plan is not plan:
                     if frame:
                         frames.pop(stage).release()
-                    frame = frames[stage] = Frame(plan)
+                    frame = frames[stage] = _new_frame(plan)
                 tensors.update(frame.tensors)
                 for slot, shape, dtype in plan.fresh:
                     tensors[slot] = np.empty(shape, dtype)
                 if buffers:
                     _use_buffers(plan, buffers, tensors)
+                    if in_flight:
+                        in_flight.use_buffers(buffers, plan.fresh)
                 if len(plan.steps) < 2 or type(self._executor) is LinearExecutor:
                     for step in plan.steps:  # saves a call for each job
-                        step.run(tensors, observed)
+                        run_step(step, tensors, observed)
                 else:
-                    run_job = partial(_run_job, plan, tensors, observed, frames)
+                    run_job = partial(_run_job, run_step, plan, tensors, observed, frames)
                     self._executor.execute(stage.schedule, run_job)
+            if in_flight:
+                in_flight.drain()
         except BaseException as error:
+            if in_flight:
+                in_flight.abandon(frames)
             # After Ctrl-C, workers may still be writing there.
-            if isinstance(error, Error) or not self._executor.concurrent:
+            elif isinstance(error, Error) or not self._executor.concurrent:
                 self._workspaces.append(frames)
             raise
         self._workspaces.append(frames)
@@ -227,10 +273,33 @@ class Program(IProgram):
 
 
 def _run_job(
-    plan: Plan, tensors: dict[Slot, Any], observed: ObservedRun | None, frames: object, job: int
+    run_step: Callable[[Step, dict[Slot, Any], ObservedRun | None], None],
+    plan: Plan,
+    tensors: dict[Slot, Any],
+    observed: ObservedRun | None,
+    frames: object,
+    job: int,
 ) -> None:
     """A job that outlasts an interrupted run holds its `frames`, so no other run gets them."""
-    plan.steps[job].run(tensors, observed)
+    run_step(plan.steps[job], tensors, observed)
+
+
+def _new_frame(plan: Plan) -> Frame:
+    try:
+        return Frame(plan)
+    except (Error, MemoryError):
+        raise
+    except Exception as error:
+        message = f"working memory cannot be acquired: {type(error).__name__}: {error}"
+        raise ExecutionError(message) from error
+
+
+def _close_workloads(jobs: Sequence[Job]) -> None:
+    """Each is closed even if another raises. A forked child leaves its parent's devices alone."""
+    with ExitStack() as closing:
+        for job in jobs:
+            if not (job.device and job.device.is_inherited):
+                closing.callback(job.workload.close)
 
 
 def _plans_kept(stage: Stage) -> int:
@@ -247,7 +316,7 @@ def _with_bound_symbols(
     return values
 
 
-def _use_buffers(plan: Plan, buffers: Mapping[Slot, Array], tensors: dict[Slot, Any]) -> None:
+def _use_buffers(plan: Plan, buffers: Mapping[Slot, Any], tensors: dict[Slot, Any]) -> None:
     for slot, shape, dtype in plan.fresh:
         if (buffer := buffers.get(slot)) is None:
             continue

@@ -22,35 +22,35 @@ class Step:
     """A job for one set of sizes."""
 
     def __init__(self, job: Job, sizes: Bindings) -> None:
-        self.job, self._sizes = job, sizes
+        self.job, self.sizes = job, sizes
         # A job that calls bodies would wait for its own lock.
-        self._lock = job.backend.lock if job.backend and not job.info.has_subgraphs else None
+        self.lock = job.backend.lock if job.backend and not job.info.has_subgraphs else None
         try:
+            if job.device:
+                job.device.refuse_if_inherited()
             self.executable = job.workload.bind(sizes)
         except Exception as error:
-            raise self._blame(error) from error
+            raise self.blame(error) from error
 
     def run(self, tensors: dict[Slot, Any], observed: ObservedRun | None) -> None:
         for check in stop_checks.get():  # as `checkpoint`, without a call for each job
             check()
         if observed:
-            for observer in observed.observers:
-                observer.job_begin(observed.subgraph, self.job.info)
+            observed.begin_job(self.job.info)
             start = perf_counter_ns()
         try:
-            if self._lock is None:
+            if self.lock is None:
                 steps = self._call(tensors, observed is not None)
             else:
-                with self._lock:
+                with self.lock:
                     steps = self._call(tensors, observed is not None)
         except GuardFailure:
             raise
         except Exception as error:
-            raise self._blame(error) from error
+            raise self.blame(error) from error
         if observed:
-            profile = JobProfile(start, perf_counter_ns() - start, steps, self._sizes)
-            for observer in observed.observers:
-                observer.job_end(observed.subgraph, self.job.info, profile)
+            profile = JobProfile(start, perf_counter_ns() - start, steps, self.sizes)
+            observed.end_job(self.job.info, profile)
 
     def bind_symbols(self, tensors: dict[Slot, Any], values: dict[str, int]) -> None:
         """Add what a binder has found to `values`, and check its results against their types."""
@@ -69,7 +69,7 @@ class Step:
             if not low <= size <= high:
                 raise ExecutionError(f"{job.info}: a size must be {low} to {high}, but is {size}")
             values[str(dim.name)] = size
-        sizes = Bindings(values) if job.outputs else self._sizes
+        sizes = Bindings(values) if job.outputs else self.sizes
         for position, slot in enumerate(job.outputs):
             array: Array = tensors[slot]
             expected = slot.type.dtype, slot.type.rank
@@ -93,7 +93,7 @@ class Step:
             self.executable.execute(inputs, [*map(find, job.outputs)], find(job.scratch))
         return ()
 
-    def _blame(self, error: Exception) -> Error:
+    def blame(self, error: Exception) -> Error:
         """The error as one of ours that names the job."""
         if isinstance(error, Error):
             # A plugin's own kind of error is kept, whatever its constructor takes.

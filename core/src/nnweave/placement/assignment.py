@@ -41,7 +41,7 @@ class Assignment:
     def candidates(self, node: Node) -> Iterable[ActiveBackend]:
         """The backends that accept a node, best first. Each is asked only when it is needed."""
         wanted = self.override(node)
-        for backend in sorted(self._backends, key=lambda backend: backend.id != wanted):
+        for backend in sorted(self._backends, key=lambda b: (b.id != wanted, b.on_trial)):
             if backend.id in self.declined[node]:
                 continue
             if refusal := self._forbidden(backend, node, wanted) or backend.check(node):

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import os
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from nnweave.backend import (
     NEEDS_FIXED_SHAPES,
     IAllocator,
     IBackend,
+    IDevice,
     ILayerSupport,
     IProfilingContext,
     IProgram,
@@ -23,10 +26,11 @@ from nnweave.backend import (
 )
 from nnweave.concurrency import fork_safe_lock
 from nnweave.config import RuntimeConfig, backend_options
-from nnweave.errors import BackendUnavailable, ConfigError
-from nnweave.ir import Composite, Graph, Node
+from nnweave.errors import BackendUnavailable, ConfigError, Error
+from nnweave.ir import Composite, Graph, Guard, NeedsSpecialization, Node, bounds
 from nnweave.lazy import cached_property
 from nnweave.registry import Registry
+from nnweave.timings import Timings
 
 
 class OpenDevice(NamedTuple):
@@ -37,6 +41,7 @@ class OpenDevice(NamedTuple):
     context: IRuntimeContext
     lock: Any
     """What its executables run under; `None` if they may run at once."""
+    process: int
 
 
 class Devices:
@@ -60,23 +65,26 @@ class Devices:
         )
 
     def open(self, backend: IBackend, options: Any) -> OpenDevice:
+        """A forked child opens its own, as a driver's threads do not come with it."""
+        wanted = backend.id, options, os.getpid()
         with self._lock:
             for device in self._opened:
-                if device.backend_id == backend.id and device.options == options:
+                if (device.backend_id, device.options, device.process) == wanted:
                     return device
             try:
                 context = backend.create_runtime_context(options)
-            except (BackendUnavailable, ImportError, OSError) as error:
+            except Exception as error:
                 message = f'the backend "{backend.id}" is unavailable: {error}'
                 raise BackendUnavailable(message) from error
             lock = None if backend.capabilities.concurrent_runs else fork_safe_lock()
-            self._opened.append(OpenDevice(backend.id, options, context, lock))
+            self._opened.append(OpenDevice(backend.id, options, context, lock, os.getpid()))
             return self._opened[-1]
 
 
 def _close_all(devices: Sequence[OpenDevice]) -> None:
     for device in reversed(devices):
-        device.context.close()
+        if device.process == os.getpid():
+            device.context.close()
 
 
 class ActiveBackend:
@@ -91,6 +99,7 @@ class ActiveBackend:
         *,
         named: bool,
         required: bool,
+        on_trial: bool,
     ) -> None:
         self.backend, self.context = backend, context
         self.id, self.capabilities = backend.id, backend.capabilities
@@ -98,6 +107,8 @@ class ActiveBackend:
         """Whether the user chose it, by name or by leaving the choice open; see `strict`."""
         self.required = required
         """Whether it opens at load, and the load fails without it."""
+        self.on_trial = on_trial
+        """Whether it gets only the nodes that stored timings show it to run faster."""
         self.lock: Any = None
         self.is_open = False
         self.must_unload = False
@@ -111,22 +122,35 @@ class ActiveBackend:
             return self.is_open
         context = self.context
         try:
-            _, _, context.runtime, self.lock = self._devices.open(self.backend, context.options)
+            device = self._devices.open(self.backend, context.options)
         except BackendUnavailable as error:
             if self.required:
                 raise
             self._left_out[self.id] = str(error)
             return False
-        if not self.must_unload:  # else Ctrl-C has interrupted an earlier call
-            context.runtime.before_load(context)
-            self.must_unload = True
-        context.state = self.backend.create_model_context(context)
+        context.runtime, self.lock = device.context, device.lock
+        with self.blamed("to load the model"):
+            if not self.must_unload:  # else Ctrl-C has interrupted an earlier call
+                context.runtime.before_load(context)
+                self.must_unload = True
+            context.state = self.backend.create_model_context(context)
         if self._has_loaded:
             context.runtime.after_load(context)
         self.is_open = True
         if self._is_observed:
             self.profiling.enable(True)
         return True
+
+    @contextmanager
+    def blamed(self, purpose: str) -> Iterator[None]:
+        """Makes what a driver raises one of our errors."""
+        try:
+            yield
+        except (Error, NeedsSpecialization, MemoryError):
+            raise
+        except Exception as error:
+            cause = f"{type(error).__name__}: {error}"
+            raise Error(f'the backend "{self.id}" failed {purpose}: {cause}') from error
 
     def announce_loaded(self) -> None:
         self._has_loaded = True
@@ -140,7 +164,12 @@ class ActiveBackend:
 
     @cached_property
     def factories(self) -> Sequence[ITensorHandleFactory]:
-        return self.backend.handle_factories(self.context)
+        with self.blamed("to open its memory"):
+            return self.backend.handle_factories(self.context)
+
+    @cached_property
+    def device(self) -> IDevice | None:
+        return self.factories[0] if isinstance(self.factories[0], IDevice) else None
 
     @cached_property
     def workload_factory(self) -> IWorkloadFactory | None:
@@ -171,7 +200,23 @@ class ActiveBackend:
             and any(value.data is None for value in node.inputs[1:])
         ):
             return Refusal("needs constant weights")
+        if self.device:
+            self.device.refuse_if_inherited()
+            most = self.device.max_buffer_bytes
+            for value in (*node.inputs, *node.outputs):
+                if bounds(value.type.nbytes)[0] > most:
+                    return Refusal(
+                        f"has buffers of at most {most:,} bytes, too few for {value.type}"
+                    )
         return self._support.check(node)
+
+    def size_guards(self, node: Node) -> list[Guard]:
+        """A shape that breaks one is compiled again, and `check` then sees the sizes."""
+        if not self.device:
+            return []
+        most, subject = self.device.max_buffer_bytes, f"the largest buffer of {self.id}"
+        sizes = (value.type.nbytes for value in (*node.inputs, *node.outputs))
+        return [Guard(most, size, False, subject) for size in sizes if bounds(size)[1] > most]
 
 
 def activate(
@@ -186,7 +231,7 @@ def activate(
     for backend_id in (*config.backend_options, *config.allocators.keys() - {"host"}):
         registry.get("backends", backend_id)
     named = [*(config.backends or ()), *config.placement.values()]
-    defaults = _default_order(registry) if config.backends is None else []
+    defaults = _default_order(registry, config) if config.backends is None else []
     order = [backend_id for backend_id in (*defaults, *named) if backend_id != reference.id]
     active: list[ActiveBackend] = []
     left_out: dict[str, str] = {}
@@ -217,19 +262,28 @@ def activate(
         )
         is_default = backend_id in defaults and backend is not reference
         is_named = is_default or backend_id in named
+        on_trial = backend.capabilities.opt_in and backend_id not in (config.backends or ())
         active.append(
-            ActiveBackend(backend, context, devices, left_out, named=is_named, required=required)
+            ActiveBackend(
+                backend,
+                context,
+                devices,
+                left_out,
+                named=is_named,
+                required=required,
+                on_trial=on_trial,
+            )
         )
     return active, left_out
 
 
-def _default_order(registry: Registry) -> list[str]:
-    """The backends that are not simulated, by priority."""
+def _default_order(registry: Registry, config: RuntimeConfig) -> list[str]:
+    """By priority: none that is simulated, and those that are opt-in only if they have timings."""
+    timed = Timings.read(config.timings_path).backends if config.scheduler == "cost" else ()
     ranked = sorted(registry.offers["backends"].values(), key=lambda backend: -backend.priority)
+    real = (backend for backend in ranked if not backend.capabilities.simulated)
     return [
-        backend.id
-        for backend in ranked
-        if not (backend.capabilities.simulated or backend.capabilities.opt_in)
+        backend.id for backend in real if not backend.capabilities.opt_in or backend.id in timed
     ]
 
 

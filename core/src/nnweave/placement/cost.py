@@ -129,4 +129,6 @@ class _Timeline:
         size = bytes_of(value.type, Bindings())
         measured = self._timings.estimate(backend.id, f"Copy/{value.dtype}", 2 * size)
         guess = UNMEASURED_HANDOVER_NS + UNMEASURED_COPY_NS_PER_BYTE * size
+        if backend.device:
+            guess = backend.device.transfer_ns(size)
         return guess if measured is None else measured

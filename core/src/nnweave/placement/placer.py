@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from nnweave.backend import OptimizationViews
 from nnweave.config import RuntimeConfig
@@ -38,17 +38,34 @@ class Placer:
         self.guards = dict(graph.guards)
         self.assignment.assign(graph.nodes)
 
+    def partitions(self) -> Iterator[list[Node]]:
+        """As they would be offered, if any node is on a device. This prepares nothing."""
+        if self._uses_device():
+            units = [self._pending(node) for node in self.graph.nodes]
+            for stage in order_stages(units, self.dependencies, self._backends):
+                for partition in self._partitions(stage, concurrent=False):
+                    yield [unit.nodes[0] for unit in partition]
+
     def place(self, concurrent: bool) -> list[list[Unit]]:
         units = [self._pending(node) for node in self.graph.nodes]
         # The preferred backend goes first, so rejected nodes join the next one's partitions.
         while backend := self._next_backend(units):
             stages = order_stages(units, self.dependencies, self._backends)
             units = [unit for unit in units if unit.workload or unit.backend is not backend]
+            # Even under the linear executor, the host works beside a device's queue.
+            overlaps = concurrent or (self._uses_device() and not backend.device)
             for stage in stages:
-                for partition in self._partitions(stage, concurrent):
+                for partition in self._partitions(stage, overlaps):
                     if partition[0].backend is backend:
                         units += self._prepare_pending(backend, partition)
+        for node, backend in self.assignment.chosen.items():
+            self.guards.update(
+                dict.fromkeys(backend.size_guards(node), next(iter(node.origins), None))
+            )
         return order_stages(units, self.dependencies, self._backends)
+
+    def _uses_device(self) -> bool:
+        return any(backend.device for backend in set(self.assignment.chosen.values()))
 
     def _partitions(self, stage: Sequence[Unit], concurrent: bool) -> list[list[Unit]]:
         """Each unit that binds symbols is a partition by itself."""
@@ -149,7 +166,8 @@ class Placer:
         for value, seen in constants.items():
             assert value.data is not None
             value.data = seen.data = backend.context.weights.share(value.data)
-        workload = backend.workload_factory.create_workload(copy)
+        with backend.blamed(f"to prepare {node}"):
+            workload = backend.workload_factory.create_workload(copy)
         return Unit([node], backend, workload, node.inputs, node.outputs, constants)
 
     def _hoist_guards(self, nodes: Sequence[Node]) -> None:

@@ -8,10 +8,11 @@ from nnweave.execution.program import Program, Resources
 from nnweave.execution.stage import Stage
 from nnweave.ir import Bindings, Graph, Guard, Origin
 from nnweave.ir.dims import symbols_of
-from nnweave.job_order import Urgency
+from nnweave.job_order import Urgency, order_by_tier
 from nnweave.placement.backends import ActiveBackend
 from nnweave.placement.cost import CostScheduler
 from nnweave.placement.explanation import PlacementRecord
+from nnweave.placement.islands import drop_islands
 from nnweave.placement.placer import Placer
 from nnweave.placement.wiring import Wiring
 from nnweave.selectors import select
@@ -38,6 +39,8 @@ def make_program(
     if config.scheduler == "cost":
         timings = Timings.read(config.timings_path)
         CostScheduler(graph, placer.assignment, timings, executor.concurrent).reassign()
+    elif not config.strict:
+        drop_islands(placer.partitions(), placer.assignment)
     placed = placer.place(executor.concurrent)
     fused = (node for units in placed for unit in units if unit.is_fused for node in unit.nodes)
     record.add(placer.assignment, fused)
@@ -45,7 +48,9 @@ def make_program(
     guards = _guards_by_stage(placer, wiring)
     kept = _kept_slots(wiring.stages)
     stages = []
-    for number, (units, jobs) in enumerate(zip(placed, wiring.stages, strict=True)):
+    for number, (units, jobs) in enumerate(
+        zip(placed, map(_overlapped, wiring.stages), strict=True)
+    ):
         if len(placed) > 1:
             # Keyed on its own symbols alone, a stage's plan is found again more often.
             slots = (slot for job in jobs for slot in (*job.inputs, *job.outputs))
@@ -66,13 +71,29 @@ def make_program(
     return Program(graph.name, wiring.inputs, wiring.outputs, wiring.constants, stages, resources)
 
 
+def _overlapped(jobs: Sequence[Job]) -> Sequence[Job]:
+    """Fill the devices' queues first, and wait for a download only when nothing else is left."""
+    if not any(job.device for job in jobs):
+        return jobs
+    writers = {slot: number for number, job in enumerate(jobs) for slot in job.outputs}
+    needs = [{writers[slot] for slot in job.inputs if slot in writers} for job in jobs]
+    tiers = [
+        2 if any(jobs[need].is_download for need in needed) else 0 if job.device else 1
+        for job, needed in zip(jobs, needs, strict=True)
+    ]
+    return [jobs[number] for number in order_by_tier(tiers, needs)]
+
+
 def _kept_slots(stages: Sequence[Sequence[Job]]) -> list[set[Slot]]:
-    """The results of each stage that are read after it, as the inputs of its binders are."""
+    """The results of each stage that are read after it, as the inputs of its binders are.
+
+    So may be those that it uploads, since the host does not wait for that.
+    """
     kept = []
     read_later: set[Slot] = set()
     for jobs in reversed(stages):
-        binders = (job for job in jobs if job.binds)
-        read_later.update(slot.alias_of or slot for job in binders for slot in job.inputs)
+        late = (job for job in jobs if job.binds or job.is_upload)
+        read_later.update(slot.alias_of or slot for job in late for slot in job.inputs)
         kept.append({slot for job in jobs for slot in job.outputs if slot in read_later})
         read_later.update(slot.alias_of or slot for job in jobs for slot in job.inputs)
     return kept[::-1]

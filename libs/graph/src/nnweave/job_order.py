@@ -3,8 +3,10 @@
 Jobs are numbered so that each comes before its `successors`.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import reduce
+from graphlib import TopologicalSorter
+from heapq import heappop, heappush
 from operator import and_
 from typing import NamedTuple
 
@@ -26,6 +28,20 @@ def job_priorities(urgencies: Sequence[Urgency], successors: Sequence[Sequence[i
         paths[job] = urgencies[job].expected_ns + rest
     order = sorted(jobs, key=lambda job: (-urgencies[job].rank, -paths[job]))
     return sorted(jobs, key=order.__getitem__)
+
+
+def order_by_tier(tiers: Sequence[int], needs: Sequence[Collection[int]]) -> list[int]:
+    """An order in which the jobs can run: of those that are ready, the lowest tier goes first."""
+    sorter = TopologicalSorter(dict(enumerate(needs)))
+    sorter.prepare()
+    order: list[int] = []
+    ready: list[tuple[int, int]] = []
+    while sorter.is_active():
+        for job in sorter.get_ready():
+            heappush(ready, (tiers[job], job))
+        order.append(heappop(ready)[1])
+        sorter.done(order[-1])
+    return order
 
 
 def job_horizons(successors: Sequence[Sequence[int]]) -> list[int]:

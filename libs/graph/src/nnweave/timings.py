@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import math
 from bisect import bisect_left
+from collections.abc import Collection
 from pathlib import Path
 
 from nnweave.errors import ConfigError
@@ -42,6 +43,10 @@ class Timings:
                 "remove it or choose another with the option `timings`"
             ) from error
         return timings
+
+    @property
+    def backends(self) -> Collection[str]:
+        return self._samples.keys()
 
     def to_bytes(self) -> bytes:
         """The contents of a file for `read`."""

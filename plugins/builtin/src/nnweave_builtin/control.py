@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from nnweave import ops
-from nnweave.backend import IProgram
+from nnweave.backend import DeviceTensor, IProgram
 from nnweave.errors import ExecutionError
 from nnweave.formats import Limits
 from nnweave.ir import Array, Bindings, Dim, Expr, TensorType
@@ -52,11 +52,12 @@ def run_while(
 ) -> Sequence[Array]:
     count = len(loop.results) - loop.stacked
     condition, *operands = inputs
-    carried, unchanging = operands[:count], operands[count:]
+    carried, unchanging = operands[:count], _uploaded(body, operands, count)
+    keep = _resident(body, count, first_output=1)
     stacks: list[list[Array]] = [[] for _ in range(loop.stacked)]
     held = 0
     while condition.item():
-        condition, *results = body.run([*carried, *unchanging], sizes)
+        condition, *results = body.run([*carried, *unchanging], sizes, keep)
         carried = results[:count]
         for stack, row in zip(stacks, results[count:], strict=True):
             if stack and row.shape != stack[0].shape:
@@ -67,6 +68,7 @@ def run_while(
             stack.append(row)
             held += row.nbytes + ARRAY_OVERHEAD_BYTES
             loop.limits.check("tensor_bytes", held, "what the loop has stacked")
+    carried = [*map(np.asarray, carried)]
     if all(stacks):
         return [*carried, *map(np.stack, stacks)]
     return [*carried, *_empty_stacks(loop, carried, sizes)]
@@ -87,14 +89,37 @@ def run_scan(
 ) -> Sequence[Array]:
     steps = sizes(sweep.steps)
     count, end = sweep.carried, sweep.carried + sweep.scanned
-    carried, scanned, unchanging = inputs[:count], inputs[count:end], inputs[end:]
-    stacks = [np.empty((steps, *sizes.shape(row.shape)), row.dtype) for row in sweep.rows]
+    carried, others = inputs[:count], _uploaded(body, inputs, count)
+    scanned, unchanging = others[: end - count], others[end - count :]
+    stacks: dict[int, Array | DeviceTensor] = {}
+    for position, row in enumerate(sweep.rows, count):
+        type_ = row.with_shape((steps, *sizes.shape(row.shape)))
+        device = body.output_devices[position]
+        is_resident = device and type_.nbytes <= device.max_buffer_bytes
+        stacks[position] = device.empty(type_) if is_resident else np.empty(type_.shape, row.dtype)
+    keep = _resident(body, count, first_output=0)
+    resident = {at: stack for at, stack in stacks.items() if isinstance(stack, DeviceTensor)}
     for step in reversed(range(steps)) if sweep.reverse else range(steps):
-        results = body.run([*carried, *(x[step, ...] for x in scanned), *unchanging], sizes)
+        rows = (x.row(step) if isinstance(x, DeviceTensor) else x[step, ...] for x in scanned)
+        keep.update((position, stack.row(step)) for position, stack in resident.items())
+        results = body.run([*carried, *rows, *unchanging], sizes, keep)
         carried = results[:count]
-        for stack, row in zip(stacks, results[count:], strict=True):
-            stack[step, ...] = row
-    return [*carried, *stacks]
+        for position, stack in stacks.items():
+            if isinstance(stack, np.ndarray):
+                stack[step, ...] = results[position]
+    return [*map(np.asarray, (*carried, *stacks.values()))]
+
+
+def _uploaded(body: IProgram, operands: Sequence[Array], first: int) -> list[Array | DeviceTensor]:
+    """The operands from `first` on, each on the device that reads it in every turn, if any."""
+    pairs = zip(operands[first:], body.input_devices[first:], strict=True)
+    return [d.tensor(x) if d and x.nbytes <= d.max_buffer_bytes else x for x, d in pairs]
+
+
+def _resident(body: IProgram, carried: int, first_output: int) -> dict[int, DeviceTensor | None]:
+    """The carried outputs that the next turn reads on the device that computes them."""
+    readers = enumerate(body.input_devices[:carried], first_output)
+    return {at: None for at, device in readers if device and device is body.output_devices[at]}
 
 
 def run_custom(op: ops.Custom, sizes: Bindings, inputs: Sequence[Array]) -> Sequence[Array]:

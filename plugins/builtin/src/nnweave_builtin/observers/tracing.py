@@ -83,7 +83,8 @@ class Tracer(IExecutionObserver):
         for thread, job, profile in self._jobs.copy():
             category = "transfer" if job.is_transfer else "job"
             details = {"backend": job.backend}
-            yield Span(job.name, category, thread, profile.start_ns, profile.duration_ns, details)
+            where = profile.lane or thread
+            yield Span(job.name, category, where, profile.start_ns, profile.duration_ns, details)
             for step in profile.steps:
                 inside = {**details, "operators": [*map(str, step.origins)], **step.counters}
                 lane = step.lane or thread

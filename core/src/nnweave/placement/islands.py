@@ -1,0 +1,77 @@
+"""Takes from a device the partitions whose transfers would cost more than they save."""
+
+from collections import ChainMap, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+
+from nnweave.ir import Bindings, Node, Value, symbols_of
+from nnweave.placement.assignment import Assignment
+from nnweave.placement.backends import ActiveBackend
+from nnweave.work import Work, bytes_of
+
+HOST_NS_PER_AMOUNT = 0.02
+"""For a flop or a byte on a compiling backend: about two cores' worth."""
+REFERENCE_NS_PER_AMOUNT, REFERENCE_NS_PER_NODE = 0.2, 10_000
+TYPICAL_SIZE = 32
+"""Stands for each dynamic dimension."""
+
+
+def drop_islands(partitions: Iterable[Sequence[Node]], assignment: Assignment) -> None:
+    """Each device keeps its largest partition, since the user or its priority has asked for it."""
+    islands: defaultdict[ActiveBackend, list[Sequence[Node]]] = defaultdict(list)
+    for nodes in partitions:
+        if (backend := assignment.chosen.get(nodes[0])) and backend.device:
+            islands[backend].append(nodes)
+    for backend, found in islands.items():
+        others = sorted(found, key=lambda nodes: sum(map(_amount, nodes)))[:-1]
+        # Moving one island can leave its neighbour with more to transfer.
+        while moved := [nodes for nodes in others if _move_if_faster(nodes, backend, assignment)]:
+            others = [nodes for nodes in others if nodes not in moved]
+
+
+def _move_if_faster(nodes: Sequence[Node], backend: ActiveBackend, assignment: Assignment) -> bool:
+    """The device is taken to compute in no time, so an island that pays at all is kept."""
+    moves = {}
+    for node in nodes:
+        other = next((b for b in assignment.candidates(node) if b is not backend), None)
+        if other is None or other.device or assignment.override(node):
+            return False
+        moves[node] = other
+    values = {value for node in nodes for value in (*node.inputs, *node.outputs)}
+    before, after = (
+        sum(_transfer_ns(value, backend, chosen) for value in values if value.data is None)
+        for chosen in (assignment.chosen, ChainMap(moves, assignment.chosen))
+    )
+    if sum(_host_ns(node, other) for node, other in moves.items()) >= before - after:
+        return False
+    for node in nodes:
+        assignment.declined[node][backend.id] = "would spend more on transfers than it saves"
+    assignment.chosen.update(moves)
+    return True
+
+
+def _transfer_ns(
+    value: Value, backend: ActiveBackend, chosen: Mapping[Node, ActiveBackend]
+) -> float:
+    """A tensor crosses once if its producer and its readers are not all on one side."""
+    sides = {
+        node is not None and chosen.get(node) is backend for node in (value.producer, *value.users)
+    }
+    if value.is_output:
+        sides.add(False)
+    assert backend.device
+    size = bytes_of(value.type, _typical(symbols_of(value.shape)))
+    return backend.device.transfer_ns(size) if len(sides) > 1 else 0
+
+
+def _host_ns(node: Node, backend: ActiveBackend) -> float:
+    if backend.capabilities.reference:
+        return REFERENCE_NS_PER_NODE + REFERENCE_NS_PER_AMOUNT * _amount(node)
+    return HOST_NS_PER_AMOUNT * _amount(node)
+
+
+def _amount(node: Node) -> int:
+    return Work.of(node).amount(_typical(node.symbols))
+
+
+def _typical(symbols: Iterable[str]) -> Bindings:
+    return Bindings(dict.fromkeys(symbols, TYPICAL_SIZE))
