@@ -41,6 +41,8 @@ class LlvmEmitter(Emitter):
         self._compute, self._perform = code.compute, code.perform
         self._bodies: list[Body] = []
         """The loops and branches that are being written, outermost first."""
+        # x86's scaled indices do as well as strength reduction, which is 40% of compiling.
+        self._hides_counters = target.architecture == "x86_64"
 
     def constant(self, number: int | float, dtype: DType, lanes: int) -> Value:
         return llvm_constant(number, dtype, lanes)
@@ -193,7 +195,7 @@ class LlvmEmitter(Emitter):
 
     @contextmanager
     def while_loop(self, condition: Callable[[], Typed]) -> Iterator[None]:
-        self._bodies.append(body := LoopBody(self._code))
+        self._bodies.append(body := LoopBody(self._code, self._hides_counters))
         with self.when(condition()):
             yield
             body.repeat()
@@ -202,7 +204,7 @@ class LlvmEmitter(Emitter):
 
     @contextmanager
     def do_while(self, condition: Callable[[], Typed]) -> Iterator[None]:
-        self._bodies.append(body := LoopBody(self._code))
+        self._bodies.append(body := LoopBody(self._code, self._hides_counters))
         yield
         after, (_, goes_on) = self._code.name("after"), condition().handle
         body.repeat()

@@ -48,20 +48,29 @@ class Body:
 
 
 class LoopBody(Body):
-    """The inside of a loop. Making it starts the loop's first block, `head`."""
+    """The inside of a loop. Making it starts the loop's first block, `head`.
 
-    def __init__(self, code: Instructions) -> None:
+    With `hides_counters`, each int64 passes through a `freeze`, which costs nothing but keeps LLVM
+    from seeing an induction variable. Its loop strength reduction then has nothing to search.
+    """
+
+    def __init__(self, code: Instructions, hides_counters: bool) -> None:
         super().__init__(code)
+        self._hides_counters = hides_counters
         self.head = code.name("loop")
         code.end_block(f"br label %{self.head}")
         code.start_block(self.head)
-        self._line_of_phis = code.reserve()
+        self._line_of_phis, self._line_of_counters = code.reserve(), code.reserve()
         self._phis: dict[SsaVariable, str] = {}
 
     def enter(self, variable: SsaVariable) -> None:
         super().enter(variable)
         self._phis[variable] = self._code.name("%turn")
-        variable.latest = variable.latest[0], self._phis[variable]
+        variable.latest = type_, name = variable.latest[0], self._phis[variable]
+        if self._hides_counters and type_ == "i64":
+            frozen = self._code.name("%counter")
+            self._code.lines[self._line_of_counters] += f"{frozen} = freeze {type_} {name}\n"
+            variable.latest = type_, frozen
 
     def repeat(self) -> None:
         """Hand the variables to the next turn, as the present block jumps back to the head."""
