@@ -294,10 +294,18 @@ def test_a_lock_that_a_waiting_thread_has_just_won_is_free_in_a_child():
 
 
 IN_LLVMLITE = """
-import os, signal, threading, nnweave, llvmlite.binding as llvm
-nnweave.Runtime()
-holder = threading.Thread(target=llvm.ffi.lib._lock.__enter__)
-holder.start(), holder.join()
+import os, signal, threading, time
+from nnweave_cpu.platform.forks import in_llvm
+def hold():
+    with in_llvm():
+        import llvmlite.binding as llvm
+        with llvm.ffi.lib._lock:
+            holding.set()
+            time.sleep(0.1)
+holding = threading.Event()
+threading.Thread(target=hold).start()
+holding.wait()
+import llvmlite.binding as llvm
 if not (child := os.fork()):
     signal.alarm(30)
     os._exit(not llvm.get_process_triple())
@@ -305,7 +313,7 @@ os._exit(os.waitpid(child, 0)[1] != 0)
 """
 
 
-def test_a_child_may_use_llvm_whose_lock_an_import_held_at_the_fork():
+def test_a_child_may_use_llvm_that_another_thread_was_in_at_the_fork():
     subprocess.run([sys.executable, "-c", IN_LLVMLITE], check=True, timeout=60)
 
 

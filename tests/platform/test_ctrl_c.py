@@ -102,7 +102,7 @@ def test_a_long_run_stops(model, options):
 def test_the_compiler_can_be_used_again():
     from nnweave_cpu.llvm.function import LlvmFunction
     from nnweave_cpu.platform.processor import host_target
-    from nnweave_cpu.runtime.codegen import compile_objects
+    from nnweave_cpu.runtime.generators import compile_objects
 
     def compile_nothing():
         k = LlvmFunction("nothing", [], None, host_target())

@@ -17,7 +17,7 @@ from nnweave.memory import plan_memory
 from nnweave_builtin.kernels import evaluate
 from nnweave_cpu.kernels.writer import write_kernel
 from nnweave_cpu.lowering.compiler import compile_graph
-from nnweave_cpu.runtime.codegen import compile_objects
+from nnweave_cpu.runtime.generators import compile_objects
 from tests.support import bochs
 from tests.support.kernel_cases import sizes_of
 from tests.support.toolchains import call

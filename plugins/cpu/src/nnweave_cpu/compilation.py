@@ -4,11 +4,13 @@ from functools import partial
 
 from nnweave import ops
 from nnweave.backend import IWorkload, IWorkloadFactory, ModelContext
+from nnweave.compiler.kernels import KernelSignature
 from nnweave.ir import Builder, Evaluator, Graph, Node, TensorType
 from nnweave_cpu.kernels.writer import write_kernel
 from nnweave_cpu.lowering.compiler import compile_graph
 from nnweave_cpu.lowering.private_ops import PaddedSelection
-from nnweave_cpu.runtime.library import cached_objects
+from nnweave_cpu.runtime.library import Objects
+from nnweave_cpu.runtime.process import this_process
 from nnweave_cpu.selection import SelectionWorkload
 from nnweave_cpu.workload import Workload
 
@@ -16,12 +18,16 @@ from nnweave_cpu.workload import Workload
 def compile_partition(partition: Graph, context: ModelContext) -> Workload:
     target = context.runtime.target
     broadcasts = _broadcasts(partition)
-    program, kernels = compile_graph(
-        partition, target, context.evaluate, context.options.winograd, context.weights
-    )
-    sources = {symbol: partial(write_kernel, kernel, target) for symbol, kernel in kernels.items()}
-    objects = cached_objects(target, sources, context.cache_dir)
-    return Workload(program, dict(zip(sources, objects, strict=True)), context, broadcasts)
+    with Objects(target, context.cache_dir) as objects:
+
+        def request(kernel: KernelSignature) -> None:
+            objects.request(kernel.symbol, partial(write_kernel, kernel, target))
+
+        program, _ = compile_graph(
+            partition, target, context.evaluate, context.options.winograd, context.weights, request
+        )
+        this_process(context.cache_dir)  # whose code then compiles beside the kernels
+        return Workload(program, objects.finish(), context, broadcasts)
 
 
 def _broadcasts(partition: Graph) -> dict[str, TensorType]:

@@ -1,6 +1,5 @@
 """The entry point. LLVM and the compiler are imported only once a model needs them."""
 
-import sys
 import warnings
 from dataclasses import dataclass
 from typing import Any
@@ -15,7 +14,6 @@ from nnweave.backend import (
     ModelContext,
     OptimizationViews,
 )
-from nnweave.concurrency import after_fork
 from nnweave.errors import BackendUnavailable
 from nnweave.ir import Graph
 
@@ -80,16 +78,6 @@ class CpuBackend(IBackend):
         from nnweave_cpu.compilation import SelectionFactory
 
         return SelectionFactory(context)
-
-
-def _free_llvm_lock() -> None:
-    """Importing llvmlite takes its lock, before `runtime.codegen` can make forks wait for that."""
-    library = getattr(sys.modules.get("llvmlite.binding.ffi"), "lib", None)
-    if library is not None and not (lock := library._lock._lock)._is_owned():
-        lock._at_fork_reinit()
-
-
-after_fork(_free_llvm_lock)
 
 
 @hookimpl

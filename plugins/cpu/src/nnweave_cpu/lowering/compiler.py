@@ -1,5 +1,6 @@
 """Turns a graph into a launch list of this backend's kernels."""
 
+from collections.abc import Callable
 from functools import partial
 
 from nnweave.backend import IWeightStore
@@ -18,7 +19,10 @@ def compile_graph(
     evaluate: Evaluator,
     winograd: bool = True,
     store: IWeightStore | None = None,
+    on_kernel: Callable[[KernelSignature], None] = lambda _: None,
 ) -> tuple[LaunchList, dict[str, KernelSignature]]:
     """Rewrites `graph`, whose nodes the backend must have accepted. Gives the kernels too."""
-    make_context = partial(CpuContext, operators=OPERATORS, target=target, winograd=winograd)
+    make_context = partial(
+        CpuContext, operators=OPERATORS, target=target, winograd=winograd, on_kernel=on_kernel
+    )
     return lower_partition(graph, evaluate, make_context, store)

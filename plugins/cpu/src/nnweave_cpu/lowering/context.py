@@ -1,10 +1,10 @@
 """What the cpu backend supplies to the compiler's lowering."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from nnweave.compiler import Encoding
-from nnweave.compiler.kernels import FusedExpression, Kernel
+from nnweave.compiler.kernels import FusedExpression, Kernel, KernelSignature
 from nnweave.compiler.lowering import Context, Group
 from nnweave.ir import Node, Shape, Value, int16
 from nnweave_cpu.isa import Target
@@ -18,6 +18,8 @@ class CpuContext(Context):
     target: Target
     winograd: bool
     """Whether float convolutions may use it. Integer ones are exact, and always may."""
+    on_kernel: Callable[[KernelSignature], None]
+    """Sees each new kernel at once, so that it can compile while the rest is lowered."""
 
     def expression_kernel(self, space: Shape, expression: FusedExpression) -> Kernel:
         return lower_expression(space, expression, self.target.isa, self.estimate)
@@ -28,6 +30,12 @@ class CpuContext(Context):
     def default_encoding(self, value: Value) -> Encoding:
         is_bytes = value.quant and value.dtype.itemsize == 1
         return Encoding(int16) if is_bytes else Encoding.of(value.type)
+
+    def launch(self, kernel: Kernel) -> None:
+        kernels, known = self.assets.kernels, len(self.assets.kernels)
+        super().launch(kernel)
+        if len(kernels) > known:
+            self.on_kernel(next(reversed(kernels.values())))
 
     def launch_groups(self, groups: Sequence[Group]) -> None:
         for chain in chains(self, groups):

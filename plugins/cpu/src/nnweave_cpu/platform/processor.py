@@ -12,6 +12,7 @@ import numpy as np
 from nnweave.errors import BackendUnavailable
 from nnweave.platform import sysctl
 from nnweave_cpu.isa import ISAS, Target
+from nnweave_cpu.platform.forks import in_llvm
 
 # LLVM's name, Linux's, and NumPy's if every version has one. An instruction set's features go here.
 _X86_FEATURES = (
@@ -63,16 +64,18 @@ def host_processor() -> tuple[str, frozenset[str]]:
             return "aarch64-unknown-linux-gnu", _linux_arm_features()
         if os.uname().machine == "x86_64" and (features := _linux_x86_features()) is not None:
             return "x86_64-unknown-linux-gnu", features
-    import llvmlite.binding as llvm
+    with in_llvm():
+        import llvmlite.binding as llvm
 
-    triple = llvm.get_process_triple()
+        triple = llvm.get_process_triple()
     if sys.platform == "darwin" and not triple.startswith("x86_64"):
         return triple, frozenset(name for name, _, _, key in _ARM_FEATURES if sysctl(key))
     if sys.platform == "win32":
         if not triple.startswith("x86_64"):
             raise BackendUnavailable("on Windows it needs an x86-64 Python")
         triple = _WINDOWS
-    found = llvm.get_host_cpu_features()
+    with in_llvm():
+        found = llvm.get_host_cpu_features()
     return triple, frozenset(name for name, present in found.items() if present)
 
 

@@ -1,7 +1,7 @@
 """Kernels in executable memory. LLVM is imported only if the cache lacks one."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
 
@@ -16,6 +16,7 @@ from nnweave_cpu.runtime import elf
 
 if TYPE_CHECKING:
     from nnweave_cpu.llvm.function import LlvmFunction
+    from nnweave_cpu.runtime.generators import Generators
 
 Sources: TypeAlias = Mapping[str, Callable[[], "LlvmFunction"]]
 
@@ -68,20 +69,48 @@ def _naming_refusals() -> Iterator[None]:
         ) from error
 
 
+class Objects(ExitStack):
+    """Collects object code in a `with` block. What the cache lacks compiles in the background."""
+
+    def __init__(self, target: Target, cache_dir: Path | None) -> None:
+        super().__init__()
+        self._target, self._cache, self._identity = (
+            target,
+            DiskCache(cache_dir),
+            code_identity(target),
+        )
+        self._code: dict[str, bytes] = {}
+        self._generators: Generators | None = None
+
+    def request(self, key: str, source: Callable[[], "LlvmFunction"]) -> None:
+        """`source` is called only for a new key that the cache lacks."""
+        if key in self._code:
+            return
+        entry = self._cache.get(self._identity + key)
+        self._code[key] = b"" if entry is None else entry.tobytes()
+        if entry is None:
+            from nnweave_cpu.runtime.generators import Generators
+
+            self._generators = self._generators or self.enter_context(Generators(self._target))
+            self._generators.submit(key, source())
+
+    def finish(self) -> dict[str, bytes]:
+        """The code for each key, in the order of the requests."""
+        if self._generators:
+            # The writers' source may have changed before its import.
+            identity = code_identity(self._target)
+            for key, code in self._generators.results():
+                self._cache.put(identity + key, code)
+                self._code[key] = code
+        return self._code
+
+
 def cached_objects(target: Target, sources: Sources, cache_dir: Path | None) -> list[bytes]:
     """The code of each source. Only those that the cache lacks are called."""
-    cache, identity = DiskCache(cache_dir), code_identity(target)
-    entries = {key: cache.get(identity + key) for key in sources}
-    objects = {key: entry.tobytes() for key, entry in entries.items() if entry is not None}
-    if missing := [key for key in sources if key not in objects]:
-        from nnweave_cpu.runtime.codegen import compile_objects
-
-        compiled = compile_objects(target, (sources[key]() for key in missing))
-        identity = code_identity(target)  # the writers' source may have changed before its import
-        for key, code in zip(missing, compiled, strict=True):
-            cache.put(identity + key, code)
-            objects[key] = code
-    return [objects[key] for key in sources]
+    with Objects(target, cache_dir) as objects:
+        for key, source in sources.items():
+            objects.request(key, source)
+        return list(objects.finish().values())
 
 
 def code_identity(target: Target) -> str:
