@@ -131,4 +131,4 @@ def test_every_operator_has_a_kernel_and_a_conformance_recipe():
     concrete = {kind for kind in kinds if kinds.isdisjoint(kind.__subclasses__())}
     without_kernel = {kind for kind in concrete if not has_kernel(object.__new__(kind))}
     assert without_kernel == {ops.If, ops.While, ops.Scan, ops.Custom, ops.ReadDims}
-    assert concrete - RECIPES.keys() == {ops.Custom, ops.ReadDims}
+    assert concrete - RECIPES.keys() == {ops.Custom, ops.Overwrite, ops.ReadDims}

@@ -192,7 +192,7 @@ def test_a_pickle_of_the_first_format_keeps_its_graph_and_state():
     call(session, 5)
     _, (*parts, version, states) = session.__reduce__()
     old = unpickle_session(*parts)
-    old.__setstate__(states.snapshot())
+    old.__setstate__(states.__reduce__()[1][0])
     assert call(old, 2) == call(pickle.loads(pickle.dumps(old)), 2) == 10
     with pytest.raises(ModelError, match="upgrade"):
         unpickle_session(*parts, version + 1, states)

@@ -52,15 +52,17 @@ class Runtime:
         outputs: Sequence[str] | None = None,
         signature: str | None = None,
         shapes: ShapeTable | None = None,
+        states: Mapping[str, str] | None = None,
         **options: Any,
     ) -> Session:
         """Load a path, bytes, `hf://owner/repo/file` or a parsed model.
 
         `outputs` are any tensors, by their names in the file. `signature` chooses among a file's
         entry points. `shapes` replace the declared ones, a string or `None` being a dynamic
-        dimension. Other options are those of `RuntimeConfig`, for this session alone.
+        dimension. `states` maps inputs to the outputs that feed them in the next run. Other options
+        are those of `RuntimeConfig`, for this session alone.
         """
-        recipe = Recipe.of(self._plugins, outputs, signature, shapes)
+        recipe = Recipe.of(self._plugins, outputs, signature, shapes, states)
         if options.get("plugins") is not None:
             raise ConfigError("the option `plugins` belongs to the runtime, not to one session")
         config = self.config.with_options(**options)
@@ -224,9 +226,8 @@ def unpickle_session(
     signature = recipe.signature
     if version == 1 and signature is None and DEFAULT_SIGNATURE in runtime.open(model).signatures:
         signature = FIRST_GRAPH
-    with runtime.load(
-        model, outputs=recipe.outputs, signature=signature, shapes=recipe.shapes
-    ) as session:
+    asked: Any = {"outputs": recipe.outputs, "shapes": recipe.shapes, "states": dict(recipe.states)}
+    with runtime.load(model, signature=signature, **asked) as session:
         return session._with_states(states or States())
 
 

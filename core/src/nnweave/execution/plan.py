@@ -71,7 +71,7 @@ class Plan:
         if job.produces:
             return
         in_place = executable.in_place and not executable.subtensors
-        for slot in job.outputs:
+        for slot in (slot for slot in job.outputs if not slot.alias_of):
             type_ = types[slot]
             if slot.is_callers or type_.dtype.hasobject:
                 self.fresh.append((slot, type_.static_shape, type_.dtype))

@@ -133,7 +133,7 @@ class Program(IProgram):
 
     def sole_executable(self, plan: Plan) -> IExecutable | None:
         """The executable that maps the inputs to the outputs by itself, if there is one."""
-        if len(self.stages) > 1 or len(plan.steps) != 1:
+        if len(self.stages) > 1 or len(plan.steps) != 1 or plan.stage.overwritten:
             return None
         job = plan.steps[0].job
         whole = list(job.inputs) == self.inputs and list(job.outputs) == self.outputs
@@ -249,6 +249,8 @@ class Program(IProgram):
                 tensors.update(frame.tensors)
                 for slot, shape, dtype in plan.fresh:
                     tensors[slot] = np.empty(shape, dtype)
+                for slot, old in stage.overwritten.items():
+                    tensors[slot] = tensors[old]
                 if buffers:
                     _use_buffers(plan, buffers, tensors)
                     if in_flight:

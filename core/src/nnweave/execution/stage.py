@@ -58,13 +58,19 @@ class Stage:
         for number, job in enumerate(self.jobs):
             if job.produces:
                 continue
-            for slot in job.outputs:
+            for slot in (slot for slot in job.outputs if not slot.alias_of):
                 if slot in self.kept:
                     last = len(self.jobs)
                 else:
                     last = max(self.horizons[user] for user in self.readers.get(slot, [number]))
                 lifetimes[slot] = number, last
         return lifetimes
+
+    @cached_property
+    def overwritten(self) -> dict[Slot, Slot]:
+        """The results that are the same tensor as an input of their job, each with that input."""
+        outputs = (slot for job in self.jobs if not job.produces for slot in job.outputs)
+        return {slot: slot.alias_of for slot in outputs if slot.alias_of}
 
     def dies_in(self, slot: Slot, number: int) -> bool:
         """Whether every other reader of a slot of this stage has finished when a job starts."""

@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from nnweave import ops
 from nnweave.backend import HOST, ITensorHandleFactory, ITensorManager, IWeightStore
 from nnweave.execution.jobs import Job, Slot, Transfer
 from nnweave.ir import Composite, Graph, Value
@@ -49,7 +50,7 @@ class Wiring:
 
     def _add(self, unit: Unit) -> None:
         inputs = [self._input(unit, value) for value in unit.inputs]
-        outputs = [self._home(unit, value) for value in unit.outputs]
+        outputs = [self._home(unit, value, inputs) for value in unit.outputs]
         self._writers.update(dict.fromkeys(outputs, unit.backend))
         first, *others = unit.nodes
         info = JobInfo(
@@ -65,8 +66,11 @@ class Wiring:
         )
         self.stages[-1].append(job)
 
-    def _home(self, unit: Unit, value: Value) -> Slot:
+    def _home(self, unit: Unit, value: Value, inputs: Sequence[Slot]) -> Slot:
         """Put a result in the producer's memory that the fewest readers cannot use."""
+        if isinstance(value.op, ops.Overwrite):
+            old = inputs[unit.inputs.index(value.operands[0])]
+            return self._new_slot(value, old.memory, is_callers=old.is_callers, alias_of=old)
         choices, readers = _memories(unit), self._readers[value]
         memory = choices[0]
         if len(choices) > 1:
@@ -95,6 +99,7 @@ class Wiring:
             source.memory.exports(value.type)
             and memory.imports(value.type)
             and (takes_callers or not source.is_callers)
+            and not any(isinstance(user.op, ops.Overwrite) for user in value.users)
         )
         target = self._new_slot(value, memory, alias_of=source if exported else None)
         return self._transfer(source, target, unit.backend)

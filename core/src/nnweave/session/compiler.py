@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple, TypeAlias
 
@@ -91,6 +92,7 @@ class Compiler:
         """One call at a time. `sizes` are those of the call that needs the specialization."""
         # A warm load does without these.
         from nnweave.passes import simplify
+        from nnweave.passes.caches import update_caches_in_place
         from nnweave.placement.composites import keeps_whole
         from nnweave.placement.programs import make_program
         from nnweave.probes import add_probes
@@ -126,7 +128,8 @@ class Compiler:
             add_probes(graph, observer, evaluate)
         simplify(graph, evaluate)
         specs = [*map(spec_of, imported.output_names, graph.outputs)]
-        states = [State(state.name, state.initial.copy()) for state in graph.states]
+        update_caches_in_place(graph, evaluate)
+        states = [replace(state, initial=state.initial.copy()) for state in graph.states]
         symbols = symbols_of(dim for x in graph.inputs for dim in x.shape)
         program = make_program(graph, symbols, self.backends, config, self.resources, record)
         return Specialization(program, specs, states, request.pinned, record)

@@ -20,6 +20,7 @@ from nnweave.session.compiler import Compiler
 from nnweave.session.recipe import Recipe
 from nnweave.session.store import ModelStore
 from nnweave.source import ModelSource
+from nnweave.state_pairs import LENGTH_INPUT, PairedModel
 
 COLLECT_ABOVE_BYTES = 8 << 20
 
@@ -39,6 +40,7 @@ class LoadedModel:
     """Unloads from the backends when its last reference goes, and so never during a run."""
 
     inputs: tuple[TensorSpec, ...]
+    callers_inputs: tuple[TensorSpec, ...]
     declared_outputs: tuple[TensorSpec, ...]
     signatures: tuple[str, ...]
     store: ModelStore | None
@@ -109,9 +111,13 @@ class LoadedModel:
     def portable(self) -> ModelSource | IModel:
         """The model with all its files, for another process."""
         with self.lock:
-            return self._files or self.parsed()
+            return self._files or self._as_stored()
 
     def parsed(self) -> IModel:
+        model, recipe = self._as_stored(), self.recipe
+        return PairedModel(model, dict(recipe.states), recipe.shapes) if recipe.states else model
+
+    def _as_stored(self) -> IModel:
         if self._parsed is None:
             assert self._files
             self._parsed = self.runtime.parse(self._files, self.recipe.signature, self.config)
@@ -145,11 +151,14 @@ class LoadedModel:
             if self.store:
                 self.store.put("edges", edges)
         inputs, outputs, signatures = edges
-        shapes = declared_shapes(inputs, self.recipe.shapes)
+        bound = dict(self.recipe.states)
+        given = {name: shape for name, shape in self.recipe.shapes.items() if name not in bound}
+        shapes = declared_shapes(inputs, given)
         self.inputs = tuple(
             replace(self._as_seen(spec), shape=shape)
             for spec, shape in zip(inputs, shapes, strict=True)
         )
+        self.callers_inputs = tuple(spec for spec in self.inputs if spec != LENGTH_INPUT)
         self.declared_outputs = tuple(map(self._as_seen, outputs))
         self.signatures = signatures if self._files else ()
 

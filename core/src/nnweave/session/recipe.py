@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
-from nnweave.arguments import checked_names, checked_shape
+from nnweave.arguments import checked_names, checked_pairs, checked_shape
 from nnweave.errors import ConfigError
 
 ShapeTable: TypeAlias = Mapping[str, Sequence[int | str | None]]
@@ -18,6 +18,7 @@ class Recipe(NamedTuple):
     outputs: tuple[str, ...] | None
     signature: str | None
     shapes: dict[str, tuple[int | str, ...]]
+    states: tuple[tuple[str, str], ...] = ()
 
     @staticmethod
     def of(
@@ -25,6 +26,7 @@ class Recipe(NamedTuple):
         outputs: Iterable[str] | None,
         signature: str | None,
         shapes: ShapeTable | None,
+        states: Mapping[str, str] | None = None,
     ) -> Recipe:
         if not isinstance(signature, str | None):
             raise ConfigError(f"signature must be a name, but is {signature!r}")
@@ -32,9 +34,9 @@ class Recipe(NamedTuple):
             raise ConfigError(f"shapes must map inputs' names to shapes, but is {shapes!r}")
         checked = {name: checked_shape(name, shape) for name, shape in (shapes or {}).items()}
         names = None if outputs is None else checked_names(outputs)
-        return Recipe(plugins, names, signature, checked)
+        return Recipe(plugins, names, signature, checked, checked_pairs(states or {}))
 
     @property
     def key(self) -> Hashable:
         """Tells apart the recipes for one model in one runtime."""
-        return self.outputs, self.signature, frozenset(self.shapes.items())
+        return self.outputs, self.signature, frozenset(self.shapes.items()), self.states

@@ -6,15 +6,14 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from numbers import Real
 from typing import Any, TypeAlias
 
-from numpy import ndarray
+from numpy import empty, ndarray
 
 from nnweave.arguments import check_buffers, to_arrays
 from nnweave.backend import DirectCall
-from nnweave.concurrency import overwrite
 from nnweave.errors import ConfigError, Error, ExecutionError
 from nnweave.execution.context import current_run, run_context
 from nnweave.importing import named
-from nnweave.ir import Array
+from nnweave.ir import Array, Bindings
 from nnweave.observer import IExecutionObserver
 from nnweave.session.specializer import BoundShapes, Specializer
 from nnweave.session.states import States
@@ -87,7 +86,9 @@ class Runner:
         has_own_memory = config.allocators or config.tensor_manager != "arena"
         if executable is None or bound.boxed or has_own_memory or config.timeout or self._observers:
             return None
-        states = self._states.arrays(specialization.states)
+        if any(state.axis is not None for state in specialization.states):
+            return None
+        states = self._states.arrays(specialization.states, Bindings(bound.values))
         call = DirectCall(
             output_names=bound.output_names,
             states=states,
@@ -122,10 +123,11 @@ class Runner:
             buffers = {program.outputs[names.index(name)]: array for name, array in into.items()}
         try:
             if specialization.states:
-                states = self._states.arrays(specialization.states)
+                sizes = Bindings(values)
+                states = self._states.arrays(specialization.states, sizes)
                 with self._states.lock:
                     results = program.execute([*arrays, *states], values, plan, observers, buffers)
-                    overwrite(states, results[len(names) :])
+                    self._states.commit(specialization.states, states, results[len(names) :], sizes)
             else:
                 results = program.execute(arrays, values, plan, observers, buffers)
         except GuardFailure as failure:
@@ -158,6 +160,20 @@ class Runner:
             if not (isinstance(kind, type) and any(isinstance(o, kind) for o in self._observers)):
                 raise ConfigError(f"{kind!r} is not the type of one of the session's observers")
         return [observer for observer in self._observers if isinstance(observer, tuple(kinds))]
+
+
+class GrowingRunner(Runner):
+    """For a model with states that grow, whose length is one more input."""
+
+    def run(self, *arrays: Any, **options: Any) -> dict[str, Any]:
+        model = self.model
+        try:
+            given = to_arrays(model.callers_inputs, arrays, model.config.limits)
+        except Error as error:
+            raise named(model.name, error) from error.__cause__
+        with self._states.turn:
+            length = empty(self._states.length + 1, model.inputs[-1].dtype)
+            return super().run(*given, length, **options)
 
 
 def _checked_timeout(timeout: object) -> float:

@@ -16,7 +16,7 @@ from nnweave.model import TensorSpec
 from nnweave.observer import IExecutionObserver, has_probes
 from nnweave.placement.explanation import Explanation
 from nnweave.session.recipe import Recipe, ShapeTable
-from nnweave.session.runner import Run, Runner
+from nnweave.session.runner import GrowingRunner, Run, Runner
 from nnweave.session.specializer import Specializer
 from nnweave.session.states import Snapshot, States
 
@@ -49,7 +49,7 @@ class Session:
         if self.config.strict or self.config.protected:
             specializer.representative()  # so that a refusal comes now
         self.name, self.signatures = model.name, model.signatures
-        self.inputs, self.outputs = model.inputs, specializer.outputs()
+        self.inputs, self.outputs = model.callers_inputs, specializer.outputs()
         self._backends = [backend.id for backend in model.compiler.backends]
         self._left_out = model.compiler.left_out
         self._states, self._specializers = states, specializers
@@ -93,15 +93,21 @@ class Session:
         return background.submit(partial(runner.run, *inputs, **options))
 
     def signature(
-        self, name: str, *, outputs: Sequence[str] | None = None, shapes: ShapeTable | None = None
+        self,
+        name: str,
+        *,
+        outputs: Sequence[str] | None = None,
+        shapes: ShapeTable | None = None,
+        states: Mapping[str, str] | None = None,
     ) -> Session:
         """A session for one of the file's `signatures`, which shares this session's state.
 
-        It has this session's options and observers; `outputs` and `shapes` are as in `load`.
+        It has this session's options, observers and `states`; the arguments are as in `load`.
         Asking again gives the same session, unless that one is closed.
         """
         model = self._open_runner().model
-        recipe = Recipe.of(model.recipe.plugins, outputs, name, shapes)
+        pairs = dict(model.recipe.states) if states is None else states
+        recipe = Recipe.of(model.recipe.plugins, outputs, name, shapes, pairs)
         if name not in self.signatures:
             known = ", ".join(map(repr, self.signatures)) or "none"
             raise ConfigError(f"{self.name}: the model has no signature {name!r}; it has {known}")
@@ -162,9 +168,18 @@ class Session:
         """Put the state back to what it was after loading, for all signatures that share it."""
         self._states.reset()
 
+    @property
+    def state_length(self) -> int:
+        """How far the states that grow have grown: the number of tokens in a KV cache."""
+        return self._states.length
+
+    def truncate_state(self, length: int) -> None:
+        """Keep only the start of the states that grow."""
+        self._states.truncate(length)
+
     def clone(self) -> Session:
         """A session that shares the compiled model and the observers, with a copy of the state."""
-        return self._with_states(States(self._states.snapshot()))
+        return self._with_states(self._states.copy())
 
     __copy__ = clone
 
@@ -218,7 +233,8 @@ class Session:
     def _start_runner(
         self, specializer: Specializer, observers: Sequence[IExecutionObserver]
     ) -> None:
-        runner = Runner(specializer, observers, self._states, partial(_install, weakref.ref(self)))
+        kind = Runner if self.inputs == specializer.model.inputs else GrowingRunner
+        runner = kind(specializer, observers, self._states, partial(_install, weakref.ref(self)))
         runner.model.count_observed(self, bool(observers))
         self._specializers[runner.model.recipe.key] = specializer
         self._runner, self._observers = runner, observers

@@ -74,6 +74,13 @@ def checked_shape(name: str, shape: object) -> tuple[int | str, ...]:
     return tuple(checked(axis, size) for axis, size in enumerate(shape))
 
 
+def checked_pairs(states: object) -> tuple[tuple[str, str], ...]:
+    pairs = tuple(states.items()) if isinstance(states, Mapping) else ((states, None),)
+    if not all(isinstance(name, str) for pair in pairs for name in pair):
+        raise ConfigError(f"states must map inputs' names to outputs' names, but is {states!r}")
+    return pairs  # type: ignore[return-value]
+
+
 def _is_list(value: object) -> TypeGuard[Iterable[object]]:
     return isinstance(value, Iterable) and not isinstance(value, str)
 

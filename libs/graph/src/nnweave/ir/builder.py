@@ -15,7 +15,7 @@ from nnweave.errors import ModelError, UnsupportedError
 from nnweave.ir.dims import Dim, Expr, Shape, fresh_symbol, is_fresh
 from nnweave.ir.folding import Evaluator, Folder
 from nnweave.ir.graph import Graph, Node, State, Value
-from nnweave.ir.guards import recording, require
+from nnweave.ir.guards import recording, require, require_equal
 from nnweave.ir.operator import Operator
 from nnweave.ir.origins import Label, Origin
 from nnweave.ir.paging import page_out_after
@@ -207,19 +207,35 @@ class Builder:
             raise UnsupportedError(f"{subject} must not depend on data, but {value} does")
         return data
 
-    def state(self, name: str, initial: Array, quant: Quantization | None = None) -> Value:
+    def state(
+        self,
+        name: str,
+        initial: Array,
+        quant: Quantization | None = None,
+        shape: Shape | None = None,
+        axis: int | None = None,
+    ) -> Value:
         """The present value of a tensor that lasts between runs, declared on first use."""
         if name not in self._states:
-            value = Value(TensorType(initial.dtype, initial.shape, quant))
-            check_type(value.type)
-            self._states[name] = State(name, initial), value
+            value = Value(TensorType(initial.dtype, shape or initial.shape, quant))
+            with self.guarding():
+                check_type(value.type)
+            self._states[name] = State(name, initial, shape, axis), value
             self._updates[name] = value
             self._locals.add(value)
         return self._updates[name]
 
     def update_state(self, name: str, value: Value) -> None:
-        declared = self._states[name][1].type
-        require(value.type == declared, f'the state "{name}" is {declared}, but gets {value.type}')
+        state, before = self._states[name]
+        complaint = f'the state "{name}" is {before.type}, but gets {value.type}'
+        if state.shape is None:
+            require(value.type == before.type, complaint)
+        alike = value.type.with_shape(before.shape) == before.type and value.rank == before.rank
+        require(alike, complaint)
+        with self.guarding():
+            for axis, (new, old) in enumerate(zip(value.shape, before.shape, strict=True)):
+                if axis != state.axis:
+                    require_equal(new, old, f'axis {axis} of the state "{name}" after a run')
         self._updates[name] = value
 
     def subgraph(self, name: str = "") -> Builder:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
-from nnweave.ir.dims import Expr, Shape, symbols_of
+from nnweave.ir.dims import Dim, Expr, Shape, symbols_of
 from nnweave.ir.guards import Guard
 from nnweave.ir.operator import Operator
 from nnweave.ir.origins import Label, Origin
@@ -133,6 +133,12 @@ class State:
 
     name: str
     initial: Array
+    shape: Shape | None = None
+    """For one that the user has bound: its shape, which the scalar `initial` fills."""
+    axis: int | None = None
+    """The axis along which it grows, as a KV cache does."""
+    next_length: Dim | None = None
+    """Along that axis after a run, if `shape` is that of a buffer with room to spare."""
 
 
 @dataclass(eq=False, repr=False)

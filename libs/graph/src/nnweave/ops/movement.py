@@ -139,3 +139,21 @@ class Broadcast(Operator):
             if dim != 1:
                 require_equal(dim, target, "to broadcast {} to {}, an axis", x.shape, self.shape)
         return x.with_shape(self.shape)
+
+
+@operator
+class Overwrite(Operator):
+    """The first input, with the second written over its start on each axis.
+
+    Unlike any other operator it works in place: the runtime passes one tensor as both its first
+    input and its output. Only the runtime adds it to a graph, to update a KV cache.
+    """
+
+    folds = False
+
+    def infer(self, buffer: TensorType, x: TensorType) -> TensorType:
+        require_alike(buffer, x)
+        require(buffer.rank == x.rank, f"{x} cannot be written over {buffer}")
+        for axis, (room, size) in enumerate(zip(buffer.shape, x.shape, strict=True)):
+            require_at_least(room, size, f"axis {axis} of the state's buffer")
+        return buffer

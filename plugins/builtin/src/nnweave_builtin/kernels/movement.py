@@ -50,3 +50,9 @@ def pad(op: ops.Pad, call: KernelCall, x: Array) -> Any:
 @kernels.of(ops.Broadcast)
 def broadcast(op: ops.Broadcast, call: KernelCall, x: Array) -> Array:
     return np.broadcast_to(x, static(op.shape))
+
+
+@kernels.of(ops.Overwrite)
+def overwrite(op: ops.Overwrite, call: KernelCall, buffer: Array, x: Array) -> Array:
+    buffer[*map(slice, x.shape)] = x
+    return buffer

@@ -30,6 +30,10 @@ class BufferAssignment:
             self._encodings |= wanted_encodings(node)
             if isinstance(node.op, (*VIEWS, ops.Pad, ops.Concat)):
                 self._pass_back(node)
+            elif isinstance(node.op, ops.Overwrite):
+                self._offer(*self.pieces(node)[0])
+            elif _updates_own_copy(node):
+                self._offer(node.inputs[0], self.homes.get(node.output))
 
     def home(self, value: Value) -> View:
         """Where the value goes: the place that was chosen for it, or memory of its own."""
@@ -41,8 +45,11 @@ class BufferAssignment:
         return self._encodings.get(value) or self._default_encoding(value)
 
     def pieces(self, node: Node) -> list[tuple[Value, View]]:
-        """Where the inputs of a `Concat` or `Pad` lie within its result."""
+        """Where the inputs of a `Concat`, `Pad` or `Overwrite` lie within its result."""
         whole, op = self.home(node.output), node.op
+        if isinstance(op, ops.Overwrite):
+            _, x = node.inputs
+            return [(x, whole.sliced((0,) * x.rank, x.shape, [1] * x.rank))]
         if isinstance(op, ops.Pad):
             (x,), starts = node.inputs, tuple(before for before, _ in op.pads)
             return [(x, whole.sliced(starts, x.shape, [1] * x.rank))]
@@ -72,6 +79,12 @@ class BufferAssignment:
         if view and view.has_dense_rows and value.producer and value not in self.homes:
             self.homes[value] = view
             self._encodings.setdefault(value, view.encoding)
+
+
+def _updates_own_copy(node: Node) -> bool:
+    """Whether it is a scatter into a tensor that nothing else reads."""
+    scatters = isinstance(node.op, ops.ScatterElements | ops.ScatterND)
+    return scatters and node.inputs[0].users == {node: [0]}
 
 
 def _suits_border(op: ops.Pad, x: Value) -> bool:

@@ -1,4 +1,4 @@
-"""Lowers concatenation and padding, whose inputs are mostly in place already."""
+"""Lowers concatenation, padding and `Overwrite`, whose inputs are mostly in place already."""
 
 from dataclasses import replace
 

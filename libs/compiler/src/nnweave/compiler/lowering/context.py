@@ -204,6 +204,9 @@ def lower_partition(
         View.dense(Buffer(region, value.type.nbytes), Encoding.of(value.type), value.shape)
         for region, value in enumerate(edges, FIRST_TENSOR)
     ]
+    for at, value in enumerate(graph.outputs, inputs):
+        if isinstance(value.op, ops.Overwrite):
+            views[at] = views[graph.inputs.index(value.operands[0])]
     estimate, assets = typical_sizes(graph), Assets(store)
     c = make_context(
         graph=graph, inputs=views[:inputs], outputs=views[inputs:], estimate=estimate, assets=assets

@@ -81,6 +81,7 @@ COMMON_OPERATORS: Mapping[type[Operator], Registration[Context]] = {
     ops.Dequantize: _elementwise(quantized.spell_dequantize),
     ops.Concat: Registration(lower_concatenation, _EARLY),
     ops.Pad: Registration(lower_concatenation, _EARLY, [indexing.gather_mirrored]),
+    ops.Overwrite: Registration(lower_concatenation, _EARLY),
     ops.Gather: Registration(rules=[indexing.gather_slices]),
     ops.GatherElements: Registration(rules=[indexing.gather_elements]),
     ops.GatherND: Registration(rules=[indexing.gather_by_coordinates]),

@@ -1,0 +1,198 @@
+"""Inputs and outputs bound as state, against ONNX Runtime fed with its own outputs."""
+
+import pickle
+import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import onnx.parser
+import pytest
+
+import nnweave
+from nnweave.errors import ConfigError, ExecutionError, InputError
+from nnweave.passes import caches
+
+onnxruntime = pytest.importorskip("onnxruntime")
+
+HEADER = '<ir_version: 10, opset_import: ["": 21, "com.microsoft": 1]>'
+EDGES = """(float[B, 2, N, 8] x, float[B, 2, P, 8] past)
+    => (float[B, 2, N, 8] y, float[B, 2, T, 8] present)"""
+ATTEND = """
+    keys = Transpose <perm = [0, 1, 3, 2]> (present)
+    scores = MatMul (x, keys)
+    weights = Softmax (scores)
+    y = MatMul (weights, present)
+"""
+APPENDING = f"g {EDGES} {{ new = Tanh (x) present = Concat <axis = 2> (past, new) {ATTEND} }}"
+PREPENDING = f"g {EDGES} {{ present = Concat <axis = 2> (x, past) {ATTEND} }}"
+SLIDING = f"""g {EDGES} <int64[1] first = {{-5}}, int64[1] end = {{9999}}, int64[1] axis = {{2}}> {{
+    all = Concat <axis = 2> (past, x) present = Slice (all, first, end, axis) {ATTEND} }}"""
+GROUPED = """g (float[1, N, 32] q, float[1, N, 16] k, int32[1] last, int64[1, T] mask,
+    float[1, 2, {size}, 8] past, float[1, 2, {size}, 8] past_value)
+    => (float[1, N, 32] y, float[1, 2, U, 8] present, float[1, 2, U, 8] present_value) {{
+    length = Shape <start = 1> (mask)
+    scalar = Squeeze (length)
+    total = Cast <to = 6> (scalar)
+    v = Sin (k)
+    y, present, present_value = com.microsoft.GroupQueryAttention <num_heads = 4, kv_num_heads = 2>
+        (q, k, v, past, past_value, last, total) }}"""
+PAIR = {"past": "present"}
+PLACEMENTS = [
+    {"backends": ["cpu"], "strict": True},
+    {"backends": ["builtin"]},
+    {"backends": ["acl_sim", "cpu"], "executor": "parallel"},
+    {"backends": ["cpu", "builtin"], "placement": {"Concat": "builtin"}, "executor": "dataflow"},
+]
+
+
+def model(text):
+    return onnx.parser.parse_model(HEADER + text).SerializeToString()
+
+
+def steps(lengths, batch=1, seed=0):
+    rng = np.random.default_rng(seed)
+    return [rng.standard_normal((batch, 2, n, 8), np.float32) for n in lengths]
+
+
+def expected(text, inputs):
+    peer, past = onnxruntime.InferenceSession(model(text)), inputs[0][:, :, :0]
+    for x in inputs:
+        y, past = peer.run(None, {"x": x, "past": past})
+        yield y
+
+
+def assert_close(found, wanted):
+    np.testing.assert_allclose(found["y"], wanted, atol=1e-5)  # float32 sums in another order
+
+
+@pytest.fixture(autouse=True)
+def small_buffers(monkeypatch):
+    monkeypatch.setattr(caches, "CAPACITY_STEP", 4)
+
+
+@pytest.mark.parametrize("options", PLACEMENTS, ids=str)
+@pytest.mark.parametrize("text", [APPENDING, PREPENDING, SLIDING], ids=["end", "start", "window"])
+def test_a_cache_grows_as_if_it_were_fed_back(text, options):
+    session = nnweave.load(model(text), states=PAIR, **options)
+    assert [spec.name for spec in (*session.inputs, *session.outputs)] == ["x", "y"]
+    inputs = steps([3, 1, 1, 6, 1, 1], batch=2)
+    for x, y in zip(inputs, expected(text, inputs), strict=True):
+        assert_close(session.run(x), y)
+    assert session.state_length == (5 if text is SLIDING else 13)
+
+
+@pytest.mark.parametrize("size", ["P", 16])
+@pytest.mark.parametrize("options", PLACEMENTS[:3], ids=str)
+def test_grouped_query_attention(size, options):
+    file, rng = model(GROUPED.format(size=size)), np.random.default_rng(1)
+    session = nnweave.load(file, states=PAIR | {"past_value": "present_value"}, **options)
+    peer, total = onnxruntime.InferenceSession(file), 0
+    key = value = np.zeros((1, 2, 0 if size == "P" else size, 8), np.float32)
+    for count in (5, 1, 1, 1, 1):
+        total += count
+        feed = {
+            "q": rng.standard_normal((1, count, 32), np.float32),
+            "k": rng.standard_normal((1, count, 16), np.float32),
+            "last": np.int32([total - 1]),
+            "mask": np.ones((1, total), np.int64),
+        }
+        y, key, value = peer.run(None, feed | {"past": key, "past_value": value})
+        assert_close(session.run(feed), y)
+
+
+def test_the_old_rows_are_neither_copied_nor_moved(monkeypatch):
+    monkeypatch.setattr(caches, "CAPACITY_STEP", 1024)
+    text = """g (float[2, N, 64] x, float[2, P, 64] past)
+        => (float[2, N, 64] y, float[2, T, 64] present)
+        { y = Tanh (x) present = Concat <axis = 1> (past, x) }"""
+    session = nnweave.load(model(text), states=PAIR, backends=["cpu"], strict=True)
+    session.run(np.ones((2, 1000, 64), "f"))
+    tracemalloc.start()
+    session.run(np.ones((2, 2, 64), "f"))
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    cache_bytes = 2 * 1000 * 64 * 4
+    assert peak < cache_bytes / 4
+    assert sum(arena.size for arena in session.memory_plan()) < cache_bytes / 4
+
+
+def test_truncating_cloning_pickling_and_resetting():
+    session = nnweave.load(model(APPENDING), states=PAIR)
+    first, wrong, second, third = steps([5, 6, 2, 1])
+    wanted = list(expected(APPENDING, [first, second, third]))
+    session.run(first)
+    session.run(wrong)
+    session.truncate_state(5)
+    assert_close(session.run(second), wanted[1])
+    for copy in (session.clone(), pickle.loads(pickle.dumps(session)), session):
+        assert copy.state_length == 7
+        assert_close(copy.run(third), wanted[2])
+    session.reset()
+    assert_close(session.run(first), wanted[0])
+    with pytest.raises(InputError, match="length is 5, so it cannot be 6"):
+        session.truncate_state(6)
+
+
+def test_a_run_that_fails_after_appending_changes_nothing():
+    text = """g (float[1, N] x, float[1, P] past, int64[1] at)
+        => (float[1, 1] y, float[1, T] present)
+        { present = Concat <axis = 1> (past, x) y = Gather <axis = 1> (present, at) }"""
+    session = nnweave.load(model(text), states=PAIR)
+    session.run(np.float32([[1, 2]]), [0])
+    with pytest.raises(ExecutionError):
+        session.run(np.float32([[3]]), [3])
+    assert session.state_length == 2
+    assert session.run(np.float32([[4]]), [-1])["y"] == 4
+    assert session.run(np.float32([[5]]), [2])["y"] == 4
+
+
+def test_rows_that_another_reader_needs_are_not_replaced_early():
+    text = """g (float[1] x, int64[1] at, float[4] past) => (float[4] y, float[4] present)
+        { present = ScatterElements (past, at, x) y = Sub (present, past) }"""
+    session = nnweave.load(model(text), states=PAIR)
+    for x, at, wanted in [(3, 1, [0, 3, 0, 0]), (5, 1, [0, 2, 0, 0]), (1, 3, [0, 0, 0, 1])]:
+        assert session.run(np.float32([x]), [at])["y"].tolist() == wanted
+
+
+def test_a_recurrent_state_follows_the_batch():
+    text = "g (float[B, 2] x, float[B, 2] past) => (float[B, 2] y, float[B, 2] present)"
+    session = nnweave.load(
+        model(text + "{ present = Add (past, x) y = Neg (present) }"), states=PAIR
+    )
+    for turn in range(1, 8):
+        for batch in (1, 3):
+            assert session.run(np.ones((batch, 2), "f"))["y"].tolist() == [[-turn] * 2] * batch
+    session.reset()
+    assert session.run(np.ones((3, 2), "f"))["y"].max() == -1
+
+
+def test_runs_from_many_threads_each_append_once():
+    text = """g (float[N] x, float[P] past) => (float y, float[T] present)
+        { present = Concat <axis = 0> (past, x) y = ReduceSum <keepdims = 0> (present) }"""
+    session = nnweave.load(model(text), states=PAIR)
+    with ThreadPoolExecutor(4) as pool:
+        sums = [float(found["y"]) for found in pool.map(session.run, np.ones((200, 1), "f"))]
+    assert sorted(sums) == list(range(1, 201))
+
+
+def test_another_batch_needs_a_reset():
+    session = nnweave.load(model(APPENDING), states=PAIR)
+    session.run(*steps([3]))
+    with pytest.raises(InputError, match=r"\[2, 2, 3, 8\], but it holds \[1, 2, 3, 8\]"):
+        session.run(*steps([1], batch=2))
+    session.reset()
+    assert session.run(*steps([1], batch=2))["y"].shape == (2, 2, 1, 8)
+
+
+@pytest.mark.parametrize(
+    ("options", "complaint"),
+    [
+        ({"states": {"pasts": "present"}}, 'no input "pasts"; did you mean "past"'),
+        ({"states": {"past": "x"}}, 'no output "x"'),
+        ({"states": ["past"]}, "must map inputs' names to outputs' names"),
+        ({"states": PAIR, "shapes": {"past": ("B", 2, "P", "W")}}, 'gives "P" and "W"'),
+    ],
+)
+def test_a_bad_pair_is_named(options, complaint):
+    with pytest.raises(ConfigError, match=complaint):
+        nnweave.load(model(APPENDING), **options)
