@@ -3,7 +3,7 @@
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any
 
 from nnweave.custom import CustomOperator
@@ -11,6 +11,7 @@ from nnweave.errors import ModelError, UnsupportedError
 from nnweave.graph_model import spec_of
 from nnweave.importing import ImportedGraph
 from nnweave.ir import Graph
+from nnweave.lazy import dataclass
 from nnweave.limits import Limits
 from nnweave.model import ANY_RANK, DEFAULT_SIGNATURE, FIRST_GRAPH, IModel, TensorSpec
 from nnweave.source import Location, ModelSource, open_source

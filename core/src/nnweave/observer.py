@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from nnweave.backend import StepProfile
 from nnweave.ir import Array, Bindings, Builder, Label, Origin, Value
+from nnweave.lazy import dataclass
 from nnweave.work import Work, bytes_of
 
 __all__ = ["IExecutionObserver", "JobInfo", "JobProfile", "SubgraphRun", "Work", "bytes_of"]

@@ -51,9 +51,12 @@ def test_other_objects_are_left_to_llvm(triple):
 
 
 @pytest.mark.skipif(host_target().architecture != "x86_64", reason="LLVM misses Arm's features")
-def test_the_processor_is_what_llvm_finds():
+@pytest.mark.parametrize("is_listed", [True, False], ids=["as it is", "as on Windows"])
+def test_the_processor_is_what_llvm_finds(monkeypatch, is_listed):
+    if not is_listed:
+        monkeypatch.setattr("nnweave_cpu.platform.processor._listed_flags", list)
     found = {name for name, present in llvm.get_host_cpu_features().items() if present}
-    assert host_processor()[1] & X86_FEATURES == found & X86_FEATURES
+    assert host_processor.__wrapped__()[1] & X86_FEATURES == found & X86_FEATURES
 
 
 def test_every_x86_feature_in_use_can_be_detected():

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from nnweave.backend.device import DeviceTensor, IDevice
 from nnweave.backend.memory import IAllocator
 from nnweave.ir import Array, Bindings, Evaluator, Graph
+from nnweave.lazy import dataclass
 from nnweave.limits import Limits
 from nnweave.memory import Planner
 

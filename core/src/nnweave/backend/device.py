@@ -8,7 +8,6 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -20,6 +19,7 @@ from nnweave.backend.workload import IExecutable, StepProfile
 from nnweave.concurrency import after_fork
 from nnweave.errors import Error, ExecutionError, InputError
 from nnweave.ir import Array, DType, TensorType
+from nnweave.lazy import dataclass
 
 WAIT_SECONDS = 0.02
 """The longest that a timeout or Ctrl-C goes unnoticed while the host waits."""

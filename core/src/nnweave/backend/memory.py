@@ -6,12 +6,12 @@ import enum
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from nnweave.ir import Array, TensorType, Value
+from nnweave.lazy import dataclass
 
 
 class MemorySource(enum.Enum):

@@ -3,12 +3,13 @@
 import os
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field, fields
+from dataclasses import field, fields
 from pathlib import Path
 from typing import Any, Literal
 
 from nnweave.backend import IAllocator
 from nnweave.custom import CustomOperator
+from nnweave.lazy import dataclass
 from nnweave.limits import Limits
 from nnweave.observer import IExecutionObserver
 from nnweave.platform import usable_cores, user_cache_dir

@@ -5,12 +5,12 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Sequence
 from contextvars import Context, ContextVar, copy_context
-from dataclasses import dataclass
 from functools import partial
 from typing import TypeVar
 
 from nnweave.backend.stopping import stop_checks
 from nnweave.errors import ExecutionError
+from nnweave.lazy import dataclass
 from nnweave.observer import IExecutionObserver, JobInfo, JobProfile, SubgraphRun
 
 _T = TypeVar("_T")

@@ -2,10 +2,9 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
-from nnweave.lazy import cached_property
+from nnweave.lazy import cached_property, dataclass
 
 
 class Lane(NamedTuple):

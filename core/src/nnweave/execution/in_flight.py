@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import nullcontext, suppress
-from dataclasses import dataclass
 from time import perf_counter_ns
 from typing import Any
 
@@ -19,6 +18,7 @@ from nnweave.execution.context import ObservedRun
 from nnweave.execution.jobs import Job, Slot
 from nnweave.execution.step import Step
 from nnweave.ir import Array, TensorType
+from nnweave.lazy import dataclass
 from nnweave.observer import JobProfile
 
 ATTACHMENTS_PER_JOB = 8

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from itertools import islice
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -20,6 +20,7 @@ from nnweave.backend import (
 from nnweave.backend.memory import mapped
 from nnweave.execution.context import current_run
 from nnweave.ir import Array, Bindings, Expr, TensorType
+from nnweave.lazy import dataclass
 from nnweave.observer import JobInfo
 
 if TYPE_CHECKING:

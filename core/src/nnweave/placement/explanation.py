@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
 from nnweave.ir import Graph, Node, Origin
+from nnweave.lazy import dataclass
 
 __all__ = ["OperatorPlacement"]
 

@@ -1,12 +1,12 @@
 """Python functions as operators of any format."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 from nnweave.errors import ModelError
 from nnweave.ir import Array, Builder, Dim, Expr, TensorType, Value, fresh_symbol
+from nnweave.lazy import dataclass
 from nnweave.model import TensorSpec
 
 TypeRule = Callable[..., TensorType | Sequence[TensorType]]

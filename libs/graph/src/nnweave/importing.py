@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import TypeAlias
 
@@ -27,6 +27,7 @@ from nnweave.ir import (
 from nnweave.ir.dims import depends_on_data
 from nnweave.ir.types import float32
 from nnweave.ir.verify import infer
+from nnweave.lazy import dataclass
 from nnweave.limits import Limits
 from nnweave.model import IModel, TensorSpec
 

@@ -1,10 +1,9 @@
 """How large a model may be."""
 
-from dataclasses import dataclass
-
 from nnweave.errors import LimitError
 from nnweave.ir import Graph
 from nnweave.ir.dims import nominal_size
+from nnweave.lazy import dataclass
 
 
 @dataclass(frozen=True)

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from types import MappingProxyType
 
 from nnweave.ir import Builder, DType, Quantization, Value
+from nnweave.lazy import dataclass
 
 ANY_RANK = ("...",)
 """The shape of an input whose rank the file leaves open."""

@@ -1,9 +1,9 @@
 """How much work a node is, kept apart from the graph so that it holds no weights."""
 
 import math
-from dataclasses import dataclass
 
 from nnweave.ir import Bindings, Node, Origin, Shape, TensorType
+from nnweave.lazy import dataclass
 
 
 @dataclass(frozen=True, eq=False)

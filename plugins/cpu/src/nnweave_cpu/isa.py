@@ -1,9 +1,9 @@
 """ExpressionStep sets as data. Kernels ask for lanes, registers and features, never for a name."""
 
-from dataclasses import dataclass
 from functools import partial
 
 from nnweave.ir import DType, ceil_div, int8, int16, int32, uint8
+from nnweave.lazy import dataclass
 
 
 @dataclass(frozen=True)

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import NamedTuple
 
 from nnweave.compiler.calls import ARENA
 from nnweave.ir import Dim, DType, Shape, TensorType
 from nnweave.ir.dims import product
+from nnweave.lazy import dataclass
 
 
 @dataclass(frozen=True)

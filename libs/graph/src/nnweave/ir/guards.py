@@ -10,11 +10,12 @@ failure, with the sizes of that run in place of their expressions.
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import field
 
 from nnweave.errors import ModelError
 from nnweave.ir.dims import Bindings, Dim, Expr, Shape, bounds, depends_on_data, symbols_of
 from nnweave.ir.expressions import HUGE
+from nnweave.lazy import dataclass
 
 MAX_PRESUMED = 8
 """How far a size may fall short, for the tiniest inputs, of what is presumed of it."""

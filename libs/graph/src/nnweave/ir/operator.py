@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import field, fields, replace
 from typing import Any, ClassVar, Self, TypeVar, dataclass_transform
 
 from nnweave.ir.dims import Bindings, Expr, Shape
 from nnweave.ir.types import TensorType
+from nnweave.lazy import dataclass
 
 _T = TypeVar("_T")
 

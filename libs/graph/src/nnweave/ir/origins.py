@@ -1,6 +1,6 @@
 """What nodes and values remember of the model file."""
 
-from dataclasses import dataclass
+from nnweave.lazy import dataclass
 
 
 @dataclass(frozen=True)

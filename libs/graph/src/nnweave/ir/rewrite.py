@@ -1,7 +1,6 @@
 """The driver that applies rewrite rules to a graph."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
 from typing import TypeAlias
 
 from nnweave.errors import ModelError
@@ -11,6 +10,7 @@ from nnweave.ir.graph import Graph, Node, Value
 from nnweave.ir.operator import Operator
 from nnweave.ir.origins import Origin
 from nnweave.ir.verify import verify
+from nnweave.lazy import dataclass
 
 Replacement: TypeAlias = Value | Sequence[Value] | None
 MAX_SWEEPS = 16

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -12,6 +11,7 @@ from numpy.typing import ArrayLike, NDArray
 from nnweave.ir.dims import MAX_EXTENT, Dim, Expr, Shape, bounds, product
 from nnweave.ir.elements import ElementType
 from nnweave.ir.guards import require
+from nnweave.lazy import dataclass
 
 Array: TypeAlias = NDArray[Any]
 DType: TypeAlias = np.dtype[Any]

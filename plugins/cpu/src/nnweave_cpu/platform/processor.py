@@ -3,6 +3,7 @@
 import ctypes
 import os
 import sys
+from contextlib import suppress
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -12,6 +13,7 @@ import numpy as np
 from nnweave.errors import BackendUnavailable
 from nnweave.platform import sysctl
 from nnweave_cpu.isa import ISAS, Target
+from nnweave_cpu.platform.code_memory import map_code
 from nnweave_cpu.platform.forks import in_llvm
 
 # LLVM's name, Linux's, and NumPy's if every version has one. An instruction set's features go here.
@@ -39,44 +41,76 @@ _ARM_FEATURES = (
 )
 _WINDOWS = "x86_64-pc-windows-elf"
 """Windows's calling convention and stack probes, in the object format that we load ourselves."""
+_LEAF_7 = bytes.fromhex(
+    "53"  # push rbx
+    "b807000000 31c9 0fa2 4189d8"  # r8d = ebx of cpuid(7, 0)
+    "b807000000 b901000000 0fa2"  # eax = eax of cpuid(7, 1)
+    "48c1e020 4c09c0"  # rax = rax << 32 | r8
+    "5b c3"  # pop rbx; ret
+)
+"""A function that takes nothing, and so suits the calling conventions of all systems."""
+_LEAF_7_BITS = {"bmi": 3, "bmi2": 8, "avxvnni": 32 + 4}
+"""The features that NumPy does not report."""
 
 
 @cache
 def host_target(isa_name: str | None = None) -> Target:
     """This machine, with its best instruction set or a lower one."""
+    usable = host_isas()
+    name = usable[0] if isa_name in (None, "", "native") else isa_name
+    if name not in usable:
+        raise BackendUnavailable(f'this CPU cannot run "{isa_name}"; it runs {", ".join(usable)}')
+    return Target(host_processor()[0], "generic", ISAS[name].features, ISAS[name])
+
+
+def host_isas() -> list[str]:
+    """The names of the instruction sets that this machine runs, best first."""
     triple, found = host_processor()
     host = Target(triple, "generic", found, ISAS["portable"])
     if host.architecture == "aarch64":
         host = replace(host, features=found | {"neon"})  # part of the base architecture
-    usable = {name: isa for name, isa in ISAS.items() if host.supports(isa)}
-    isa = usable.get(isa_name or next(iter(usable)))
-    if isa is None:
-        raise BackendUnavailable(f'this CPU cannot run "{isa_name}"; it runs {", ".join(usable)}')
-    return replace(host, features=isa.features, isa=isa)
+    return [name for name, isa in ISAS.items() if host.supports(isa)]
 
 
+@cache
 def host_processor() -> tuple[str, frozenset[str]]:
     """The target triple of this process, and the features that it may use."""
     if sys.maxsize < 2**32:
         raise BackendUnavailable("it needs a 64-bit Python")
-    if sys.platform == "linux":
-        if os.uname().machine == "aarch64":
+    if sys.platform == "win32":
+        if "AMD64" not in sys.version:  # as `sysconfig` tells
+            raise BackendUnavailable("on Windows it needs an x86-64 Python")
+        return _WINDOWS, _x86_features()
+    match sys.platform, os.uname().machine:
+        case "linux", "aarch64":
             return "aarch64-unknown-linux-gnu", _linux_arm_features()
-        if os.uname().machine == "x86_64" and (features := _linux_x86_features()) is not None:
-            return "x86_64-unknown-linux-gnu", features
+        case "linux", "x86_64":
+            return "x86_64-unknown-linux-gnu", _linux_x86_features() or _x86_features()
+        case "darwin", "arm64":
+            features = (name for name, _, _, key in _ARM_FEATURES if sysctl(key))
+            return "arm64-apple-darwin20", frozenset(features)  # the first on this architecture
+        case "darwin", "x86_64":
+            return "x86_64-apple-darwin20", _x86_features()
     with in_llvm():
         import llvmlite.binding as llvm
 
-        triple = llvm.get_process_triple()
-    if sys.platform == "darwin" and not triple.startswith("x86_64"):
-        return triple, frozenset(name for name, _, _, key in _ARM_FEATURES if sysctl(key))
-    if sys.platform == "win32":
-        if not triple.startswith("x86_64"):
-            raise BackendUnavailable("on Windows it needs an x86-64 Python")
-        triple = _WINDOWS
-    with in_llvm():
-        found = llvm.get_host_cpu_features()
+        triple, found = llvm.get_process_triple(), llvm.get_host_cpu_features()
     return triple, frozenset(name for name, present in found.items() if present)
+
+
+def _x86_features() -> frozenset[str]:
+    """NumPy has also asked whether the system saves the wide registers."""
+    features = {feature for feature, _, name in _X86_FEATURES if name and _numpy_finds(name)}
+    if "avx2" in features:  # else the processor may lack the leaf
+        with suppress(OSError):  # no code may run here, as the backend will report
+            code = map_code(_LEAF_7)
+            bits = ctypes.CFUNCTYPE(ctypes.c_uint64)(code.address)()
+            features |= {name for name, bit in _LEAF_7_BITS.items() if bits >> bit & 1}
+    return frozenset(features)
+
+
+def _numpy_finds(feature: str) -> bool:
+    return bool(np._core._multiarray_umath.__cpu_features__.get(feature))  # type: ignore[attr-defined]
 
 
 def _linux_arm_features() -> frozenset[str]:
@@ -88,8 +122,7 @@ def _linux_arm_features() -> frozenset[str]:
 def _linux_x86_features() -> frozenset[str] | None:
     """`None` under an emulator, whose processor NumPy sees but Linux does not list."""
     listed = _listed_flags()
-    detected = np._core._multiarray_umath.__cpu_features__  # type: ignore[attr-defined]
-    if any((flag in listed) != detected.get(name) for _, flag, name in _X86_FEATURES if name):
+    if any((flag in listed) != _numpy_finds(name) for _, flag, name in _X86_FEATURES if name):
         return None
     return frozenset(feature for feature, flag, _ in _X86_FEATURES if flag in listed)
 
