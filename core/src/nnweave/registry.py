@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any, Literal
 
-import importlib_metadata
 import pluggy
 
 from nnweave import hookspecs
 from nnweave.backend import API_VERSION, BackendCapabilities, IBackend
+from nnweave.entry_points import EntryPoint, entry_points
 from nnweave.errors import ConfigError
 from nnweave.execution.arena import ArenaTensorManager
 from nnweave.execution.executors import LinearExecutor
+from nnweave.fingerprint import modules_in
 from nnweave.hints import unknown
+from nnweave.lazy import dataclass
 from nnweave.memory import PLANNERS
 
 GROUP = "nnweave.plugins"
@@ -64,12 +65,9 @@ class Registry:
         self.offers["planners"].update(PLANNERS)
         self.offers["tensor_managers"]["arena"] = ArenaTensorManager
         self.plugins: list[PluginStatus] = []
-        self.distributions: dict[int, Any] = {}
-        """By position in `plugins`. Their versions are slow to read, so that waits for a report."""
-        self.packages: list[str] | None = []
-        """Where the plugins' source is; `None` if that is not known for one of them."""
+        self.installed: dict[int, EntryPoint] = {}
+        """By position in `plugins`. The source of the others is not known."""
         for plugin in in_process:
-            self.packages = None
             name = getattr(plugin, "__name__", type(plugin).__name__)
             self._add(name, lambda plugin=plugin: plugin)  # type: ignore[misc]
         self._discover(allowed)
@@ -89,24 +87,33 @@ class Registry:
             if plugin.cause
         )
 
+    def packages_offering(self, wanted: Mapping[str, Iterable[str]]) -> list[str]:
+        """The top-level packages of the installed plugins with any of these offers, by kind."""
+        pairs = [(kind, name) for kind, names in wanted.items() for name in names]
+        return [
+            point.package
+            for position, point in self.installed.items()
+            if any(name in self.plugins[position].offers.get(kind, ()) for kind, name in pairs)
+        ]
+
+    def packages_at_work(self) -> list[str]:
+        """Those of which more has been imported than their entry points, as by another plugin."""
+        points = self.installed.values()
+        return [x.package for x in points if {*modules_in(x.package)} - {x.module}]
+
     def _discover(self, allowed: Sequence[str] | None) -> None:
-        points = sorted(importlib_metadata.entry_points(group=GROUP), key=lambda point: point.name)
+        points = sorted(entry_points(GROUP), key=lambda point: point.name)
         names = [point.name for point in points]
         for name in allowed or ():
             if name not in names:
                 raise ConfigError(unknown("installed plugin", name, names))
         for point in points:
-            self.distributions[len(self.plugins)] = point.dist
+            self.installed[len(self.plugins)] = point
             if allowed is None or point.name in allowed:
                 self._add(point.name, point.load)
-                self._note_package(point.module)
             else:
                 cause = "the option `plugins` leaves it out"
                 self.plugins.append(PluginStatus(point.name, state="disabled", cause=cause))
-
-    def _note_package(self, module: str) -> None:
-        if self.packages is not None and (top := sys.modules.get(module.partition(".")[0])):
-            self.packages += getattr(top, "__path__", None) or [str(top.__file__)]
 
     def _add(self, name: str, load: Callable[[], object]) -> None:
         try:

@@ -161,7 +161,9 @@ class Runtime:
         return [
             replace(
                 plugin,
-                version=getattr(self._registry.distributions.get(position), "version", ""),
+                version=point.version()
+                if (point := self._registry.installed.get(position))
+                else "",
                 backends=tuple(map(self._backend_status, plugin.offers.get("backends", ()))),
             )
             for position, plugin in enumerate(self._registry.plugins)

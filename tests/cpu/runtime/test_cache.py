@@ -39,7 +39,7 @@ def test_another_target_or_source_has_its_own_entries(tmp_path, monkeypatch):
     assert compiles(tmp_path)
     assert compiles(tmp_path, replace(host, isa=replace(host.isa, name="other")))
     assert compiles(tmp_path, replace(host, features=frozenset()))
-    monkeypatch.setattr(library_module, "source_fingerprint", lambda _: "another release")
+    monkeypatch.setattr(library_module, "source_fingerprint", lambda *_: "another release")
     assert compiles(tmp_path)
 
 

@@ -2,7 +2,6 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from nnweave.backend.context import IProfilingContext, IRuntimeContext, ModelContext
@@ -10,6 +9,7 @@ from nnweave.backend.memory import HOST, HostAllocator, IAllocator, ITensorHandl
 from nnweave.backend.optimization import OptimizationViews
 from nnweave.backend.workload import IWorkload
 from nnweave.ir import Array, Graph, Node
+from nnweave.lazy import dataclass
 
 API_VERSION = (1, 2)
 """A backend loads if it has the same major version and a minor version that is no newer."""
@@ -86,6 +86,8 @@ class IBackend(ABC):
     capabilities: BackendCapabilities = BackendCapabilities()
     options_type: type[Any] = NoOptions
     """A dataclass or pydantic model with defaults, against which users' options are validated."""
+    target_options: tuple[str, ...] = ()
+    """Fields of that dataclass whose whole effect `cache_key` covers, such as a chosen target."""
 
     @abstractmethod
     def layer_support(self, context: ModelContext) -> ILayerSupport:
@@ -138,6 +140,13 @@ class IBackend(ABC):
         Without a key, only models of which the backend computes nothing are cached.
         """
         return None
+
+    def lesser_cache_keys(self, context: ModelContext) -> Sequence[str]:
+        """The `cache_key` of each lesser machine whose workloads run here too, best first.
+
+        They are tried in a cache that `nnweave compile` has made.
+        """
+        return ()
 
     def evaluate(self, node: Node, inputs: Sequence[Array]) -> Sequence[Array]:
         """Compute one node with fixed shapes. Only a reference backend is asked."""

@@ -24,6 +24,7 @@ __all__ = [
     "register_at_fork",
     "replace_file",
     "sysctl",
+    "try_lock_file",
     "unlock_file",
     "usable_cores",
     "user_cache_dir",

@@ -10,6 +10,7 @@ import mmap
 import os
 import stat
 import weakref
+from contextlib import suppress
 from os import register_at_fork as register_at_fork
 from pathlib import Path
 
@@ -83,6 +84,14 @@ class MappedFile:
 def lock_file(descriptor: int) -> None:
     """Wait until nobody else has locked the file. It does not stop them from using it."""
     fcntl.flock(descriptor, fcntl.LOCK_EX)
+
+
+def try_lock_file(descriptor: int) -> bool:
+    """As `lock_file`, but says whether the file was free, and does not wait."""
+    with suppress(BlockingIOError):
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        return True
+    return False
 
 
 def unlock_file(descriptor: int) -> None:

@@ -24,7 +24,7 @@ MAKE_PRIVATE = "Properties > Security"
 _SHARE_ALL = 7  # FILE_SHARE_READ, FILE_SHARE_WRITE and FILE_SHARE_DELETE
 _OPEN_ALWAYS = 4
 _OPEN_REPARSE_POINT = 0x0020_0000
-_EXCLUSIVE_LOCK = 2
+_FAIL_IMMEDIATELY, _EXCLUSIVE_LOCK = 1, 2
 _LOCKED_BYTE = 1 << 62
 """Past any file's end, since nobody else can read a locked range."""
 _REPLACE_PAUSES = (0.001, 0.004, 0.015, 0.06, 0.25, 1.0)
@@ -109,6 +109,11 @@ class MappedFile:
 def lock_file(descriptor: int) -> None:
     if not _kernel32.LockFileEx(_handle(descriptor), _EXCLUSIVE_LOCK, 0, 1, 0, _locked_range()):
         raise ctypes.WinError(ctypes.get_last_error())
+
+
+def try_lock_file(descriptor: int) -> bool:
+    flags = _EXCLUSIVE_LOCK | _FAIL_IMMEDIATELY
+    return bool(_kernel32.LockFileEx(_handle(descriptor), flags, 0, 1, 0, _locked_range()))
 
 
 def unlock_file(descriptor: int) -> None:

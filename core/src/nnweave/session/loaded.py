@@ -15,14 +15,15 @@ from nnweave.importing import declared_shapes, naming
 from nnweave.ir.types import float32
 from nnweave.model import IModel, TensorSpec
 from nnweave.placement.backends import Devices
-from nnweave.session.cache_key import settings_key
+from nnweave.session.cache_key import open_store
 from nnweave.session.compiler import Compiler
 from nnweave.session.recipe import Recipe
-from nnweave.session.store import ModelStore
+from nnweave.session.store import ModelStore, warn_if_shipped
 from nnweave.source import ModelSource
 from nnweave.state_pairs import LENGTH_INPUT, PairedModel
 
 COLLECT_ABOVE_BYTES = 8 << 20
+_EDGES = {"the request": "inputs and outputs"}
 
 _Edges: TypeAlias = tuple[tuple[TensorSpec, ...], tuple[TensorSpec, ...], tuple[str, ...]]
 """The inputs and outputs, as the file declares them, and the names of its signatures."""
@@ -72,7 +73,7 @@ class LoadedModel:
                 for backend in self.compiler.backends:
                     if backend.required or backend.id in self.config.allocators:
                         backend.open()
-                self.store = self._open_store()
+                self.store = self._files and open_store(self.compiler, self.recipe, self._files)
                 self._read_edges()
             yield self
             for backend in self.compiler.backends:
@@ -84,6 +85,7 @@ class LoadedModel:
     @contextmanager
     def compiling(self) -> Iterator[None]:
         """Around each compilation: shows progress, and then frees the weights of a large model."""
+        warn_if_shipped(self.name, self.config, self.store)
         progress = self.config.progress
         with progress(f"preparing {self.name}") if progress else nullcontext():
             yield
@@ -129,27 +131,16 @@ class LoadedModel:
             self._parsed = None
             self._files.release()
 
-    def _open_store(self) -> ModelStore | None:
-        compiler, files = self.compiler, self._files
-        is_file = files and files.path and not files.is_folder
-        if not (files and is_file and (settings := settings_key(compiler, self.recipe))):
-            return None
-        backends, packages = compiler.backends, compiler.registry.packages or ()
-        shared = compiler.resources, *backends, *(backend.context for backend in backends)
-        return ModelStore(
-            self.config.cache_dir, settings, files, compiler.weights, packages, shared
-        )
-
     def _read_edges(self) -> None:
         """Find the inputs and outputs, without parsing if the disk cache has them."""
-        edges: _Edges | None = self.store.get("edges") if self.store else None
+        edges: _Edges | None = self.store.get(_EDGES) if self.store else None
         if edges:
             self._release_files()
         else:
             model = self.parsed()
             edges = tuple(model.inputs), tuple(model.outputs), tuple(model.signatures)
             if self.store:
-                self.store.put("edges", edges)
+                self.store.put(_EDGES, edges)
         inputs, outputs, signatures = edges
         bound = dict(self.recipe.states)
         given = {name: shape for name, shape in self.recipe.shapes.items() if name not in bound}

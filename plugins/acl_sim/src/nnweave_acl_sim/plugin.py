@@ -1,6 +1,9 @@
 """The entry point. The rest is imported once a session names the backend."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
 
 from nnweave import hookimpl
 from nnweave.backend import (
@@ -19,8 +22,11 @@ from nnweave.backend import (
     Refusal,
 )
 from nnweave.ir import Graph
+from nnweave.lazy import cached_property
 from nnweave.memory import ALIGNMENT
-from nnweave_acl_sim.options import AclOptions
+
+if TYPE_CHECKING:
+    from nnweave_acl_sim.options import AclOptions
 
 
 class DeviceAllocator(HostAllocator):
@@ -50,7 +56,12 @@ class AclSim(IBackend):
     capabilities = BackendCapabilities(
         dynamic_shapes=True, externally_managed_memory=True, protected_memory=True, simulated=True
     )
-    options_type = AclOptions
+
+    @cached_property
+    def options_type(self) -> type[Any]:  # type: ignore[override]
+        from nnweave_acl_sim.options import AclOptions
+
+        return AclOptions
 
     def create_runtime_context(self, options: AclOptions) -> IRuntimeContext:
         return Device(options)

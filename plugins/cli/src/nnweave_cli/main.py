@@ -18,6 +18,8 @@ SUMMARIES = {
     "bench": "Time a model's load and runs.",
     "explain": "Show where each operator runs, and why.",
     "profile": "Show where the time goes, operator by operator.",
+    "compile": "Compile models into a cache that can be shipped.",
+    "cache": "List or clear the cache.",
     "plugins": "List the installed plugins, backends and devices.",
     "new-backend": "Start a package for a backend of your own.",
 }

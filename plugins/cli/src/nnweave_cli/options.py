@@ -36,6 +36,7 @@ NamedShape: TypeAlias = tuple[str, tuple[int, ...]]
 MAX_SAMPLE_RATE = 10_000_000
 PAGE_SUFFIXES = ".html", ".htm"
 OUTPUT_FILE = click.Path(dir_okay=False, path_type=Path)
+CACHE_FOLDER = click.Path(file_okay=False, path_type=Path)
 
 
 @dataclass(frozen=True)
@@ -128,6 +129,14 @@ def _setting(text: str) -> tuple[str, str, str]:
     return backend, option, value
 
 
+def _pair(text: str) -> tuple[str, str]:
+    first, second = text.split("=")
+    return first, second
+
+
+name_pairs = _parsed(_pair, "two names, such as past=present")
+
+
 def _colour(text: str) -> str:
     from PIL import ImageColor
 
@@ -146,6 +155,18 @@ def _decorated(function: Function, *decorators: Function) -> Function:
     return function
 
 
+shape_option = click.option(
+    "--shape",
+    metavar="[NAME=]SIZES",
+    multiple=True,
+    callback=_parsed(_shape, "sizes such as 1,3,224,224"),
+    help="An input's shape, such as x=1,3,224,224. Repeat for more inputs.",
+)
+float_io_option = click.option(
+    "--float-io", is_flag=True, help="Floats in and out of a quantized model."
+)
+
+
 def graph_options(command: Function) -> Function:
     """Adds the argument MODEL and the options that decide its graph, as `model: ModelChoice`."""
 
@@ -157,15 +178,9 @@ def graph_options(command: Function) -> Function:
     return _decorated(
         gather,
         click.argument("model"),
-        click.option(
-            "--shape",
-            metavar="[NAME=]SIZES",
-            multiple=True,
-            callback=_parsed(_shape, "sizes such as 1,3,224,224"),
-            help="An input's shape, such as x=1,3,224,224. Repeat for more inputs.",
-        ),
+        shape_option,
         click.option("--signature", metavar="NAME", help="Which of the model's signatures to use."),
-        click.option("--float-io", is_flag=True, help="Floats in and out of a quantized model."),
+        float_io_option,
     )
 
 
@@ -173,15 +188,24 @@ def model_options(command: Function) -> Function:
     """As `graph_options`, with the options for running the model too."""
 
     @wraps(command)
-    def gather(model: ModelChoice, option: Any, **others: Any) -> Any:
+    def gather(model: ModelChoice, options: dict[str, Any], **others: Any) -> Any:
+        return command(model=replace(model, options={**model.options, **options}), **others)
+
+    return _decorated(gather, graph_options, run_options)
+
+
+def run_options(command: Function) -> Function:
+    """Adds the options for running a model, as `options`: those of `load` that were given."""
+
+    @wraps(command)
+    def gather(option: Any, **others: Any) -> Any:
         options = _take(others, "backends", "threads", "executor", "strict")
         for backend, key, value in option:
             options.setdefault("backend_options", {}).setdefault(backend, {})[key] = value
-        return command(model=replace(model, options={**model.options, **options}), **others)
+        return command(options=options, **others)
 
     return _decorated(
         gather,
-        graph_options,
         click.option(
             "--backends",
             metavar="A,B",

@@ -2,6 +2,10 @@
 
 __all__ = ["supported_operators"]
 
+# How an nnpackage is recognized: as a folder, or as a zip archive of one.
+MANIFEST = "metadata/MANIFEST"
+ZIP_MAGIC = b"PK\x03\x04"
+
 
 def supported_operators() -> dict[str, list[str]]:
     """The names of the operators that are read, under `tflite`, `circle` and `custom`."""

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from nnweave import ImportedGraph, hookimpl
 from nnweave.formats import ILoader, IModel, IWriter, LoadOptions, ModelSource
 from nnweave.ir import Graph
-from nnweave_tflite.format.nnpackage import MANIFEST, ZIP_MAGIC
+from nnweave_tflite import MANIFEST, ZIP_MAGIC
 
 
 class FlatLoader(ILoader):
@@ -30,7 +30,8 @@ class PackageLoader(ILoader):
         if source.is_folder:
             unpickled = MANIFEST in source.companions
             return unpickled or bool(source.path and (source.path / MANIFEST).exists())
-        return source.head.startswith(ZIP_MAGIC) and b"MANIFEST" in source.data
+        is_named = source.name.lower().endswith(self.suffixes)  # then a warm load need not read it
+        return source.head.startswith(ZIP_MAGIC) and (is_named or b"MANIFEST" in source.data)
 
     def load(self, source: ModelSource, options: LoadOptions) -> IModel:
         from nnweave_tflite.read.package import load_package

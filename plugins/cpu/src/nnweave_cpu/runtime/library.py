@@ -5,9 +5,8 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
 
-import llvmlite
-
 import nnweave
+import nnweave_cpu
 from nnweave.cache import DiskCache, source_fingerprint
 from nnweave.errors import BackendUnavailable
 from nnweave_cpu.isa import Target
@@ -115,6 +114,7 @@ def cached_objects(target: Target, sources: Sources, cache_dir: Path | None) -> 
 
 def code_identity(target: Target) -> str:
     """All that decides a function's object code, beside its own description."""
-    writers = str(Path(__file__).parents[1]), *nnweave.__path__
-    versions = *map(source_fingerprint, writers), llvmlite.__version__  # which brings its LLVM
-    return repr((versions, target.triple, target.cpu, sorted(target.features), target.isa.name))
+    # LLVM's version is left out: code from any is right, and a cache serves where it is absent.
+    writers = source_fingerprint(*nnweave_cpu.__path__), source_fingerprint(*nnweave.__path__)
+    details = writers, target.cpu, sorted(target.features)
+    return f"{target.isa.name} on {target.triple}\0{details}"

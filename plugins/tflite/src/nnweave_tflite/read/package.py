@@ -13,7 +13,7 @@ from nnweave import ops
 from nnweave.errors import ConfigError, ModelError
 from nnweave.formats import FIRST_GRAPH, IModel, Limits, LoadOptions, ModelSource, TensorSpec
 from nnweave.ir import Builder, Value, float32, require
-from nnweave_tflite.format.nnpackage import MANIFEST, ZIP_MAGIC
+from nnweave_tflite import MANIFEST, ZIP_MAGIC
 from nnweave_tflite.read.archive import Archive
 from nnweave_tflite.read.file import SCHEMAS, File, Namespace
 from nnweave_tflite.read.model import FlatModel, distinctly_named

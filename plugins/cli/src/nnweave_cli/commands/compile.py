@@ -1,0 +1,233 @@
+"""`nnweave compile`."""
+
+import stat
+import sys
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
+from dataclasses import replace
+from itertools import chain
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import click
+
+import nnweave
+from nnweave import TensorSpec
+from nnweave.cache import CacheMissWarning, cache_files, mark_shipped
+from nnweave.errors import ExecutionError, InputError
+from nnweave.formats import ANY_RANK
+from nnweave.ir import Array
+from nnweave_cli.console import is_terminal, note, progress, size
+from nnweave_cli.files import ImageOptions, read_inputs
+from nnweave_cli.inputs import made_up_inputs
+from nnweave_cli.options import (
+    CACHE_FOLDER,
+    NamedShape,
+    backend_names,
+    float_io_option,
+    name_pairs,
+    run_options,
+    shape_option,
+)
+
+_READABLE = stat.S_IRUSR | stat.S_IRGRP | stat.S_IROTH
+_SEARCHABLE = stat.S_IXUSR | stat.S_IXGRP | stat.S_IXOTH
+
+
+class Use(NamedTuple):
+    """One way in which a program may load a model, and the calls that it may then make."""
+
+    arguments: Mapping[str, Any]
+    calls: Sequence[Sequence[Array]]
+    is_guess: bool = False
+
+
+@click.command("compile")
+@click.argument("models", metavar="MODEL...", nargs=-1, required=True)
+@click.option("--cache-dir", type=CACHE_FOLDER, required=True, help="The folder to add them to.")
+@shape_option
+@click.option(
+    "--inputs",
+    "samples",
+    metavar="FILE",
+    multiple=True,
+    help="An .npz with the inputs of a call, for a model whose form depends on their values.",
+)
+@click.option(
+    "--isa",
+    "isas",
+    metavar="A,B",
+    callback=backend_names,
+    help="Instruction sets, such as avx2,avx512vnni.  [default: this machine's best]",
+)
+@click.option(
+    "--state",
+    "states",
+    metavar="INPUT=OUTPUT",
+    multiple=True,
+    callback=name_pairs,
+    help="A pair that programs bind as state. Repeat for more, in the programs' order.",
+)
+@float_io_option
+@run_options
+def command(
+    models: Sequence[str],
+    cache_dir: Path,
+    shape: Sequence[NamedShape],
+    samples: Sequence[str],
+    isas: Sequence[str] | None,
+    states: Sequence[tuple[str, str]],
+    float_io: bool,
+    options: dict[str, Any],
+) -> None:
+    """Compile every signature of each MODEL into a cache that can be shipped.
+
+    Programs that have the folder as their cache_dir then start with no compiling. To state several
+    shapes for one input, repeat its --shape.
+    """
+    config = nnweave.RuntimeConfig(cache=True, cache_dir=cache_dir, float_io=float_io or None)
+    runtime = nnweave.Runtime(config.with_options(**options))
+    cache_dir = runtime.config.cache_dir
+    planned = {path: list(_uses(runtime, path, shape, samples, dict(states))) for path in models}
+    names = {name for use in chain(*planned.values()) for name in use.arguments.get("shapes", ())}
+    if unused := [name for name, _ in shape if name and name not in names]:
+        raise InputError(f'--shape names "{unused[0]}", but no model has such an input')
+    _make_folder(cache_dir)
+    mark_shipped(cache_dir)
+    try:
+        for path, uses in planned.items():
+            for target in _targets(runtime, isas):
+                _compile(runtime, path, uses, target)
+            note(f"Compiled {path}")
+    finally:
+        total = _open_to_all(cache_dir, runtime)
+    note(f"{cache_dir} holds {size(total)}")
+
+
+def _uses(
+    runtime: nnweave.Runtime,
+    path: str,
+    shapes: Sequence[NamedShape],
+    samples: Sequence[str],
+    states: Mapping[str, str],
+) -> Iterator[Use]:
+    for signature in (None, *runtime.open(path).signatures):
+        inputs = runtime.open(path, signature=signature).inputs
+        specs = [spec for spec in inputs if spec.name not in states]
+        arguments: dict[str, Any] = {"signature": signature, "states": states}
+        stated = []
+        for table in _shape_tables(specs, shapes):
+            stated.append(made_up_inputs(_with_shapes(specs, table)))
+            yield Use(arguments | {"shapes": table}, stated[-1:])
+        for sample in samples:
+            with suppress(InputError) if signature else nullcontext():  # it may be another's
+                stated.append([*read_inputs([sample], specs, ImageOptions()).values()])
+        # Which specialization serves a call depends on the calls before it.
+        for calls in ([], *([call] for call in stated), stated, stated[::-1]):
+            yield Use(arguments, calls)
+        if all(spec.shape != ANY_RANK for spec in specs):
+            yield from (Use(arguments, [call], is_guess=True) for call in _likely_calls(specs))
+
+
+def _shape_tables(
+    specs: Sequence[TensorSpec], shapes: Sequence[NamedShape]
+) -> list[dict[str, tuple[int, ...]]]:
+    """A shape for an input that has one already starts the next table."""
+    names, tables = [spec.name for spec in specs], list[dict[str, tuple[int, ...]]]()
+    for name, shape in shapes:
+        if names and name in ("", *names):
+            if not tables or name in tables[-1] or len(tables[-1]) == len(names):
+                tables.append({})
+            tables[-1][name or next(x for x in names if x not in tables[-1])] = shape
+    return tables
+
+
+def _with_shapes(
+    specs: Sequence[TensorSpec], table: Mapping[str, tuple[int, ...]]
+) -> list[TensorSpec]:
+    """The other inputs follow, where they share a dynamic dimension."""
+    pairs = (zip(spec.shape, table.get(spec.name, ()), strict=False) for spec in specs)
+    sizes = {dim: n for dim, n in chain(*pairs) if isinstance(dim, str) and dim != "?"}
+    return [
+        replace(spec, shape=table.get(spec.name, tuple(sizes.get(x, x) for x in spec.shape)))
+        for spec in specs
+    ]
+
+
+def _likely_calls(specs: Sequence[TensorSpec]) -> Iterator[list[Array]]:
+    """A dynamic dimension of 1 may need a specialization of its own, so try with and without."""
+    yield made_up_inputs(specs)
+    dynamic = {dim for spec in specs for dim in spec.shape if isinstance(dim, str)}
+    batches = dynamic & {spec.shape[0] for spec in specs if spec.shape}
+    for sizes in filter(None, (dict.fromkeys(batches, 2), dict.fromkeys(dynamic, 1))):
+        shapes = [tuple(sizes.get(dim, dim) for dim in spec.shape) for spec in specs]
+        yield made_up_inputs([replace(x, shape=y) for x, y in zip(specs, shapes, strict=True)])
+
+
+def _targets(runtime: nnweave.Runtime, isas: Sequence[str] | None) -> list[dict[str, Any]]:
+    """The set is always named, or a lower one that the folder holds already would serve."""
+    config = runtime.config
+    if not isas and "cpu" not in (config.backends or runtime.backends):
+        return [{}]
+    isas = isas or [config.backend_options.get("cpu", {}).get("isa") or "native"]
+    return [{"backend_options": {"cpu": {"isa": isa}}} for isa in isas]
+
+
+def _compile(
+    runtime: nnweave.Runtime, path: str, uses: Sequence[Use], options: Mapping[str, Any]
+) -> None:
+    """Go through the uses twice: the second time, nothing may be left to compile."""
+
+    def refuse(_: str) -> AbstractContextManager[None]:
+        raise nnweave.Error(
+            "it could not be kept in the cache. The disk may be full, or the model may be a folder "
+            "or use a backend or an operator that cannot be cached"
+        )
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", CacheMissWarning)
+        shown = progress if is_terminal(sys.stderr) else None
+        for use in [use for use in uses if _try(runtime, path, use, progress=shown, **options)]:
+            _try(runtime, path, use._replace(is_guess=False), progress=refuse, **options)
+
+
+def _try(runtime: nnweave.Runtime, path: str, use: Use, **options: Any) -> bool:
+    """Says whether the model takes these calls."""
+    with runtime.load(path, **use.arguments, **options) as session:
+        for call in use.calls:
+            try:
+                session.run(*call)
+            except ExecutionError:  # compiled, but the made-up values do not suit it
+                continue
+            except nnweave.Error:
+                if use.is_guess:
+                    return False
+                raise
+    return True
+
+
+def _make_folder(folder: Path) -> None:
+    """Whatever the umask, others may read what this makes, but not write to it."""
+    for level in (*reversed(folder.parents), folder):
+        if not level.is_dir():
+            level.mkdir(exist_ok=True)
+            level.chmod(0o755)
+
+
+def _open_to_all(cache_dir: Path, runtime: nnweave.Runtime) -> int:
+    """Let any user read the cache, and give its size."""
+    folders = cache_files(cache_dir, runtime.backends)
+    for folder in (cache_dir, *(cache_dir / name for name in folders)):
+        _allow(folder, _READABLE | _SEARCHABLE)
+    return sum(_allow(file, _READABLE) for file in chain(*folders.values()))
+
+
+def _allow(path: Path, rights: int) -> int:
+    """Gives the file's size."""
+    with suppress(FileNotFoundError):  # another process's draft
+        status = path.stat()
+        if status.st_mode & rights != rights:
+            path.chmod(stat.S_IMODE(status.st_mode) | rights)
+        return status.st_size
+    return 0
