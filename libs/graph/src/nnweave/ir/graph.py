@@ -221,14 +221,14 @@ class Graph:
     def prune(self) -> None:
         """Drop the nodes that no output depends on."""
         self._places = {}
-        has_binders = any(node.op.binds for node in self.nodes)
-        needed = _NeededSymbols(self.guards if has_binders else ())
+        bound = symbols_of(dim for node in self.nodes for dim in node.op.binds)
+        needed = _NeededSymbols(self.guards if bound else ())
         needed.add(symbols_of(dim for value in self.outputs for dim in value.shape))
         kept = []
         for node in reversed(self.nodes):
             if node.is_used or not needed.names.isdisjoint(symbols_of(node.op.binds)):
                 kept.append(node)
-                if has_binders:
+                if not bound <= needed.names:
                     needed.add(node.symbols)
             else:
                 node.detach()

@@ -44,11 +44,22 @@ def has_one_signed_channel(weights: Array) -> bool:
     """Whether some output channel's terms cannot cancel, as in a blur or a sum of squares."""
     if not weights.size:
         return False
-    rows = weights.reshape(len(weights), -1)
-    sample = rows[:, :_SAMPLED_WEIGHTS]  # rules out nearly all trained channels
-    rows = rows[(sample.min(1) >= 0) | (sample.max(1) <= 0)]
+    sample = _first_weights(weights)  # rules out nearly all trained channels
+    suspects = weights[(sample.min(1) >= 0) | (sample.max(1) <= 0)]
+    rows = suspects.reshape(len(suspects), weights.size // len(weights))
     rows = rows[(rows > 0).any(1) != (rows < 0).any(1)]
-    return bool(rows.size and np.abs(rows).max() > _DEAD_SHARE * np.abs(weights).max())
+    # Again the sample mostly decides, which saves a pass over all.
+    return bool(rows.size) and all(
+        np.abs(rows).max() > _DEAD_SHARE * np.abs(part).max() for part in (sample, weights)
+    )
+
+
+def _first_weights(weights: Array) -> Array:
+    """Of each channel. A transposed filter must not be copied whole."""
+    count = min(_SAMPLED_WEIGHTS, weights.size // len(weights))
+    if weights.ndim == 1:
+        return weights[:, np.newaxis]
+    return weights[:, *np.unravel_index(np.arange(count), weights.shape[1:])]
 
 
 def bodies_before_edges(root: Graph) -> set[Graph]:

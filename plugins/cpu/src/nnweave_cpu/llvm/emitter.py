@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import lru_cache
+from functools import cache, lru_cache
 
 from nnweave.compiler.dsl import Emitter, Typed
 from nnweave.ir import DType, bool_, int8, int16, int32, uint8
@@ -171,8 +171,8 @@ class LlvmEmitter(Emitter):
         return SsaVariable(initial.handle, depth=len(self._bodies))
 
     def read(self, variable: SsaVariable) -> Value:
-        for body in self._bodies[variable.depth :]:
-            body.enter(variable)
+        while variable.depth < len(self._bodies):
+            self._bodies[variable.depth].enter(variable)
         return variable.latest
 
     def assign(self, variable: SsaVariable, x: Typed) -> None:
@@ -231,6 +231,7 @@ def _shuffle_mask(*lanes: int) -> str:
     return f"<{len(lanes)} x i32> {picks}"
 
 
+@cache
 def _suffix(dtype: DType, lanes: int) -> str:
     """How the name of an overloaded intrinsic spells a type."""
     element = f"f{8 * dtype.itemsize}" if dtype.kind == "f" else llvm_type(dtype)

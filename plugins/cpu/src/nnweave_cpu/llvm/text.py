@@ -71,7 +71,8 @@ class Instructions:
         """An instruction that depends on its operands alone, so that a block needs it only once."""
         value = self._computed.get(instruction)
         if value is None:
-            value = self._computed[instruction] = self.perform(type_, instruction)
+            value = self._computed[instruction] = type_, f"%{next(self._numbers)}"
+            self.lines.append(f"{value[1]} = {instruction}")
         return value
 
     def perform(self, type_: str, instruction: str) -> Value:

@@ -1,5 +1,7 @@
 """What the cost models assume of the machine. The figures were taken on Zen 3."""
 
+from functools import lru_cache
+
 from nnweave_cpu.isa import Dot, Isa
 from nnweave_cpu.kernels.tile import CHAINS
 
@@ -15,6 +17,7 @@ def fetch_cycles(nbytes: float) -> float:
     return nbytes / (MEMORY_BYTES_PER_CYCLE * (4 if nbytes < 4 * FAR_BYTES else 1))
 
 
+@lru_cache(256)
 def tiles(isa: Isa, dot: Dot, tallest: int, vectors: int) -> list[tuple[int, int]]:
     """The register tiles that fit, as rows and vectors."""
     return [

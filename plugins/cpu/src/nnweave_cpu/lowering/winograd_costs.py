@@ -4,6 +4,7 @@ import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import lru_cache
 
 from nnweave import ops
 from nnweave.compiler.lowering import Estimate
@@ -36,11 +37,13 @@ class _Layer:
 
 def best_blocking(node: Node, isa: Isa, estimate: Estimate, min_gain: float) -> Blocking | None:
     """The fastest way, if it is `min_gain` times as fast as the direct convolution."""
-    options = list(_options(_typical_layer(node, isa, estimate), isa))
-    if not options:
-        return None
-    cycles, blocking = min(options, key=lambda option: option[0])
+    cycles, blocking = _best_option(_typical_layer(node, isa, estimate), isa)
     return blocking if cycles * min_gain <= _direct_cycles(node, isa, estimate) else None
+
+
+@lru_cache(256)
+def _best_option(layer: _Layer, isa: Isa) -> tuple[float, Blocking | None]:
+    return min(_options(layer, isa), key=lambda option: option[0], default=(math.inf, None))
 
 
 def _typical_layer(node: Node, isa: Isa, estimate: Estimate) -> _Layer:

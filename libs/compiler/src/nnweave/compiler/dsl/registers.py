@@ -17,6 +17,8 @@ class Register:
     Integers wrap around; `//` and `%` round toward zero, and need a divisor that is not zero.
     """
 
+    __slots__ = ("dtype", "handle", "k", "lanes")
+
     def __init__(self, k: Function, handle: Handle, dtype: DType, lanes: int = 1) -> None:
         self.k, self.handle, self.dtype, self.lanes = k, handle, dtype, lanes
 
@@ -123,7 +125,8 @@ class Register:
         if self.lanes == lanes:
             return self
         assert self.lanes == 1, f"cannot spread {self.lanes} lanes over {lanes}"
-        return self.k.vector([self], lanes).shuffle([0] * lanes)
+        first = self.k.vector([self], lanes)
+        return first.shuffle([0] * lanes, first)
 
     def shuffle(self, picks: Sequence[int], other: Register | None = None) -> Register:
         """Lanes chosen from this vector, which `other` (by default zeros) continues."""
@@ -146,7 +149,7 @@ class Register:
 
     def _apply(self, other: Operand, symbol: str) -> Register:
         a, b = self.k.unify(self, other)
-        return a._new(self.k.emitter.arithmetic(symbol, a, b))
+        return Register(a.k, a.k.emitter.arithmetic(symbol, a, b), a.dtype, a.lanes)
 
     def _compare(self, symbol: str, other: Operand) -> Register:
         a, b = self.k.unify(self, other)
@@ -172,7 +175,8 @@ class Variable:
 
     @property
     def value(self) -> Register:
-        return self._initial._new(self._initial.k.emitter.read(self._handle))
+        like = self._initial
+        return Register(like.k, like.k.emitter.read(self._handle), like.dtype, like.lanes)
 
     @value.setter
     def value(self, value: Operand) -> None:
@@ -200,14 +204,19 @@ class Function:
 
     def unify(self, *operands: Operand) -> list[Register]:
         """The operands with one type and one number of lanes. Bare numbers alone are indices."""
-        values = [operand for operand in operands if isinstance(operand, Register)]
-        dtype = values[0].dtype if values else self.index_dtype
-        assert all(value.dtype == dtype for value in values), [value.dtype for value in values]
-        lanes = max((value.lanes for value in values), default=1)
-        return [
-            x.splat(lanes) if isinstance(x, Register) else self.constant(x, dtype, lanes)
-            for x in operands
-        ]
+        dtype, lanes = None, 1  # plain loops, as nearly every instruction passes through here
+        for x in operands:
+            if isinstance(x, Register):
+                assert dtype is None or x.dtype is dtype or x.dtype == dtype, (dtype, x.dtype)
+                dtype = x.dtype
+                if x.lanes > lanes:
+                    lanes = x.lanes
+        unified = []
+        for x in operands:
+            if not isinstance(x, Register):
+                x = self.constant(x, self.index_dtype if dtype is None else dtype, lanes)
+            unified.append(x if x.lanes == lanes else x.splat(lanes))
+        return unified
 
     def vector(self, elements: Sequence[Register], lanes: int | None = None) -> Register:
         """Scalars side by side, followed by zeros."""
