@@ -169,6 +169,23 @@ class DeviceTensor(ITensorHandle):
         offset = self.offset + range(self.shape[0])[index] * (self.nbytes // self.shape[0])
         return DeviceTensor(self.device, self.buffer, offset, type_)
 
+    def resized(self, axis: int, size: int, kept: int) -> DeviceTensor:
+        """A new tensor with another size on one axis, whose first `kept` entries are this one's."""
+        outer, inner = self.shape[:axis], self.shape[axis + 1 :]
+        new = self.device.empty(self.type.with_shape((*outer, size, *inner)))
+        run, count = self.type.with_shape((kept, *inner)), math.prod(outer)
+        with self.device.in_use():
+            events = []
+            for index in range(count):
+                source, target = (
+                    DeviceTensor(x.device, x.buffer, x.offset + index * (x.nbytes // count), run)
+                    for x in (self, new)
+                )
+                events.append(self.device.transfer(source, target))
+            for event in filter(None, reversed(events)):
+                finish(event)
+        return new
+
     def read(self) -> Array:
         """A new array of the contents, after all that is in the queue."""
         array = np.empty(self.shape, self.dtype)
@@ -191,6 +208,9 @@ class DeviceTensor(ITensorHandle):
         yield (array := np.empty(self.shape, self.dtype) if write else self.read())
         if write:
             self.write(array)
+
+    def tobytes(self) -> bytes:
+        return self.read().tobytes()
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         if copy is False:

@@ -35,7 +35,9 @@ class Queues:
                 if slot.is_callers:
                     users[slot].add(job.device)
         self.edges = {slot: found.pop() for slot, found in users.items() if len(found) == 1}
-        """The device of each input and output that only jobs on one device use."""
+        """The device of each input and output that only jobs on one device use, and of each
+        state that lies on one."""
+        self.edges |= {slot: slot.memory for slot in users if isinstance(slot.memory, IDevice)}
         computing = sum(bool(job.device) and not job.info.is_transfer for job in jobs)
         self.attached: BoundedCache[Hashable, tuple[Callable[[bool], IEvent], object]] = (
             BoundedCache(ATTACHMENTS_PER_JOB * computing)

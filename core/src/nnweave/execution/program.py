@@ -13,6 +13,7 @@ import numpy as np
 
 from nnweave.arguments import dense
 from nnweave.backend import (
+    HOST,
     DeviceTensor,
     IDevice,
     IExecutable,
@@ -120,6 +121,7 @@ class Program(IProgram):
         edges = self._queues.edges if self._queues else {}
         self.input_devices = [*map(edges.get, inputs)]
         self.output_devices = [*map(edges.get, outputs)]
+        self.has_resident_states = any(slot.memory is not HOST for slot in inputs)
         closable = [job for job in jobs if type(job.workload).close is not IWorkload.close]
         self._close_workloads = weakref.finalize(self, _close_workloads, closable)
         self._close_workloads.atexit = False
@@ -157,12 +159,12 @@ class Program(IProgram):
     ) -> Sequence[Any]:
         checkpoint()
         inputs = self.reachable(inputs) if self._queues else [*map(dense, inputs)]
-        buffers = keep and {self.outputs[position]: x for position, x in keep.items()}
+        buffers = {self.outputs[position]: x for position, x in keep.items()} if keep else None
         values = sizes.values.copy()
         for name, position, axis in self._input_symbols:
             values[name] = inputs[position].shape[axis]
         plan, outer = self._plan(self.stages[0], values), current_run.get()
-        return self.execute(inputs, values, plan, outer.observers if outer else (), buffers or None)
+        return self.execute(inputs, values, plan, outer.observers if outer else (), buffers)
 
     def execute(
         self,

@@ -1,9 +1,9 @@
 """Takes from a device the partitions whose transfers would cost more than they save."""
 
 from collections import ChainMap, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Set
 
-from nnweave.ir import Bindings, Node, Value, symbols_of
+from nnweave.ir import Bindings, Graph, Node, Value, symbols_of
 from nnweave.placement.assignment import Assignment
 from nnweave.placement.backends import ActiveBackend
 from nnweave.work import Work, bytes_of
@@ -15,8 +15,12 @@ TYPICAL_SIZE = 32
 """Stands for each dynamic dimension."""
 
 
-def drop_islands(partitions: Iterable[Sequence[Node]], assignment: Assignment) -> None:
+def drop_islands(
+    graph: Graph, partitions: Iterable[Sequence[Node]], assignment: Assignment
+) -> None:
     """Each device keeps its largest partition, since the user or its priority has asked for it."""
+    end = -len(graph.states) or None  # states stay where they are used
+    on_host = {*graph.inputs[:end], *graph.outputs[:end]}
     islands: defaultdict[ActiveBackend, list[Sequence[Node]]] = defaultdict(list)
     for nodes in partitions:
         if (backend := assignment.chosen.get(nodes[0])) and backend.device:
@@ -24,11 +28,15 @@ def drop_islands(partitions: Iterable[Sequence[Node]], assignment: Assignment) -
     for backend, found in islands.items():
         others = sorted(found, key=lambda nodes: sum(map(_amount, nodes)))[:-1]
         # Moving one island can leave its neighbour with more to transfer.
-        while moved := [nodes for nodes in others if _move_if_faster(nodes, backend, assignment)]:
+        while moved := [
+            nodes for nodes in others if _move_if_faster(nodes, backend, assignment, on_host)
+        ]:
             others = [nodes for nodes in others if nodes not in moved]
 
 
-def _move_if_faster(nodes: Sequence[Node], backend: ActiveBackend, assignment: Assignment) -> bool:
+def _move_if_faster(
+    nodes: Sequence[Node], backend: ActiveBackend, assignment: Assignment, on_host: Set[Value]
+) -> bool:
     """The device is taken to compute in no time, so an island that pays at all is kept."""
     moves = {}
     for node in nodes:
@@ -38,7 +46,11 @@ def _move_if_faster(nodes: Sequence[Node], backend: ActiveBackend, assignment: A
         moves[node] = other
     values = {value for node in nodes for value in (*node.inputs, *node.outputs)}
     before, after = (
-        sum(_transfer_ns(value, backend, chosen) for value in values if value.data is None)
+        sum(
+            _transfer_ns(value, backend, chosen, value in on_host)
+            for value in values
+            if value.data is None
+        )
         for chosen in (assignment.chosen, ChainMap(moves, assignment.chosen))
     )
     if sum(_host_ns(node, other) for node, other in moves.items()) >= before - after:
@@ -50,13 +62,11 @@ def _move_if_faster(nodes: Sequence[Node], backend: ActiveBackend, assignment: A
 
 
 def _transfer_ns(
-    value: Value, backend: ActiveBackend, chosen: Mapping[Node, ActiveBackend]
+    value: Value, backend: ActiveBackend, chosen: Mapping[Node, ActiveBackend], is_callers: bool
 ) -> float:
     """A tensor crosses once if its producer and its readers are not all on one side."""
-    sides = {
-        node is not None and chosen.get(node) is backend for node in (value.producer, *value.users)
-    }
-    if value.is_output:
+    sides = {chosen.get(node) is backend for node in (value.producer, *value.users) if node}
+    if is_callers:
         sides.add(False)
     assert backend.device
     size = bytes_of(value.type, _typical(symbols_of(value.shape)))

@@ -96,7 +96,9 @@ class Placer:
         return [unit for nodes in runs if nodes for unit in self._prepare(backend, nodes)]
 
     def _prepare(self, backend: ActiveBackend, nodes: Sequence[Node]) -> list[Unit]:
-        partition, inputs, outputs = self._extract(nodes)
+        partition, inputs, outputs = (self.graph.extract if backend.device else self._extract)(
+            nodes
+        )
         originals = dict(zip(partition.nodes, nodes, strict=True))
         if nodes[0].op.binds:
             views = OptimizationViews(untouched=partition.nodes)
@@ -146,7 +148,10 @@ class Placer:
             return OptimizationViews.refused(reason)
 
     def _extract(self, nodes: Sequence[Node]) -> tuple[Graph, list[Value], list[Value]]:
-        """A partition that is the whole graph keeps the graph's inputs and outputs, in order."""
+        """A partition that is the whole graph keeps the graph's inputs and outputs, in order.
+
+        That allows a direct call. On a device it would only upload the inputs that nothing reads.
+        """
         graph = self.graph
         partition, inputs, outputs = graph.extract(nodes)
         if len(nodes) < len(graph.nodes) or Counter(outputs) != Counter(graph.outputs):

@@ -40,7 +40,7 @@ def make_program(
         timings = Timings.read(config.timings_path)
         CostScheduler(graph, placer.assignment, timings, executor.concurrent).reassign()
     elif not config.strict:
-        drop_islands(placer.partitions(), placer.assignment)
+        drop_islands(graph, placer.partitions(), placer.assignment)
     placed = placer.place(executor.concurrent)
     fused = (node for units in placed for unit in units if unit.is_fused for node in unit.nodes)
     record.add(placer.assignment, fused)

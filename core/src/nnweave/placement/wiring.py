@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from nnweave import ops
-from nnweave.backend import HOST, ITensorHandleFactory, ITensorManager, IWeightStore
+from nnweave.backend import HOST, IDevice, ITensorHandleFactory, ITensorManager, IWeightStore
 from nnweave.execution.jobs import Job, Slot, Transfer
 from nnweave.ir import Composite, Graph, Value
 from nnweave.observer import JobInfo
@@ -35,13 +35,40 @@ class Wiring:
         for unit in (unit for stage in stages for unit in stage):
             for value in unit.inputs:
                 self._readers[value].append(unit)
-        self.inputs = [self._new_slot(value, HOST, is_callers=True) for value in graph.inputs]
+        users = len(graph.outputs) - len(graph.states)
+        homes = self._state_homes(graph, stages)
+        self._resident = {
+            y: home
+            for y, home in zip(graph.outputs[users:], homes, strict=True)
+            if home is not HOST
+        }
+        memories = [HOST] * (len(graph.inputs) - len(homes)) + homes
+        self.inputs = [
+            self._new_slot(value, memory, is_callers=True)
+            for value, memory in zip(graph.inputs, memories, strict=True)
+        ]
         for stage in stages:
             self.stages.append([])
             for unit in stage:
                 self._add(unit)
         self._given: set[Slot] = set()
-        self.outputs = [self._output(value) for value in graph.outputs]
+        self.outputs = [*map(self._output, graph.outputs, [HOST] * users + homes)]
+
+    def _state_homes(
+        self, graph: Graph, stages: Sequence[Sequence[Unit]]
+    ) -> list[ITensorHandleFactory]:
+        """A state stays on a device that both reads it and computes its next value."""
+        writers = {y: unit for stage in stages for unit in stage for y in unit.outputs}
+        homes = []
+        for position in range(-len(graph.states), 0):
+            writer, readers = (
+                writers.get(graph.outputs[position]),
+                self._readers[graph.inputs[position]],
+            )
+            home = _memories(writer)[0] if writer else HOST
+            is_read_there = any(_memories(reader)[0] is home for reader in readers)
+            homes.append(home if isinstance(home, IDevice) and is_read_there else HOST)
+        return homes
 
     def _new_slot(self, value: Value, memory: ITensorHandleFactory, **flags: Any) -> Slot:
         slot = Slot(value.name, value.type, memory, **flags)
@@ -71,6 +98,8 @@ class Wiring:
         if isinstance(value.op, ops.Overwrite):
             old = inputs[unit.inputs.index(value.operands[0])]
             return self._new_slot(value, old.memory, is_callers=old.is_callers, alias_of=old)
+        if value in self._resident:
+            return self._new_slot(value, self._resident[value], is_callers=True)
         choices, readers = _memories(unit), self._readers[value]
         memory = choices[0]
         if len(choices) > 1:
@@ -112,16 +141,17 @@ class Wiring:
         self.constants[slot] = self._manager(memory).constant(seen)
         return slot
 
-    def _output(self, value: Value) -> Slot:
+    def _output(self, value: Value, memory: ITensorHandleFactory) -> Slot:
         """The caller owns each output, so one that is anything else besides is copied."""
         source = next(iter(self._copies[value]), None)
         if value.data is not None and not (source and source.memory is HOST):
             source = self._constant(value, value, HOST)
         assert source
-        if source.is_callers and source in self._writers and source not in self._given:
+        is_result = source.is_callers and source.memory is memory and source in self._writers
+        if is_result and source not in self._given:
             self._given.add(source)
             return source
-        return self._transfer(source, Slot(value.name, value.type, HOST, is_callers=True), None)
+        return self._transfer(source, Slot(value.name, value.type, memory, is_callers=True), None)
 
     def _transfer(self, source: Slot, target: Slot, reader: ActiveBackend | None) -> Slot:
         device = self._writers.get(source) if target.memory is HOST else reader
@@ -148,7 +178,12 @@ def _lists(memories: Sequence[ITensorHandleFactory], memory: ITensorHandleFactor
 
 
 def _takes_callers(unit: Unit) -> bool:
-    return unit.backend is None or unit.backend.capabilities.preimported_io
+    backend = unit.backend
+    return (
+        backend is None
+        or backend.capabilities.preimported_io
+        or _memories(unit)[0] is backend.device
+    )
 
 
 def _reaches_caller(slot: Slot) -> bool:

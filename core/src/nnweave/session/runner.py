@@ -8,13 +8,15 @@ from typing import Any, TypeAlias
 
 from numpy import empty, ndarray
 
-from nnweave.arguments import check_buffers, to_arrays
-from nnweave.backend import DirectCall
+from nnweave.arguments import output_buffers, to_arrays
+from nnweave.backend import DeviceTensor, DirectCall, IDevice
 from nnweave.errors import ConfigError, Error, ExecutionError
 from nnweave.execution.context import current_run, run_context
+from nnweave.execution.jobs import Slot
 from nnweave.importing import named
 from nnweave.ir import Array, Bindings
 from nnweave.observer import IExecutionObserver
+from nnweave.session.compiler import Specialization
 from nnweave.session.specializer import BoundShapes, Specializer
 from nnweave.session.states import States
 from nnweave.shape_signatures import GuardFailure
@@ -54,17 +56,23 @@ class Runner:
         *arrays: Any,
         timeout: float | None = None,
         observers: Sequence[type[IExecutionObserver]] | None = None,
-        into: Mapping[str, Array] | None = None,
+        into: Mapping[str, Any] | None = None,
+        on_device: bool | Collection[str] = False,
     ) -> dict[str, Any]:
         model = self.model
         try:
             # Kernels leave the caches cold, so each call that this saves is about a microsecond.
             found = [type(x) is ndarray and (x.shape, x.dtype, x.flags.carray) for x in arrays]
             if (bound := self._selected) is None or found != bound.layouts:
-                arrays = tuple(to_arrays(model.inputs, arrays, model.config.limits))
+                arrays = tuple(to_arrays(model.inputs, arrays, model.config.limits, DeviceTensor))
                 bound = self._selected = self.specializer.select(arrays)
+                if DeviceTensor in map(type, arrays):
+                    arrays = tuple(bound.specialization.program.reachable(arrays))
             watching = self._observers if observers is None else self._of_types(observers)
             seconds = model.config.timeout if timeout is None else _checked_timeout(timeout)
+            if into is not None or on_device:
+                on_host = [x for x in arrays if type(x) is ndarray]
+                into = output_buffers(bound.output_names, into, on_device, on_host)
             is_plain = not (self._observers or seconds) and into is None
             if is_plain and self._count_call(bound) and (direct := self.go_direct(bound)):
                 return direct(*arrays)
@@ -88,7 +96,7 @@ class Runner:
             return None
         if any(state.axis is not None for state in specialization.states):
             return None
-        states = self._states.arrays(specialization.states, Bindings(bound.values))
+        states = self._states.for_direct_call(specialization.states, Bindings(bound.values))
         call = DirectCall(
             output_names=bound.output_names,
             states=states,
@@ -112,20 +120,23 @@ class Runner:
         bound: BoundShapes,
         arrays: Sequence[Array],
         observers: Sequence[IExecutionObserver],
-        into: Mapping[str, Array] | None,
+        into: Mapping[str, Array | None] | None,
         may_retry: bool = True,
     ) -> dict[str, Any]:
         specialization, values, plan, names, boxed, _ = bound
         program = specialization.program
         buffers = None
-        if into is not None:
-            check_buffers(names, into, arrays)
+        if into:
             buffers = {program.outputs[names.index(name)]: array for name, array in into.items()}
         try:
             if specialization.states:
                 sizes = Bindings(values)
-                states = self._states.arrays(specialization.states, sizes)
                 with self._states.lock:
+                    if program.has_resident_states:
+                        states, spares = self._resident_states(specialization, sizes)
+                        buffers = spares | (buffers or {})
+                    else:
+                        states = self._states.arrays(specialization.states, sizes)
                     results = program.execute([*arrays, *states], values, plan, observers, buffers)
                     self._states.commit(specialization.states, states, results[len(names) :], sizes)
             else:
@@ -140,7 +151,22 @@ class Runner:
                 outputs[name] = outputs[name][()]
             return outputs
         exact = self._selected = self.specializer.select(arrays, stretch=True)
+        arrays = exact.specialization.program.reachable(arrays)
         return self._execute(exact, arrays, observers, into, may_retry=False)
+
+    def _resident_states(
+        self, specialization: Specialization, sizes: Bindings
+    ) -> tuple[list[Any], dict[Slot, Any]]:
+        """The states, each where the program reads it, and buffers for those on a device."""
+        program, states = specialization.program, specialization.states
+        slots = program.outputs[-len(states) :]
+        devices = [slot.memory if isinstance(slot.memory, IDevice) else None for slot in slots]
+        tensors = self._states.arrays(states, sizes, devices)
+        return tensors, {
+            slot: self._states.take_spare(state, tensor)
+            for slot, state, tensor in zip(slots, states, tensors, strict=True)
+            if isinstance(tensor, DeviceTensor)
+        }
 
     def _count_call(self, bound: BoundShapes) -> bool:
         """Whether its shapes now deserve the direct call: they are the first, or come often."""
@@ -168,7 +194,7 @@ class GrowingRunner(Runner):
     def run(self, *arrays: Any, **options: Any) -> dict[str, Any]:
         model = self.model
         try:
-            given = to_arrays(model.callers_inputs, arrays, model.config.limits)
+            given = to_arrays(model.callers_inputs, arrays, model.config.limits, DeviceTensor)
         except Error as error:
             raise named(model.name, error) from error.__cause__
         with self._states.turn:

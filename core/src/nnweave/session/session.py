@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
@@ -66,14 +66,19 @@ class Session:
         timeout: float | None = None,
         observers: Sequence[type[IExecutionObserver]] | None = None,
         into: Mapping[str, Array] | None = None,
+        on_device: bool | Collection[str] = False,
     ) -> dict[str, Any]:
         """Run on arrays in the model's order, or one `{name: array}`. The caller owns the results.
 
         `timeout` is in seconds. `observers` switches on only the session's observers of these
         types. `into` gives the caller's own arrays for any outputs, which are written with no copy.
+        With `on_device`, all outputs or those named stay on the device that computes them, if any.
+        Such a `DeviceTensor` can be an input of any session.
         """
         runner = self._runner or self._open_runner()
-        return runner.run(*inputs, timeout=timeout, observers=observers, into=into)
+        return runner.run(
+            *inputs, timeout=timeout, observers=observers, into=into, on_device=on_device
+        )
 
     def run_async(self, *inputs: Any, **options: Any) -> RunFuture:
         """As `run`, in another thread. Leave the inputs as they are until the future is done.

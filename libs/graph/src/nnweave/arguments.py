@@ -1,7 +1,6 @@
 """Checks what a caller passes for a model's inputs and outputs: arrays, names and shapes."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from itertools import repeat
 from numbers import Integral
 from typing import Any, TypeGuard
 
@@ -14,8 +13,13 @@ from nnweave.limits import Limits
 from nnweave.model import TensorSpec
 
 
-def to_arrays(specs: Sequence[TensorSpec], arguments: Sequence[Any], limits: Limits) -> list[Array]:
-    """`arguments` are the inputs in order, or one mapping from their names."""
+def to_arrays(
+    specs: Sequence[TensorSpec], arguments: Sequence[Any], limits: Limits, resident: Any = None
+) -> list[Array]:
+    """`arguments` are the inputs in order, or one mapping from their names.
+
+    An instance of the class `resident` stays as it is, if its elements are of the right type.
+    """
     if len(arguments) == 1 and type(arguments[0]) is not np.ndarray and _by_name(specs, *arguments):
         arguments = _from_mapping(specs, arguments[0])
     if len(arguments) != len(specs):
@@ -24,10 +28,32 @@ def to_arrays(specs: Sequence[TensorSpec], arguments: Sequence[Any], limits: Lim
             f"expected {len(specs)} inputs ({', '.join(map(str, specs))}), "
             f"but got {len(arguments)}" + ("; pass a list as run(*inputs)" if listed else "")
         )
-    return [*map(_convert, specs, arguments, repeat(limits))]
+    return [
+        x if type(x) is resident and x.dtype == spec.dtype else _convert(spec, x, limits)
+        for spec, x in zip(specs, arguments, strict=True)
+    ]
 
 
-def check_buffers(
+def output_buffers(
+    names: Sequence[str],
+    into: Mapping[str, Array] | None,
+    on_device: object,
+    inputs: Sequence[Array],
+) -> dict[str, Array | None]:
+    """The caller's buffers by name, with `None` for each other output that may stay on a device."""
+    _check_buffers(names, {} if into is None else into, inputs)
+    staying = names if on_device is True else on_device or ()
+    if not _is_list(staying):
+        raise InputError(f"on_device must be True or a list of outputs, but is {on_device!r}")
+    buffers: dict[str, Array | None] = {}
+    for name in map(str, staying):
+        if name not in names:
+            raise InputError(unknown("output", name, names))
+        buffers[name] = None
+    return buffers | dict(into or {})
+
+
+def _check_buffers(
     names: Sequence[str], given: Mapping[str, Array], inputs: Sequence[Array]
 ) -> None:
     """That the caller's buffers for outputs can be written as they are, whatever their shapes."""

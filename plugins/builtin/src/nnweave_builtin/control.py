@@ -1,15 +1,16 @@
 """Control flow and custom operators. Bodies are programs on the session's backends."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from nnweave import ops
-from nnweave.backend import DeviceTensor, IProgram
+from nnweave.backend import DeviceTensor, IDevice, IProgram
 from nnweave.errors import ExecutionError
 from nnweave.formats import Limits
-from nnweave.ir import Array, Bindings, Dim, Expr, TensorType
+from nnweave.ir import Array, Bindings, Dim, DType, Expr, TensorType
 
 ARRAY_OVERHEAD_BYTES = 128
 """What NumPy keeps for each row, so that a loop that stacks empty rows meets the limit too."""
@@ -91,12 +92,10 @@ def run_scan(
     count, end = sweep.carried, sweep.carried + sweep.scanned
     carried, others = inputs[:count], _uploaded(body, inputs, count)
     scanned, unchanging = others[: end - count], others[end - count :]
-    stacks: dict[int, Array | DeviceTensor] = {}
-    for position, row in enumerate(sweep.rows, count):
-        type_ = row.with_shape((steps, *sizes.shape(row.shape)))
-        device = body.output_devices[position]
-        is_resident = device and type_.nbytes <= device.max_buffer_bytes
-        stacks[position] = device.empty(type_) if is_resident else np.empty(type_.shape, row.dtype)
+    stacks = {
+        position: _empty((steps, *sizes.shape(row.shape)), row.dtype, body.output_devices[position])
+        for position, row in enumerate(sweep.rows, count)
+    }
     keep = _resident(body, count, first_output=0)
     resident = {at: stack for at, stack in stacks.items() if isinstance(stack, DeviceTensor)}
     for step in reversed(range(steps)) if sweep.reverse else range(steps):
@@ -108,6 +107,12 @@ def run_scan(
             if isinstance(stack, np.ndarray):
                 stack[step, ...] = results[position]
     return [*map(np.asarray, (*carried, *stacks.values()))]
+
+
+def _empty(shape: tuple[int, ...], dtype: DType, device: IDevice | None) -> Array | DeviceTensor:
+    if device and math.prod(shape) * dtype.itemsize <= device.max_buffer_bytes:
+        return device.empty(TensorType(dtype, shape))
+    return np.empty(shape, dtype)
 
 
 def _uploaded(body: IProgram, operands: Sequence[Array], first: int) -> list[Array | DeviceTensor]:
