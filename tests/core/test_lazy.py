@@ -27,6 +27,7 @@ def define(dataclass, options):
     @dataclass(**options)
     class Derived(Base):
         c: str = "c"
+        d: list = dataclasses.field(init=False, default_factory=list, hash=False)
 
         def __hash__(self):
             return 7
@@ -65,6 +66,17 @@ def test_it_behaves_as_the_standard_one(options):
 @lazy.dataclass(frozen=True)
 class Point:
     x: int
+
+
+@lazy.dataclass(frozen=True, slots=True)
+class Slotted:
+    x: int
+    y: int = dataclasses.field(init=False, default=2)
+
+
+def test_it_may_have_slots():
+    copy = pickle.loads(pickle.dumps(Slotted(1)))
+    assert (copy, copy.y, hasattr(copy, "__dict__")) == (Slotted(1), 2, False)
 
 
 def test_it_pickles_and_may_be_the_base_of_a_standard_one():

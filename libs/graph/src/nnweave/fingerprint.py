@@ -3,7 +3,7 @@
 The package imports this first, since it notes the time from which a changed file matters.
 """
 
-# ruff: noqa: PTH116, PTH119, PTH123 (there are hundreds of paths)
+# ruff: noqa: PTH116, PTH119 (there are hundreds of paths)
 import hashlib
 import os
 import sys
@@ -13,6 +13,8 @@ from functools import cache, lru_cache
 
 _STARTED_NS = time.time_ns()
 _PRIVATE = os.urandom(32).hex()
+_READ_BYTES = os.O_RDONLY | getattr(os, "O_BINARY", 0)
+_PIECE_BYTES = 1 << 16
 _NEVER_RUN = "nnweave/testing"
 """The conformance kit, which only some installations have."""
 
@@ -71,9 +73,13 @@ def _digest(locations: tuple[str, ...]) -> str:
     """The same whether a package lies in one folder or in several."""
     digest = hashlib.sha256()
     for name, path in sorted(x for at in locations for x in _sources(at, os.path.basename(at))):
-        with open(path, "rb", buffering=0) as file:
-            source = file.read()
-        digest.update(b"%b\0%d\0%b" % (os.fsencode(name), len(source), source))
+        digest.update(b"\0%b\0" % name.encode(errors="replace"))
+        descriptor = os.open(path, _READ_BYTES)  # `open` would make twice the system calls
+        try:
+            while piece := os.read(descriptor, _PIECE_BYTES):
+                digest.update(piece)
+        finally:
+            os.close(descriptor)
     return digest.hexdigest()
 
 

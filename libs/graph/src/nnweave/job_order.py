@@ -5,8 +5,6 @@ Jobs are numbered so that each comes before its `successors`.
 
 from collections.abc import Collection, Sequence
 from functools import reduce
-from graphlib import TopologicalSorter
-from heapq import heappop, heappush
 from operator import and_
 from typing import NamedTuple
 
@@ -32,6 +30,9 @@ def job_priorities(urgencies: Sequence[Urgency], successors: Sequence[Sequence[i
 
 def order_by_tier(tiers: Sequence[int], needs: Sequence[Collection[int]]) -> list[int]:
     """An order in which the jobs can run: of those that are ready, the lowest tier goes first."""
+    from graphlib import TopologicalSorter  # a warm load does without these
+    from heapq import heappop, heappush
+
     sorter = TopologicalSorter(dict(enumerate(needs)))
     sorter.prepare()
     order: list[int] = []

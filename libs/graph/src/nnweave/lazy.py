@@ -1,15 +1,15 @@
 """Attributes and methods made on first use, without a lock that a fork could leave held."""
 
-import copy
 import dataclasses
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import MISSING
 from functools import partial
+from operator import attrgetter
+from reprlib import recursive_repr
 from typing import TYPE_CHECKING, Any
 
 __all__ = ["cached_property", "dataclass"]
-
-_DEFAULTS = {"init": True, "repr": True, "eq": True, "frozen": False, "kw_only": False}
 
 if TYPE_CHECKING or sys.version_info >= (3, 12):
     from functools import cached_property
@@ -31,57 +31,108 @@ if TYPE_CHECKING:
 else:
 
     def dataclass(cls=None, /, **options):
-        """As `dataclasses.dataclass`, but each method is compiled when it is first used.
+        """As `dataclasses.dataclass`, but it compiles only `__init__`, and that on first use.
 
-        Compiling them all at import would take a quarter of a warm start.
+        Compiling every method at import would take a quarter of a warm start.
         """
-        if options.keys() - _DEFAULTS.keys():  # such as `slots`, which makes another class
-            return dataclasses.dataclass(cls, **options)
-        make = partial(_defer_methods, **_DEFAULTS | options)
+        make = partial(_make_dataclass, **options)
         return make if cls is None else make(cls)
 
 
-def _defer_methods(cls: Any, kw_only: bool, **wanted: bool) -> Any:
-    own, frozen = dict(vars(cls)), wanted["frozen"]
-    must_freeze = frozen and dataclasses.is_dataclass(cls)  # a frozen base insists on it
+def _make_dataclass(
+    cls: Any,
+    *,
+    init: bool = True,
+    repr: bool = True,
+    eq: bool = True,
+    frozen: bool = False,
+    kw_only: bool = False,
+    slots: bool = False,
+) -> Any:
+    own = dict(vars(cls))
+    # A frozen base insists on the standard way to freeze, and so does pickling with slots.
+    freezes = frozen and (slots or dataclasses.is_dataclass(cls))
     cls.__doc__ = "-"  # or one would be made from the signature
-    dataclasses.dataclass(init=False, repr=False, eq=False, frozen=must_freeze, kw_only=kw_only)(
-        cls
-    )
-    cls.__doc__ = own.get("__doc__")
-    for option, value in wanted.items():
-        setattr(cls.__dataclass_params__, option, value)
-    for option in ("init", "repr", "eq"):
-        if wanted[option] and (name := f"__{option}__") not in own:
-            is_frozen = frozen and option == "init"
-            setattr(cls, name, _DeferredMethod(cls, name, {option: True, "frozen": is_frozen}))
-    if wanted["eq"] and not own.get("__hash__"):
-        cls.__hash__ = _DeferredMethod(cls, "__hash__", {"unsafe_hash": True}) if frozen else None
-    if frozen and not must_freeze:
-        cls.__setattr__, cls.__delattr__ = (
-            _refusing(cls, "__setattr__"),
-            _refusing(cls, "__delattr__"),
+    options = {"frozen": freezes, "kw_only": kw_only, "slots": slots}
+    cls = dataclasses.dataclass(init=False, repr=False, eq=False, **options)(cls)
+    cls.__doc__, params = own.get("__doc__"), cls.__dataclass_params__
+    params.init, params.repr, params.eq, params.frozen = init, repr, eq, frozen
+    fields, methods = dataclasses.fields(cls), dict[str, Any]()
+    if init:
+        methods["__init__"] = _DeferredInit(cls)
+    if repr:
+        methods["__repr__"] = _repr_of([field.name for field in fields if field.repr])
+    if eq:
+        compared = _getter([field.name for field in fields if field.compare])
+        hashed = _getter([x.name for x in fields if (x.compare if x.hash is None else x.hash)])
+        methods["__eq__"] = lambda self, other: (
+            compared(self) == compared(other) if type(other) is type(self) else NotImplemented
         )
+        methods["__hash__"] = (lambda self: hash(hashed(self))) if frozen else None
+    if frozen and not freezes:
+        methods |= {name: _refusing(cls, name) for name in ("__setattr__", "__delattr__")}
+    for name, method in methods.items():
+        if own.get(name) is None:
+            setattr(cls, name, method)
     return cls
 
 
-class _DeferredMethod:
-    """Replaces itself by the method that `dataclasses` writes for a class of the same fields."""
+class _DeferredInit:
+    """Replaces itself by the `__init__` that it writes."""
 
-    def __init__(self, cls: type, name: str, options: dict[str, bool]) -> None:
-        self._cls, self._name, self._options = cls, name, options
+    def __init__(self, cls: Any) -> None:
+        self._cls = cls
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
-        cls, options = self._cls, {"init": False, "repr": False, "eq": False} | self._options
-        fields = dataclasses.fields(cls)
-        members: dict[str, Any] = {field.name: copy.copy(field) for field in fields}
-        members["__annotations__"] = {field.name: field.type for field in fields}
-        members |= {"__doc__": "-", "__module__": cls.__module__, "__qualname__": cls.__qualname__}
-        if hasattr(cls, "__post_init__"):
-            members["__post_init__"] = None
-        method = vars(dataclasses.dataclass(**options)(type(cls.__name__, (), members)))[self._name]
-        setattr(cls, self._name, method)
+        cls, fields = self._cls, dataclasses.fields(self._cls)
+        scope: dict[str, Any] = {"_set": object.__setattr__, "_made": _Made()}
+        assign = "_set(self, {!r}, {})" if cls.__dataclass_params__.frozen else "self.{} = {}"
+        positional, keywords, body = ["self"], list[str](), []
+        for field in fields:
+            name = parameter = value = field.name
+            if field.default_factory is not MISSING:
+                scope[f"_{name}_"], parameter = field.default_factory, f"{name}=_made"
+                value = (
+                    f"_{name}_() if {name} is _made else {name}" if field.init else f"_{name}_()"
+                )
+            elif field.default is not MISSING and (field.init or "__slots__" in vars(cls)):
+                scope[f"_{name}_"], parameter = field.default, f"{name}=_{name}_"
+                value = name if field.init else f"_{name}_"
+            elif not field.init:
+                continue
+            body.append(assign.format(name, value))
+            if field.init:
+                (keywords if field.kw_only else positional).append(parameter)
+        body.append("self.__post_init__()" if hasattr(cls, "__post_init__") else "pass")
+        parameters = ", ".join([*positional, *(["*", *keywords] if keywords else [])])
+        exec(f"def __init__({parameters}): {'; '.join(body)}", scope)
+        method = scope["__init__"]
+        method.__qualname__, method.__module__ = f"{cls.__qualname__}.__init__", cls.__module__
+        method.__annotations__ = {x.name: x.type for x in fields if x.init} | {"return": None}
+        cls.__init__ = method
         return method.__get__(instance, owner)
+
+
+class _Made:
+    """Stands for the default that a field's factory makes."""
+
+    def __repr__(self) -> str:
+        return "<factory>"
+
+
+def _getter(names: Sequence[str]) -> Callable[[object], tuple[object, ...]]:
+    if len(names) > 1:
+        return attrgetter(*names)
+    return (lambda self: (getattr(self, names[0]),)) if names else (lambda self: ())
+
+
+def _repr_of(names: Sequence[str]) -> Callable[[object], str]:
+    @recursive_repr()
+    def show(self: object) -> str:
+        shown = ", ".join([f"{name}={getattr(self, name)!r}" for name in names])
+        return f"{type(self).__qualname__}({shown})"
+
+    return show
 
 
 def _refusing(cls: Any, method: str) -> Callable[..., None]:
