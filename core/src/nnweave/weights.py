@@ -30,7 +30,7 @@ from nnweave.platform.file_systems import may_be_remote
 from nnweave.platform.huge_pages import HUGE_PAGE, map_huge_pages
 
 LIMIT_BYTES = 16 << 30
-MAP_ABOVE_BYTES = 256 << 20
+MAP_ABOVE_BYTES = 128 << 20
 """A model with more weights runs from the mapped cache files, which processes share. A smaller one
 runs from memory of its own process, since only that is sure to get huge pages."""
 _CHUNK_BYTES = 32 << 20
@@ -78,17 +78,19 @@ class WeightStore(IWeightStore):
             return _owned(array)
         if self.id_of(array):
             return array
-        contents = _bytes_of(np.ascontiguousarray(array))
+        is_mapped, free = self.model_bytes > MAP_ABOVE_BYTES, self._free
+        contents = self._allocate(array.nbytes)
+        contents.view(array.dtype).reshape(array.shape)[...] = array
         digest, checksum = hashlib.sha256(contents.data).hexdigest(), _checksum(contents)
-        is_mapped = self.model_bytes > MAP_ABOVE_BYTES
         weight_id = WeightId(digest, checksum, array.dtype, array.shape, is_mapped)
         page_out_after(contents)
         key = weight_id.key
         is_stored = self._holds(key, contents) or self._disk.put_unchecked(key, contents.data)
         weight = self._mapping(weight_id) if is_stored and is_mapped and self._is_local else None
         if weight is None and (weight := _in_use.get(weight_id)) is None:
-            (copy := self._allocate(contents.size))[:] = contents
-            weight = _register(weight_id, weight_id, copy)
+            weight = _register(weight_id, weight_id, contents)
+        else:
+            self._free = free  # the process has these contents already
         page_out_after(contents)
         return self._named(weight, weight_id)
 

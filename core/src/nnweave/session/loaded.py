@@ -11,6 +11,7 @@ from typing import NamedTuple, Self, TypeAlias
 
 from nnweave.concurrency import fork_safe_lock
 from nnweave.config import RuntimeConfig
+from nnweave.garbage import rare_collections
 from nnweave.importing import declared_shapes, naming
 from nnweave.ir.types import float32
 from nnweave.model import IModel, TensorSpec
@@ -69,13 +70,14 @@ class LoadedModel:
     def loading(self) -> Iterator[Self]:
         """Around the first compilation. If that fails, the backends are unloaded at once."""
         try:
-            with naming(self.name):
-                for backend in self.compiler.backends:
-                    if backend.required or backend.id in self.config.allocators:
-                        backend.open()
-                self.store = self._files and open_store(self.compiler, self.recipe, self._files)
-                self._read_edges()
-            yield self
+            with rare_collections():
+                with naming(self.name):
+                    for backend in self.compiler.backends:
+                        if backend.required or backend.id in self.config.allocators:
+                            backend.open()
+                    self.store = self._files and open_store(self.compiler, self.recipe, self._files)
+                    self._read_edges()
+                yield self
             for backend in self.compiler.backends:
                 backend.announce_loaded()
         except BaseException:
@@ -87,7 +89,7 @@ class LoadedModel:
         """Around each compilation: shows progress, and then frees the weights of a large model."""
         warn_if_shipped(self.name, self.config, self.store)
         progress = self.config.progress
-        with progress(f"preparing {self.name}") if progress else nullcontext():
+        with rare_collections(), progress(f"preparing {self.name}") if progress else nullcontext():
             yield
         if self.compiler.traced_bytes > COLLECT_ABOVE_BYTES:
             self._release_files()

@@ -1,12 +1,12 @@
 """A stand-in for `onnxruntime.InferenceSession`."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import nnweave
 from nnweave.errors import InputError
 from nnweave.formats import Location, TensorSpec
+from nnweave.lazy import dataclass
 from nnweave_onnx.declarations import unnamed_size
 
 _TYPE_NAMES = {"float32": "float", "float64": "double", "object": "string"}

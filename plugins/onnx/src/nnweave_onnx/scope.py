@@ -3,12 +3,13 @@
 from abc import ABC, abstractmethod
 from collections import ChainMap
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Self
 
 from nnweave.errors import ModelError
 from nnweave.formats import Limits
 from nnweave.ir import Array, Builder, Dim, Value
+from nnweave.lazy import dataclass
 from nnweave_onnx.decoding import Decoder
 from nnweave_onnx.elements import Tensor
 from nnweave_onnx.schema import Proto

@@ -7,13 +7,14 @@ import itertools
 from collections import ChainMap
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from functools import cache
 from typing import Self
 
 from nnweave import CustomOperator
 from nnweave.errors import ModelError, UnsupportedError
 from nnweave.ir import NARROW_TYPES, Builder, ElementType, Origin, Value, require
+from nnweave.lazy import dataclass
 from nnweave_onnx.context import Converter, Declined, LeftToFunction, NodeContext, Results
 from nnweave_onnx.declarations import declared_spec
 from nnweave_onnx.elements import Tensor, constant, held_as

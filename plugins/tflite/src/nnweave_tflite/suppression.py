@@ -3,11 +3,10 @@
 It stands apart from the readers so that a cached model can run without importing them.
 """
 
-from dataclasses import dataclass
-
 import numpy as np
 
 from nnweave.ir import Array, TensorType, float32, int32
+from nnweave.lazy import dataclass
 
 _CODES, _SCORES = 0, 1
 _CANDIDATES_PER_ROUND = 64  # one round settles ten detections of SSD MobileNet on ordinary photos

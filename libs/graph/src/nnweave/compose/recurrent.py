@@ -5,7 +5,6 @@ The input's share of every gate is one matrix product ahead of the loop. Past it
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
 from nnweave import ops
@@ -14,6 +13,7 @@ from nnweave.compose.control import scan
 from nnweave.compose.shapes import unsqueeze
 from nnweave.compose.slicing import split
 from nnweave.ir import Builder, Operator, Value
+from nnweave.lazy import dataclass
 from nnweave.ops.checks import require_rank
 
 Activation: TypeAlias = Callable[[Builder, Value], Value]

@@ -6,7 +6,6 @@ Images are `[batch, *sizes, channels]` and filters `[output channels, *taps, cha
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -16,6 +15,7 @@ from nnweave.compose.shapes import move_axis, reshape_to, squeeze, unsqueeze
 from nnweave.compose.slicing import concat, cut, pad
 from nnweave.ir import Builder, Dim, Quantization, Value, require
 from nnweave.ir.dims import product
+from nnweave.lazy import dataclass
 from nnweave.ops.window import span
 
 

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 
 from nnweave.ir.dims import Dim, Expr, Shape, symbols_of
 from nnweave.ir.guards import Guard
 from nnweave.ir.operator import Operator
 from nnweave.ir.origins import Label, Origin
 from nnweave.ir.types import Array, DType, Quantization, TensorType
-from nnweave.lazy import cached_property
+from nnweave.lazy import cached_property, dataclass
 
 
 @dataclass(eq=False, repr=False)

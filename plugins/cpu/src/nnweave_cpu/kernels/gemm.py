@@ -1,12 +1,12 @@
 """Matrix products and dense convolutions, with an epilogue as their epilogue."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 
 from nnweave.compiler import Access
 from nnweave.compiler.dsl import Index, Pointer, Register, may_hold
 from nnweave.compiler.kernels import FusedExpression, Kernel, Scope
 from nnweave.ir import Dim, Shape, ceil_div, product, uint8
+from nnweave.lazy import dataclass
 from nnweave_cpu.kernels.epilogue import finish_tile, is_long
 from nnweave_cpu.kernels.tile import (
     MAX_UNROLL,

@@ -1,9 +1,8 @@
 """An expression by itself, which also serves for every copy, fill and gather."""
 
-from dataclasses import dataclass
-
 from nnweave.compiler.kernels import FusedExpression, Kernel, Scope
 from nnweave.ir import Dim, Shape, ceil_div, product
+from nnweave.lazy import dataclass
 from nnweave_cpu.kernels.writer import Writer
 
 

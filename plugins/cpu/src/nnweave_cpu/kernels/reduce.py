@@ -2,13 +2,13 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
 from functools import reduce
 
 from nnweave.compiler import Access, Walk
 from nnweave.compiler.dsl import Index, Pointer, Register, may_hold, numeric
 from nnweave.compiler.kernels import Fold, FusedExpression, Kernel, Scope
 from nnweave.ir import Dim, Shape, ceil_div, product
+from nnweave.lazy import dataclass
 from nnweave_cpu.kernels.writer import Writer, lanes_in_use
 
 PARTIALS = 4

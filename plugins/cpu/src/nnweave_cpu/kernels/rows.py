@@ -1,11 +1,10 @@
 """Softmax and normalisation: float32 kernels that pass over a line a few times while it is hot."""
 
-from dataclasses import dataclass
-
 from nnweave.compiler import Access
 from nnweave.compiler.dsl import Index, Register, mathlib
 from nnweave.compiler.kernels import Fold, Folder, FusedExpression, Kernel, Reader, Scope, Statistic
 from nnweave.ir import Dim, Shape, ceil_div, float32, product
+from nnweave.lazy import dataclass
 from nnweave_cpu.kernels.reduce import LineFold
 from nnweave_cpu.kernels.writer import Writer
 

@@ -1,11 +1,11 @@
 """The place of a line's extreme."""
 
-from dataclasses import dataclass
 from functools import partial
 
 from nnweave.compiler.dsl import Index, Register
 from nnweave.compiler.kernels import Fold, Line, LineKernel
 from nnweave.ir import index_dtype, int64
+from nnweave.lazy import dataclass
 from nnweave_cpu.kernels.reduce import LineFold
 from nnweave_cpu.kernels.writer import Writer
 

@@ -1,7 +1,6 @@
 """Kernels that give a number of rows which depends on the data. Each is a single item."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import reduce
 from operator import mul
 from typing import NamedTuple
@@ -10,6 +9,7 @@ from nnweave.compiler import Access
 from nnweave.compiler.dsl import Index, Pointer, Register, Variable, numeric
 from nnweave.compiler.kernels import Heap, Kernel
 from nnweave.ir import Dim, Shape, float32, int64, product
+from nnweave.lazy import dataclass
 from nnweave_cpu.kernels.writer import Writer
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import reduce
 from itertools import chain
 from typing import TypeAlias
@@ -10,6 +10,7 @@ from typing import TypeAlias
 from nnweave.compiler import CACHE_LINE, Walk
 from nnweave.compiler.dsl import Index, Pointer, Register, Variable, numeric
 from nnweave.ir import Dim, ceil_div, int32, int64, product
+from nnweave.lazy import dataclass
 from nnweave_cpu.isa import Dot
 from nnweave_cpu.kernels.writer import Writer
 from nnweave_cpu.llvm import primitives

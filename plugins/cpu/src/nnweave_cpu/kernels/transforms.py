@@ -1,13 +1,12 @@
 """Winograd's minimal filtering along one axis, by the Cook-Toom construction."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
 from nnweave.compiler.dsl import Register, numeric
 from nnweave.ir import Array
-from nnweave.lazy import cached_property
+from nnweave.lazy import cached_property, dataclass
 
 _POINTS = (0.0, 1.0, -1.0, 2.0, -2.0, 0.5, -0.5)
 MAX_SIZE = len(_POINTS) + 1
@@ -36,7 +35,7 @@ class Transform:
         """B: the polynomials that vanish at all points but one, and at all."""
         points = _POINTS[: self.size - 1]
         roots = [points[:i] + points[i + 1 :] for i in range(self.size)]
-        rows = [np.polynomial.polynomial.polyfromroots(row) for row in roots]
+        rows = [np.atleast_1d(np.poly(row))[::-1] for row in roots]
         return np.array([np.pad(row, (0, self.size - len(row))) for row in rows])
 
     @cached_property

@@ -1,11 +1,10 @@
 """An expression that reads one tensor across its lines, a square at a time through registers."""
 
-from dataclasses import dataclass
-
 from nnweave.compiler import Access
 from nnweave.compiler.dsl import Index, Pointer, Register, numeric
 from nnweave.compiler.kernels import FusedExpression, Kernel, Scope
 from nnweave.ir import Dim, Shape, ceil_div, product
+from nnweave.lazy import dataclass
 from nnweave_cpu.kernels.epilogue import finish_rows, finish_tile
 from nnweave_cpu.kernels.writer import Writer
 

@@ -4,13 +4,13 @@ Taps that fall in the padding are skipped, so the image needs no border.
 """
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from nnweave.compiler import Access
 from nnweave.compiler.dsl import Index, Pointer, Register, Truth, Variable, may_hold, numeric
 from nnweave.compiler.kernels import Fold, FusedExpression, Kernel, Scope
 from nnweave.ir import Dim, Shape, ceil_div, product
+from nnweave.lazy import dataclass
 from nnweave_cpu.kernels.epilogue import finish_rows, finish_tile
 from nnweave_cpu.kernels.tile import Sums
 from nnweave_cpu.kernels.writer import Writer

@@ -1,12 +1,12 @@
 """Dense convolution with fewer multiplications, a block of tiles at a time so it stays in cache."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from nnweave.compiler import Access, Walk, round_up
 from nnweave.compiler.dsl import Index, Pointer, Register, Truth, may_hold
 from nnweave.compiler.kernels import FusedExpression, Kernel, Scope
 from nnweave.ir import Dim, Shape, ceil_div, product, uint8
+from nnweave.lazy import dataclass
 from nnweave_cpu.isa import Dot
 from nnweave_cpu.kernels.tile import Prefetch, Reduction, Sums, multiply
 from nnweave_cpu.kernels.transforms import Transform

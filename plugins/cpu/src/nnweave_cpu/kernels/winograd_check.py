@@ -6,11 +6,11 @@ results outside its window, and the rounding errors of large results drown a zer
 
 import itertools
 import math
-from dataclasses import dataclass
 
 from nnweave.compiler import Access
 from nnweave.compiler.dsl import Index, Pointer, Register, Truth, numeric
 from nnweave.ir import float32
+from nnweave.lazy import dataclass
 from nnweave.ops import Pair
 from nnweave_cpu.kernels.transforms import Transform
 from nnweave_cpu.kernels.writer import Writer

@@ -1,6 +1,6 @@
 """Lowers dense convolutions and matrix products to `Gemm`, packing their weights."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
@@ -9,6 +9,7 @@ from nnweave.compiler import Access, Encoding, View, Walk, merge_leading_axes, w
 from nnweave.compiler.kernels import FusedExpression
 from nnweave.compiler.lowering import Group, real_weights
 from nnweave.ir import Array, Dim, Node, Shape, ceil_div, int8, product
+from nnweave.lazy import dataclass
 from nnweave_cpu.isa import Dot
 from nnweave_cpu.kernels.gemm import Excess, Gemm
 from nnweave_cpu.kernels.tile import Reduction

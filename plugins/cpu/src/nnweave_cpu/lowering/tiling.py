@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from functools import cache, partial
 
 from nnweave.compiler.lowering import TYPICAL_EXTENT, Estimate
 from nnweave.ir import Dim, Shape, ceil_div, product
+from nnweave.lazy import dataclass
 from nnweave_cpu.isa import Dot, Isa
 from nnweave_cpu.kernels.gemm import Tiling
 from nnweave_cpu.lowering.estimates import FAR_BYTES, NEAR_BYTES, tile_cycles, tiles

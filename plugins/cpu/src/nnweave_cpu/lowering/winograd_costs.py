@@ -3,12 +3,12 @@
 import itertools
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
 from functools import lru_cache
 
 from nnweave import ops
 from nnweave.compiler.lowering import Estimate
 from nnweave.ir import Node, ceil_div
+from nnweave.lazy import dataclass
 from nnweave_cpu.isa import Dot, Isa
 from nnweave_cpu.kernels.transforms import MAX_SIZE, Transform
 from nnweave_cpu.kernels.winograd import Blocking

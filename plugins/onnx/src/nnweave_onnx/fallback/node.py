@@ -1,7 +1,6 @@
 """Builds a node of the fallback as a custom operator."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -12,6 +11,7 @@ from nnweave import ops
 from nnweave.errors import UnsupportedError
 from nnweave.formats import Limits
 from nnweave.ir import Array, Dim, Expr, TensorType, fresh_symbol
+from nnweave.lazy import dataclass
 from nnweave_onnx.context import Declined, NodeContext
 from nnweave_onnx.decoding import Decoder
 from nnweave_onnx.elements import Element, Tensor, box, element_of, held_as, stored_as

@@ -9,7 +9,6 @@ import sys
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -17,6 +16,7 @@ from typing import Any
 from nnweave.backend import checkpoint
 from nnweave.errors import Error, ExecutionError, LimitError, ModelError, UnsupportedError
 from nnweave.formats import Limits
+from nnweave.lazy import dataclass
 from nnweave_onnx.fallback import platform
 
 _POLL_SECONDS = 0.05

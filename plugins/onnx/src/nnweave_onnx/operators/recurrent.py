@@ -1,12 +1,12 @@
 """RNN, GRU and LSTM."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from nnweave import compose
 from nnweave.compose import Activation
 from nnweave.ir import Value, require, require_equal
+from nnweave.lazy import dataclass
 from nnweave_onnx.context import Converter, NodeContext, Results, require_rank
 from nnweave_onnx.operators.activations import find_activation, named_activation
 from nnweave_onnx.operators.quantization import dequantize

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from fractions import Fraction
 from typing import get_args
 
@@ -10,6 +10,7 @@ import numpy as np
 
 from nnweave import compose, ops
 from nnweave.ir import Dim, Value, maximum, product, require, require_equal
+from nnweave.lazy import dataclass
 from nnweave.ops import Coordinates, Mode
 from nnweave_onnx.context import Converter, NodeContext
 

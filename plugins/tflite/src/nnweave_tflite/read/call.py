@@ -6,7 +6,6 @@ import inspect
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import cache, wraps
 from typing import Any, TypeAlias
 
@@ -26,6 +25,7 @@ from nnweave.ir import (
     float32,
     require,
 )
+from nnweave.lazy import dataclass
 from nnweave_tflite.read.file import File, Operation
 from nnweave_tflite.read.tensors import Tensor
 from nnweave_tflite.rows import ACTIVATIONS

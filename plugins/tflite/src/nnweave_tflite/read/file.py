@@ -1,11 +1,12 @@
 """A TFLite or Circle file with its indices checked and resolved."""
 
-from dataclasses import dataclass, field
+from dataclasses import field
 
 import numpy as np
 
 from nnweave.errors import ModelError, UnsupportedError
 from nnweave.ir import Array, Origin, require
+from nnweave.lazy import dataclass
 from nnweave_tflite.format.codes import OPERATORS, PLACEHOLDER
 from nnweave_tflite.format.flat import Record, unpack
 from nnweave_tflite.format.schemas import CIRCLE, OPTIONS_OF, TFLITE

@@ -2,12 +2,12 @@
 
 import warnings
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from typing import Literal, NamedTuple, TypeAlias
 
 from nnweave import ImportedGraph
 from nnweave.formats import DEFAULT_SIGNATURE, TensorSpec
 from nnweave.ir import Value
+from nnweave.lazy import dataclass
 from nnweave_tflite.format.flat import Record
 from nnweave_tflite.read.model import FlatModel
 

@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Literal
 
 import numpy as np
 
 from nnweave.compiler.dsl import Function, Index, Pointer, Register, numeric
 from nnweave.ir import Dim, DType, float32, float64
+from nnweave.lazy import dataclass
 
 MAX_FLOAT32_STEPS = 2048
 

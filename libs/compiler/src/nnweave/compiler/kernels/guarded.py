@@ -1,12 +1,11 @@
 """A kernel inside a branch."""
 
-from dataclasses import dataclass
-
 from nnweave.compiler.dsl.registers import Truth
 from nnweave.compiler.kernels.kernel import Kernel
 from nnweave.compiler.kernels.writer import KernelWriter
 from nnweave.compiler.views import Access
 from nnweave.ir import Dim
+from nnweave.lazy import dataclass
 
 
 @dataclass(frozen=True)

@@ -2,13 +2,14 @@
 
 import hashlib
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, is_dataclass
+from dataclasses import is_dataclass
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from nnweave.compiler.views import Address
 from nnweave.ir import Dim, DType, ElementType, Expr
+from nnweave.lazy import dataclass
 
 
 @dataclass(frozen=True, eq=False)

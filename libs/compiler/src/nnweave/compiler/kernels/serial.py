@@ -2,7 +2,6 @@
 
 from abc import abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import reduce
 from operator import mul
 from typing import Any
@@ -14,6 +13,7 @@ from nnweave.compiler.kernels.kernel import Kernel
 from nnweave.compiler.kernels.writer import KernelWriter
 from nnweave.compiler.views import Access
 from nnweave.ir import Dim, Shape, int64, product
+from nnweave.lazy import dataclass
 
 _COMBINE: dict[str, Callable[[Register, Register], Register]] = {
     "replace": lambda _, new: new,

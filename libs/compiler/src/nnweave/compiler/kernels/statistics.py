@@ -2,12 +2,12 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from nnweave.compiler.dsl import Function, Index, Register, numeric
 from nnweave.compiler.kernels.fold import Fold
 from nnweave.ir import float32
+from nnweave.lazy import dataclass
 
 Reader: TypeAlias = Callable[[Index, Index], Register]
 """Gives the vector at an index on the line, of which so many lanes are in use."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from typing import Any
 
 from nnweave import ops
@@ -23,7 +23,7 @@ from nnweave.compiler.program import Launch, LaunchList, LaunchLoop
 from nnweave.compiler.rules.private_ops import VIEWS
 from nnweave.compiler.views import Access, Buffer, Encoding, View, dense_strides, fresh_view
 from nnweave.ir import Array, Evaluator, Graph, Node, Shape, Value, apply_rules
-from nnweave.lazy import cached_property
+from nnweave.lazy import cached_property, dataclass
 
 
 @dataclass(eq=False, kw_only=True)

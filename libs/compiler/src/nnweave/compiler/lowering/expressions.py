@@ -5,7 +5,7 @@ and to the tensor's encoding.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
@@ -17,6 +17,7 @@ from nnweave.compiler.rules.private_ops import FusedGather, Position, Store, Sub
 from nnweave.compiler.views import Encoding, View
 from nnweave.ir import DType, Node, Operator, Shape, Value
 from nnweave.ir.types import float32, int32
+from nnweave.lazy import dataclass
 
 
 @dataclass(frozen=True)

@@ -1,12 +1,12 @@
 """Groups nodes into kernels: each element-wise node joins the kernel that computes its input."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from nnweave import ops
 from nnweave.compiler.rules.private_ops import VIEWS, FusedGather, SubtractZeroPoint
 from nnweave.ir import Graph, Node, Value
+from nnweave.lazy import dataclass
 
 MAX_NODES = 64
 MAX_DECODING_NODES = 2

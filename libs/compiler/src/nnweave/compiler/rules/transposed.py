@@ -4,13 +4,13 @@ The output pixels at one offset within the stride, a *phase*, are a convolution 
 """
 
 import itertools
-from dataclasses import dataclass
 
 import numpy as np
 
 from nnweave import compose, ops
 from nnweave.ir import Array, Builder, Dim, Node, Quantization, Value, rewrite
 from nnweave.ir.dims import ceil_div, maximum
+from nnweave.lazy import dataclass
 
 
 @dataclass(frozen=True)

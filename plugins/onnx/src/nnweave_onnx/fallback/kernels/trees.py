@@ -1,13 +1,14 @@
 """Tree ensembles. All three operators describe a `_Forest`, which walks all its trees at once."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from graphlib import CycleError, TopologicalSorter
 from typing import Any
 
 import numpy as np
 
 from nnweave.ir import Array
+from nnweave.lazy import dataclass
 from nnweave_onnx.fallback.kernels.scores import (
     TRANSFORMS,
     Floats,

@@ -1,11 +1,10 @@
 """The speech front end that LiteRT ships as custom operators."""
 
-from dataclasses import dataclass
-
 import numpy as np
 
 from nnweave import compose, ops
 from nnweave.ir import Array, Value, float32, int32, maximum, require
+from nnweave.lazy import dataclass
 from nnweave_tflite.read.call import OperatorCall, Reader, fixed, require_rank
 from nnweave_tflite.read.custom import typed_options
 from nnweave_tflite.read.operators.signal import as_complex

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
 from nnweave import compose
 from nnweave.ir import Builder, Quantization, Value, require
+from nnweave.lazy import dataclass
 from nnweave_tflite.read.call import present, require_rank
 
 WEIGHT_COUNT = 17

@@ -1,0 +1,24 @@
+"""Keeps the garbage collector from searching a model's graphs again and again as they are built."""
+
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+_OBJECTS_PER_COLLECTION = 200_000
+
+
+@contextmanager
+def rare_collections() -> Iterator[None]:
+    """Nearly all that a load makes lives until its end, yet collecting took a tenth of the time.
+
+    The threshold is the process's, so whoever raised it lowers it again.
+    """
+    usual, *older = gc.get_threshold()
+    is_ours = 0 < usual < _OBJECTS_PER_COLLECTION
+    try:
+        if is_ours:
+            gc.set_threshold(_OBJECTS_PER_COLLECTION, *older)
+        yield
+    finally:
+        if is_ours and gc.get_threshold()[0] == _OBJECTS_PER_COLLECTION:
+            gc.set_threshold(usual, *older)
