@@ -3,6 +3,7 @@
 from typing import ClassVar
 
 from nnweave import ops
+from nnweave.composites import Attention
 from nnweave.testing import BackendConformance
 
 COMMON = ["float32", "int8", "uint8"]
@@ -22,6 +23,7 @@ class TestCpu(BackendConformance):
         ops.Resize2D: COMMON,
         ops.ReduceMean: COMMON,
         ops.Softmax: COMMON,
+        Attention: ["float32"],
         ops.Add: COMMON,
         ops.Gather: ["float32", "int64"],
         ops.ScatterND: ["float32"],

@@ -143,7 +143,7 @@ def caches(request, monkeypatch):
     if request.param:
         for name in ("pipelines.FAR_BYTES", "tiling.FAR_BYTES", "tiling.NEAR_BYTES"):
             monkeypatch.setattr(f"nnweave_cpu.lowering.{name}", 64)
-        monkeypatch.setattr("nnweave_cpu.lowering.pipelines.BAND_ROWS", 2)
+        monkeypatch.setattr("nnweave.compiler.rules.attention.MIN_KEYS", 1)
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ from functools import reduce
 from nnweave.compiler import Local, round_up
 from nnweave.compiler.dsl import Index, Pointer
 from nnweave.compiler.kernels import Kernel
-from nnweave.ir import Dim, ceil_div, maximum
+from nnweave.ir import Dim, maximum
 from nnweave_cpu.kernels.window import Window
 from nnweave_cpu.kernels.writer import Writer
 
@@ -24,9 +24,12 @@ class Link:
 
 
 @dataclass(frozen=True)
-class Pipeline(Kernel):
+class ImagePipeline(Kernel):
+    """An item of every stage is one row of its image. Each link is a ring of the latest rows."""
+
     stages: tuple[Kernel, ...]
     links: tuple[Link, ...]
+    heights: tuple[Dim, ...]
 
     @property
     def name(self) -> str:
@@ -57,13 +60,6 @@ class Pipeline(Kernel):
             k.local += round_up(k.size(link.line_bytes) * link.lines)
         return rooms
 
-
-@dataclass(frozen=True)
-class ImagePipeline(Pipeline):
-    """An item of every stage is one row of its image. Each link is a ring of the latest rows."""
-
-    heights: tuple[Dim, ...]
-
     def emit(self, k: Writer) -> None:
         rooms, heights = self._rooms(k), k.sizes(self.heights)
         next_lines = [k.variable(0) for _ in self.links]
@@ -89,26 +85,3 @@ class ImagePipeline(Pipeline):
 
         with k.each_item([_ANY]) as (line,):
             make(len(self.links), line)
-
-
-@dataclass(frozen=True)
-class BandPipeline(Pipeline):
-    """Stages over `[..., rows, columns]`. An item is a band of as many rows as a link holds."""
-
-    rows: Dim
-    by_row: tuple[bool, ...]
-    """For each stage, whether its items are single rows instead of these bands."""
-
-    def emit(self, k: Writer) -> None:
-        rows, band, rooms = k.size(self.rows), self.links[0].lines, self._rooms(k)
-        bands = ceil_div(rows, band)
-        with k.each_item([_ANY, bands]) as (matrix, index):
-            first, item = index * band, matrix * bands + index
-            for link, room in zip(self.links, rooms, strict=True):
-                k.places[link.place] = k.advance(room, -first, link.line_bytes)
-            for stage, by_row in zip(self.stages, self.by_row, strict=True):
-                if by_row:
-                    top = matrix * rows
-                    k.run_items(stage, top + first, top + k.minimum(first + band, rows))
-                else:
-                    k.run_items(stage, item, item + 1)

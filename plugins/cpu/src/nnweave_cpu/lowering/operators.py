@@ -32,7 +32,10 @@ from nnweave.compiler.rules import (
     spell_sum,
     split_requantization,
 )
+from nnweave.compiler.rules.attention import FusedAttention, fuse_composite, fuse_products
+from nnweave.composites import Attention
 from nnweave.ir import Bindings, Node, symbols_of
+from nnweave_cpu.lowering.attention import lower_attention
 from nnweave_cpu.lowering.context import CpuContext
 from nnweave_cpu.lowering.dynamic_range import dynamic_range_rule
 from nnweave_cpu.lowering.linear import lower_convolution, lower_fully_connected, lower_matmul
@@ -65,6 +68,12 @@ def _has_vast_border(node: Node) -> bool:
     useful = x.type.size + y.type.size
     typical = Bindings(dict.fromkeys(symbols_of((padded, useful)), TYPICAL_EXTENT))
     return typical(padded) > max(MAX_SPREAD * typical(useful), SMALL_BORDER)
+
+
+def _attention_objection(node: Node) -> str | None:
+    if any(0 in x.shape for x in node.inputs):
+        return "has no kernel for attention over nothing"
+    return needs_float32(node)
 
 
 def _lower_any_convolution(c: CpuContext, group: Group) -> Kernel:
@@ -102,7 +111,9 @@ OPERATORS |= {
     ops.FullyConnected: Registration(
         lower_fully_connected, _EPILOGUE, _FULLY_CONNECTED_RULES, _weights_objection
     ),
-    ops.MatMul: Registration(lower_matmul, _EPILOGUE, [split_requantization]),
+    ops.MatMul: Registration(lower_matmul, _EPILOGUE, [fuse_products, split_requantization]),
+    Attention: Registration(rules=[fuse_composite], check=_attention_objection),
+    FusedAttention: Registration(lower_attention),
     ops.MaxPool2D: Registration(lower_pool, _POOL, [pool_by_shifting]),
     ops.AveragePool2D: Registration(rules=[average_by_sum]),
     SumPool2D: Registration(lower_pool, _POOL, [pool_by_shifting]),

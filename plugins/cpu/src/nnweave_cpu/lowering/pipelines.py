@@ -1,19 +1,18 @@
 """Finds runs of kernels whose results are too large to pass through memory, and joins them."""
 
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import pairwise
 
 from nnweave import ops
-from nnweave.compiler import CACHE_LINE, Encoding, Local, View, round_up
+from nnweave.compiler import CACHE_LINE, Encoding, Local, View
 from nnweave.compiler.kernels import Kernel
 from nnweave.compiler.lowering import Context, Group
 from nnweave.compiler.rules import SumPool2D, is_depthwise
 from nnweave.ir import MAX_EXTENT, Value, float32, product
 from nnweave_cpu.isa import Isa
 from nnweave_cpu.kernels.gemm import Gemm
-from nnweave_cpu.kernels.pipeline import BandPipeline, ImagePipeline, Link
+from nnweave_cpu.kernels.pipeline import ImagePipeline, Link
 from nnweave_cpu.kernels.window import Window
 from nnweave_cpu.lowering.estimates import FAR_BYTES
 
@@ -22,8 +21,6 @@ MIN_WIDTH = 24
 MAX_STAGES = 6
 MAX_REACH = 8
 """The most rows that a ring holds."""
-BAND_ROWS = 48
-_ATTENTION = [ops.MatMul, ops.Softmax, ops.MatMul]
 
 
 def chains(c: Context, groups: Sequence[Group]) -> Iterator[list[Group]]:
@@ -31,17 +28,9 @@ def chains(c: Context, groups: Sequence[Group]) -> Iterator[list[Group]]:
     start = 0
     while start < len(groups):
         ahead = groups[start : start + MAX_STAGES + 1]
-        attention = ahead[: len(_ATTENTION)]
-        chain = attention if _is_attention(c, attention) else ahead[: _count_image_stages(c, ahead)]
+        chain = ahead[: _count_image_stages(c, ahead)]
         yield list(chain)
         start += len(chain)
-
-
-def lower_chain(c: Context, chain: list[Group], isa: Isa) -> Kernel:
-    """One kernel for several groups, each of which becomes a stage."""
-    if isinstance(chain[0].head.op, ops.MatMul):
-        return _by_bands(c, chain)
-    return _by_lines(c, chain, isa)
 
 
 def _stage(c: Context, group: Group) -> Kernel:
@@ -50,24 +39,10 @@ def _stage(c: Context, group: Group) -> Kernel:
     return kernel
 
 
-def _by_bands(c: Context, chain: list[Group]) -> BandPipeline:
-    passed = [group.results[0] for group in chain[:-1]]
-    places = [_keep_local(c, n, value, Encoding(float32)) for n, value in enumerate(passed)]
-    stages = [_stage(c, group) for group in chain]
-    tile_heights = (stage.tiling.heights[0] for stage in stages if isinstance(stage, Gemm))
-    band = round_up(BAND_ROWS, math.lcm(*tile_heights))
-    rows, columns = passed[0].shape[-2:]
-    return BandPipeline(
-        stages=tuple(_with_chunk(stage, band) for stage in stages),
-        links=tuple(Link(place, columns * float32.itemsize, band) for place in places),
-        rows=rows,
-        by_row=tuple(not isinstance(stage, Gemm) for stage in stages),
-    )
-
-
-def _by_lines(c: Context, chain: list[Group], isa: Isa) -> ImagePipeline:
+def lower_chain(c: Context, chain: list[Group], isa: Isa) -> ImagePipeline:
+    """One kernel for several groups, each of which becomes a stage."""
     links = [_ring(c, isa, n, *pair) for n, pair in enumerate(pairwise(chain))]
-    first, *others = (_with_chunk(_stage(c, group), MAX_EXTENT) for group in chain)
+    first, *others = (_by_lines(_stage(c, group)) for group in chain)
     stages = (first, *map(_reading_ring, others, links))
     heights = tuple(group.head.output.shape[1] for group in chain)
     return ImagePipeline(stages, tuple(links), heights)
@@ -101,11 +76,12 @@ def _keep_local(c: Context, number: int, value: Value, encoding: Encoding) -> Lo
     return place
 
 
-def _with_chunk(kernel: Kernel, rows: int) -> Kernel:
-    """Make a product's items whole bands of `rows`, which a pipeline can ask for one by one."""
+def _by_lines(kernel: Kernel) -> Kernel:
+    """Make a product's items whole lines, which a pipeline can ask for one by one."""
     if not isinstance(kernel, Gemm):
         return kernel
-    return replace(kernel, tiling=replace(kernel.tiling, chunk=rows, by_panel=False, prefetch=0))
+    tiling = replace(kernel.tiling, chunk=MAX_EXTENT, by_panel=False, prefetch=0)
+    return replace(kernel, tiling=tiling)
 
 
 def _feeds(c: Context, writer: Group, reader: Group) -> bool:
@@ -117,18 +93,6 @@ def _feeds(c: Context, writer: Group, reader: Group) -> bool:
         and value not in reader.head.inputs[1:]
         and value not in c.buffers.homes
         and c.estimate(value.type.size) * c.buffers.encoding(value).dtype.itemsize > FAR_BYTES
-    )
-
-
-def _is_attention(c: Context, groups: Sequence[Group]) -> bool:
-    if [type(group.head.op) for group in groups] != _ATTENTION:
-        return False
-    first, _, last = (group.head.output for group in groups)
-    return (
-        first.dtype == last.dtype == float32
-        and first.shape[:-1] == last.shape[:-1]
-        and c.estimate(first.shape[-2]) > BAND_ROWS
-        and all(_feeds(c, *pair) for pair in pairwise(groups))
     )
 
 

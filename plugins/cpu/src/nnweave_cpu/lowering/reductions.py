@@ -7,7 +7,6 @@ import numpy as np
 from nnweave import ops
 from nnweave.compiler import (
     Encoding,
-    Local,
     View,
     Walk,
     fresh_view,
@@ -69,7 +68,7 @@ def lower_rows(c: CpuContext, group: Group) -> Kernel:
     elif len(space) > 1 and size <= lanes // 2:
         lane_axis = len(space) - 2
     # Long vectors give the core independent work while it waits for an exponential.
-    if lane_axis is None or isinstance(source.address, Local):
+    if lane_axis is None:
         if size >= 4 * lanes:
             lanes *= 4 if size >= 16 * lanes else 2
         return AlongRows(space, access, statistic, lanes, epilogue)

@@ -32,6 +32,7 @@ _WIDE_LOG = tuple(2 / n for n in range(1, 15, 2))
 _WIDE_EXP = tuple(1 / math.factorial(n) for n in range(10))
 
 _EXPM1_TAIL = (0.499999982, 0.166665435, 0.0416672004, 0.00836653815, 0.00138825181)
+_EXP2 = (1.0, 0.693146978, 0.24022242, 0.0555073377, 0.00967151753, 0.00132647352)
 _LOG_TAIL = (0.666667767, 0.399775026, 0.298728681)
 _SIN_TAIL = (-0.166666596, 0.00833306625, -0.000198096029, 2.60578066e-06)
 _TANH = (
@@ -58,6 +59,15 @@ def exp_of_negative(x: Register) -> Register:
     biased, tail = _split_exponent(x)
     scale = _power_of_two(biased)
     return x.k.select(x < -87.3, 0, muladd(tail, scale, scale))
+
+
+def softmax_weight(x: Register, beta: float) -> Register:
+    """`exp_of_negative(beta * x)` in fewer steps. Only results far below 1 lose digits."""
+    rate = beta / math.log(2)
+    shifted = muladd(x, rate, _EXPONENT_ROUNDER)
+    rest = muladd(x, rate, _EXPONENT_ROUNDER - shifted)
+    weight = _polynomial(rest, _EXP2) * _power_of_two(shifted.view(int32))
+    return x.k.select(x < -87.3 / beta, 0, weight)
 
 
 def expm1(x: Register) -> Register:

@@ -135,10 +135,18 @@ class Scope:
 
     def finish(self, result: Register | None = None) -> None:
         """Run the remaining steps and store the outputs. All axes must be fixed."""
+        self._finished(result)
+
+    def compute(self, result: Register) -> Register:
+        """`finish` for an expression that stores nothing: gives the value of its last step."""
+        return self._finished(result)._spread[len(self._steps) - 1]
+
+    def _finished(self, result: Register | None) -> Scope:
         assert self._free == {_RESULT}
         done = copy(self)
         done._free = frozenset()
         done._run_ready(result)
+        return done
 
     def _stride(self, n: int, axis: int) -> Dim:
         access = self._steps[n].access

@@ -1,0 +1,244 @@
+"""Attention's two products with a block of keys and values: where they lie, or packed first."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import cast
+
+from nnweave.compiler import CACHE_LINE, Walk, round_up
+from nnweave.compiler.dsl import Index, Pointer, Register, numeric
+from nnweave.ir import Dim, ceil_div, float32, int32, nominal_size, static, uint8
+from nnweave_cpu.isa import Dot
+from nnweave_cpu.kernels.attention_rows import Operands
+from nnweave_cpu.kernels.tile import Prefetch, Reduction, Sums, multiply
+from nnweave_cpu.kernels.writer import Writer, lanes_in_use
+from nnweave_cpu.llvm import primitives
+
+FLOATS = Dot(float32, float32, float32)
+MAX_UNROLLED = 4
+
+
+@dataclass(frozen=True)
+class Tiling:
+    lanes: int
+    height: int
+    """The rows of a register tile."""
+    key_vectors: int
+    value_vectors: int
+    """Its width in the first product, and in the second."""
+    band: int
+    """The most rows of an item."""
+    block: int
+    """The keys that they take at a time."""
+    packs: bool
+
+    @property
+    def panel(self) -> int:
+        return self.key_vectors * self.lanes
+
+    @property
+    def score_stride(self) -> int:
+        """A product may write a few scores past the block."""
+        return self.block + self.lanes
+
+    @property
+    def value_panel(self) -> int:
+        return self.value_vectors * self.lanes
+
+
+class Block(ABC):
+    """The first of the keys that are `left` from `corner`. Its methods count keys from there."""
+
+    def __init__(
+        self, k: Writer, of: Operands, tiling: Tiling, corner: Sequence[Index], left: Index
+    ) -> None:
+        self._k, self._of, self._tiling = k, of, tiling
+        self.size = k.minimum(left, tiling.block)
+        self._following = k.minimum(left - tiling.block, tiling.block)
+        self._keys, self._values = k.start(of.key, corner), k.start(of.value, corner)
+
+    @abstractmethod
+    def score(
+        self, queries: Sequence[Pointer], scores: Sequence[Pointer], first: Index, stop: Index
+    ) -> None:
+        """Write each query's products with these keys, and perhaps garbage around them."""
+
+    @abstractmethod
+    def weigh(
+        self, weights: Sequence[Pointer], first: Index, stop: Index
+    ) -> Iterator[tuple[Index, Sums]]:
+        """Each row's weighted sum of these values, as tiles with their first columns."""
+
+    def _prefetch(self, index: Index, with_value: bool = True) -> None:
+        k, of = self._k, self._of
+        tensors = (self._keys, of.key, of.width), (self._values, of.value, of.value_width)
+        for start, access, width in tensors[: 1 + with_value]:
+            line = k.advance(start, index, access.strides[-2])
+            for column in range(
+                0, min(nominal_size([width]), 256), CACHE_LINE // line.dtype.itemsize
+            ):
+                primitives.prefetch(line + column)
+
+    def _multiply(
+        self,
+        rows: Sequence[Pointer],
+        steps: Index,
+        at: Pointer,
+        step: Dim,
+        counts: Sequence[Index],
+        ahead: Prefetch | None = None,
+    ) -> Sums:
+        reduction = Reduction(FLOATS, (Walk(cast(Dim, steps), 1),), step)
+        zeros = [self._k.constant(0, float32, self._tiling.lanes)] * len(counts)
+        unroll = 4 if self._k.isa.by_lane else 1
+        return multiply(self._k, reduction, rows, at, counts, zeros, unroll, ahead)
+
+
+class BlockInPlace(Block):
+    """For so few rows that reading the keys is most of the work. Widths are static and dense."""
+
+    def score(
+        self, queries: Sequence[Pointer], scores: Sequence[Pointer], first: Index, stop: Index
+    ) -> None:
+        k, lanes, together = self._k, self._tiling.lanes, self._tiling.key_vectors
+        with k.loop(stop, start=first, step=together) as index:
+            places = [k.minimum(index + n, stop - 1) for n in range(together)]
+            keys = [k.advance(self._keys, place, self._of.key.strides[-2]) for place in places]
+            for n in range(together):
+                self._prefetch(index + (n + self._tiling.block), not self._values_adjoin)
+            sums = [[k.variable(k.constant(0, float32, lanes)) for _ in keys] for _ in queries]
+            for column, count in self._vectors_of_a_key():
+                loaded = [(key + column).load(lanes, count).astype(float32) for key in keys]
+                for query, totals in zip(queries, sums, strict=True):
+                    factor = (query + column).load(lanes)
+                    for key, total in zip(loaded, totals, strict=True):
+                        total.value = numeric.muladd(key, factor, total.value)
+            folded = _sum_of_each([total.value for totals in sums for total in totals])
+            for r, row in enumerate(scores):
+                vector, lane = divmod(r * together, lanes)
+                (row + index).store(folded[vector].shuffle(range(lane, lane + together)))
+
+    def weigh(
+        self, weights: Sequence[Pointer], first: Index, stop: Index
+    ) -> Iterator[tuple[Index, Sums]]:
+        k, step, rows = self._k, self._of.value.strides[-2], [row + first for row in weights]
+        values = k.advance(self._values, first, step)
+        for column, count in k.strips(k.size(self._of.value_width), self._tiling.value_panel):
+            assert isinstance(count, int)
+            counts = lanes_in_use(count, self._tiling.lanes)
+            ahead = None
+            if self._values_adjoin:  # each tile asks for its share of the next block
+                share = self._values + (k.size(step) + column) * self._tiling.block
+                ahead = Prefetch(share.view(uint8), count * share.dtype.itemsize)
+            yield column, self._multiply(rows, stop - first, values + column, step, counts, ahead)
+
+    @property
+    def _values_adjoin(self) -> bool:
+        return self._of.value.strides[-2] == self._of.value_width
+
+    def _vectors_of_a_key(self) -> Iterator[tuple[Index, Index]]:
+        (width,), lanes = static([self._of.width]), self._tiling.lanes
+        if width > MAX_UNROLLED * lanes:
+            return self._k.strips(width, lanes)
+        return zip(range(0, width, lanes), lanes_in_use(width, lanes), strict=True)
+
+
+def _sum_of_each(vectors: Sequence[Register]) -> Sequence[Register]:
+    """Vectors whose first lanes are the sums of these."""
+    lanes = vectors[0].lanes
+    for _ in range(lanes.bit_length() - 1):
+        pairs = zip(vectors[::2], [*vectors[1::2], vectors[-1]], strict=False)
+        even, odd = range(0, 2 * lanes, 2), range(1, 2 * lanes, 2)
+        vectors = [a.shuffle(even, b) + a.shuffle(odd, b) for a, b in pairs]
+    return vectors
+
+
+class PackedBlock(Block):
+    """Float32 copies as panels, `[panels, width, keys]` and `[panels, keys, width]`."""
+
+    def pack(self, room: Pointer, measures: bool) -> Register:
+        """If it `measures`, gives the largest magnitude among them, which may be NaN."""
+        k, of, tiling = self._k, self._of, self._tiling
+        self._depth = round_up(k.size(of.width), tiling.lanes)
+        self._key_panels, self._value_panels = room, room + self._depth * tiling.block
+        self._largest, self._measures = k.variable(k.constant(0, int32, tiling.lanes)), measures
+        *_, by_key, by_column = of.key.strides
+        keys = self._keys, (k.size(of.width), self.size), (by_column, by_key)
+        self._copy(*keys, self._key_panels, tiling.panel, self._depth)
+        values = self._values, (self.size, k.size(of.value_width)), of.value.strides[-2:]
+        self._copy(*values, self._value_panels, tiling.value_panel, tiling.block)
+        return numeric.across(self._largest.value, k.maximum).view(float32)
+
+    def score(
+        self, queries: Sequence[Pointer], scores: Sequence[Pointer], first: Index, stop: Index
+    ) -> None:
+        k, lanes, panel = self._k, self._tiling.lanes, self._tiling.panel
+        # Single vectors are slower, so they take only a rest of up to half a panel.
+        middle = (stop + (panel // 2 - 1)) & -panel
+        for start, end, step in (first & -panel, middle, panel), (middle, stop, lanes):
+            with k.loop(end, start=start, step=step) as index:
+                keys = self._key_panels + (index & -panel) * self._depth + (index & (panel - 1))
+                counts = lanes_in_use(step, lanes)
+                sums = self._multiply(queries, k.size(self._of.width), keys, panel, counts)
+                for row, vectors in zip(scores, sums, strict=True):
+                    for v, vector in enumerate(vectors):
+                        (row + index + v * lanes).store(vector)
+
+    def prefetch_next(self, row: Index, rows: Index) -> None:
+        """The share of the next block that falls to the tile at this one of so many rows."""
+        k, of, tiling = self._k, self._of, self._tiling
+        if of.key.strides[-1] == of.value.strides[-1] == 1:
+            each = k.minimum(ceil_div(tiling.block, rows), 2)
+            stop = k.minimum((row + tiling.height) * each, self._following)
+            with k.loop(stop, start=row * each) as key:
+                self._prefetch(tiling.block + key)
+
+    def weigh(
+        self, weights: Sequence[Pointer], first: Index, stop: Index
+    ) -> Iterator[tuple[Index, Sums]]:
+        k, panel, rows = self._k, self._tiling.value_panel, [row + first for row in weights]
+        counts = lanes_in_use(panel, self._tiling.lanes)
+        with k.loop(k.size(self._of.value_width), step=panel) as column:
+            values = self._value_panels + column * self._tiling.block + first * panel
+            yield column, self._multiply(rows, stop - first, values, panel, counts)
+
+    def _copy(
+        self,
+        source: Pointer,
+        shape: tuple[Index, Index],
+        strides: Sequence[Dim],
+        target: Pointer,
+        panel: int,
+        height: Index,
+    ) -> None:
+        """A matrix that is dense along either axis, to panels of `height` rows."""
+        k, lanes, (rows, columns), (down, across) = self._k, self._tiling.lanes, shape, strides
+
+        def corner(row: Index, column: Index) -> Pointer:
+            within = column % panel
+            return target + ((column - within) * height + within) + row * panel
+
+        if across == 1:
+            with k.loop(rows) as row:
+                for column, count in k.strips(columns, lanes):
+                    vector = self._read(k.advance(source, row, down) + column, count)
+                    corner(row, column).store(vector)
+            return
+        with k.loop(columns, step=lanes) as column:
+            picked = (k.minimum(column + n, columns - 1) for n in range(lanes))
+            lines = [k.advance(source, line, across) for line in picked]
+            for row, count in k.strips(rows, lanes):
+                square, place = [self._read(x + row, count) for x in lines], corner(row, column)
+                for n, vector in enumerate(numeric.transposed(square)):
+                    (place + n * panel).store(vector)
+
+    def _read(self, source: Pointer, count: Index) -> Register:
+        vector = source.load(self._tiling.lanes, count).astype(float32)
+        if self._measures:
+            self._largest.value = greater_magnitude(self._largest.value, vector)
+        return vector
+
+
+def greater_magnitude(bits: Register, x: Register) -> Register:
+    """Magnitudes are compared as integers, among which NaN are the greatest."""
+    return x.k.maximum(bits, numeric.absolute(x).view(int32))

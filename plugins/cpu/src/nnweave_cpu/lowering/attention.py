@@ -1,0 +1,134 @@
+"""Lowers attention: one kernel for few queries, and one for many."""
+
+from dataclasses import replace
+
+from nnweave.compiler import Encoding, View, fresh_view, round_up
+from nnweave.compiler.kernels import FusedExpression, Load, Number
+from nnweave.compiler.lowering import Group
+from nnweave.compiler.rules.attention import FusedAttention
+from nnweave.ir import Dim, Shape, Value, ceil_div, float32, if_negative, maximum, minimum, product
+from nnweave_cpu.isa import Isa
+from nnweave_cpu.kernels.attention import MIN_PART, Attend
+from nnweave_cpu.kernels.attention_blocks import FLOATS, Tiling
+from nnweave_cpu.kernels.attention_rows import MergeParts, Operands, Split, Tally
+from nnweave_cpu.lowering.context import CpuContext
+from nnweave_cpu.lowering.estimates import FAR_BYTES
+
+MIN_BAND = 96
+MAX_BAND = 384
+MAX_BLOCK = 256
+MIN_BLOCK = 64
+FEW_ROWS = 12
+"""From here, packing the keys pays."""
+WANTED_ITEMS = 16
+"""For few rows, the keys are divided until there are this many, for the threads to share."""
+
+
+def lower_attention(c: CpuContext, group: Group) -> None:
+    op, of = group.head.op, _operands(c, group)
+    assert isinstance(op, FusedAttention)
+    # Without earlier keys, few queries are too little work for a kernel of their own.
+    has_few = of.keys != of.queries or isinstance(of.keys, int)
+    most_queries = max(FEW_ROWS // c.estimate(of.share), 1)
+    is_few = if_negative(most_queries - of.queries, 0, 1) if has_few else 0
+    if is_few != 0:
+        _launch_for_few_rows(c, of, is_few)
+    if is_few != 1:
+        tiling = _packed_tiling(c, of)
+        by_query = any(strides[-2] != 0 for strides in of.scores.strides)
+        skips_masked = op.is_monotone and by_query and c.estimate(of.keys) >= MAX_BLOCK // 2
+        tally, bands = _tally(of, tiling), _count_bands(c, of, tiling)
+        c.launch(Attend(of, tiling, tally, bands, None, skips_masked, 1 - is_few))
+
+
+def _operands(c: CpuContext, group: Group) -> Operands:
+    op, (query, key, value, *others) = group.head.op, group.head.inputs
+    assert isinstance(op, FusedAttention)
+    *matrices, share, queries, width = query.shape
+    space = (*query.shape[:-1], key.shape[-2])
+    tensors = (c.view_of(x).broadcast(space).access for x in others)
+    positions = next(tensors) if (op.before, op.after) != (None, None) else None
+    sinks = next(tensors) if op.has_sinks else None
+    steps = (replace(s, access=next(tensors)) if s.action == Load() else s for s in op.steps)
+    scores = FusedExpression(tuple(steps))
+    return Operands(
+        *(tuple(matrices), share, queries, key.shape[-2], width, value.shape[-1]),
+        query=c.view_of(query).access,
+        key=_by_lines(c, key, tuple(matrices)).access,
+        value=_by_lines(c, value, tuple(matrices)).access,
+        result=c.destination(group.head.output).access,
+        positions=positions,
+        sinks=sinks,
+        scores=scores,
+        scale=Number(op.scale, float32),
+        beta=op.beta,
+        before=op.before,
+        after=op.after,
+        if_undefined=op.if_undefined,
+    )
+
+
+def _by_lines(c: CpuContext, x: Value, matrices: Shape) -> View:
+    """A view whose matrices are dense along one of their axes."""
+    view = c.view_of(x)
+    if 1 not in (*view.strides[-2:], x.shape[-1]):
+        view = c.dense_copy(x, view, view.encoding)
+    view = view.broadcast((*matrices, *x.shape[-2:]))
+    down, across = view.strides[-2:]
+    if x.shape[-1] == 1:
+        across = 1
+    elif x.shape[-2] == 1 and across != 1:
+        down = 1
+    return replace(view, strides=(*view.strides[:-2], down, across))
+
+
+def _tally(of: Operands, tiling: Tiling) -> Tally:
+    return Tally(round_up(of.value_width, tiling.value_panel), tiling.lanes)
+
+
+def _packed_tiling(c: CpuContext, of: Operands) -> Tiling:
+    isa = c.target.isa
+    widest = 4 if isa.registers >= 32 else 2
+    value_vectors = _least_padded(ceil_div(c.estimate(of.value_width), isa.lanes), widest)
+    key_vectors = widest if c.estimate(of.keys) > 8 * isa.lanes else 2
+    height = _tallest(isa, max(key_vectors, value_vectors), 8)
+    # The band's queries and tallies, and the packed block, should each stay in the second cache.
+    lines = FAR_BYTES // (c.estimate(of.width + of.value_width) * float32.itemsize)
+    band = max(min(lines, MAX_BAND), MIN_BLOCK) // height * height
+    block = max(min(lines, MAX_BLOCK) // MIN_BLOCK, 1) * MIN_BLOCK
+    return Tiling(isa.lanes, height, key_vectors, value_vectors, band, block, packs=True)
+
+
+def _count_bands(c: CpuContext, of: Operands, tiling: Tiling) -> Dim:
+    """Each band packs the keys anew, so have no more than the threads need."""
+    wanted = ceil_div(WANTED_ITEMS // 2, c.estimate(product(of.matrices)))
+    return maximum(ceil_div(of.rows, tiling.band), minimum(of.rows // MIN_BAND, wanted))
+
+
+def _least_padded(vectors: int, widest: int) -> int:
+    """The width of the tiles that cover so many vectors fastest. Narrow ones load more."""
+    return min(range(1, widest + 1), key=lambda width: ceil_div(vectors, width) * (width + 0.5))
+
+
+def _tallest(isa: Isa, vectors: int, most: int) -> int:
+    return max(height for height in range(1, most + 1) if isa.fits(FLOATS, height, vectors))
+
+
+def _launch_for_few_rows(c: CpuContext, of: Operands, is_chosen: Dim) -> None:
+    isa, tiling = c.target.isa, _packed_tiling(c, of)
+    rows = of.rows if isinstance(of.rows, int) else c.estimate(of.share)
+    height = max(ceil_div(rows, ceil_div(max(rows, 1), _tallest(isa, 4, 4))), 1)
+    tiling = replace(tiling, height=height, band=round_up(max(rows, FEW_ROWS), height))
+    is_dense = of.key.strides[-1] == of.value.strides[-1] == 1
+    if is_dense and isinstance(of.width, int) and isinstance(of.value_width, int):
+        vectors = min(ceil_div(of.value_width, isa.lanes), 4)
+        tiling = replace(tiling, key_vectors=4, value_vectors=vectors, block=MIN_BLOCK, packs=False)
+    tally, split = _tally(of, tiling), None
+    most = ceil_div(WANTED_ITEMS, c.estimate(product(of.matrices)))
+    if (parts := minimum(maximum(of.keys // MIN_PART, 1), most)) != 1:
+        room = round_up(is_chosen * of.rows, height)
+        shape = (*of.matrices, parts, room, tally.width + tally.extra)
+        split = Split(parts, fresh_view(Encoding(float32), shape).access)
+    c.launch(Attend(of, tiling, tally, ceil_div(of.rows, tiling.band), split, False, is_chosen))
+    if split:
+        c.launch(MergeParts(of, tally, split, is_chosen))
