@@ -13,6 +13,7 @@ from nnweave import ops
 from nnweave.errors import ExecutionError, InputError
 from nnweave.passes import caches
 from nnweave.testing import assert_same
+from tests.support.corpus import REPOSITORY
 from tests.support.mocks import Mock, Model, load, plugin
 from tests.support.queued import Queued
 
@@ -167,3 +168,23 @@ def test_a_cache_is_pickled_from_the_device():
     step(session, reference, 1, 2, 5, 8)
     states = pickle.loads(pickle.dumps(session._states))
     step(session._with_states(states), reference, 1, 2, 1, 8)
+
+
+def test_a_model_on_a_device_is_cached(tmp_path, monkeypatch):
+    (metadata := tmp_path / "queued-1.dist-info").mkdir()
+    (metadata / "METADATA").write_text("Name: queued\nVersion: 1\n", encoding="utf-8")
+    entry = "[nnweave.plugins]\nqueued = examples.queued_backend\n"
+    (metadata / "entry_points.txt").write_text(entry, encoding="utf-8")
+    monkeypatch.syspath_prepend(tmp_path)
+    digits = REPOSITORY / "examples/digits"
+    images = np.load(digits / "held_out.npz")["image"][:1]
+
+    def run():
+        options = {"backends": ["queued"], "cache_dir": tmp_path / "cache"}
+        session = nnweave.load(digits / "digits.tflite", **options)
+        assert set(session.explain().counts) == {"queued"}
+        return session.run(images).values()
+
+    cold = run()
+    monkeypatch.delattr(queued_backend, "detached")  # so that nothing can be compiled
+    assert_same(run(), cold, 0)

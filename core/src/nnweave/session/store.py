@@ -20,14 +20,15 @@ from pathlib import Path
 from types import FunctionType
 from typing import Any, TypeAlias
 
-from nnweave.backend import HOST, ITensorHandleFactory
+from nnweave.backend import HOST, DeviceTensor, IDevice, ITensorHandleFactory
 from nnweave.cache import CacheMissWarning, DiskCache, is_shipped
 from nnweave.cache_index import MODEL, EntryIndex, explain_miss
 from nnweave.config import RuntimeConfig
 from nnweave.errors import Error
 from nnweave.fingerprint import package_fingerprint
-from nnweave.ir import Array
+from nnweave.ir import Array, TensorType
 from nnweave.memory import ALIGNMENT
+from nnweave.placement.backends import ActiveBackend
 from nnweave.platform import user_cache_dir
 from nnweave.registry import Registry
 from nnweave.source import ModelSource
@@ -170,6 +171,7 @@ class _Pickler(pickle.Pickler):
     ) -> None:
         super().__init__(file, protocol=5, buffer_callback=buffers.append)
         self._positions = {id(item): position for position, item in enumerate(shared)}
+        self._backends = [item for item in shared if isinstance(item, ActiveBackend)]
         self._weights = weights
         self.weight_bytes: dict[str, int] = {}
 
@@ -180,12 +182,22 @@ class _Pickler(pickle.Pickler):
         if weight_id := self._weights.id_of(item):
             self.weight_bytes[weight_id.digest] = weight_id.nbytes
             return _shared, (weight_id,)
+        if isinstance(item, DeviceTensor):
+            return _uploaded, (item.device, item.type, item.read())
         if isinstance(item, ITensorHandleFactory):
-            raise pickle.PicklingError("a device's memory does not outlast the session")
+            for owner in self._backends:
+                if owner.is_open and owner.device is item:
+                    return getattr, (owner, "device")
+            raise pickle.PicklingError("only an IDevice's memory can be made again")
         if isinstance(item, (FunctionType, type)) and "<locals>" in item.__qualname__:
             # Before Python 3.14, pickle raises an AttributeError, as a bug would.
             raise pickle.PicklingError(f"{item.__qualname__} cannot be imported")
         return NotImplemented
+
+
+def _uploaded(device: IDevice, type_: TensorType, contents: Array) -> DeviceTensor:
+    (tensor := device.empty(type_)).write(contents)
+    return tensor
 
 
 def _shared(name: int | WeightId) -> object:
