@@ -74,7 +74,9 @@ def faults(sample, results):
 
 def check(samples, machine, folder):
     if machine in INTEGER_EXTENSIONS:  # their other kernels are those of a base set
-        samples = [s for s in samples if any(value.quant for value in s.graph.values())]
+        samples = [
+            s for s in samples if "bytes" in s.name or any(x.quant for x in s.graph.values())
+        ]
     assert samples
     wrong = []
     for start in range(0, len(samples), SAMPLES_PER_PROCESS):

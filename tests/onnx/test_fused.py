@@ -1,12 +1,27 @@
 """ONNX Runtime's fused operators, against ONNX Runtime."""
 
 import itertools
+import re
 from functools import partial
 
+import ml_dtypes
 import numpy as np
 import pytest
+from onnx import helper
 
-from tests.onnx.models import MICROSOFT, Const, agree, assert_same, noise, ours, peer, single
+import nnweave
+from nnweave_builtin.observers import Profiler
+from tests.onnx.models import (
+    MICROSOFT,
+    Const,
+    agree,
+    assemble,
+    assert_same,
+    noise,
+    ours,
+    peer,
+    single,
+)
 
 fused = partial(single, domain=MICROSOFT)
 RNG = np.random.default_rng(0)
@@ -168,17 +183,48 @@ def packed_weights(bits, depth, block, zeros):
     return partial(fused, "MatMulNBits", *operands, K=depth, N=6, bits=bits, block_size=block)
 
 
+def kernels_of(model, feeds):
+    """Those that `cpu` runs, with the results of ONNX Runtime."""
+    profiler = Profiler()
+    session = nnweave.load(model.SerializeToString(), backends=["cpu"], observers=[profiler])
+    assert_same(list(session.run(feeds).values()), peer(model, feeds))
+    return " ".join(sorted(row.name for row in profiler.rows()))
+
+
 @pytest.mark.parametrize(
-    ("bits", "depth", "zeros"), list(itertools.product([4, 8], [32, 80], [False, True]))
+    ("bits", "depth", "block", "zeros"),
+    list(itertools.product([2, 4, 8], [32, 80], [16, 128], [False, True])),
 )
-def test_matmul_nbits(bits, depth, zeros):
-    agree(*packed_weights(bits, depth, 32, zeros)())
+def test_matmul_nbits(bits, depth, block, zeros):
+    model, feeds = packed_weights(bits, depth, block, zeros)()
+    agree(model, feeds)
+    assert "by float32" in kernels_of(model, feeds)
 
 
-def test_matmul_nbits_per_channel_keeps_its_integer_weights():
-    model = packed_weights(4, 32, 32, zeros=True)
-    # It may round activations to 8 bits: 32 errors of 1/254 of their range, by weights below 2.
-    assert_same(ours(*model(accuracy_level=4)), peer(*model()), tolerance=0.1)
+@pytest.mark.parametrize(("bits", "depth"), [(4, 32), (8, 32), (4, 96)])
+def test_matmul_nbits_that_may_round_is_as_close_as_onnx_runtime(bits, depth):
+    model = packed_weights(bits, depth, 32, zeros=True)
+    (exact,), rounding = peer(*model()), model(accuracy_level=4)
+    (found,) = nnweave.load(rounding[0].SerializeToString()).run(rounding[1]).values()
+    errors = [np.std(y - exact) for y in (found, *peer(*rounding))]
+    # Rounding to 8 bits costs under 1%. ONNX Runtime does not round on every machine.
+    assert errors[0] <= max(1.5 * errors[1], 0.01 * exact.std())
+
+
+def test_a_table_and_blocked_qdq_weights_stay_packed():
+    codes = np.random.default_rng(0).integers(-8, 8, (64, 6)).astype(ml_dtypes.int4)
+    nodes = [
+        helper.make_node(
+            "GatherBlockQuantized", ["t", "ids", "ts"], ["x"], domain=MICROSOFT, block_size=32
+        ),
+        helper.make_node("DequantizeLinear", ["q", "s"], ["w"], axis=0, block_size=16),
+        helper.make_node("MatMul", ["x", "w"], ["y"]),
+    ]
+    constants = {"t": codes.reshape(6, 64), "ts": noise(RNG, 6, 2), "q": codes}
+    feeds = {"ids": IDS}
+    model = assemble(nodes, feeds, constants | {"s": noise(RNG, 4, 6) / 99}, ["y"], 21, [])
+    agree(model, feeds)
+    assert re.search("look up 4-bit.*4-bit by float32", kernels_of(model, feeds))
 
 
 @pytest.mark.parametrize("kind", [0, 1])

@@ -13,6 +13,7 @@ from nnweave.ir import Bindings, Expr, Quantization, symbol
 from nnweave.ops.window import same_pads
 from nnweave.testing import RECIPES
 from nnweave.testing.draft import Draft, Element
+from tests.support import packed_cases
 
 N, M = symbol("n"), symbol("m")  # the samples feed (5, 17), (1, 1) and (18, 4)
 FLOAT = Element(np.dtype(np.float32))
@@ -163,6 +164,17 @@ def branching(d, x):
     return compose.if_(d.b, flag(d.b, x), inner, lambda s: [compose.flip(s, x, [1])])[0]
 
 
+def packed(name, rounds):
+    return lambda d, x: packed_cases.product(
+        d.b, x, packed_cases.FORMS[name](d.numbers, 35, x.shape[-1]), rounds
+    )
+
+
+def packed_rows(d, x):
+    table = packed_cases.FORMS["Q5_1"](d.numbers, 9, 64)
+    return packed_cases.look_up(d.b, d.b.add(ops.ArgMax(1), x), table)
+
+
 RELU = apply(ops.Clip(0, 6))
 BOTTLENECK = residual(conv(40), RELU, depthwise(3), RELU, conv(9))
 MAX_POOL = apply(ops.MaxPool2D((3, 3), strides=(2, 2), pads=((1, 1), (1, 1))))
@@ -225,6 +237,9 @@ CASES = [
     Case("running sum", "cumsum", FLOAT, (N, M), apply(ops.CumSum(0, reverse=True))),
     Case("place of the greatest", "argextreme", INT8, (N, 33), apply(ops.ArgMax(1))),
     Case("the greatest few", "topk", FLOAT, (19, N), greatest),
+    Case("packed by bytes", "packed gemm", FLOAT, (N, 64), packed("Q8_0", rounds=True)),
+    Case("packed by floats", "packed gemm", FLOAT, (3, 41), packed("int8 by 64", rounds=False)),
+    Case("packed rows", "look up", FLOAT, (N, 9), packed_rows),
     Case("branches", "softmax", FLOAT, (3, 11), branching),
     Case("loop", "gemm", FLOAT, (4, 2, 11), recurrent),
 ]

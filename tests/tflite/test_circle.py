@@ -3,6 +3,8 @@
 import numpy as np
 import pytest
 
+import nnweave
+from nnweave.errors import ModelError
 from nnweave_tflite.format.schemas import CIRCLE
 from tests.support.corpus import onert_sample
 from tests.tflite.harness import Case, assert_close, const, floats, ours, out, rewritten
@@ -81,3 +83,22 @@ def test_onert_runs_what_we_write(tmp_path):
     circle = rewritten(model, ".circle")
     assert circle[4:8] == b"CIR0"
     assert_close(run_onert(circle, tmp_path, x), ours(model)(x))
+
+
+@pytest.mark.parametrize("name", ["Q4_0", "Q4_1", "Q8_0"])
+def test_ggml_weights_match_gguf(name):
+    gguf = pytest.importorskip("gguf")
+    kind, x, ids = gguf.GGMLQuantizationType[name], floats(3, 64), np.int32([4, 0])
+    raw = gguf.quantize(floats(5, 64), kind)
+    weights, stored = gguf.dequantize(raw, kind), const(raw)
+    stored.fields |= {"type": f"GGML_{name}", "shape": [5, 64]}
+    rows = Case("GATHER", [stored, ids], out("f")).model(CIRCLE)
+    assert_close(list(nnweave.load(rows).run(ids).values()), [weights[ids]])
+    (found,) = (
+        nnweave.load(Case("FULLY_CONNECTED", [x, stored, None]).model(CIRCLE)).run(x).values()
+    )
+    # Rounding moves each activation by at most 1/254 of the largest.
+    assert (abs(found - x @ weights.T) <= abs(x).max() / 254 * abs(weights).sum(1)).all()
+    stored.fields["shape"] = [5, 96]
+    with pytest.raises(ModelError, match="its buffer has"):
+        ours(Case("GATHER", [stored, ids], out("f")).model(CIRCLE))

@@ -52,7 +52,7 @@ class CpuBackend(IBackend):
         externally_managed_memory=True,
         caching=True,
         any_thread_count=True,
-        composites=("Attention",),
+        composites=("Attention", "PackedFullyConnected", "PackedGather"),
     )
     options_type = CpuOptions
 

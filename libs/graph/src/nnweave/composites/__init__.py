@@ -1,16 +1,18 @@
 """Composite operators: whole for a backend that accepts them, and decomposed for any other."""
 
 from nnweave.composites.attention import Attention
-from nnweave.composites.block_formats import GGML_FORMATS, BlockFormat
+from nnweave.composites.block_formats import GGML_FORMATS, Bits, BlockFormat, Field
 from nnweave.composites.packed import PackedFullyConnected, PackedGather
 from nnweave.composites.weights import DecodeBlocks, DequantizeBlocks, PackedWeights, Widen
 
 __all__ = [
     "GGML_FORMATS",
     "Attention",
+    "Bits",
     "BlockFormat",
     "DecodeBlocks",
     "DequantizeBlocks",
+    "Field",
     "PackedFullyConnected",
     "PackedGather",
     "PackedWeights",

@@ -57,11 +57,19 @@ def dot(sums: Register, a: Register, w: Register, may_saturate: bool) -> Registe
             return sums + k.intrinsic(pairs.of_words, sums, a, w)
         if may_saturate and pairs.of_bytes:
             ones = k.constant(1, int16, a.lanes // 2)
-            words = k.intrinsic(pairs.of_bytes, ones, a, w)
-            return sums + k.intrinsic(pairs.of_words, sums, words, ones)
+            return sums + k.intrinsic(pairs.of_words, sums, pair_sums(a, w), ones)
     products = a.astype(int32) * w.astype(int32)
     parts = (products.shuffle(range(first, a.lanes, group)) for first in range(group))
     return reduce(Register.__add__, parts, sums)
+
+
+def pair_sums(a: Register, w: Register) -> Register:
+    """The products of uint8s with int8s, added in pairs. Each sum must fit its int16."""
+    k, pairs = function_of(a), _PAIR_SUMS.get(a.lanes)
+    if pairs and pairs.of_bytes and pairs.features <= k.target.features:
+        return k.intrinsic(pairs.of_bytes, k.constant(0, int16, a.lanes // 2), a, w)
+    products = a.astype(int16) * w.astype(int16)
+    return products.shuffle(range(0, a.lanes, 2)) + products.shuffle(range(1, a.lanes, 2))
 
 
 def matrix_dot(sums: Register, a: Register, w: Register) -> Register:

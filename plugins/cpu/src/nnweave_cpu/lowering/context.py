@@ -1,9 +1,9 @@
 """What the cpu backend supplies to the compiler's lowering."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
 
-from nnweave.compiler import Encoding
+from nnweave.compiler import Access, Encoding
 from nnweave.compiler.kernels import FusedExpression, Kernel, KernelSignature
 from nnweave.compiler.lowering import Context, Group
 from nnweave.ir import Node, Shape, Value, int16
@@ -20,6 +20,8 @@ class CpuContext(Context):
     """Whether float convolutions may use it. Integer ones are exact, and always may."""
     on_kernel: Callable[[KernelSignature], None]
     """Sees each new kernel at once, so that it can compile while the rest is lowered."""
+    operands: dict[Hashable, Access] = field(init=False, default_factory=dict)
+    """The activations that have been prepared for products with packed weights."""
 
     def expression_kernel(self, space: Shape, expression: FusedExpression) -> Kernel:
         return lower_expression(space, expression, self.target.isa, self.estimate)

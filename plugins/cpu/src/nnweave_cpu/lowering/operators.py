@@ -12,6 +12,7 @@ from nnweave.compiler.lowering import (
     lower_lines,
     lower_scatter,
     needs_float32,
+    packed_objection,
     weights_objection,
 )
 from nnweave.compiler.rules import (
@@ -19,6 +20,7 @@ from nnweave.compiler.rules import (
     IntegerSum,
     SumPool2D,
     add_computed_bias,
+    add_packed_bias,
     average_by_sum,
     convolve_by_phase,
     is_depthwise,
@@ -33,12 +35,13 @@ from nnweave.compiler.rules import (
     split_requantization,
 )
 from nnweave.compiler.rules.attention import FusedAttention, fuse_composite, fuse_products
-from nnweave.composites import Attention
+from nnweave.composites import Attention, PackedFullyConnected, PackedGather
 from nnweave.ir import Bindings, Node, symbols_of
 from nnweave_cpu.lowering.attention import lower_attention
 from nnweave_cpu.lowering.context import CpuContext
 from nnweave_cpu.lowering.dynamic_range import dynamic_range_rule
 from nnweave_cpu.lowering.linear import lower_convolution, lower_fully_connected, lower_matmul
+from nnweave_cpu.lowering.panels import lower_packed_gather, lower_packed_product
 from nnweave_cpu.lowering.private_ops import PaddedSelection, WinogradConv
 from nnweave_cpu.lowering.reductions import lower_reduction, lower_rows
 from nnweave_cpu.lowering.serial import lower_search, lower_selection
@@ -111,6 +114,10 @@ OPERATORS |= {
     ops.FullyConnected: Registration(
         lower_fully_connected, _EPILOGUE, _FULLY_CONNECTED_RULES, _weights_objection
     ),
+    PackedFullyConnected: Registration(
+        lower_packed_product, _EPILOGUE, [add_packed_bias], packed_objection
+    ),
+    PackedGather: Registration(lower_packed_gather, check=packed_objection),
     ops.MatMul: Registration(lower_matmul, _EPILOGUE, [fuse_products, split_requantization]),
     Attention: Registration(rules=[fuse_composite], check=_attention_objection),
     FusedAttention: Registration(lower_attention),

@@ -4,7 +4,7 @@ from collections import Counter
 from string import ascii_letters
 
 from nnweave import compose, ops
-from nnweave.composites import DequantizeBlocks, Widen
+from nnweave.composites import PackedWeights
 from nnweave.ir import Value, product, require, require_equal
 from nnweave_onnx.context import Converter, NodeContext, require_rank
 from nnweave_onnx.operators.activations import find_activation
@@ -15,7 +15,7 @@ def is_weight(x: Value) -> bool:
     """Whether a value is a constant, perhaps still to be widened, dequantized or transposed."""
     while x.producer and isinstance(x.op, ops.Dequantize | ops.Transpose):
         x = x.producer.inputs[0]
-    return x.data is not None or isinstance(x.op, Widen | DequantizeBlocks)
+    return x.data is not None or isinstance(x.op, PackedWeights)
 
 
 def matmul(c: NodeContext, a: Value, b: Value, bias: Value | None = None) -> Value:

@@ -6,6 +6,7 @@ from nnweave import compose, ops
 from nnweave.composites import DequantizeBlocks, Widen
 from nnweave.ir import NARROW_TYPES, Array, ElementType, Quantization, Value, ceil_div, require
 from nnweave_onnx.context import Converter, Declined, NodeContext
+from nnweave_onnx.elements import Element
 from nnweave_onnx.operators.matrices import matmul
 from nnweave_onnx.operators.quantization import dequantize
 
@@ -28,11 +29,11 @@ def _bits(c: NodeContext) -> int:
     return bits
 
 
-def _layout(c: NodeContext) -> tuple[int, int, int]:
-    """The depth, the channels and the block's size. Counts the unpacked weights toward limits."""
+def _layout(c: NodeContext, held_as: Element) -> tuple[int, int, int]:
+    """The depth, the channels and the block's size. Counts the weights toward limits."""
     depth, channels, block = map(c.integer, ("K", "N", "block_size"))
     require(min(depth, channels, block) > 0, "K, N and block_size must be positive")
-    c.decoder.reserve(c.node.input[1], "float32", (channels, depth))
+    c.decoder.reserve(c.node.input[1], held_as, (channels, depth))
     return depth, channels, block
 
 
@@ -71,7 +72,7 @@ def matmul_nbits(
     bias: Value | None = None,
 ) -> Value:
     bits = _bits(c)
-    depth, channels, block = _layout(c)
+    depth, channels, block = _layout(c, "uint8" if groups is None else "float32")
     if c.integer("weight_prepacked", 0):
         raise Declined("weights prepacked for a GPU are not supported")
     count = ceil_div(depth, block)
@@ -91,8 +92,9 @@ def matmul_nbits(
         scale, zero = (_widened(x).take(blocks, 1) if x.ndim else x for x in (scale, zero))
         block = 1
     may_round = c.integer("accuracy_level", 0) == _INT8_ACCURACY
-    weights = _per_channel(c, codes, scale, zero, depth) if may_round and count == 1 else None
-    op = DequantizeBlocks((channels, depth), 1, block)
+    is_plain_int8 = may_round and count == 1 and bits == 8
+    weights = _per_channel(c, codes, scale, zero, depth) if is_plain_int8 else None
+    op = DequantizeBlocks((channels, depth), 1, block, int8_activations=may_round)
     weights = weights or c.b.add(op, *map(c.b.constant, (codes, scale, zero)))
     return compose.fully_connected(c.b, x, weights, bias)
 
@@ -112,7 +114,7 @@ def _per_channel(
 def matmul_bnb4(c: NodeContext, x: Value, packed: Value, peaks: Value) -> Value:
     """The blocks run on through the flattened `[N, K]`, and each byte's upper half comes first."""
     c.ignore("training_mode")
-    depth, channels, block = _layout(c)
+    depth, channels, block = _layout(c, "float32")
     kind = c.integer("quant_type")
     require(kind in (0, 1), f"quant_type must be 0 or 1, but is {kind}")
     size = channels * depth
@@ -137,10 +139,21 @@ def gather_block_quantized(
         stored = c.b.constant(_packed(_constant(c, x, subject), bits))
         return stored if bits == 8 else c.b.add(Widen(), stored)
 
-    if c.element(0) == "uint8":
+    is_octets = c.element(0) == "uint8"
+    middle = 2 ** (bits - 1) * is_octets
+    codes, scale = (c.stored(x) if (axis, x.rank) == (0, 2) else None for x in (table, scales))
+    zero = c.stored(zeros) if zeros else np.array(middle, np.uint8)
+    if codes is not None and scale is not None and zero is not None:
+        if is_octets:
+            codes, zero = _packed(codes, bits), _packed(zero, bits) if zeros else zero
+        shape = (len(codes), codes.shape[1] * ElementType.of(codes.dtype).per_item)
+        c.decoder.reserve(c.node.input[0], "uint8", shape)
+        rows = c.b.add(DequantizeBlocks(shape, 1, block), *map(c.b.constant, (codes, scale, zero)))
+        return c.apply(ops.Gather(0), rows, indices)
+    if is_octets:
         table = unpacked(table, "the weights")
         if zeros is None:
-            zeros = compose.full(c.b, scales.shape, 2 ** (bits - 1), np.uint8)
+            zeros = compose.full(c.b, scales.shape, middle, np.uint8)
         else:
             zeros = unpacked(zeros, "the zeros")
 

@@ -54,7 +54,7 @@ def _block_weights(
     op = DequantizeBlocks(x.shape, compose.axis_index(axis, x.rank), min(block, MAX_EXTENT))
     if scale.shape != op.blocks or (zero and zero.shape != op.blocks):
         return None
-    c.decoder.reserve(c.node.input[0], "float32", x.type.static_shape)
+    c.decoder.reserve(c.node.input[0], "uint8", x.type.static_shape)
     return c.b.add(op, *map(c.b.constant, (codes, scales, zeros)))
 
 

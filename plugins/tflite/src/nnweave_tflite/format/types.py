@@ -18,8 +18,12 @@ TYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
 NARROW = {name.upper(): element for name, element in NARROW_TYPES.items()}
 
+GGML_TYPES = ("GGML_Q4_0", "GGML_Q4_1", "GGML_Q8_0")
+"""Circle's types of weights in GGML's blocks."""
+
 COMPUTED_AS: dict[str, DType] = DTYPES | {
     **{name: element.widened for name, element in NARROW.items()},
+    **dict.fromkeys(GGML_TYPES, DTYPES["FLOAT32"]),
     "COMPLEX64": DTYPES["FLOAT32"],
     "COMPLEX128": DTYPES["FLOAT64"],
     "RESOURCE": np.dtype(object),

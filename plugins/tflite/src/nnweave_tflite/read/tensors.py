@@ -10,13 +10,23 @@ from typing import TypeVar
 
 import numpy as np
 
-from nnweave.composites import DequantizeBlocks, Widen
+from nnweave.composites import GGML_FORMATS, DecodeBlocks, DequantizeBlocks, Widen
 from nnweave.errors import ModelError, UnsupportedError
 from nnweave.formats import Limits
-from nnweave.ir import MAX_EXTENT, Array, Builder, DType, ElementType, Quantization, Value, require
+from nnweave.ir import (
+    MAX_EXTENT,
+    Array,
+    Builder,
+    DType,
+    ElementType,
+    Quantization,
+    Value,
+    require,
+    uint8,
+)
 from nnweave.lazy import cached_property
 from nnweave_tflite.format.flat import Record
-from nnweave_tflite.format.types import COMPUTED_AS, DTYPES, NARROW
+from nnweave_tflite.format.types import COMPUTED_AS, DTYPES, GGML_TYPES, NARROW
 from nnweave_tflite.read import encodings
 
 _T = TypeVar("_T")
@@ -105,6 +115,8 @@ class Tensor:
             if self.record.get("external_buffer") or self.record.get("compression_type"):
                 raise UnsupportedError("compressed weights and separate weight files are not read")
             require(self.raw.size or 0 in self.shape, "it is read before any operator writes it")
+            if self.type_name in GGML_TYPES:
+                return self._decode_blocks(b)
             if details := (self.record["quantization"] or {}).get("details"):
                 return self._dequantize_blocks(b, details)
             if self._is_narrow_matrix:
@@ -154,6 +166,7 @@ class Tensor:
     def _elements(self, count: int) -> Array:
         dtype, name = self.dtype, self.type_name
         require(name != "RESOURCE", "a resource cannot be a constant")
+        require(name not in GGML_TYPES, f"only weights can be of type {name}")
         if not count:
             return np.empty(0, DTYPES.get(name, dtype))
         if name == "STRING":
@@ -161,8 +174,19 @@ class Tensor:
         element = NARROW.get(name) or ElementType.of(DTYPES[name])
         return element.widen(encodings.elements(self.raw, element, count))[:count]
 
+    def _decode_blocks(self, b: Builder) -> Value:
+        """onert multiplies by these with GGML, which rounds the other operand to 8 bits."""
+        form, shape = GGML_FORMATS[self.type_name.removeprefix("GGML_")], self.shape
+        require(shape and shape[-1] % form.size == 0, f"blocks of {form} do not fit {list(shape)}")
+        stored = (*shape[:-1], shape[-1] // form.size * form.nbytes)
+        raw = encodings.elements(self.raw, ElementType.of(uint8), math.prod(stored))
+        return b.add(DecodeBlocks(form, int8_activations=True), b.constant(raw.reshape(stored)))
+
     def _dequantize_blocks(self, b: Builder, details: Record) -> Value:
-        """Weights with a scale for each run of elements along the last axis."""
+        """Weights with a scale for each run of elements along the last axis.
+
+        LiteRT's kernels round what they multiply them by to 8 bits.
+        """
         if not details["kind"] or details["block_shape"]:
             raise UnsupportedError("its kind of quantization is not supported")
         shape, block = self.shape, details["block_size"]
@@ -186,7 +210,7 @@ class Tensor:
             if details["zero_points"] < 0
             else per_block(details["zero_points"])
         )
-        op = DequantizeBlocks(shape, len(shape) - 1, block)
+        op = DequantizeBlocks(shape, len(shape) - 1, block, int8_activations=True)
         return b.add(op, b.constant(self._stored()), per_block(details["scales"]), zeros)
 
     @contextmanager

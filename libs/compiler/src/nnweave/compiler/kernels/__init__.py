@@ -12,11 +12,13 @@ from nnweave.compiler.kernels.expression import (
 from nnweave.compiler.kernels.fold import Fold
 from nnweave.compiler.kernels.heap import Heap
 from nnweave.compiler.kernels.kernel import Kernel, KernelSignature, Number, Parameter
+from nnweave.compiler.kernels.panels import QUAD, PanelLayout, PanelReader, Run
 from nnweave.compiler.kernels.serial import Line, LineKernel, Scatter
 from nnweave.compiler.kernels.statistics import Folder, Normalize, Reader, Statistic
 from nnweave.compiler.kernels.writer import KernelWriter
 
 __all__ = [
+    "QUAD",
     "ExpressionStep",
     "Fold",
     "Folder",
@@ -30,9 +32,12 @@ __all__ = [
     "Load",
     "Normalize",
     "Number",
+    "PanelLayout",
+    "PanelReader",
     "Parameter",
     "Reader",
     "Result",
+    "Run",
     "Save",
     "Scatter",
     "Scope",

@@ -19,6 +19,8 @@ from nnweave.compiler.lowering.estimates import TYPICAL_EXTENT, Estimate
 from nnweave.compiler.lowering.folds import extreme_fold, reduction_fold, sum_fold
 from nnweave.compiler.lowering.fusion import Fusion, Group
 from nnweave.compiler.lowering.operators import COMMON_OPERATORS, needs_float32
+from nnweave.compiler.lowering.packed_matrix import packed_objection
+from nnweave.compiler.lowering.panels import lower_look_up, place_panels
 from nnweave.compiler.lowering.registration import Operators, Registration
 from nnweave.compiler.lowering.serial import lines_of, lower_lines, lower_scatter
 from nnweave.compiler.lowering.support import LayerSupport, type_objection
@@ -36,10 +38,13 @@ __all__ = [
     "extreme_fold",
     "lines_of",
     "lower_lines",
+    "lower_look_up",
     "lower_partition",
     "lower_scatter",
     "magnitude",
     "needs_float32",
+    "packed_objection",
+    "place_panels",
     "real_weights",
     "reduction_fold",
     "sum_dtype",

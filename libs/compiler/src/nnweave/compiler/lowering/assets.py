@@ -1,5 +1,8 @@
 """Collects what a program needs beside its steps: constants, tables and kernels."""
 
+from collections.abc import Hashable
+from typing import Any
+
 import numpy as np
 
 from nnweave.backend import IWeightStore
@@ -19,6 +22,8 @@ class Assets:
         self.weights: dict[Buffer, Array] = {}
         self.kernels: dict[str, KernelSignature] = {}
         self.tables: dict[Buffer, SizeFunction] = {}
+        self.packed: dict[Hashable, Any] = {}
+        """The weights that have been packed, by what they were packed from."""
         self._constants: list[tuple[int, Array]] = []
         self._size = 0
 

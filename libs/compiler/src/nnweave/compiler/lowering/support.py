@@ -8,6 +8,7 @@ from nnweave.backend import ILayerSupport, Refusal
 from nnweave.compiler.calls import MAX_LOOP_DEPTH
 from nnweave.compiler.lowering.registration import Operators
 from nnweave.compiler.rules.private_ops import VIEWS
+from nnweave.composites import PackedFullyConnected, PackedGather
 from nnweave.ir import Node, Value
 from nnweave.ir.types import float16, float64
 
@@ -29,10 +30,9 @@ class LayerSupport(ILayerSupport):
     def _objection(self, node: Node, loops: int) -> str | None:
         op = node.op
         weights = node.inputs[1:2] if isinstance(op, ops.Weighted) else ()
+        takes_any = isinstance(op, ops.Dequantize | PackedFullyConnected | PackedGather)
         for value in (*node.inputs, *node.outputs):
-            is_packed = value.data is not None and (
-                value in weights or isinstance(op, ops.Dequantize)
-            )
+            is_packed = value.data is not None and (value in weights or takes_any)
             if not is_packed and (reason := type_objection(value)):
                 return reason
         if (registration := self.operators.find(op)) is None:

@@ -2,6 +2,7 @@
 
 from nnweave.compiler.rules.linear import (
     add_computed_bias,
+    add_packed_bias,
     is_depthwise,
     multiply_by_computed_weights,
     pad_first,
@@ -29,6 +30,7 @@ __all__ = [
     "IntegerSum",
     "SumPool2D",
     "add_computed_bias",
+    "add_packed_bias",
     "average_by_sum",
     "convolve_by_phase",
     "is_depthwise",

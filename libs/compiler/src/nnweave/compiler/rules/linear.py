@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from nnweave import compose, ops
+from nnweave.composites import PackedFullyConnected
 from nnweave.ir import Builder, Node, Value, rewrite
 from nnweave.ops.window import NO_PADS
 
@@ -27,6 +28,16 @@ def add_computed_bias(b: Builder, node: Node) -> Value | None:
     if bias.data is not None or node.output.quant or not bias.type.is_static:
         return None
     return b.add(ops.Add(), b.add(node.op, x, w, _zeros_like(b, bias)), bias)
+
+
+@rewrite(PackedFullyConnected)
+def add_packed_bias(b: Builder, node: Node) -> Value | None:
+    """Leaves a bias of zeros, which the kernel can ignore."""
+    x, bias, *stored = node.inputs
+    if bias.data is not None and not bias.data.any():
+        return None
+    y = b.add(node.op, x, _zeros_like(b, bias), *stored)
+    return b.add(ops.Add(), y, bias)
 
 
 @rewrite(ops.FullyConnected)

@@ -148,7 +148,7 @@ def _decode_blocks(d: Draft, channels: int, depth: int) -> _Weights:
     """Any bytes, but for the scales and offsets, which keep the sums near 1."""
     form = d.pick(*(form for form in GGML_FORMATS.values() if depth % form.size == 0))
     raw = d.numbers.integers(0, 256, (channels, depth // form.size, form.nbytes), uint8)
-    spread = depth**-0.5 / 2**form.bits / (64 if form.scale_factors else 1)
+    spread = depth**-0.5 / 2**form.codes.bits / (64 if form.scale_factors else 1)
     for start in {form.scale, form.offset} - {None}:
         raw[..., start:][..., :2].view(float16)[...] = d.numbers.normal(
             0, spread, raw[..., :1].shape

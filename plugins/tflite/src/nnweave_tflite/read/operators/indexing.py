@@ -3,6 +3,7 @@
 import numpy as np
 
 from nnweave import compose, ops
+from nnweave.composites import DequantizeBlocks, Widen
 from nnweave.ir import (
     Array,
     Dim,
@@ -15,6 +16,7 @@ from nnweave.ir import (
     int64,
     require,
     require_at_least,
+    static,
 )
 from nnweave.ops import Combine
 from nnweave_tflite.read.call import OperatorCall, Reader, fixed, require_rank
@@ -43,6 +45,10 @@ def embedding_lookup(call: OperatorCall, ids: Value, table: Value) -> Value:
         return b.add(ops.Gather(0), table, ids)
     table = signed_weights(call, ids, table)
     assert table.quant
+    if isinstance(table.op, Widen) and table.quant.axis in (None, 0):  # it can stay packed
+        op = DequantizeBlocks(table.shape, 1, table.type.static_shape[1])
+        parts = (np.broadcast_to(part, static(op.blocks)) for part in table.quant.arrays(2))
+        return b.add(ops.Gather(0), b.add(op, *table.operands, *map(b.constant, parts)), ids)
     if table.quant.axis is None:
         return call.real(b.add(ops.Gather(0), table, ids))
     scales, zeros = (b.constant(part, float32) for part in table.quant.arrays(table.rank))

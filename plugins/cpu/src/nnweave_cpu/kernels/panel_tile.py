@@ -1,0 +1,147 @@
+"""The register tile of a product with packed weights: some rows of activations, by one panel."""
+
+from dataclasses import dataclass
+
+from nnweave.compiler import CACHE_LINE
+from nnweave.compiler.dsl import Index, Pointer, Register, Variable, numeric
+from nnweave.compiler.kernels import QUAD, PanelReader, Run
+from nnweave.ir import ceil_div, float32, int8, int32, uint8
+from nnweave_cpu.isa import Dot
+from nnweave_cpu.kernels.panel_operand import LEVELS, OperandLayout
+from nnweave_cpu.kernels.writer import Writer
+from nnweave_cpu.llvm import primitives
+
+PREFETCH_BYTES = 4096
+"""How far ahead of the tile its weights are asked for."""
+
+_INT16_MAX = 2**15 - 1
+_Grid = list[list[Register]]
+"""A register for each row and each vector of channels."""
+
+
+def reads_signed_codes(dot: Dot, bits: int) -> bool:
+    """Whether codes lose 128 on their way, since `dot` takes only signed bytes."""
+    return bits == 8 and dot.activation == int8
+
+
+@dataclass(frozen=True)
+class PanelTile:
+    k: Writer
+    reader: PanelReader
+    operand: OperandLayout
+    dot: Dot | None
+    """The product of bytes, if the activations are rounded."""
+    height: int
+
+    @property
+    def _channels(self) -> range:
+        return range(0, self.reader.layout.width, self.reader.lanes)
+
+    def multiply(self, rows: Pointer, panel: Pointer, results: Pointer) -> None:
+        """Write `[height, width]` results."""
+        k, lanes, layout = self.k, self.reader.lanes, self.reader.layout
+        zeros = k.constant(0, float32, lanes)
+        totals = [[k.variable(zeros) for _ in self._channels] for _ in range(self.height)]
+        add_run = self._add_in_integers if self.dot else self._add_in_floats
+        for run in self.reader.runs(panel):
+            add_run(run, self._records(run, rows, panel), totals)
+        for r, row in enumerate(totals):
+            for channel, total in zip(self._channels, row, strict=True):
+                (results + r * layout.width + channel).store(total.value)
+
+    def _records(self, run: Run, rows: Pointer, panel: Pointer) -> list[Pointer]:
+        """Each row's activations for this run. It also asks for a later run's weights."""
+        run_bytes = ceil_div(self.reader.layout.panel_bytes, self.operand.runs)
+        ahead = panel + run.number * run_bytes + PREFETCH_BYTES
+        for line in range(0, run_bytes, CACHE_LINE):
+            primitives.prefetch(ahead + line)
+        first = rows + run.number * self.operand.record_bytes
+        return [first + r * self.operand.row_bytes for r in range(self.height)]
+
+    def _add_in_floats(
+        self, run: Run, records: list[Pointer], totals: list[list[Variable]]
+    ) -> None:
+        parameters = {channel: run.parameters(channel) for channel in self._channels}
+
+        def add_quad(quad: Index) -> None:
+            columns = [run.weights(channel, quad, parameters[channel]) for channel in parameters]
+            for step, weights in enumerate(zip(*columns, strict=True)):
+                for record, row in zip(records, totals, strict=True):
+                    x = (record.view(float32) + quad * QUAD)[step].splat(self.reader.lanes)
+                    for w, total in zip(weights, row, strict=True):
+                        total.value = primitives.in_order(numeric.muladd(x, w, total.value))
+
+        quads = self.operand.run // QUAD
+        if self.height == 1:
+            for index in range(quads):
+                add_quad(index)
+        else:
+            with self.k.loop(quads) as quad:
+                add_quad(quad)
+
+    def _add_in_integers(
+        self, run: Run, records: list[Pointer], totals: list[list[Variable]]
+    ) -> None:
+        operand, sums = self.operand, self._dots(run, records)
+        for v, channel in enumerate(self._channels):
+            scale, zero, offset = run.parameters(channel)
+            assert scale is not None
+            for record, row, row_totals in zip(records, sums, totals, strict=True):
+                value = row[v].astype(float32)
+                if zero is not None:
+                    value = numeric.muladd(-zero, operand.total(record)[0], value)
+                value *= scale
+                if offset is not None:
+                    value = numeric.muladd(offset, operand.total(record)[0], value)
+                total = row_totals[v]
+                total.value = numeric.muladd(value, operand.scale(record)[0], total.value)
+
+    def _dots(self, run: Run, records: list[Pointer]) -> _Grid:
+        """The sums of a run, less the share of a zero point that all codes have."""
+        k, dot, lanes = self.k, self.dot, self.reader.lanes
+        assert dot
+        quads = range(self.operand.run // QUAD)
+        zeros = k.constant(0, int32, lanes)
+        sums = [
+            [zeros if self.operand.zero is None else self.operand.total(record)[0].splat(lanes)]
+            * len(self._channels)
+            for record in records
+        ]
+        if dot.saturates:
+            return self._dots_in_words(run, records, sums)
+        is_signed = reads_signed_codes(dot, self.reader.layout.bits)
+        for quad in quads:
+            codes = [run.codes(channel, quad) for channel in self._channels]
+            codes = [(w ^ 0x80808080 if is_signed else w).view(dot.activation) for w in codes]
+            for record, row in zip(records, sums, strict=True):
+                x = self._activations(record, quad)
+                for v, w in enumerate(codes):
+                    # The codes are x86's unsigned operand, and Arm's whole vector.
+                    operands = (x, w) if dot.activation == int8 else (w, x)
+                    row[v] = primitives.in_order(primitives.dot(row[v], *operands, False))
+        return sums
+
+    def _dots_in_words(self, run: Run, records: list[Pointer], sums: _Grid) -> _Grid:
+        """Without a fused dot product, sums stay in 16 bits for as long as those hold them."""
+        bits, quads = self.reader.layout.bits, self.operand.run // QUAD
+        parts = [(0, 4), (4, 4)] if bits == 8 else [(0, bits)]  # whole bytes would saturate
+        for place, width in parts:
+            together = min(_INT16_MAX // (2 * LEVELS * (2**width - 1)), quads)
+            for first in range(0, quads, together):
+                words: dict[tuple[int, int], Register] = {}
+                for quad in range(first, min(first + together, quads)):
+                    codes = [run.codes(channel, quad) for channel in self._channels]
+                    if width < bits:
+                        codes = [w >> place & 0x0F0F0F0F for w in codes]
+                    for r, record in enumerate(records):
+                        x = self._activations(record, quad)
+                        for v, w in enumerate(codes):
+                            pairs = primitives.pair_sums(w.view(uint8), x)
+                            pairs = pairs + words[r, v] if quad > first else pairs
+                            words[r, v] = primitives.in_order(pairs)
+                for (r, v), pairs in words.items():
+                    sums[r][v] = primitives.dot(sums[r][v], pairs, pairs.like(2**place), False)
+        return sums
+
+    def _activations(self, record: Pointer, quad: int) -> Register:
+        return record.view(int32)[quad].splat(self.reader.lanes).view(int8)

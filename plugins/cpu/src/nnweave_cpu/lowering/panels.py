@@ -1,0 +1,81 @@
+"""Lowers products and look-ups whose weights stay packed."""
+
+from nnweave.compiler import Access, Encoding, fresh_view, merge_leading_axes, round_up
+from nnweave.compiler.kernels import Kernel, PanelLayout
+from nnweave.compiler.lowering import Group, lower_look_up, place_panels
+from nnweave.composites import PackedFullyConnected
+from nnweave.ir import Dim, Value, float32, product, uint8
+from nnweave_cpu.isa import Dot, Isa
+from nnweave_cpu.kernels.panel_operand import OperandLayout, PrepareOperand
+from nnweave_cpu.kernels.panel_product import PanelProduct
+from nnweave_cpu.kernels.panel_tile import reads_signed_codes
+from nnweave_cpu.lowering.context import CpuContext
+
+VECTORS = 2
+"""In the width of a panel."""
+CHUNK_BYTES = 512 << 10
+"""Of the activations that all panels meet in turn, and that stay in the second-level cache."""
+MIN_CHUNK_TILES = 8
+_SPARE_REGISTERS = 8
+_MIN_HEIGHT = 4
+"""A lower tile would wait for its own sums, which costs more than to keep totals on the stack."""
+
+
+def lower_packed_gather(c: CpuContext, group: Group) -> Kernel:
+    return lower_look_up(c, group, VECTORS * c.target.isa.lanes, c.target.converts_halves)
+
+
+def lower_packed_product(c: CpuContext, group: Group) -> PanelProduct:
+    node, isa = group.head, c.target.isa
+    assert isinstance(node.op, PackedFullyConnected)
+    weights, layout, _, depth = place_panels(c, node, VECTORS * isa.lanes)
+    may_round = node.op.weights.int8_activations and not layout.floats
+    dot = next((dot for dot in isa.dots if dot.group == 4 and may_round), None)
+    operand = _operand_layout(layout, dot)
+    tallest = _tallest(isa, dot)
+    epilogue = c.epilogue(group, Encoding(float32))
+    space, strides = merge_leading_axes(node.output.shape, epilogue.strides)
+    return PanelProduct(
+        space=space,
+        activations=_prepared(c, node.inputs[0], depth, operand, tallest),
+        operand=operand,
+        weights=weights,
+        layout=layout,
+        dot=dot,
+        heights=_heights(product(space[:-1]), tallest),
+        chunk=tallest * max(CHUNK_BYTES // (tallest * operand.row_bytes), MIN_CHUNK_TILES),
+        epilogue=epilogue.with_strides(strides),
+    )
+
+
+def _tallest(isa: Isa, dot: Dot | None) -> int:
+    """Beside the totals, registers hold the weights, what unpacks them, and any integer sums."""
+    in_floats = (isa.registers - _SPARE_REGISTERS) // VECTORS
+    return max(in_floats // 2, _MIN_HEIGHT) if dot else in_floats
+
+
+def _heights(rows: Dim, tallest: int) -> tuple[int, ...]:
+    if isinstance(rows, int):
+        return tuple(sorted({min(rows, tallest), rows % tallest} - {0}))
+    return 1, min(tallest // 2, _MIN_HEIGHT), tallest
+
+
+def _operand_layout(layout: PanelLayout, dot: Dot | None) -> OperandLayout:
+    runs = layout.depth // layout.run
+    if dot is None:
+        return OperandLayout(runs, layout.run, is_rounded=False)
+    if layout.zeros or layout.offsets:
+        return OperandLayout(runs, layout.run, is_rounded=True)
+    zero = layout.zero - 128 * reads_signed_codes(dot, layout.bits)
+    return OperandLayout(runs, layout.run, is_rounded=True, zero=zero)
+
+
+def _prepared(c: CpuContext, x: Value, depth: int, operand: OperandLayout, tallest: int) -> Access:
+    if (x, operand) not in c.operands:
+        rows = round_up(product(x.shape[:-1]), tallest)
+        target = fresh_view(Encoding(uint8), (rows, operand.row_bytes)).access
+        source = c.view_of(x)
+        space, (strides,) = merge_leading_axes((*x.shape[:-1], depth), [source.strides])
+        c.launch(PrepareOperand(space, source.access.with_strides(strides), target, operand))
+        c.operands[x, operand] = target
+    return c.operands[x, operand]
