@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from nnweave import compose, ops
+from nnweave.composites import Attention
 from nnweave.ir import Bindings, Expr, Quantization, symbol
 from nnweave.ops.window import same_pads
 from nnweave.testing import RECIPES
@@ -115,8 +116,12 @@ def attention(d, q):
     return d.b.add(ops.MatMul(), d.b.add(ops.Softmax(2, beta=0.3), scores), values)
 
 
+def first_query(d, x):
+    return d.b.add(Attention(0.3), compose.narrow(d.b, x, 2, 0, 1), x, x)
+
+
 def wide_attention(d, q):
-    """The last product is not in float32, so it cannot share the others' bands."""
+    """The last product is not in float32, so the three stay apart."""
     wide = ops.Cast(np.dtype(np.float64))
     values, scores = (
         d.b.add(wide, q),
@@ -207,8 +212,9 @@ CASES = [
     Case("bottleneck", ">", FLOAT, (2, 27, 41, 9), chain(BOTTLENECK, conv(48), MAX_POOL)),
     Case("integer bottleneck", ">", INT8, (1, 61, 45, 9), BOTTLENECK),
     Case("free bottleneck", ">", FLOAT, (2, N, M, 9), BOTTLENECK),
-    Case("attention", ">", FLOAT, (25, 49, 12), attention),
-    Case("free attention", ">", FLOAT, (2, M, 9), chain(repeated(1, 3, 1), attention)),
+    Case("attention", "attention", FLOAT, (25, 49, 12), attention),
+    Case("free attention", "attention", FLOAT, (2, M, 9), chain(repeated(1, 3, 1), attention)),
+    Case("one query", "attention merge", FLOAT, (2, 1, 520, 5), first_query),
     Case("attention in two types", "softmax", FLOAT, (25, 49, 4), wide_attention),
     Case("far taps", "depthwise", FLOAT, (1, 2, 150, 3), depthwise(2, dilation=120)),
     Case("long rows", "softmax", FLOAT, (3, M), chain(repeated(1, 9), apply(ops.Softmax(1)))),

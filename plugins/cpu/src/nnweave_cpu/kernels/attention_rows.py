@@ -12,7 +12,7 @@ import numpy as np
 from nnweave.compiler import Access
 from nnweave.compiler.dsl import Index, Pointer, Register, mathlib, numeric
 from nnweave.compiler.kernels import FusedExpression, Kernel, Number, Scope
-from nnweave.compiler.rules.attention import IfUndefined
+from nnweave.compiler.rules import IfUndefined
 from nnweave.ir import MAX_EXTENT, Dim, Shape, float32, product
 from nnweave_cpu.kernels.writer import Writer
 

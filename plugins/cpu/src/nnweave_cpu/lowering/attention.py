@@ -5,7 +5,7 @@ from dataclasses import replace
 from nnweave.compiler import Encoding, View, fresh_view, round_up
 from nnweave.compiler.kernels import FusedExpression, Load, Number
 from nnweave.compiler.lowering import Group
-from nnweave.compiler.rules.attention import FusedAttention
+from nnweave.compiler.rules import FusedAttention
 from nnweave.ir import Dim, Shape, Value, ceil_div, float32, if_negative, maximum, minimum, product
 from nnweave_cpu.isa import Isa
 from nnweave_cpu.kernels.attention import MIN_PART, Attend

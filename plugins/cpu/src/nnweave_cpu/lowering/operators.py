@@ -17,12 +17,15 @@ from nnweave.compiler.lowering import (
 )
 from nnweave.compiler.rules import (
     Float64Sum,
+    FusedAttention,
     IntegerSum,
     SumPool2D,
     add_computed_bias,
     add_packed_bias,
     average_by_sum,
     convolve_by_phase,
+    fuse_composite,
+    fuse_products,
     is_depthwise,
     mean_by_sum,
     multiply_by_computed_weights,
@@ -34,7 +37,6 @@ from nnweave.compiler.rules import (
     spell_sum,
     split_requantization,
 )
-from nnweave.compiler.rules.attention import FusedAttention, fuse_composite, fuse_products
 from nnweave.composites import Attention, PackedFullyConnected, PackedGather
 from nnweave.ir import Bindings, Node, symbols_of
 from nnweave_cpu.lowering.attention import lower_attention

@@ -8,7 +8,7 @@ from nnweave.backend import ILayerSupport, Refusal
 from nnweave.compiler.calls import MAX_LOOP_DEPTH
 from nnweave.compiler.lowering.registration import Operators
 from nnweave.compiler.rules.private_ops import VIEWS
-from nnweave.composites import PackedFullyConnected, PackedGather
+from nnweave.composites import Attention, PackedFullyConnected, PackedGather
 from nnweave.ir import Node, Value
 from nnweave.ir.types import float16, float64
 
@@ -33,7 +33,8 @@ class LayerSupport(ILayerSupport):
         takes_any = isinstance(op, ops.Dequantize | PackedFullyConnected | PackedGather)
         for value in (*node.inputs, *node.outputs):
             is_packed = value.data is not None and (value in weights or takes_any)
-            if not is_packed and (reason := type_objection(value)):
+            is_cache = self.converts_halves and isinstance(op, Attention) and value.dtype == float16
+            if not (is_packed or is_cache) and (reason := type_objection(value)):
                 return reason
         if (registration := self.operators.find(op)) is None:
             return f"has no kernel for {op.kind}"

@@ -1,5 +1,11 @@
 """Rewrite rules that leave a backend few operators to write kernels for, and those operators."""
 
+from nnweave.compiler.rules.attention import (
+    FusedAttention,
+    IfUndefined,
+    fuse_composite,
+    fuse_products,
+)
 from nnweave.compiler.rules.linear import (
     add_computed_bias,
     add_packed_bias,
@@ -27,12 +33,16 @@ from nnweave.compiler.rules.transposed import convolve_by_phase
 
 __all__ = [
     "Float64Sum",
+    "FusedAttention",
+    "IfUndefined",
     "IntegerSum",
     "SumPool2D",
     "add_computed_bias",
     "add_packed_bias",
     "average_by_sum",
     "convolve_by_phase",
+    "fuse_composite",
+    "fuse_products",
     "is_depthwise",
     "mean_by_sum",
     "mean_in_float32",
