@@ -1,4 +1,6 @@
 import ctypes
+import shutil
+import subprocess
 
 import llvmlite.binding as llvm
 import numpy as np
@@ -27,7 +29,7 @@ def write_ramp(name, slope, target):
 @pytest.mark.parametrize("loader", ["elf", "llvm"])
 def test_both_loaders_give_working_code(loader):
     target, slopes = host_target("portable"), {f"ramp{slope}": slope for slope in (2, 3, 5)}
-    if loader == "elf" and target.triple != "x86_64-unknown-linux-gnu":
+    if loader == "elf" and target.system == "darwin":
         pytest.skip("only LLVM loads this system's objects")
     objects = [compile_object(target, write_ramp(*item, target)) for item in slopes.items()]
     if loader == "elf":
@@ -43,7 +45,25 @@ def test_both_loaders_give_working_code(loader):
         np.testing.assert_array_equal(numbers, 1 + np.arange(4) * slope)
 
 
-@pytest.mark.parametrize("triple", ["aarch64-unknown-linux-gnu", "x86_64-apple-darwin"])
+@pytest.mark.skipif(not shutil.which("ld.lld"), reason="ld.lld is not installed")
+def test_arm_objects_are_linked_as_by_lld(tmp_path):
+    target = Target("aarch64-unknown-linux-gnu", "generic", ISAS["neon"].features, ISAS["neon"])
+    k = LlvmFunction("ramps", [Pointer], int64, target)
+    numbers = k.arguments[0].view(float32)
+    for step in range(300):  # the constants span pages
+        lanes = 4 if step % 3 else 2
+        (numbers + 4 * step).store(k.lane_numbers(lanes).astype(float32) * (step + 0.37))
+    k.ret(k.constant(0))
+    (tmp_path / "k.o").write_bytes(code := compile_object(target, k))
+    script = "SECTIONS { .all 0 : { BYTE(0) *(.text .rodata*) } /DISCARD/ : { *(.eh_frame) } }"
+    (tmp_path / "script").write_text(script)
+    options = "-O0", "--no-relax", "--oformat=binary", "--entry=ramps", "--script=script"
+    subprocess.run(["ld.lld", *options, "k.o", "-o", "image"], cwd=tmp_path, check=True)
+    expected = (tmp_path / "image").read_bytes()
+    assert len(expected) > 4096 and elf.link([code])[0].startswith(expected)
+
+
+@pytest.mark.parametrize("triple", ["arm64-apple-darwin", "x86_64-apple-darwin"])
 def test_other_objects_are_left_to_llvm(triple):
     target = Target(triple, "generic", frozenset(), ISAS["portable"])
     with pytest.raises(elf.NeedsLinker):

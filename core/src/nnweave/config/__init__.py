@@ -31,11 +31,16 @@ class RuntimeConfig(Options):
 
     def __init__(self, **options: Any) -> None:
         super().__init__()
-        if _environment_has_options() or has_config_file():
+        variables = _option_variables()
+        threads = variables.get("threads", "")
+        is_plain = bool(threads) and threads in map(str, range(1, MAX_THREADS + 1))
+        if variables.keys() - ({"threads"} if is_plain else set()) or has_config_file():
             from nnweave.config.sources import read_sources
 
             for where, found in read_sources():
                 self._update(found, where)
+        elif is_plain:  # as containers often set it
+            self._update({"threads": int(threads)}, "")
         self._update(options, "")
 
     @classmethod
@@ -70,7 +75,7 @@ class RuntimeConfig(Options):
                 from nnweave.config.validation import validate_option
 
                 value = validate_option(self, name, value, where)
-            if isinstance(value, Path):  # the working folder may change
+            if isinstance(value, Path) or name == "cache_dir":  # the working folder may change
                 value = absolute(value)
             object.__setattr__(self, name, value)
 
@@ -83,25 +88,27 @@ def _is_plainly_valid(name: str, value: object) -> bool:
             return all(isinstance(item, str) for item in value)
         case "progress", _:
             return callable(value)
-        case "cache_dir", Path():
+        case "cache_dir", Path() | str():
             return True
         case "executor", str():
             return True
     return name in ("strict", "float_io", "cache") and isinstance(value, bool)
 
 
-def _environment_has_options() -> bool:
-    found = False
+def _option_variables() -> dict[str, str]:
+    """By option. `cache_dir` is left out, as its default reads the variable."""
+    found = {}
     for variable in os.environ:
         if not variable.upper().startswith(ENV_PREFIX):
             continue
-        name = variable[len(ENV_PREFIX) :].lower().partition("__")[0]
-        if name in NAMES:
-            found |= name != "cache_dir"  # its default reads it
+        key = variable[len(ENV_PREFIX) :].lower()
+        if (name := key.partition("__")[0]) in NAMES:
+            found[key] = os.environ[variable]
         elif meant := nearest(name, NAMES, cutoff=0.8):
             # Others use the prefix too, so an unknown variable cannot be an error.
             hint = f"{variable} is ignored; did you mean {ENV_PREFIX}{meant.upper()}?"
             warnings.warn(hint, stacklevel=4)
+    found.pop("cache_dir", None)
     return found
 
 

@@ -51,7 +51,7 @@ def _load(objects: list[bytes], symbols: list[str]) -> tuple[object, dict[str, i
 def check_code_may_run(target: Target) -> None:
     """Raise `BackendUnavailable` if this host would let no library for the target be loaded."""
     with _naming_refusals():
-        if target.architecture == "x86_64" and target.system != "darwin":
+        if target.architecture in ("x86_64", "aarch64") and target.system != "darwin":
             map_code(_PROBE)
         else:
             map_anonymous(_PROBE)
