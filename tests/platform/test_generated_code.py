@@ -26,7 +26,7 @@ def called(k, *arguments):
 
 
 def test_a_worker_starts_sleeps_and_wakes(monkeypatch):
-    monkeypatch.setattr("nnweave_cpu.runtime.table.allowed_cpus", lambda: 2)
+    monkeypatch.setattr("nnweave_cpu.runtime.table_maker.allowed_cpus", lambda: 2)
     marking = executable(load_kernels(), [step("mark_thread", X, Y, 200_000, 64, HEAVY)], (64,), 2)
     for _ in ("started", "woken"):
         assert any(len(set(execute(marking, np.arange(64)).tolist())) == 2 for _ in range(1000))

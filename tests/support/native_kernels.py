@@ -1,19 +1,38 @@
 """Small hand-written kernels and schedules for testing the cpu backend's runtime."""
 
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
 from nnweave.backend import DirectCall
-from nnweave.compiler import FIRST_TENSOR, BoundLaunch, LaunchSchedule, aligned_bytes
+from nnweave.compiler import (
+    ARENA,
+    FIRST_TENSOR,
+    TABLES,
+    Address,
+    Launch,
+    LaunchList,
+    SizeFunction,
+    aligned_bytes,
+)
 from nnweave.compiler.dsl import Pointer
-from nnweave.ir import TensorType
+from nnweave.compiler.views import Buffer
+from nnweave.ir import Bindings, TensorType
 from nnweave.ir.types import int32, int64
+from nnweave.limits import Limits
+from nnweave.memory import interval_colouring
 from nnweave_cpu.llvm.function import LlvmFunction
 from nnweave_cpu.llvm.system import address
 from nnweave_cpu.platform.processor import host_target
+from nnweave_cpu.runtime.binding import bind_execute, bind_run
 from nnweave_cpu.runtime.executable import Executable
+from nnweave_cpu.runtime.filler import write_fill
+from nnweave_cpu.runtime.layouts import FILL
 from nnweave_cpu.runtime.library import Library, cached_objects
+from nnweave_cpu.runtime.records import empty_pool
+from nnweave_cpu.runtime.table import compile_table
+from nnweave_cpu.runtime.table_maker import TableMaker
 
 X, Y = FIRST_TENSOR, FIRST_TENSOR + 1
 HEAVY = 10**7
@@ -71,22 +90,35 @@ def load_library(target, sources, cache_dir):
 
 
 def load_kernels(cache_dir=None):
-    return load_library(host_target(), SOURCES, cache_dir)
+    return load_library(
+        target := host_target(), SOURCES | {FILL: partial(write_fill, target)}, cache_dir
+    )
 
 
 def step(kernel, source, result, number, items, cycles=1):
-    return BoundLaunch(
-        kernel, (source, result, number), items, cycles, f"{kernel} {number}", name=kernel
-    )
+    origins = (f"{kernel} {number}",)
+    return Launch(kernel, kernel, (source, result, number), origins, items, cycles, 0, 8)
 
 
-def executable(library, steps, shape, threads=1, inputs=1, outputs=1):
+def table_maker(library, steps, shape, threads=1, inputs=1, outputs=1):
+    """With an arena, constants and a table that each hold one tensor."""
     tensor = TensorType(int64, shape)
-    constants, tables = (np.full(shape, value, int64) for value in (100, 200))
-    schedule = LaunchSchedule(
-        steps, [tensor] * inputs, [tensor] * outputs, constants, tables, tensor.nbytes, 8
+    arena, table = Buffer(ARENA, tensor.nbytes), Buffer(TABLES, tensor.nbytes)
+    idle = replace(step("add", 0, 0, 0, items=0), parameters=(Address(arena),))
+    tables = {table: SizeFunction(lambda *shape: np.full(shape, 200), shape, tensor)}
+    constants = np.full(shape if tensor.is_static else 1, 100, int64)
+    program = LaunchList(
+        [*steps, idle], [tensor] * inputs, [tensor] * outputs, constants, {}, tables
     )
-    return Executable(schedule, library, threads)
+    table = compile_table(program, interval_colouring, Limits(), ())
+    return TableMaker(program, table, library, threads, Limits(), {})
+
+
+def executable(*arguments, **options):
+    maker = table_maker(*arguments, **options)
+    runnable = Executable(maker, bind_execute(maker), Bindings())
+    runnable.maker = maker
+    return runnable
 
 
 def execute(runnable, x):
@@ -101,4 +133,5 @@ def fallback(*arguments, **keywords):
 
 def direct(runnable, **fields):
     defaults = {"output_names": ("y",), "states": (), "lock": None, "fallback": fallback}
-    return runnable.direct_call(DirectCall(**defaults | fields))
+    maker = getattr(runnable, "maker", runnable)
+    return bind_run(maker, DirectCall(**defaults | fields), empty_pool())

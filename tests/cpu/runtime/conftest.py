@@ -11,4 +11,4 @@ def library():
 @pytest.fixture
 def many_cpus(monkeypatch):
     """Let runs hire more workers than this machine may have cores."""
-    monkeypatch.setattr("nnweave_cpu.runtime.table.allowed_cpus", lambda: 8)
+    monkeypatch.setattr("nnweave_cpu.runtime.table_maker.allowed_cpus", lambda: 8)

@@ -9,7 +9,17 @@ import numpy as np
 import pytest
 
 from nnweave.compiler import ARENA
-from tests.support.native_kernels import HEAVY, X, Y, direct, executable, load_kernels, step
+from nnweave.ir import Guard, symbol
+from tests.support.native_kernels import (
+    HEAVY,
+    X,
+    Y,
+    direct,
+    executable,
+    load_kernels,
+    step,
+    table_maker,
+)
 
 GOOD = np.arange(6).reshape(2, 3)
 
@@ -85,22 +95,27 @@ def test_runs_with_state_never_interleave_and_a_failed_one_changes_nothing(libra
     assert state == 8 * 200 * 500 and not lock.locked()
 
 
-def test_shapes_of_one_model_share_arenas_that_are_large_enough():
-    library = load_kernels()
-    sizes = (1, 300_000, 1000)
-    steps = {n: [step("add", X, ARENA, 1, n), step("add", ARENA, Y, 1, n)] for n in sizes}
-    runs = {n: direct(executable(library, steps[n], (n,))) for n in sizes}
-    for n in sizes * 2:
-        np.testing.assert_array_equal(runs[n](np.arange(n))["y"], np.arange(n) + 2)
+def test_one_entry_takes_every_shape_within_its_guards(library):
+    n = symbol("n")
+    steps = [step("add", X, ARENA, 1, n), step("add", ARENA, Y, 1, n)]
+    guards, latest = (Guard(n * 3, 6, False, ""),), np.zeros(2, np.int64)
+    run = direct(table_maker(library, steps, (n,)), guards=guards, note=(latest, 5))
+    for size in (2, 300_000, 1000) * 2:
+        np.testing.assert_array_equal(run(np.arange(size))["y"], np.arange(size) + 2)
+        assert latest.tolist() == [5, size]
+    assert "fallback" in run(np.arange(1)) and "fallback" in run(np.arange(0))
 
 
-def test_no_path_leaks_a_reference(copying):
+@pytest.mark.parametrize("shape", [(2, 3), (symbol("n"), 3)])
+def test_no_path_leaks_a_reference(library, shape):
+    copying = table_maker(library, [step("checked_copy", X, Y, 0, 2)], shape)
     name, bad = "".join(["y", "z"]), -GOOD
     run = direct(copying, input_names=("x",), output_names=(name,))
 
     def footprint():
         for _ in range(500):
             run(GOOD), run({"x": GOOD}), run({"w": GOOD}), run(GOOD, GOOD), run(bad)
+            run(GOOD[:1]), run(GOOD[:1, :2]), run(GOOD[:0])
         gc.collect()
         return [sys.getrefcount(x) for x in (GOOD, bad, name, GOOD.dtype)], sys.getallocatedblocks()
 

@@ -3,7 +3,7 @@ import time
 import numpy as np
 import pytest
 
-from nnweave.compiler import ARENA, CONSTANTS, FIRST_COUNTER, TABLES, BoundLoop, aligned_bytes
+from nnweave.compiler import ARENA, CONSTANTS, FIRST_COUNTER, TABLES, LaunchLoop, aligned_bytes
 from nnweave.errors import ExecutionError
 from tests.support.native_kernels import X, Y, executable, execute, step
 
@@ -16,12 +16,16 @@ def test_calls_see_each_region(library, base, expected):
 
 def test_loops_nest_and_count_from_zero(library):
     outer, inner = FIRST_COUNTER, FIRST_COUNTER + 1
-    never = BoundLoop(0, inner, [step("add", Y, Y, 1000, 1)])
+    never = LaunchLoop(0, inner, [step("add", Y, Y, 1000, 1)])
     body = [
         step("add_counter", Y, Y, outer, 1),
-        BoundLoop(2, inner, [step("add_counter", Y, Y, inner, 1)]),
+        LaunchLoop(2, inner, [step("add_counter", Y, Y, inner, 1)]),
     ]
-    steps = [step("add", X, Y, 0, 1), BoundLoop(3, outer, [*body, never]), BoundLoop(5, outer, [])]
+    steps = [
+        step("add", X, Y, 0, 1),
+        LaunchLoop(3, outer, [*body, never]),
+        LaunchLoop(5, outer, []),
+    ]
     expected = 1
     for i in range(3):
         for counter in (i, 0, 1):
@@ -54,7 +58,7 @@ def test_timings_follow_the_table_on_pythons_clock(library):
     steps = [
         step("add", X, Y, 0, 2),
         step("add", X, Y, 9, 0),
-        BoundLoop(3, FIRST_COUNTER, [step("slow_add", Y, Y, 10, 2)]),
+        LaunchLoop(3, FIRST_COUNTER, [step("slow_add", Y, Y, 10, 2)]),
     ]
     runnable, x, y = executable(library, steps, (2,)), np.arange(2), np.arange(2)
     scratch = aligned_bytes(runnable.scratch_bytes)

@@ -8,7 +8,7 @@ import pytest
 
 import nnweave
 from nnweave import compose, ops
-from nnweave.compiler import FIRST_COUNTER, BoundLoop
+from nnweave.compiler import FIRST_COUNTER, LaunchLoop
 from nnweave.graph_model import GraphModel
 from nnweave.ir import Builder, TensorType
 from nnweave_builtin.kernels import evaluate
@@ -36,7 +36,9 @@ def test_a_call_in_stretches_does_each_item_once(library, threads, items):
 
 
 ENDLESS = {
-    "many turns": lambda a, b: BoundLoop(2**60, FIRST_COUNTER, [step("add", a, b, 1, 1, cycles=0)]),
+    "many turns": lambda a, b: LaunchLoop(
+        2**60, FIRST_COUNTER, [step("add", a, b, 1, 1, cycles=0)]
+    ),
     "one call": lambda a, b: step("slow_add", a, b, 10**8, 10**5, cycles=10**14),
 }
 

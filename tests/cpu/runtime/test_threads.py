@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from nnweave.compiler import ARENA, FIRST_COUNTER, BoundLoop
+from nnweave.compiler import ARENA, FIRST_COUNTER, LaunchLoop
 from nnweave.errors import ExecutionError
 from tests.support.native_kernels import HEAVY, X, Y, direct, executable, execute, step
 
@@ -17,7 +17,7 @@ pytestmark = pytest.mark.usefixtures("many_cpus")
 
 def counting(library, items, threads, cycles=HEAVY):
     """Adds 101 in place, so an item that is done twice, never or out of turn shows."""
-    loop = BoundLoop(5, FIRST_COUNTER, [step("slow_add", ARENA, ARENA, 20, items, cycles)])
+    loop = LaunchLoop(5, FIRST_COUNTER, [step("slow_add", ARENA, ARENA, 20, items, cycles)])
     steps = [step("add", X, ARENA, 0, items, cycles), loop, step("add", ARENA, Y, 1, items, cycles)]
     return executable(library, steps, (items,), threads)
 

@@ -39,6 +39,7 @@ from nnweave.backend.workload import (
     PlacedTensor,
     StepProfile,
 )
+from nnweave.limits import Limits
 
 __all__ = [
     "API_VERSION",
@@ -68,6 +69,7 @@ __all__ = [
     "IWorkload",
     "IWorkloadFactory",
     "LazySteps",
+    "Limits",
     "MemorySource",
     "ModelContext",
     "OptimizationViews",

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
-from nnweave.ir import Array, Bindings, Origin
+from nnweave.ir import Array, Bindings, Guard, Origin
 
 
 class DirectCall(NamedTuple):
@@ -24,6 +24,15 @@ class DirectCall(NamedTuple):
     """Positions of arguments, with the values that the plan takes them to hold."""
     input_names: tuple[str, ...] = ()
     """Of the arguments, for calls that pass one dict."""
+    guards: tuple[Guard, ...] = ()
+    """Shapes that break one, or a limit, go to the fallback. This and the rest are set only for
+    `direct_call_for_all`."""
+    constants: Mapping[str, Array] = MappingProxyType({})
+    """Outputs that the workload does not compute. Each call gives copies."""
+    in_place: bool = False
+    """Whether the outputs after the named ones are the last inputs themselves, and need no copy."""
+    note: tuple[Array, int] | None = None
+    """Each call that it takes writes this number to these int64s, then its symbols by name."""
 
 
 class StepProfile(NamedTuple):
@@ -117,6 +126,10 @@ class IWorkload(ABC):
     @abstractmethod
     def bind(self, sizes: Bindings) -> IExecutable:
         """Prepare for these values of the symbols; the graph's guards hold for them."""
+
+    def direct_call_for_all(self, call: DirectCall) -> Callable[..., dict[str, Array]] | None:
+        """As `IExecutable.direct_call`, but it reads the symbols from its arguments' shapes."""
+        return None
 
     def close(self) -> None:  # noqa: B027
         """Free what the workload holds on a device. No executable of it will run again."""

@@ -16,7 +16,6 @@ from nnweave.backend import (
     HOST,
     DeviceTensor,
     IDevice,
-    IExecutable,
     IProgram,
     ITensorHandleFactory,
     ITensorManager,
@@ -133,16 +132,21 @@ class Program(IProgram):
         plan = self.latest[stage] = Plan(stage, sizes, shared.manager, shared.limits)
         return plan
 
-    def sole_executable(self, plan: Plan) -> IExecutable | None:
-        """The executable that maps the inputs to the outputs by itself, if there is one."""
-        if len(self.stages) > 1 or len(plan.steps) != 1 or plan.stage.overwritten:
+    def sole_job(self) -> tuple[Job, dict[Slot, Array]] | None:
+        """The job that gives all outputs by itself, if there is one, but for these constants."""
+        if len(self.stages) > 1 or not self.stages[0].jobs:
             return None
-        job = plan.steps[0].job
-        whole = list(job.inputs) == self.inputs and list(job.outputs) == self.outputs
-        alone = job.backend and not job.backend.lock and not job.info.has_subgraphs
-        if whole and alone and self._has_closable:
+        job, *copies = self.stages[0].jobs
+        if not all(copy.info.is_transfer and copy.inputs[0] in self._constants for copy in copies):
+            return None
+        constants = {copy.outputs[0]: self._constants[copy.inputs[0]] for copy in copies}
+        computed = [slot for slot in self.outputs if slot not in constants]
+        whole = list(job.inputs) == self.inputs and list(job.outputs) == computed
+        if not (whole and job.backend and not job.backend.lock and not job.info.has_subgraphs):
+            return None
+        if self._has_closable:
             self._resources.called_directly.add(self)
-        return plan.steps[0].executable if whole and alone else None
+        return job, constants
 
     def reachable(self, inputs: Sequence[Any]) -> list[Any]:
         """The inputs as their readers take them: dense arrays, or tensors on their own device."""

@@ -154,14 +154,15 @@ class Placer:
         """
         graph = self.graph
         partition, inputs, outputs = graph.extract(nodes)
-        if len(nodes) < len(graph.nodes) or Counter(outputs) != Counter(graph.outputs):
+        computed = [value for value in graph.outputs if value.data is None]
+        if len(nodes) < len(graph.nodes) or Counter(outputs) != Counter(computed):
             return partition, inputs, outputs
         copies = dict(
             zip((*inputs, *outputs), (*partition.inputs, *partition.outputs), strict=True)
         )
         partition.inputs = [copies.get(value) or Value(value.type) for value in graph.inputs]
-        partition.set_outputs(copies[value] for value in graph.outputs)
-        return partition, graph.inputs, graph.outputs
+        partition.set_outputs(copies[value] for value in computed)
+        return partition, graph.inputs, computed
 
     def _untouched(self, backend: ActiveBackend, node: Node, copy: Node) -> Unit:
         if backend.workload_factory is None:

@@ -13,13 +13,19 @@ from nnweave.config import RuntimeConfig
 from nnweave.execution.program import Program, Resources
 from nnweave.graph_model import spec_of
 from nnweave.importing import trace
-from nnweave.ir import Array, Bindings, Graph, Guard, NeedsSpecialization, Origin, State
+from nnweave.ir import Array, Bindings, Dim, Graph, Guard, NeedsSpecialization, Origin, State
 from nnweave.ir.dims import symbols_of
 from nnweave.model import IModel, TensorSpec
 from nnweave.observer import IExecutionObserver
 from nnweave.placement.backends import Devices, activate
 from nnweave.placement.explanation import PlacementRecord
-from nnweave.shape_signatures import GuardFailure, ShapeSignature, check_guards, spelled
+from nnweave.shape_signatures import (
+    GuardFailure,
+    ShapeSignature,
+    check_guards,
+    loosen_unused,
+    spelled,
+)
 from nnweave.weights import WeightStore
 
 
@@ -29,18 +35,21 @@ class CompileRequest(NamedTuple):
     """By position, the inputs whose values decide the form of the graph."""
     stretch: bool
     """Whether a size that depends on data may be 1 and broadcast."""
+    outcomes: Mapping[Dim, bool]
+    """Of the conditions on sizes, in the order in which tracing meets them."""
 
     @property
     def key(self) -> Hashable:
         """Made of plain values, so that its `repr` can key the disk cache too."""
         pinned = tuple((position, x.shape, x.tobytes()) for position, x in self.pinned.items())
-        return spelled(self.signature), pinned, self.stretch
+        return spelled(self.signature), pinned, self.stretch, *self.outcomes.values()
 
 
 class Specialization(NamedTuple):
     """The model, compiled for one request."""
 
     program: Program
+    signature: ShapeSignature
     outputs: Sequence[TensorSpec]
     states: Sequence[State]
     pinned: Mapping[int, Array]
@@ -59,7 +68,13 @@ class NeedsPinning(NamedTuple):
     inputs: frozenset[int] = frozenset()
 
 
-CompileResult: TypeAlias = Specialization | BrokenGuards | NeedsPinning
+class NeedsOutcome(NamedTuple):
+    """Tracing needs to know whether this is 1 or 0 for the call's sizes."""
+
+    condition: Dim
+
+
+CompileResult: TypeAlias = Specialization | BrokenGuards | NeedsPinning | NeedsOutcome
 
 
 class Compiler:
@@ -107,13 +122,14 @@ class Compiler:
                 evaluate,
                 config.limits,
                 pinned=request.pinned,
+                outcomes=request.outcomes,
                 outputs=outputs,
                 float_io=config.float_io,
                 stretch=request.stretch,
                 keeps_whole=partial(keeps_whole, self.backends, config),
             )
         except NeedsSpecialization as need:
-            return NeedsPinning(need.inputs)
+            return NeedsOutcome(need.condition) if need.condition else NeedsPinning(need.inputs)
         graph = imported.graph
         self.traced_bytes = self.weights.model_bytes = graph.constant_bytes
         try:
@@ -129,10 +145,13 @@ class Compiler:
         simplify(graph, evaluate)
         specs = [*map(spec_of, imported.output_names, graph.outputs)]
         update_caches_in_place(graph, evaluate)
+        if request.pinned:
+            loosen_unused(graph, len(request.signature))
+        signature = tuple(x.shape for x in graph.inputs[: len(request.signature)])
         states = [replace(state, initial=state.initial.copy()) for state in graph.states]
         symbols = symbols_of(dim for x in graph.inputs for dim in x.shape)
         program = make_program(graph, symbols, self.backends, config, self.resources, record)
-        return Specialization(program, specs, states, request.pinned, record)
+        return Specialization(program, signature, specs, states, request.pinned, record)
 
     def close(self) -> None:
         """Every step happens even if one raises."""

@@ -1,15 +1,16 @@
-"""A run, from the caller's arguments to the outputs, and the direct call for shapes that repeat."""
+"""A run, from the caller's arguments to the outputs."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
 from numbers import Real
-from typing import Any, TypeAlias
+from typing import Any
 
 from numpy import empty, ndarray
 
 from nnweave.arguments import output_buffers, to_arrays
-from nnweave.backend import DeviceTensor, DirectCall, IDevice
+from nnweave.backend import DeviceTensor, IDevice
 from nnweave.errors import ConfigError, Error, ExecutionError
 from nnweave.execution.context import current_run, run_context
 from nnweave.execution.jobs import Slot
@@ -17,17 +18,12 @@ from nnweave.importing import named
 from nnweave.ir import Array, Bindings
 from nnweave.observer import IExecutionObserver
 from nnweave.session.compiler import Specialization
+from nnweave.session.direct import DirectCalls, Run
 from nnweave.session.specializer import BoundShapes, Specializer
 from nnweave.session.states import States
 from nnweave.shape_signatures import GuardFailure
 
-Run: TypeAlias = Callable[..., dict[str, Any]]
-
 PICKLE_VERSION = 2
-REPEATS_BEFORE_DIRECT = 3
-"""A direct call brings its own working memory, which a stream of shapes should not pay for."""
-MAX_REPEATS_BEFORE_DIRECT = 256
-"""The number doubles with each change, so that shapes that alternate do not keep changing it."""
 
 
 class Runner:
@@ -47,9 +43,7 @@ class Runner:
         self.specializer, self.model = specializer, specializer.model
         self._observers, self._states, self._install = observers, states, install
         self._selected: BoundShapes | None = None
-        self._repeated: BoundShapes | None = None
-        self._repeats = 0
-        self._repeats_needed = REPEATS_BEFORE_DIRECT
+        self._direct = DirectCalls(self.model, states, bool(observers))
 
     def run(
         self,
@@ -74,8 +68,11 @@ class Runner:
                 on_host = [x for x in arrays if type(x) is ndarray]
                 into = output_buffers(bound.output_names, into, on_device, on_host)
             is_plain = not (self._observers or seconds) and into is None
-            if is_plain and self._count_call(bound) and (direct := self.go_direct(bound)):
-                return direct(*arrays)
+            self._direct.note[0] = -1
+            if is_plain and (direct := self._direct.after(bound, self._fallback)):
+                self._use(direct)
+                if not isinstance(self, GrowingRunner):
+                    return direct(*arrays)
             # A run that another session's custom operator makes must not reach its observers.
             if seconds or current_run.get():
                 return run_context(seconds).run(self._execute, bound, arrays, watching, into)
@@ -85,29 +82,29 @@ class Runner:
         except MemoryError as error:
             raise ExecutionError(f"{model.name}: there is not enough memory for the run") from error
 
-    def go_direct(self, bound: BoundShapes) -> Run | None:
-        """Install the backend's own entry for these shapes, if one job covers the model."""
-        self._repeated = bound
-        self._repeats = MAX_REPEATS_BEFORE_DIRECT  # so that more calls with them do not ask again
-        specialization, config = bound.specialization, self.model.config
-        executable = specialization.program.sole_executable(bound.plan)
-        has_own_memory = config.allocators or config.tensor_manager != "arena"
-        if executable is None or bound.boxed or has_own_memory or config.timeout or self._observers:
-            return None
-        if any(state.axis is not None for state in specialization.states):
-            return None
-        states = self._states.for_direct_call(specialization.states, Bindings(bound.values))
-        call = DirectCall(
-            output_names=bound.output_names,
-            states=states,
-            lock=self._states.lock if states else None,
-            fallback=self.run,
-            pinned=tuple(specialization.pinned.items()),
-            input_names=tuple(spec.name for spec in self.model.inputs),
-        )
-        if direct := executable.direct_call(call):
+    def go_direct(self) -> None:
+        """Install the backend's own entries for what was compiled at load."""
+        specializer = self.specializer
+        if bound := specializer.bound_as_declared:
+            self._use(self._direct.after(bound, self._fallback))
+        for specialization in specializer.dynamic_at_load:
+            self._use(self._direct.extended(specialization, self._fallback))
+
+    def caught_up(self) -> Specializer:
+        """The specializer, once it knows of the latest shapes that a direct call took."""
+        if latest := self._direct.latest():
+            self.specializer.latest = latest[0]
+            with suppress(Error):  # two runs may have noted their sizes at once
+                self.specializer.bind(*latest)
+        return self.specializer
+
+    @property
+    def _fallback(self) -> Run:
+        return self.run
+
+    def _use(self, direct: Run | None) -> None:
+        if direct:
             self._install(self, direct)
-        return direct
 
     def __reduce__(self) -> tuple[Any, ...]:
         """It comes back as a whole session."""
@@ -168,17 +165,6 @@ class Runner:
             if isinstance(tensor, DeviceTensor)
         }
 
-    def _count_call(self, bound: BoundShapes) -> bool:
-        """Whether its shapes now deserve the direct call: they are the first, or come often."""
-        if self._repeated is None:
-            return True
-        self._repeats = self._repeats + 1 if bound is self._repeated else 1
-        self._repeated = bound
-        if self._repeats != self._repeats_needed:
-            return False
-        self._repeats_needed = min(2 * self._repeats_needed, MAX_REPEATS_BEFORE_DIRECT)
-        return True
-
     def _of_types(self, kinds: Sequence[type[IExecutionObserver]]) -> list[IExecutionObserver]:
         if not isinstance(kinds, Collection):
             raise ConfigError(f"observers must be a list of types, but is {kinds!r}")
@@ -191,6 +177,10 @@ class Runner:
 class GrowingRunner(Runner):
     """For a model with states that grow, whose length is one more input."""
 
+    _step: Run | None = None
+    """The direct call, which takes the states as arguments, and gives `None` if they do not fit."""
+    _names: Sequence[str] = ()
+
     def run(self, *arrays: Any, **options: Any) -> dict[str, Any]:
         model = self.model
         try:
@@ -199,7 +189,23 @@ class GrowingRunner(Runner):
             raise named(model.name, error) from error.__cause__
         with self._states.turn:
             length = empty(self._states.length + 1, model.inputs[-1].dtype)
+            if self._step and all(option is None or option is False for option in options.values()):
+                with self._states.lock:
+                    outputs = self._step(*given, length, *self._states.buffers(self._names))
+                    if outputs is not None and (latest := self._direct.latest()):
+                        (state, *_), sizes = latest[0].states, Bindings(latest[1])
+                        assert state.next_length is not None
+                        self._states.set_length(sizes(state.next_length))
+                        return outputs
             return super().run(*given, length, **options)
+
+    @property
+    def _fallback(self) -> Run:
+        return lambda *arrays: None  # type: ignore[return-value]
+
+    def _use(self, direct: Run | None) -> None:
+        if direct and (latest := self.specializer.latest):
+            self._step, self._names = direct, [state.name for state in latest.states]
 
 
 def _checked_timeout(timeout: object) -> float:

@@ -15,8 +15,9 @@ from nnweave.ir import Array
 from nnweave.model import TensorSpec
 from nnweave.observer import IExecutionObserver, has_probes
 from nnweave.placement.explanation import Explanation
+from nnweave.session.direct import Run
 from nnweave.session.recipe import Recipe, ShapeTable
-from nnweave.session.runner import GrowingRunner, Run, Runner
+from nnweave.session.runner import GrowingRunner, Runner
 from nnweave.session.specializer import Specializer
 from nnweave.session.states import Snapshot, States
 
@@ -124,7 +125,7 @@ class Session:
 
     def explain(self) -> Explanation:
         """Each operator's backend, and why each earlier one declined, for the latest shapes."""
-        specializer = self._open_runner().specializer
+        specializer = self._open_runner().caught_up()
         latest = specializer.representative()
         notes = list(self._left_out.values())
         if latest is None:
@@ -140,7 +141,7 @@ class Session:
         """The arenas of the latest shapes, each beside its lower bound. Bodies have their own."""
         from nnweave.session.memory_report import report
 
-        latest = self._open_runner().specializer.latest
+        latest = self._open_runner().caught_up().latest
         return list(report(latest.program)) if latest else []
 
     @property
@@ -244,8 +245,7 @@ class Session:
         self._specializers[runner.model.recipe.key] = specializer
         self._runner, self._observers = runner, observers
         self.__dict__.pop("run", None)  # Ctrl-C could come after a call of `vars`
-        if specializer.bound_as_declared:
-            runner.go_direct(specializer.bound_as_declared)
+        runner.go_direct()
 
     def _with_states(self, states: States) -> Session:
         return Session(self._open_runner().specializer, self._observers, states, self._specializers)

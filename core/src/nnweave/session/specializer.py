@@ -1,15 +1,17 @@
 """Finds or compiles the specialization for a call's shapes.
 
-The declared shape signature comes first. Next is one in which every axis that has ever differed is
-a dynamic dimension, so that a stream of shapes is compiled once; then the same with the call's ones
-fixed. Last are the call's exact shapes, which either work or name the operator that refuses them.
+The declared shape signature comes first. Next are those in which every axis that had differed until
+then is a dynamic dimension, so that a stream of shapes is compiled once; then the last with the
+call's ones fixed. Last are the call's exact shapes, which either work or name the operator that
+refuses them. A model that branches on a size starts from its first call's shapes instead.
 
 Each specialization is compiled once, then cached in memory and on disk.
 """
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -21,7 +23,7 @@ from nnweave.concurrency import BoundedCache
 from nnweave.errors import InputError, LimitError, ModelError, UnsupportedError
 from nnweave.execution.plan import Plan
 from nnweave.importing import naming, symbolic, with_declared_names
-from nnweave.ir import Array, Bindings, DType
+from nnweave.ir import Array, Bindings, Dim, DType
 from nnweave.ir.builder import MAX_PINNED_ELEMENTS
 from nnweave.ir.dims import nominal_size
 from nnweave.model import ANY_RANK, TensorSpec
@@ -31,6 +33,7 @@ from nnweave.session.compiler import (
     BrokenGuards,
     CompileRequest,
     CompileResult,
+    NeedsOutcome,
     NeedsPinning,
     Specialization,
 )
@@ -39,15 +42,16 @@ from nnweave.shape_signatures import (
     GuardFailure,
     Shapes,
     ShapeSignature,
+    candidates,
     check_guards,
     is_fixed,
     match,
     samples,
-    widen,
-    with_ones,
 )
 
-MAX_SPECIALIZATIONS = 16
+MAX_SPECIALIZATIONS = 24
+MAX_OUTCOMES = 8
+"""A model with more distinct conditions on its sizes is compiled for exact shapes."""
 MAX_BOUND_SHAPES = 256
 
 
@@ -75,7 +79,13 @@ class Specializer:
     def __init__(self, model: LoadedModel, probers: Sequence[IExecutionObserver]) -> None:
         self.model, self.probers = model, probers
         self._store = None if probers else model.store
-        self._declared = self._wide = tuple(symbolic(spec.shape) for spec in model.inputs)
+        self._declared = tuple(symbolic(spec.shape) for spec in model.inputs)
+        self._widened = [self._declared]
+        self._from_first_call: BoundedCache[Hashable, list[ShapeSignature]]
+        self._from_first_call = BoundedCache(MAX_SPECIALIZATIONS)
+        """In its place for a model that branches on a size, by the pinned values."""
+        self._failed: list[Hashable] = []
+        """Traces with symbols, whose failure is stored once the model has proved to be sound."""
         self._pins: tuple[int, ...] = ()
         """The inputs whose values decide the form of the graph."""
         self._bound: BoundedCache[tuple[Any, ...], BoundShapes] = BoundedCache(MAX_BOUND_SHAPES)
@@ -86,6 +96,7 @@ class Specializer:
         self.as_declared: Specialization | None = None
         self.bound_as_declared: BoundShapes | None = None
         """Only if the declared shapes are fixed."""
+        self.dynamic_at_load: list[Specialization] = []
         with model.lock, naming(model.name):
             for spec in model.inputs:
                 model.config.limits.check("rank", len(spec.shape), f'the input "{spec.name}"')
@@ -97,8 +108,10 @@ class Specializer:
                 if isinstance(error, LimitError) or is_fixed(self._declared) or not self._sample():
                     raise
             if self.as_declared and is_fixed(self._declared):
-                bound = self._bind(self.as_declared, {})
+                bound = self.bind(self.as_declared, {})
                 self.bound_as_declared = self._bound.put(self._declared, bound)
+            elif ready := [self.as_declared] if self.as_declared else self._for_both_flags():
+                self.dynamic_at_load = [*filter(self._serves_all_sizes, ready)]
 
     def __del__(self) -> None:
         """Backends hear `before_unload` while they still have the specializations' memory.
@@ -144,31 +157,64 @@ class Specializer:
                 lacks_batch = len(shape) == len(spec.shape) - 1
                 hint = "; add a batch axis with x[None]" if lacks_batch else ""
                 raise InputError(f"expected the input {spec}, but got {list(shape)}{hint}")
-        bound = None if shapes == self._declared else self._dynamic(shapes, arrays)
-        return bound or self._exact(shapes, arrays, stretch=False)
+        bound = self._dynamic(self._widened, shapes, arrays)
+        bound = bound or self._exact(shapes, arrays, stretch=False)
+        while self._failed and self._store:
+            write_cached(self._store, self.model.compiler, self._failed.pop(), NeedsPinning())
+        return bound
 
-    def _dynamic(self, shapes: Shapes, arrays: Sequence[Array]) -> BoundShapes | None:
+    def _dynamic(
+        self, known: list[ShapeSignature], shapes: Shapes, arrays: Sequence[Array]
+    ) -> BoundShapes | None:
         """`None` where only a specialization for the exact shapes works, or is placed better."""
-        wide = widen(self._wide, shapes)
-        for signature in dict.fromkeys([self._declared, wide, with_ones(wide, shapes)]):
-            if is_fixed(signature) or (values := match(signature, shapes)) is None:
+        is_empty = any(0 in shape for shape in shapes)
+        for signature, wide in candidates(known, shapes):
+            if signature == shapes:
+                return None
+            # A specialization that ignores some inputs takes more than its signature says.
+            ready = self._pins and self._compiled.get(self._request(signature, arrays).key)
+            taken = ready.signature if isinstance(ready, Specialization) else signature
+            if (values := match(taken, shapes)) is None:
                 continue
             try:
+                result = self._compile(signature, arrays, values)
+                if isinstance(result, NeedsOutcome) and signature is self._declared:
+                    # Sizes that never change stay numbers, which makes for faster kernels.
+                    key = self._pinned_bytes(arrays)
+                    first = self._from_first_call.get(key) or [shapes]
+                    kept = first if is_empty else self._from_first_call.put(key, first)
+                    return self._dynamic(kept, shapes, arrays)
                 if (specialization := self._specialize(signature, arrays, values)) is None:
                     continue
-                by_cost = self.model.config.scheduler == "cost"
-                if by_cost or NEEDS_FIXED_SHAPES in specialization.record.reasons:
+                if not self._serves_all_sizes(specialization):
                     return None
-                bound = self._bind(specialization, values)
+                bound = self.bind(specialization, match(specialization.signature, shapes) or values)
             except LimitError:
                 raise
             except (GuardFailure, InputError, ModelError):
                 continue
-            is_empty = any(0 in shape for shape in shapes)
-            if signature is not self._declared and not is_empty:
-                self._wide = wide
+            if wide not in known and not is_empty:
+                known.append(wide)
             return bound
         return None
+
+    def _serves_all_sizes(self, specialization: Specialization) -> bool:
+        by_cost = self.model.config.scheduler == "cost"
+        return not (by_cost or NEEDS_FIXED_SHAPES in specialization.record.reasons)
+
+    def _for_both_flags(self) -> list[Specialization]:
+        """If one boolean input picks the graph, as in a merged decoder, both will be needed."""
+        flags = [self.model.inputs[at] for at in self._pins]
+        if [(flag.dtype, set(flag.shape) - {1}) for flag in flags] != [(np.dtype(bool), set())]:
+            return []
+        ready = []
+        for value in (False, True):
+            arrays = [np.full(flags[0].shape, value)] * len(self._declared)
+            # A branch that cannot be compiled may be one that no call takes.
+            with suppress(InputError, ModelError, LimitError):
+                if len(self._pins) == 1 and (found := self._specialize(self._declared, arrays, {})):
+                    ready.append(found)
+        return ready
 
     def _exact(self, shapes: Shapes, arrays: Sequence[Array], stretch: bool) -> BoundShapes:
         try:
@@ -182,7 +228,7 @@ class Specializer:
                 f"its inputs are {expected}, and {found} do not fit: {error}"
             ) from error
         assert specialization
-        return self._bind(specialization, {})
+        return self.bind(specialization, {})
 
     def _sample(self) -> bool:
         """Compile for made-up inputs, and say whether any fitted."""
@@ -200,6 +246,8 @@ class Specializer:
                 except (InputError, LimitError, GuardFailure):
                     if not self._pins:  # only pinned values could fare otherwise
                         break
+                finally:
+                    self._from_first_call.clear()
         return False
 
     def _specialize(
@@ -210,37 +258,72 @@ class Specializer:
         stretch: bool = False,
     ) -> Specialization | None:
         """`None` if the model cannot be compiled without sizes or values that are not given."""
-        model, sizes = self.model, Bindings(values)
+        outcomes: dict[Dim, bool] = {}
+        while isinstance(
+            result := self._compile(signature, arrays, values, stretch, outcomes), NeedsOutcome
+        ):
+            if not values or len(outcomes) == MAX_OUTCOMES:
+                return None
+            outcomes[result.condition] = bool(Bindings(values)(result.condition))
+        if isinstance(result, Specialization):
+            self.latest = result
+            return result
+        return None
+
+    def _compile(
+        self,
+        signature: ShapeSignature,
+        arrays: Sequence[Array] | None,
+        values: dict[str, int],
+        stretch: bool = False,
+        outcomes: dict[Dim, bool] | None = None,
+    ) -> CompileResult | None:
+        """The result, once all inputs are pinned that must be."""
+        sizes = Bindings(values)
         while arrays is not None or not self._pins:
-            pinned = {
-                at: np.array(arrays[at]) for at in self._pins if arrays and _small(arrays[at])
-            }
-            request = CompileRequest(signature, pinned, stretch)
+            request = self._request(signature, arrays, stretch, outcomes)
             if (result := self._cached(request, sizes)) is None:
-                try:
-                    with model.compiling():
-                        result = model.compiler.compile(
-                            model.parsed(), model.recipe.outputs, self.probers, request, sizes
-                        )
-                except (InputError, ModelError):
-                    if not is_fixed(signature):  # later calls go straight to their exact shapes
-                        self._compiled.put(request.key, NeedsPinning())
-                    raise
-                self._compiled.put(request.key, result)
-                if self._store:
-                    write_cached(self._store, model.compiler, request.key, result)
+                # Processes that start together compile a model once between them.
+                with self._store.compile_lock(request.key) if self._store else nullcontext():
+                    result = self._cached(request, sizes) or self._trace_and_place(request, sizes)
             match result:
-                case Specialization():
-                    self.latest = result
-                    return result
                 case NeedsPinning(inputs) if not inputs.issubset(self._pins):
                     self._pins = tuple(sorted({*self._pins, *inputs}))
                     self._bound.clear()
+                    if outcomes:  # with more values known, other conditions may come
+                        outcomes.clear()
                 case NeedsPinning() if is_fixed(signature):
                     raise UnsupportedError("the form of its graph depends on data")
                 case _:
-                    break
+                    return result
         return None
+
+    def _trace_and_place(self, request: CompileRequest, sizes: Bindings) -> CompileResult:
+        model = self.model
+        try:
+            with model.compiling():
+                result = model.compiler.compile(
+                    model.parsed(), model.recipe.outputs, self.probers, request, sizes
+                )
+        except (InputError, ModelError):
+            if not is_fixed(request.signature):  # later calls go straight to their exact shapes
+                self._compiled.put(request.key, NeedsPinning())
+                self._failed.append(request.key)
+            raise
+        self._compiled.put(request.key, result)
+        if self._store:
+            write_cached(self._store, model.compiler, request.key, result)
+        return result
+
+    def _request(
+        self,
+        signature: ShapeSignature,
+        arrays: Sequence[Array] | None,
+        stretch: bool = False,
+        outcomes: Mapping[Dim, bool] | None = None,
+    ) -> CompileRequest:
+        pinned = {at: np.array(arrays[at]) for at in self._pins if arrays and _small(arrays[at])}
+        return CompileRequest(signature, pinned, stretch, outcomes or {})
 
     def _cached(self, request: CompileRequest, sizes: Bindings) -> CompileResult | None:
         """Raises `GuardFailure` if an earlier trace has shown that these sizes do not fit."""
@@ -252,12 +335,12 @@ class Specializer:
             return None
         return result and self._compiled.put(key, result)
 
-    def _bind(self, specialization: Specialization, values: dict[str, int]) -> BoundShapes:
+    def bind(self, specialization: Specialization, values: dict[str, int]) -> BoundShapes:
         program, outputs = specialization.program, specialization.outputs
         plan = program.new_plan(program.stages[0], values)
         names = tuple(spec.name for spec in outputs)
         boxed = tuple(spec.name for spec in outputs if holds_object(spec))
-        sizes, types = Bindings(values), [x.type for x in program.inputs[: len(self.model.inputs)]]
+        sizes, types = Bindings(values), [x.type for x in program.inputs[: len(self._declared)]]
         layouts = None if self._pins else [(sizes.shape(x.shape), x.dtype, True) for x in types]
         return BoundShapes(specialization, values, plan, names, boxed, layouts)
 

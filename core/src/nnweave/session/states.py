@@ -117,11 +117,20 @@ class States:
         overwrite(targets, [caches, self._resident[...] | resident, *sources])
         self._spares |= spares
 
+    def buffers(self, names: Sequence[str]) -> list[Tensor]:
+        """Those of these growing states that exist, as they are. Hold `lock`."""
+        buffers = self._caches[...].buffers
+        return [buffers[name][0] for name in names if name in buffers]
+
+    def set_length(self, length: int) -> None:
+        """Hold `turn`."""
+        self._caches[...] = Caches(length, self._caches[...].buffers)
+
     def truncate(self, length: int) -> None:
         with self.turn:
             if not (isinstance(length, Integral) and 0 <= length <= self.length):
                 raise InputError(f"the state's length is {self.length}, so it cannot be {length!r}")
-            self._caches[...] = Caches(int(length), self._caches[...].buffers)
+            self.set_length(int(length))
 
     def reset(self) -> None:
         with self.turn, self.lock:

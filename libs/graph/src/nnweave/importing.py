@@ -14,6 +14,7 @@ from nnweave.ir import (
     Array,
     Builder,
     Composite,
+    Dim,
     Evaluator,
     Graph,
     NeedsSpecialization,
@@ -122,12 +123,14 @@ def trace(
     limits: Limits,
     *,
     pinned: Mapping[int, Array] | None = None,
+    outcomes: Mapping[Dim, bool] | None = None,
     outputs: Sequence[str] | None = None,
     float_io: bool = False,
     stretch: bool = False,
     keeps_whole: KeepsWhole | None = None,
 ) -> ImportedGraph:
     """A pinned input stays an input of the graph, but the model gets a constant in its place.
+    `outcomes` decide the branches on these conditions of sizes, and become guards.
 
     With `stretch`, a size that depends on data may be 1 and broadcast. A size that the file fixes
     may differ where the graph carries it through. A batch that it does not carry becomes a loop
@@ -135,7 +138,8 @@ def trace(
 
     Composite operators are decomposed, except those for which `keeps_whole` is true.
     """
-    convert = partial(_convert, model, evaluate, limits, outputs, float_io, stretch, keeps_whole)
+    options = outputs, float_io, stretch, outcomes or {}, keeps_whole
+    convert = partial(_convert, model, evaluate, limits, *options)
     pairs = zip(model.inputs, shapes, strict=True)
     sizes = (pair for spec, shape in pairs for pair in zip(spec.shape, shape, strict=False))
     if all(isinstance(declared, str) or declared == given for declared, given in sizes):
@@ -179,6 +183,7 @@ def _convert(
     outputs: Sequence[str] | None,
     float_io: bool,
     stretch: bool,
+    outcomes: Mapping[Dim, bool],
     keeps_whole: KeepsWhole | None,
     shapes: Sequence[Shape],
     pinned: Mapping[int, Array],
@@ -187,7 +192,7 @@ def _convert(
     from nnweave import ops
 
     b = _TracingBuilder(evaluate, limits, None if decomposed else keeps_whole, bool(keeps_whole))
-    b.stretches = stretch
+    b.stretches, b.outcomes = stretch, outcomes
     inputs = []
     for position, (spec, shape) in enumerate(zip(model.inputs, shapes, strict=True)):
         quant = None if float_io else spec.quantization

@@ -3,12 +3,13 @@
 A graph that was traced for a signature serves the shapes that `match` it and pass `check_guards`.
 """
 
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import TypeAlias
 
 from nnweave.errors import ExecutionError
-from nnweave.ir import Bindings, Dim, Expr, Guard, Origin, Shape, symbol
-from nnweave.ir.dims import MAX_EXTENT
+from nnweave.ir import Bindings, Dim, Expr, Graph, Guard, Origin, Shape, Value, symbol
+from nnweave.ir.dims import bounds, symbols_of
 
 ShapeSignature: TypeAlias = tuple[Shape, ...]
 Shapes: TypeAlias = tuple[tuple[int, ...], ...]
@@ -31,19 +32,37 @@ def _spelling(dim: Dim) -> int | str:
 
 
 def match(signature: ShapeSignature, shapes: Shapes) -> dict[str, int] | None:
-    """The symbols' values, if the shapes fit. No symbol stands for zero."""
+    """The symbols' values, if the shapes fit. Only those of unused inputs may stand for zero."""
     values: dict[str, int] = {}
-    for dims, shape in zip(spelled(signature), shapes, strict=True):
+    for dims, shape in zip(signature, shapes, strict=True):
         if len(dims) != len(shape):
             return None
         for dim, size in zip(dims, shape, strict=True):
-            if isinstance(dim, str):
-                fits = 0 < size <= MAX_EXTENT and values.setdefault(dim, size) == size
+            if isinstance(dim, Expr):
+                low, high = bounds(dim)
+                fits = low <= size <= high and values.setdefault(str(dim.name), size) == size
             else:
                 fits = dim == size
             if not fits:
                 return None
     return values
+
+
+def loosen_unused(graph: Graph, count: int) -> None:
+    """Let those of the first inputs that nothing reads have any size where they are dynamic.
+
+    A merged decoder's first step ignores its past, for which callers pass empty arrays.
+    """
+    unused = {at: x for at, x in enumerate(graph.inputs[:count]) if not (x.users or x.is_output)}
+    used = [x for x in graph.inputs if x not in unused.values()]
+    given = symbols_of(dim for x in used[: count - len(unused)] for dim in x.shape)
+    needed = replace(graph, inputs=used).symbols - given
+    for at, x in unused.items():
+        shape = (
+            dim if isinstance(dim, int) or dim.name in needed else symbol(f"unused{at}.{axis}", 0)
+            for axis, dim in enumerate(x.shape)
+        )
+        graph.inputs[at] = Value(x.type.with_shape(shape), labels=x.labels)
 
 
 def widen(signature: ShapeSignature, shapes: Shapes) -> ShapeSignature:
@@ -83,6 +102,17 @@ def with_ones(signature: ShapeSignature, shapes: Shapes) -> ShapeSignature:
         tuple(1 if size == 1 else dim for dim, size in zip(dims, shape, strict=True))
         for dims, shape in zip(signature, shapes, strict=True)
     )
+
+
+def candidates(
+    known: Sequence[ShapeSignature], shapes: Shapes
+) -> Iterator[tuple[ShapeSignature, ShapeSignature]]:
+    """The signatures to try for these shapes, each with the one to remember if it works."""
+    yield from zip(known, known, strict=True)
+    wide = widen(known[-1], shapes)
+    for signature in dict.fromkeys([wide, with_ones(wide, shapes)]):
+        if signature not in known:
+            yield signature, wide
 
 
 def samples(signature: ShapeSignature) -> Sequence[Shapes]:

@@ -15,7 +15,16 @@ from nnweave.compiler.calls import (
     LaunchSchedule,
 )
 from nnweave.compiler.memory import CACHE_LINE, aligned_bytes, round_up
-from nnweave.compiler.program import LaunchList, launches
+from nnweave.compiler.program import (
+    OVERREAD,
+    Launch,
+    LaunchList,
+    LaunchLoop,
+    SizeFunction,
+    SymbolicSchedule,
+    launches,
+)
+from nnweave.compiler.size_program import Size, SizeOp, SizeProgram, SizeProgramBuilder, Term
 from nnweave.compiler.views import (
     Access,
     Address,
@@ -37,15 +46,25 @@ __all__ = [
     "CONSTANTS",
     "FIRST_COUNTER",
     "FIRST_TENSOR",
+    "OVERREAD",
     "TABLES",
     "Access",
     "Address",
     "BoundLaunch",
     "BoundLoop",
     "Encoding",
+    "Launch",
     "LaunchList",
+    "LaunchLoop",
     "LaunchSchedule",
     "Local",
+    "Size",
+    "SizeFunction",
+    "SizeOp",
+    "SizeProgram",
+    "SizeProgramBuilder",
+    "SymbolicSchedule",
+    "Term",
     "View",
     "Walk",
     "aligned_bytes",

@@ -1,17 +1,32 @@
 """The launch list over dynamic dimensions. A new shape only evaluates it and plans the arena."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
+from itertools import accumulate
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from nnweave.backend import PlacedTensor
 from nnweave.compiler.calls import ARENA, BoundLaunch, BoundLoop, LaunchSchedule
 from nnweave.compiler.memory import aligned_bytes, round_up
+from nnweave.compiler.size_program import Size, SizeProgramBuilder
 from nnweave.compiler.views import Address, Buffer
-from nnweave.ir import Array, Bindings, Dim, Origin, Shape, TensorType
+from nnweave.ir import Array, Bindings, Dim, Expr, Origin, Shape, TensorType
 from nnweave.lazy import cached_property
 from nnweave.memory import ALIGNMENT, Block, Planner, plan_memory
+
+OVERREAD = ALIGNMENT
+"""A dot product may read a few bytes past its last operand."""
+
+
+class Ramp(NamedTuple):
+    """`count` numbers, from `start` in steps of `step`."""
+
+    start: Dim
+    step: int
+    count: Dim  # type: ignore[assignment]
 
 
 @dataclass(frozen=True)
@@ -21,6 +36,10 @@ class SizeFunction:
     compute: Callable[..., Array]
     sizes: Shape
     type: TensorType
+    ramps: tuple[Ramp, ...] = ()
+    """The same contents without Python, if they are arithmetic progressions, one after another."""
+    margin: Dim = 0
+    """The ramps are right only where this is not negative."""
 
     def contents(self, sizes: Bindings) -> Array:
         array = self.compute(*sizes.shape(self.sizes))
@@ -67,6 +86,18 @@ def launches(steps: Sequence[Launch | LaunchLoop]) -> Iterator[Launch]:
         yield from launches(step.body) if isinstance(step, LaunchLoop) else (step,)
 
 
+class SymbolicSchedule(NamedTuple):
+    """The numbers of a `LaunchSchedule` for any sizes, as terms of a size program."""
+
+    rows: Sequence[Sequence[Size]]
+    """For each of `launches(steps)`: its items and cycles, then its parameters."""
+    offsets: Mapping[Buffer, Size]
+    """Of the arena's buffers, the tables and the weights."""
+    arena_bytes: Size
+    local_bytes: Size
+    table_bytes: Size
+
+
 @dataclass(frozen=True)
 class LaunchList:
     steps: Sequence[Launch | LaunchLoop]
@@ -78,11 +109,16 @@ class LaunchList:
     tables: Mapping[Buffer, SizeFunction]
 
     def schedule(self, sizes: Bindings, planner: Planner) -> LaunchSchedule:
+        """The calls for one set of sizes. It takes a millisecond or so."""
         blocks = [Block(sizes(buffer.nbytes), *life) for buffer, life in self._lifetimes.items()]
         plan = plan_memory(blocks, ALIGNMENT, planner)
         offsets = dict(zip(self._lifetimes, plan.offsets, strict=True))
-        offsets |= self._weight_offsets()
-        tables = self._fill_tables(sizes, offsets)
+        table_offsets, table_bytes = self._table_offsets(sizes)
+        offsets |= self.weight_offsets() | table_offsets
+        tables = aligned_bytes(table_bytes)
+        for buffer, function in self.tables.items():
+            contents = function.contents(sizes)
+            np.ndarray(contents.shape, contents.dtype, tables, offsets[buffer])[...] = contents
         inputs, outputs = (
             [type_.with_shape(sizes.shape(type_.shape)) for type_ in types]
             for types in (self.inputs, self.outputs)
@@ -94,17 +130,40 @@ class LaunchList:
             outputs,
             self.constants,
             tables,
-            plan.size + ALIGNMENT,  # a dot product may read a few bytes past its last operand
+            plan.size + OVERREAD,
             max((sizes(launch.local_bytes) for launch in launches(self.steps)), default=0),
-            lambda: [
-                PlacedTensor(buffer.name, offset, *block)
-                for buffer, offset, block in zip(self._lifetimes, plan.offsets, blocks, strict=True)
-            ],
+            partial(self.layout, sizes, plan.offsets),
             sizes,
             tuple(self.weights.values()),
         )
 
-    def _weight_offsets(self) -> dict[Buffer, int]:
+    def symbolic_schedule(self, b: SizeProgramBuilder, planner: Planner) -> SymbolicSchedule:
+        """Write the work of `schedule` into a size program, once for all sizes.
+
+        The offset of each of the `weights` is the program's input under that buffer as a key.
+        """
+        from nnweave.compiler.arena import stack_arena
+
+        places, height = stack_arena(b, self._lifetimes, batch_symbols(self.inputs), planner)
+        offsets, table_bytes = self._table_offsets(b)
+        offsets.update(zip(self._lifetimes, places, strict=True))
+        offsets.update((buffer, b.input(buffer)) for buffer in self.weights)
+        rows = list(_Numbers(self.steps).evaluate(b, offsets))
+        local_bytes = b.maximum(0, *(b(launch.local_bytes) for launch in launches(self.steps)))
+        return SymbolicSchedule(rows, offsets, height + OVERREAD, local_bytes, table_bytes)
+
+    @property
+    def arena_buffers(self) -> Sequence[Buffer]:
+        return list(self._lifetimes)
+
+    def layout(self, sizes: Bindings, offsets: Sequence[int]) -> list[PlacedTensor]:
+        """The `arena_buffers` at these offsets, for reports."""
+        return [
+            PlacedTensor(buffer.name, offset, sizes(buffer.nbytes), *life)
+            for (buffer, life), offset in zip(self._lifetimes.items(), offsets, strict=True)
+        ]
+
+    def weight_offsets(self) -> dict[Buffer, int]:
         start = self.constants.ctypes.data
         return {buffer: weight.ctypes.data - start for buffer, weight in self.weights.items()}
 
@@ -124,16 +183,16 @@ class LaunchList:
                         lifetimes[buffer] = first, time
         return lifetimes
 
-    def _fill_tables(self, sizes: Bindings, offsets: dict[Buffer, int]) -> Array:
-        end = 0
-        for buffer in self.tables:
-            offsets[buffer] = end
-            end += round_up(sizes(buffer.nbytes))
-        block = aligned_bytes(end)
-        for buffer, function in self.tables.items():
-            contents = function.contents(sizes)
-            np.ndarray(contents.shape, contents.dtype, block, offsets[buffer])[...] = contents
-        return block
+    def _table_offsets(self, sizes: Callable[[Dim], Any]) -> tuple[dict[Buffer, Any], Any]:
+        """The offset of each table, and the bytes of all."""
+        *starts, end = accumulate((round_up(sizes(t.nbytes)) for t in self.tables), initial=0)
+        return dict(zip(self.tables, starts, strict=True)), end
+
+
+def batch_symbols(inputs: Iterable[TensorType]) -> set[str]:
+    """The dynamic first axes, which are taken to be batches, and so mostly 1."""
+    first = (type_.shape[0] for type_ in inputs if type_.rank > 1)
+    return {dim.name for dim in first if isinstance(dim, Expr) and dim.name}
 
 
 class _Numbers:
@@ -143,7 +202,9 @@ class _Numbers:
         self._places: dict[Dim | Address, int] = {}
         self._rows = [self._row(launch) for launch in launches(steps)]
 
-    def evaluate(self, sizes: Bindings, offsets: Mapping[Buffer, int]) -> Iterator[list[int]]:
+    def evaluate(
+        self, sizes: Callable[[Dim], Any], offsets: Mapping[Buffer, Any]
+    ) -> Iterator[list[Any]]:
         """For each launch in turn: its items and cycles, then its parameters."""
         values = [
             offsets.get(n.buffer, n.buffer.offset) + sizes(n.offset)

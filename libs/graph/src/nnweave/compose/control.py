@@ -93,9 +93,8 @@ def _carried_and_stacked(results: Values, carried: Values) -> tuple[list[Value],
 
 def if_(b: Builder, condition: Value, then: Branch, otherwise: Branch) -> list[Value]:
     """Only the branch taken is built where constants, sizes or small inputs decide."""
-    if (known := b.try_known(condition)) is not None:
-        require(known.size == 1, f"the condition must be one boolean, but is {condition}")
-        return list((then if known.item() else otherwise)(b))
+    if (outcome := b.try_decided(condition)) is not None:
+        return list((then if outcome else otherwise)(b))
     builders = b.subgraph("then"), b.subgraph("otherwise")
     first = builders[0].finish(then(builders[0]))
     second = builders[1].finish(otherwise(builders[1]))

@@ -5,14 +5,14 @@ The operators are imported where they are used, since loading a cached model nee
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from nnweave.errors import ModelError, UnsupportedError
-from nnweave.ir.dims import Dim, Expr, Shape, fresh_symbol, is_fresh
+from nnweave.ir.dims import Dim, Expr, Shape, depends_on_data, fresh_symbol, is_fresh
 from nnweave.ir.folding import Evaluator, Folder
 from nnweave.ir.graph import Graph, Node, State, Value
 from nnweave.ir.guards import recording, require, require_equal
@@ -36,6 +36,8 @@ class NeedsSpecialization(Exception):
         super().__init__(inputs, sizes)
         self.inputs, self.sizes = inputs, sizes
         self.origin: Origin | None = None
+        self.condition: Dim | None = None
+        """If not `None`, it would do to know whether this is 1 or 0, in place of all sizes."""
 
 
 class Builder:
@@ -50,6 +52,8 @@ class Builder:
         self._root: Builder = parent._root if parent else self
         self.stretches: bool = parent.stretches if parent else False
         """Whether a size that depends on data may be 1 and broadcast, which costs a gather."""
+        self.outcomes: Mapping[Dim, bool] = parent.outcomes if parent else {}
+        """Which way to take the branches on these conditions of sizes."""
         self.added = 0
         """In the outermost builder: all nodes so far, with those of bodies that were given up."""
         self.origins: tuple[Origin, ...] = parent.origins if parent else ()
@@ -201,6 +205,29 @@ class Builder:
             raise NeedsSpecialization(inputs, needs_sizes)
         return None
 
+    def try_decided(self, condition: Value) -> bool | None:
+        """As `try_known` for a branch's condition. One of the `outcomes` is taken under a guard."""
+        from nnweave.ir.conditions import condition_of_sizes
+
+        try:
+            known = self.try_known(condition)
+        except NeedsSpecialization as need:
+            dim = None if need.inputs else condition_of_sizes(condition, self._outer, self.evaluate)
+            if isinstance(dim, int):
+                return bool(dim)
+            if dim is None or depends_on_data(dim):
+                raise
+            if (outcome := self.outcomes.get(dim)) is None:
+                need.condition = dim
+                raise
+            with self._root.guarding():
+                require_equal(dim, int(outcome), "a condition on the sizes")
+            return outcome
+        if known is None:
+            return None
+        require(known.size == 1, f"the condition must be one boolean, but is {condition}")
+        return bool(known.item())
+
     def known(self, value: Value, subject: str, floats: bool = False) -> Array:
         """As `try_known`, for contents that the importer cannot do without, such as axes."""
         if (data := self.try_known(value, floats)) is None:
@@ -304,6 +331,12 @@ class Builder:
     def _owner(self, value: Value) -> Builder:
         """This builder or the enclosing one whose graph has the value."""
         return self._parent._owner(value) if self._parent and value not in self._locals else self
+
+    def _outer(self, value: Value) -> Value:
+        """What a captured value stands for, in the graph that computes it."""
+        owner = self._owner(value)
+        outer = [outer for outer, inner in owner._captures.items() if inner is value]
+        return owner._outer(outer[0]) if outer else value
 
     def _sources(self, value: Value) -> list[tuple[Builder, Value]] | None:
         """The tensors that decide a value of this graph; `None` if more than tensors do."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import reduce
 
 import numpy as np
@@ -53,7 +53,7 @@ def _truncating_divide(a: Dim, b: Dim) -> Dim:
     return if_negative(a, -(-a // b), a // b) if b != 0 else 0
 
 
-_ELEMENTWISE: dict[type[Operator], Callable[..., Dim]] = {
+ELEMENTWISE: dict[type[Operator], Callable[..., Dim]] = {
     ops.Add: lambda a, b: a + b,
     ops.Sub: lambda a, b: a - b,
     ops.Mul: lambda a, b: a * b,
@@ -127,7 +127,19 @@ def _compute(node: Node, evaluate: Evaluator) -> Array | None:
     if not any(isinstance(value.op, ops.DimValues) for value in node.inputs) or node.symbols:
         return None
     operands = [dims for value in node.inputs if (dims := known_dims(value)) is not None]
-    if len(operands) < len(node.inputs) or len(node.outputs) != 1:
+    if len(operands) < len(node.inputs):
+        return None
+    return apply_to_dims(node, operands, evaluate, ELEMENTWISE)
+
+
+def apply_to_dims(
+    node: Node,
+    operands: list[Array],
+    evaluate: Evaluator,
+    functions: Mapping[type[Operator], Callable[..., Dim]],
+) -> Array | None:
+    """`functions` are the element-wise operators that it knows."""
+    if len(node.outputs) != 1:
         return None
     if any(math.inf in map(abs, bounds(dim)) for dims in operands for dim in dims.flat):
         return None  # as tensors, sizes that are squared again and again at least wrap around
@@ -137,11 +149,11 @@ def _compute(node: Node, evaluate: Evaluator) -> Array | None:
     if isinstance(op, ops.Cast):
         return operands[0] if op.dtype.kind == "i" and op.dtype.itemsize >= 4 else None
     if type(op) in _REDUCTIONS and result.size == 1 and operands[0].size:
-        combine = _ELEMENTWISE[_REDUCTIONS[type(op)]]
+        combine = functions[_REDUCTIONS[type(op)]]
         return np.full(result.static_shape, reduce(combine, operands[0].flat), object)
     if isinstance(op, _MOVES):
         return _move(node, operands, evaluate)
-    if function := _ELEMENTWISE.get(type(op)):
+    if function := functions.get(type(op)):
         try:
             return np.array(np.frompyfunc(function, len(operands), 1)(*operands), object)
         except _Undecided:

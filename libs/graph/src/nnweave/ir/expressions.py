@@ -124,7 +124,7 @@ class Expr:
         """For people. Use `name` or the object itself as a key, since texts are not unique."""
         return self._text
 
-    @property
+    @cached_property
     def name(self) -> str | None:
         """The symbol's name, if this is a bare symbol."""
         atom = _lone_atom(self)

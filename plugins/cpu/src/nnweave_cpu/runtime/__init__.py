@@ -1,6 +1,7 @@
 """From written kernels to a running model: code generation, linking, threads and the entry.
 
-In Python: `executable` joins a `library` of kernels to a `table` of calls, and `binding` makes it
-callable. In generated code: `entries`, then `walker`, `sharing`, `workers` and `trials`. `layouts`
-has the records that pass between the two, and `object_layout` what generated code knows of arrays.
+In Python: `table` compiles a launch list to a size program, `table_maker` runs that for a shape,
+`executable` runs the table, and `binding` makes the builtins. In generated code: `entries`, with
+`admission`, `filler` and `pools`; then `walker`, `sharing`, `workers` and `trials`. `layouts` has
+the `records` that pass between the two, and `object_layout` what generated code knows of arrays.
 """

@@ -1,29 +1,25 @@
-"""Binds the generated entries to one table, by filling in the `Closure` that they read."""
+"""Binds the generated entries to one model, by filling in the `Closure` that they read."""
 
-import ctypes
-from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from types import SimpleNamespace
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from nnweave.backend import DirectCall, checkpoint
 from nnweave.compiler import aligned_bytes, round_up
-from nnweave.ir import Array, TensorType
-from nnweave_cpu.runtime.layouts import IDLE_ARENAS, Closure, Tensor
-from nnweave_cpu.runtime.library import Library
+from nnweave.ir import Array, Bindings, Dim, Expr, TensorType, bounds
+from nnweave_cpu.runtime.layouts import FILL, Closure, Tensor
 from nnweave_cpu.runtime.object_layout import checked_numpy
 from nnweave_cpu.runtime.process import this_process
-from nnweave_cpu.runtime.table import CallTable
+from nnweave_cpu.runtime.records import Record, empty_pool
+from nnweave_cpu.runtime.table_maker import TableMaker
 
-_arenas: WeakKeyDictionary[Library, Array] = WeakKeyDictionary()
-"""The runs of all shapes of a model take their arenas from one pool."""
+_MAX_HEADROOM = 64 << 20
 
 
 class _Bound(tuple[Any, ...]):
-    """What a builtin is bound to: the closure's address, its words, and all that they point to."""
+    """What a builtin is bound to: the closure's address, and all that it points to."""
 
     fallback: Any = None
 
@@ -32,39 +28,57 @@ class _Bound(tuple[Any, ...]):
         return SimpleNamespace, (), {"run": self.fallback}
 
 
-def bind_execute(table: CallTable) -> Callable[..., int]:
-    types = (*table.schedule.inputs, *table.schedule.outputs)
-    tensors = [{Tensor.BYTES: type_.nbytes} for type_ in types]
-    closure = {Closure.SCRATCH_BYTES: table.scratch_bytes}
-    return this_process(table.library.cache_dir).execute.bound_to(_bound(table, closure, tensors))
+def bind_execute(maker: TableMaker) -> Callable[..., int]:
+    bound = _bound(maker, {}, [{}] * len(maker.program.tensor_places))
+    return this_process(maker.library.cache_dir).execute.bound_to(bound)
 
 
-def bind_run(table: CallTable, direct: DirectCall) -> Callable[..., dict[str, Array]] | None:
+def bind_run(
+    maker: TableMaker, direct: DirectCall, arenas: Array
+) -> Callable[..., dict[str, Array]] | None:
     """The inputs are the arguments, then the states; the outputs the results, then new states."""
-    if not ((numpy := checked_numpy()) and _can_run_natively(table, direct)):
+    launches = maker.launches
+    arguments = len(launches.inputs) - len(direct.states)
+    computed = [name for name in direct.output_names if name not in direct.constants]
+    copied = () if direct.in_place else direct.states
+    successors = [(y.dtype, y.shape) for y in launches.outputs[len(computed) :]]
+    fits = direct.in_place or successors == [(state.dtype, state.shape) for state in copied]
+    is_distinct = len({*direct.output_names}) == len(direct.output_names)
+    if not (fits and is_distinct and (numpy := checked_numpy())):
         return None
-    inputs = [_array_fields(type_) for type_ in table.schedule.inputs]
-    outputs = [_array_fields(type_) for type_ in table.schedule.outputs]
-    arguments, results = len(inputs) - len(direct.states), len(direct.output_names)
-    for tensors, names in ((inputs, direct.input_names), (outputs, direct.output_names)):
+    if (tables := _table_fields(maker, direct, launches.inputs[:arguments])) is None:
+        return None
+    inputs, outputs = ([*map(_array_fields, side)] for side in (launches.inputs, launches.outputs))
+    for tensors, names in ((inputs, direct.input_names), (outputs, computed)):
         for tensor, name in zip(tensors, names, strict=False):
             tensor[Tensor.NAME] = name
     for index, value in direct.pinned:
-        inputs[index][Tensor.DATA] = np.array(value, inputs[index][Tensor.DTYPE], order="C")
-    # New states wait at the arena's end until the run has succeeded.
-    arena_bytes = table.scratch_bytes
-    for state, old, new in zip(direct.states, inputs[arguments:], outputs[results:], strict=True):
+        data = np.array(value, inputs[index][Tensor.DTYPE], order="C")
+        inputs[index] |= {Tensor.DATA: data, Tensor.DATA_BYTES: data.nbytes}
+    for state, old in zip(direct.states, inputs[arguments:], strict=True):
         assert state.flags.carray
         old[Tensor.DATA] = state
-        new[Tensor.DATA] = arena_bytes
-        arena_bytes += round_up(state.nbytes)
+    # New states wait at the arena's start until the run has succeeded.
+    state_bytes = 0
+    for state, new in zip(copied, outputs[len(computed) :], strict=False):
+        new[Tensor.DATA] = state_bytes
+        state_bytes += round_up(state.nbytes)
 
-    closure = {
-        Closure.SCRATCH_BYTES: arena_bytes,
+    constants = [part for name, y in direct.constants.items() for part in (name, y.copy)]
+    note, number = direct.note or (np.empty(1 + len(maker.symbols), np.int64), 0)
+    closure = tables | {
         Closure.STATES: len(direct.states),
+        Closure.COPIED: len(copied),
+        Closure.RESULTS: dict.fromkeys(direct.output_names),
+        Closure.COMPUTED: len(computed),
+        Closure.CONSTANTS: Record(constants),
+        Closure.CONSTANT_COUNT: len(direct.constants),
+        Closure.NOTE: note,
+        Closure.NUMBER: number,
+        Closure.STATE_BYTES: state_bytes,
         Closure.FALLBACK: direct.fallback,
-        Closure.ARENAS: _arenas.setdefault(table.library, _empty_pool()),
-        Closure.NEW_ARENA: partial(aligned_bytes, arena_bytes),
+        Closure.ARENAS: arenas,
+        Closure.NEW_ARENA: _roomy_arena if maker.symbols else aligned_bytes,
         Closure.DICT_TYPE: dict if len(direct.input_names) == arguments else 0,
         Closure.ARRAY_TYPE: np.ndarray,
         Closure.NEW_ARRAY: numpy.new_array,
@@ -72,53 +86,69 @@ def bind_run(table: CallTable, direct: DirectCall) -> Callable[..., dict[str, Ar
     }
     if direct.states:
         closure |= {Closure.ACQUIRE: direct.lock.acquire, Closure.RELEASE: direct.lock.release}
-    bound = _bound(table, closure, [*inputs, *outputs])
+    bound = _bound(maker, closure, [*inputs, *outputs])
     bound.fallback = direct.fallback
-    return this_process(table.library.cache_dir).run.bound_to(bound)
+    return this_process(maker.library.cache_dir).run.bound_to(bound)
 
 
-def _can_run_natively(table: CallTable, direct: DirectCall) -> bool:
-    names = direct.output_names
-    states = [(state.dtype, state.shape) for state in direct.states]
-    new_states = [(type_.dtype, type_.shape) for type_ in table.schedule.outputs[len(names) :]]
-    return len(set(names)) == len(names) and states == new_states
-
-
-def _array_fields(type_: TensorType) -> dict[Tensor, Any]:
-    return {
-        Tensor.BYTES: type_.nbytes,
-        Tensor.DTYPE: type_.dtype,
-        Tensor.RANK: type_.rank,
-        Tensor.SHAPE: np.array(type_.shape, np.int64),
+def _table_fields(
+    maker: TableMaker, direct: DirectCall, arguments: Sequence[TensorType]
+) -> dict[Closure, Any] | None:
+    """Where a run gets its table; `None` if the arguments' shapes do not decide that."""
+    if not maker.symbols:
+        return {Closure.TABLE: np.frombuffer(maker.table(Bindings()), np.uint8)}
+    axes = {
+        dim: (position, axis)
+        for position, type_ in enumerate(arguments)
+        for axis, dim in enumerate(type_.shape)
+        if isinstance(dim, Expr) and dim.name
+    }
+    by_name = {dim.name: place for dim, place in axes.items()}
+    if by_name.keys() != {*maker.symbols}:
+        return None
+    filler = maker.filler(maker.program.requiring(_margins(direct, axes, {*maker.symbols})))
+    return filler and {
+        Closure.TABLES: empty_pool(),
+        Closure.FILL: maker.library.address(FILL),
+        Closure.FILLER: filler,
+        Closure.AXES: np.array([by_name[name] for name in maker.symbols], np.int64),
+        Closure.AXIS_COUNT: len(by_name),
     }
 
 
+def _margins(direct: DirectCall, symbols: Iterable[Expr], known: Set[str]) -> Iterator[Dim]:
+    """None is negative if the symbols are within their bounds and the guards hold."""
+    for dim in symbols:
+        low, high = bounds(dim)
+        yield from (dim - int(low), int(high) - dim)
+    for guard in direct.guards:
+        if guard.symbols <= known:  # the others are left from nodes that were pruned
+            yield guard.left - guard.right
+            yield guard.right - guard.left if guard.exact else 0
+
+
+def _roomy_arena(size: int) -> Array:
+    """So that sizes which keep growing seldom need another. Untouched pages cost nothing."""
+    return aligned_bytes(size + min(size, _MAX_HEADROOM))
+
+
+def _array_fields(type_: TensorType) -> dict[Tensor, Any]:
+    dtype = type_.dtype
+    return {Tensor.DTYPE: dtype, Tensor.ITEM_BYTES: dtype.itemsize, Tensor.RANK: type_.rank}
+
+
 def _bound(
-    table: CallTable, closure: Mapping[Closure, Any], tensors: Sequence[Mapping[Tensor, Any]]
+    maker: TableMaker, closure: Mapping[Closure, Any], tensors: Sequence[Mapping[Tensor, Any]]
 ) -> _Bound:
     closure = {
-        Closure.TABLE: table.address,
-        Closure.THREAD_POOL: this_process(table.library.cache_dir).thread_pool,
+        Closure.THREAD_POOL: this_process(maker.library.cache_dir).thread_pool,
         Closure.CHECKPOINT: checkpoint,
-        Closure.INPUTS: len(table.schedule.inputs),
+        Closure.INPUTS: len(maker.launches.inputs),
         Closure.TENSORS: len(tensors),
         **closure,
     }
     fields = [closure.get(field, 0) for field in Closure]
-    fields += (tensor.get(field, 0) for tensor in tensors for field in Tensor)
-    words = np.array([_word(field) for field in fields], np.int64)
-    return _Bound((words.ctypes.data, words, table, *fields))
-
-
-def _word(field: object) -> int:
-    """An int stays; an array becomes its data's address, and any other object its own."""
-    if isinstance(field, int | np.integer):
-        return int(field)
-    return field.ctypes.data if isinstance(field, np.ndarray) else id(field)
-
-
-def _empty_pool() -> Array:
-    """An array of null references. When it is freed, NumPy releases what runs have left in it."""
-    pool = np.empty(IDLE_ARENAS, object)
-    ctypes.memset(pool.ctypes.data, 0, pool.nbytes)
-    return pool
+    for tensor, place in zip(tensors, maker.program.tensor_places, strict=True):
+        fields += (place if field is Tensor.PLACE else tensor.get(field, 0) for field in Tensor)
+    record = Record(fields)
+    return _Bound((record.address, record, maker))

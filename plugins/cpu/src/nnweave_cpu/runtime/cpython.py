@@ -42,9 +42,19 @@ def buffer_of(k: LlvmFunction, instance: Register, writable: Register) -> tuple[
     return start, length
 
 
-def call_object(function: Register) -> Register:
+def call_object(function: Register, *arguments: Register) -> Register:
     """A new reference to the result, or null with an exception set."""
-    return call(function_of(function), "PyObject_CallNoArgs", function)
+    k = function_of(function)
+    vector = k.stack_array(int64, len(arguments) + 1)
+    for place, argument in enumerate(arguments):
+        vector[place] = argument
+    return call(k, "PyObject_Vectorcall", function, vector, len(arguments), 0)
+
+
+def words_of(table: Register) -> Pointer:
+    """The contents of a bytearray."""
+    k = function_of(table)
+    return k.pointer(call(k, "PyByteArray_AsString", table), int64)
 
 
 def raises(function: Register) -> Register:

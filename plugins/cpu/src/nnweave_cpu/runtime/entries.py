@@ -1,29 +1,25 @@
 """Two generated CPython builtins, which serve every model: `execute` and `run`.
 
-Each is bound to a tuple: the address of its `Closure`, then the closure and all that it points to.
+Each is bound to a tuple: the address of its `Closure`, then all that it points to.
 """
-
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 
 from nnweave.compiler import ARENA, FIRST_TENSOR
 from nnweave.compiler.dsl import Index, Pointer, Register
-from nnweave.ir import int32, int64, uint8
+from nnweave.ir import int32, int64
 from nnweave_cpu.isa import Target
 from nnweave_cpu.llvm.function import LlvmFunction
-from nnweave_cpu.llvm.system import (
-    address,
-    call,
-    compare_and_swap,
-    helper,
-    load_acquire,
-    stack_words,
+from nnweave_cpu.llvm.system import address, call, stack_words
+from nnweave_cpu.runtime import cpython, pools
+from nnweave_cpu.runtime.admission import (
+    is_array,
+    is_like,
+    read_symbols,
+    tensor_of,
+    write_admission,
 )
-from nnweave_cpu.runtime import cpython
-from nnweave_cpu.runtime.cpython import NdArray, call_object, release, retain
+from nnweave_cpu.runtime.cpython import NdArray, call_object, release, retain, words_of
 from nnweave_cpu.runtime.layouts import (
     EXECUTE,
-    IDLE_ARENAS,
     INTERRUPTED,
     MISFIT,
     RUN,
@@ -41,7 +37,7 @@ _CYCLES_WORTH_THE_GIL = 10_000
 def write_entries(target: Target) -> LlvmFunction:
     execute = LlvmFunction(EXECUTE, [int64] * 4, int64, target)
     write_walk(execute)
-    _write_fits(execute)
+    write_admission(execute)
     _write_execute(_Entry(execute))
     _write_run(_Entry(LlvmFunction(RUN, [int64] * 4, int64, target, execute.module)))
     return execute
@@ -59,10 +55,10 @@ class _Entry:
         self.addresses = self.bases + FIRST_TENSOR
 
     def tensor(self, index: Index) -> Pointer:
-        return self.closure + len(Closure) + index * len(Tensor)
+        return tensor_of(self.closure, index)
 
-    def walk(self, times: Index) -> Register:
-        k, table = self.k, self.k.pointer(self.closure[Closure.TABLE], int64)
+    def walk(self, table: Pointer, times: Index) -> Register:
+        k = self.k
         is_long, thread = table[Header.CYCLES] > _CYCLES_WORTH_THE_GIL, k.variable(0)
         with k.when(is_long):
             thread.value = call(k, "PyEval_SaveThread")
@@ -91,7 +87,7 @@ class _Entry:
 
 
 def _write_execute(entry: _Entry) -> None:
-    """`execute(*inputs, *outputs, scratch[, times])` on buffers gives what `walk` does, or
+    """`execute(table, *inputs, *outputs, scratch[, times])` on buffers gives what `walk` does, or
     `MISFIT` if a size is wrong.
     """
     k, closure = entry.k, entry.closure
@@ -101,22 +97,18 @@ def _write_execute(entry: _Entry) -> None:
         with k.when(condition):
             k.ret(call(k, "PyLong_FromLong", MISFIT))
 
-    refuse_if(entry.count <= tensors)
+    refuse_if(entry.count <= tensors + 1)
+    table, buffers = words_of(entry.arguments[0]), entry.arguments + 1
     with k.loop(tensors) as index:
-        start, length = cpython.buffer_of(
-            k, entry.arguments[index], closure[Closure.INPUTS] <= index
-        )
-        refuse_if(~length.equals(entry.tensor(index)[Tensor.BYTES]))
+        start, length = cpython.buffer_of(k, buffers[index], closure[Closure.INPUTS] <= index)
+        refuse_if(~length.equals(table[entry.tensor(index)[Tensor.PLACE]]))
         entry.addresses[index] = start
-    needs_scratch, is_timed = closure[Closure.SCRATCH_BYTES] > 0, entry.count > tensors + 1
-    entry.bases[ARENA] = 0
-    times = k.variable(0)
-    with k.when(needs_scratch):
-        entry.bases[ARENA], length = cpython.buffer_of(k, entry.arguments[tensors], needs_scratch)
-        refuse_if(length < closure[Closure.SCRATCH_BYTES])
-    with k.when(is_timed):
-        times.value, _ = cpython.buffer_of(k, entry.arguments[tensors + 1], is_timed)
-    outcome = entry.walk(times.value)
+    writable, times = k.constant(1), k.variable(0)
+    entry.bases[ARENA], length = cpython.buffer_of(k, buffers[tensors], writable)
+    refuse_if(length < table[Header.SCRATCH_BYTES])
+    with k.when(entry.count > tensors + 2):
+        times.value, _ = cpython.buffer_of(k, buffers[tensors + 1], writable)
+    outcome = entry.walk(table, times.value)
     entry.check(outcome.equals(INTERRUPTED))
     k.ret(call(k, "PyLong_FromLong", outcome))
 
@@ -136,32 +128,60 @@ def _write_run(entry: _Entry) -> None:
     entry.fall_back_if(~entry.count.equals(given))
     with k.loop(given) as index:
         argument = entry.arguments[index]
-        entry.fall_back_if(call(k, "fits", closure, entry.tensor(index), argument).equals(0))
+        entry.fall_back_if(~is_like(closure, entry.tensor(index), argument))
         entry.addresses[index] = NdArray(argument).data
+    table, held = _take_table(entry)
+    note = k.pointer(closure[Closure.NOTE], int64)
+    note[0] = closure[Closure.NUMBER]
+    read_symbols(closure, entry.arguments, note + 1)
 
-    results = _new_outputs(entry, inputs, tensors - states)
-    arena = _take_arena(entry)
-    entry.check(arena.equals(0), results)
-    entry.bases[ARENA] = NdArray(arena).data
+    results = _new_outputs(entry, table, held)
+    arena = _take_arena(entry, table[Header.SCRATCH_BYTES] + closure[Closure.STATE_BYTES])
+    entry.check(arena.equals(0), held, results)
+    successors = NdArray(arena).data
+    entry.bases[ARENA] = successors + closure[Closure.STATE_BYTES]
     with k.when(states > 0):
         acquired = call_object(closure[Closure.ACQUIRE])
-        entry.check(acquired.equals(0), results, arena)
+        entry.check(acquired.equals(0), held, results, arena)
         release(acquired)
     with k.loop(states) as state:
         old, new = given + state, tensors - states + state
         entry.addresses[old] = entry.tensor(old)[Tensor.DATA]
-        entry.addresses[new] = entry.bases[ARENA] + entry.tensor(new)[Tensor.DATA]
-    outcome = entry.walk(0)
-    with k.when(outcome.equals(SUCCESS)), k.loop(states) as state:
+        entry.addresses[new] = successors + entry.tensor(new)[Tensor.DATA]
+    outcome = entry.walk(table, 0)
+    with k.when(outcome.equals(SUCCESS)), k.loop(closure[Closure.COPIED]) as state:
         old, new = given + state, tensors - states + state
-        size = entry.tensor(old)[Tensor.BYTES]
+        size = table[entry.tensor(old)[Tensor.PLACE]]
         call(k, "memcpy", entry.addresses[old], entry.addresses[new], size)
-    _put_back(entry, arena)
+    pools.put_back(closure[Closure.ARENAS], arena)
+    pools.put_back(closure[Closure.TABLES], held)
     with k.when(states > 0), cpython.exception_set_aside(k):
         release(call_object(closure[Closure.RELEASE]))
     entry.check(outcome.equals(INTERRUPTED), results)
     entry.fall_back_if(~outcome.equals(SUCCESS), results)  # which fails too, and says why
     k.ret(results)
+
+
+def _take_table(entry: _Entry) -> tuple[Pointer, Register]:
+    """The table for the arguments' shapes, and a reference to it unless the closure has one."""
+    k, closure = entry.k, entry.closure
+    table, held = k.variable(closure[Closure.TABLE]), k.variable(0)
+
+    def fits(words: Pointer | Register) -> Register:
+        return call(k, "fits", closure, entry.arguments, words).equals(1)
+
+    is_dynamic = table.value.equals(0)
+    with k.when(~is_dynamic):
+        entry.fall_back_if(~fits(table.value))
+    with k.when(is_dynamic):
+        held.value = pools.take(closure[Closure.TABLES], lambda idle: fits(words_of(idle)))
+        with k.when(held.value.equals(0)):
+            held.value = made = call(k, "new_table", closure, entry.arguments)
+            entry.check(made.equals(0))
+            entry.fall_back_if(call(k, "PyByteArray_Size", made).equals(0), made)
+            entry.fall_back_if(~fits(words_of(made)), made)
+        table.value = address(words_of(held.value))
+    return k.pointer(table.value, int64), held.value
 
 
 def _run_by_name(entry: _Entry, given: Register) -> None:
@@ -177,7 +197,7 @@ def _run_by_name(entry: _Entry, given: Register) -> None:
             with k.when(value.equals(0)):
                 call(k, "PyErr_Clear")
             with k.when(~value.equals(0)):
-                found.value += _is_array(entry.closure, value).astype(int64)
+                found.value += is_array(entry.closure, value).astype(int64)
         results = k.variable(0)
         with k.when(found.value.equals(given)):
             results.value = call(k, RUN, entry.bound, address(values), given, 0)
@@ -187,86 +207,40 @@ def _run_by_name(entry: _Entry, given: Register) -> None:
         k.ret(results.value)
 
 
-def _is_array(closure: Pointer, instance: Register) -> Register:
-    return cpython.type_of(instance).equals(closure[Closure.ARRAY_TYPE])
-
-
-def _write_fits(module: LlvmFunction) -> None:
-    """`fits(closure, tensor, argument)`: 1 if the argument is exactly the planned array."""
-    k = helper(module, "fits", 3)
-    closure, tensor = (k.pointer(argument, int64) for argument in k.arguments[:2])
-
-    def require(condition: Register) -> None:
-        with k.when(~condition):
-            k.ret(k.constant(0))
-
-    require(_is_array(closure, k.arguments[2]))
-    array = NdArray(k.arguments[2])
-    require(array.is_dense & array.rank.equals(tensor[Tensor.RANK]))
-    with k.loop(array.rank) as axis:
-        require(array.shape[axis].equals(k.pointer(tensor[Tensor.SHAPE], int64)[axis]))
-    with k.when(~array.dtype.equals(tensor[Tensor.DTYPE])):
-        require(
-            call(k, closure[Closure.SAME_DTYPE], array.dtype, tensor[Tensor.DTYPE], result=uint8)
-            > 0
-        )
-    with k.when(~tensor[Tensor.DATA].equals(0)):
-        compared = array.data, tensor[Tensor.DATA], tensor[Tensor.BYTES]
-        require(call(k, "memcmp", *compared, result=int32).equals(0))
-    k.ret(k.constant(1))
-
-
-def _new_outputs(entry: _Entry, start: Register, stop: Register) -> Register:
+def _new_outputs(entry: _Entry, table: Pointer, held: Register) -> Register:
     """A dict of fresh arrays, whose addresses go into the bases."""
     k, closure = entry.k, entry.closure
-    results = call(k, "PyDict_New")
-    entry.check(results.equals(0))
-    with k.loop(stop, start=start) as index:
+    results = call(k, "PyDict_Copy", closure[Closure.RESULTS])
+    entry.check(results.equals(0), held)
+
+    def add(name: Register, array: Register) -> None:
+        entry.check(array.equals(0), held, results)
+        status = call(k, "PyDict_SetItem", results, name, array, result=int32)
+        release(array)
+        entry.check(status < 0, held, results)
+
+    constants, start = k.pointer(closure[Closure.CONSTANTS], int64), closure[Closure.INPUTS]
+    with k.loop(closure[Closure.CONSTANT_COUNT]) as index:
+        add(constants[2 * index], call_object(constants[2 * index + 1]))
+    with k.loop(start + closure[Closure.COMPUTED], start=start) as index:
         tensor = entry.tensor(index)
         retain(tensor[Tensor.DTYPE])  # NumPy steals a reference
-        layout = tensor[Tensor.DTYPE], tensor[Tensor.RANK], tensor[Tensor.SHAPE]
+        layout = tensor[Tensor.DTYPE], tensor[Tensor.RANK], table + tensor[Tensor.PLACE] + 1
         array = call(
             k, closure[Closure.NEW_ARRAY], closure[Closure.ARRAY_TYPE], *layout, 0, 0, 0, 0
         )
-        entry.check(array.equals(0), results)
+        add(tensor[Tensor.NAME], array)
         entry.addresses[index] = NdArray(array).data
-        status = call(k, "PyDict_SetItem", results, tensor[Tensor.NAME], array, result=int32)
-        release(array)
-        entry.check(status < 0, results)
     return results
 
 
-def _take_arena(entry: _Entry) -> Register:
-    """A reference to an arena that no other run has. Those that are too small are dropped."""
+def _take_arena(entry: _Entry, size: Register) -> Register:
+    """A reference to an arena that no other run has, or null with an exception set."""
     k, closure = entry.k, entry.closure
-    taken = k.variable(0)
-    with _idle_places(entry, lambda: taken.value.equals(0)) as place:
-        arena = load_acquire(place)
-        with k.when(~arena.equals(0)), k.when(compare_and_swap(place, arena, 0)):
-            is_large = NdArray(arena).shape[0] >= closure[Closure.SCRATCH_BYTES]
-            taken.value = k.select(is_large, arena, 0)
-            with k.when(~is_large):
-                release(arena)
-    with k.when(taken.value.equals(0)):
-        taken.value = call_object(closure[Closure.NEW_ARENA])
-    return taken.value
-
-
-def _put_back(entry: _Entry, arena: Register) -> None:
-    k, held = entry.k, entry.k.variable(arena)
-    with (
-        _idle_places(entry, lambda: ~held.value.equals(0)) as place,
-        k.when(compare_and_swap(place, 0, arena)),
-    ):
-        held.value = k.constant(0)
-    with k.when(~held.value.equals(0)):
-        release(arena)
-
-
-@contextmanager
-def _idle_places(entry: _Entry, goes_on: Callable[[], Register]) -> Iterator[Pointer]:
-    k = entry.k
-    places, index = k.pointer(entry.closure[Closure.ARENAS], int64), k.variable(0)
-    with k.loop_while(lambda: goes_on() & (index.value < IDLE_ARENAS)):
-        yield places + index.value
-        index.value += 1
+    arena = k.variable(pools.take(closure[Closure.ARENAS], lambda x: NdArray(x).shape[0] >= size))
+    with k.when(arena.value.equals(0)):
+        number = call(k, "PyLong_FromLongLong", size)
+        with k.when(~number.equals(0)):
+            arena.value = call_object(closure[Closure.NEW_ARENA], number)
+            release(number)
+    return arena.value

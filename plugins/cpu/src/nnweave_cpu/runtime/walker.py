@@ -40,7 +40,7 @@ def write_walk(module: LlvmFunction) -> None:
     write_team(module)
     k = helper(module, "walk", 5)
     table, bases, thread_pool, times = (k.pointer(argument, int64) for argument in k.arguments[:4])
-    bases[CONSTANTS], bases[TABLES] = table[Header.CONSTANTS], table[Header.TABLES]
+    bases[CONSTANTS], bases[TABLES] = table[Header.CONSTANTS], address(table) + table[Header.TABLES]
     for counter in range(FIRST_COUNTER, FIRST_TENSOR):
         bases[counter] = 0
     with chosen_threads(table) as threads:
@@ -71,7 +71,7 @@ class _Walk:
                 again = following < row[LoopEnd.COUNT]
                 bases[row[LoopEnd.COUNTER]] = k.select(again, following, 0)
                 place.value = k.select(again, row[LoopEnd.BODY], place.value)
-            with k.when(~is_repeat):
+            with k.when(~is_repeat & (row[Row.ITEMS] > 0)):
                 self._call(row)
                 with k.when(is_timed):
                     clock.value = _record(times + row[Row.CALL] * 2, clock.value)

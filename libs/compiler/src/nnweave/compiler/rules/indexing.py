@@ -6,9 +6,11 @@ from functools import partial, reduce
 import numpy as np
 
 from nnweave import compose, ops
+from nnweave.compiler.program import Ramp
 from nnweave.compiler.rules.private_ops import FusedGather, size_table
 from nnweave.compiler.rules.quantized import store, subtract_zero_point
 from nnweave.ir import Array, Builder, Dim, DType, Node, Shape, Value, rewrite
+from nnweave.ir.dims import maximum
 from nnweave.ir.types import float32, index_dtype
 
 RESIZE_TAPS = {"nearest": 1, "linear": 2, "cubic": 4}
@@ -72,6 +74,18 @@ def _padded_positions(mode: str, size: int, before: int, after: int) -> Array:
     return np.pad(np.arange(size), (before, after), mode)  # type: ignore[call-overload,no-any-return]
 
 
+def _padded_ramps(mode: str, size: Dim, before: Dim, after: Dim) -> tuple[list[Ramp], Dim]:
+    """The same positions, and a margin that is negative if a border takes several passes."""
+    first, last, step, longest = {
+        "reflect": (before, size - 2, -1, size - 1),
+        "symmetric": (before - 1, size - 1, -1, size),
+        "wrap": (size - before, 0, 1, size),
+        "edge": (0, size - 1, 0, before + after),
+    }[mode]
+    ramps = [Ramp(first, step, before), Ramp(0, 1, size), Ramp(last, step, after)]
+    return ramps, longest - maximum(before, after)
+
+
 @rewrite(ops.Pad)
 def gather_mirrored(b: Builder, node: Node) -> Value | None:
     (x,), op = node.inputs, node.op
@@ -86,6 +100,7 @@ def gather_mirrored(b: Builder, node: Node) -> Value | None:
             (x.shape[axis], *op.pads[axis]),
             index_dtype(x.shape[axis]),
             _along(node.output.shape[axis], axis, x.rank),
+            *_padded_ramps(op.mode, x.shape[axis], *op.pads[axis]),
         )
         for axis in axes
     ]
@@ -143,5 +158,6 @@ def _as_array(*sizes: int) -> Array:
 def tabulate_sizes(b: Builder, node: Node) -> Value:
     y = node.output
     if isinstance(node.op, ops.DimValues):
-        return size_table(b, _as_array, node.op.values, y.dtype, y.shape)
-    return size_table(b, np.arange, y.shape, y.dtype, y.shape)
+        ramps = [Ramp(dim, 0, 1) for dim in node.op.values]
+        return size_table(b, _as_array, node.op.values, y.dtype, y.shape, ramps)
+    return size_table(b, np.arange, y.shape, y.dtype, y.shape, [Ramp(0, 1, y.shape[0])])

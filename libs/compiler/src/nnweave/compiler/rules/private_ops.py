@@ -1,12 +1,13 @@
 """Operators that exist only between the rewrite rules and a backend's kernels."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from nnweave import ops
-from nnweave.compiler.program import SizeFunction
+from nnweave.compiler.program import Ramp, SizeFunction
 from nnweave.ir import (
     Array,
     Builder,
+    Dim,
     DType,
     Operator,
     Quantization,
@@ -113,9 +114,15 @@ class Float64Sum(ops.Reduce):
 
 
 def size_table(
-    b: Builder, compute: Callable[..., Array], sizes: Shape, dtype: DType, shape: Shape
+    b: Builder,
+    compute: Callable[..., Array],
+    sizes: Shape,
+    dtype: DType,
+    shape: Shape,
+    ramps: Iterable[Ramp] = (),
+    margin: Dim = 0,
 ) -> Value:
-    function = SizeFunction(compute, sizes, TensorType(dtype, shape))
+    function = SizeFunction(compute, sizes, TensorType(dtype, shape), tuple(ramps), margin)
     if symbols_of((*sizes, *shape)):
         return b.add(SizeTable(function))
     return b.constant(function.contents(Bindings()))

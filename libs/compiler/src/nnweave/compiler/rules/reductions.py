@@ -7,6 +7,7 @@ from functools import partial, reduce
 import numpy as np
 
 from nnweave import compose, integer, ops
+from nnweave.compiler.program import Ramp
 from nnweave.compiler.rules.private_ops import VIEWS, Float64Sum, IntegerSum, SumPool2D, size_table
 from nnweave.compiler.rules.quantized import scaled, store
 from nnweave.ir import Array, Builder, Node, Value, rewrite
@@ -59,7 +60,8 @@ def mean_by_sum(b: Builder, node: Node) -> Value:
         kind = Float64Sum  # then the mean of equal numbers is that number
     sums = b.add(kind(op.axes), x)
     count = product(x.shape[axis] for axis in op.axes)
-    mean = _averaged(b, node, sums, size_table(b, np.array, (count,), sums.dtype, ()))
+    divisor = size_table(b, np.array, (count,), sums.dtype, (), [Ramp(count, 0, 1)])
+    mean = _averaged(b, node, sums, divisor)
     return compose.cast(b, mean, node.output.dtype)
 
 

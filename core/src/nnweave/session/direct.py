@@ -1,0 +1,151 @@
+"""Direct calls: a backend's own entries, which stand in for `Session.run`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from nnweave.arguments import holds_object
+from nnweave.backend import DirectCall, IWorkload
+from nnweave.concurrency import fork_safe_lock
+from nnweave.ir import Bindings, State
+from nnweave.ir.dims import symbols_of
+from nnweave.session.compiler import Specialization
+from nnweave.session.loaded import LoadedModel
+from nnweave.session.specializer import BoundShapes
+from nnweave.session.states import States
+from nnweave.shape_signatures import is_fixed
+
+Run: TypeAlias = Callable[..., dict[str, Any]]
+
+MAX_CHAINED = 8
+MAX_RANK = 64
+REPEATS_BEFORE_DIRECT = 3
+"""A call for one shape brings its own working memory, which a stream should not pay for."""
+MAX_REPEATS_BEFORE_DIRECT = 256
+"""The number doubles with each change, so that shapes that alternate do not keep changing it."""
+
+
+class DirectCalls:
+    """Makes a chain of them, each of which passes what it cannot take to the next.
+
+    Specializations come in the order of their first use, so that a shape stays with the one that
+    first took it. The last link is for one other shape, which has been coming often.
+    """
+
+    def __init__(self, model: LoadedModel, states: States, is_observed: bool) -> None:
+        config = model.config
+        has_own_memory = config.allocators or config.tensor_manager != "arena"
+        self._is_allowed = not (has_own_memory or config.timeout or is_observed)
+        self._names, self._states = tuple(spec.name for spec in model.inputs), states
+        self._chained: tuple[tuple[Specialization, list[str]], ...] = ()
+        """Each with its symbols' names."""
+        self._lock = fork_safe_lock()
+        self._repeated: BoundShapes | None = None
+        self._repeats, self._repeats_needed = 0, REPEATS_BEFORE_DIRECT
+        self.note = np.full(1 + MAX_RANK * len(self._names), -1, np.int64)
+        """See `DirectCall`. A run that takes another way starts it with -1."""
+
+    def after(self, bound: BoundShapes, fallback: Run) -> Run | None:
+        """A new chain, if this call changes it: its shapes are the first, or come often."""
+        specialization, previous = bound.specialization, self._repeated
+        self._repeats = self._repeats + 1 if bound is previous else 1
+        self._repeated = bound
+        if not self._is_allowed or any(specialization is known for known, _ in self._chained):
+            return None
+        is_new = previous is None or specialization is not previous.specialization
+        is_wanted = is_new and not (self._chained and is_fixed(specialization.signature))
+        if is_wanted and (chain := self.extended(specialization, fallback)):
+            return chain
+        if previous is None:
+            self._repeats = MAX_REPEATS_BEFORE_DIRECT  # so that more such calls do not ask again
+        elif self._repeats == self._repeats_needed:
+            self._repeats_needed = min(2 * self._repeats_needed, MAX_REPEATS_BEFORE_DIRECT)
+        else:
+            return None
+        last = self._for_shape(bound, fallback)
+        return last and self._chain(last)
+
+    def extended(self, specialization: Specialization, fallback: Run) -> Run | None:
+        """A new chain with all sizes of this specialization too, if its backend offers that."""
+        symbols = sorted(symbols_of(dim for shape in specialization.signature for dim in shape))
+        with self._lock:
+            number = len(self._chained)
+            may_add = self._is_allowed and number < MAX_CHAINED
+            if not (last := may_add and self._for_all(specialization, number, fallback)):
+                return None
+            chain = self._chain(last)
+            self._chained += ((specialization, symbols),)
+            return chain
+
+    def latest(self) -> tuple[Specialization, dict[str, int]] | None:
+        """The specialization and the sizes of the latest run, if the chain took it."""
+        if (number := self.note.item(0)) < 0:
+            return None
+        specialization, symbols = self._chained[number]
+        values = self.note[1 : 1 + len(symbols)].tolist()
+        return specialization, dict(zip(symbols, values, strict=True))
+
+    def _chain(self, last: Run) -> Run:
+        for number, (specialization, _) in reversed([*enumerate(self._chained)]):
+            last = self._for_all(specialization, number, last) or last
+        return last
+
+    def _for_all(self, specialization: Specialization, number: int, fallback: Run) -> Run | None:
+        program, states = specialization.program, specialization.states
+        if not (sole := program.sole_job()):
+            return None
+        job, constants = sole
+        if type(job.workload).direct_call_for_all is IWorkload.direct_call_for_all:
+            return None
+        in_place = len(program.stages[0].overwritten)
+        is_growing = any(state.axis is not None for state in states)
+        if is_growing:
+            suits = in_place == len(states) and all(state.next_length for state in states)
+        else:
+            suits = in_place in (0, len(states)) and is_fixed(tuple(s.shape or () for s in states))
+        # A state's next value may be a constant too.
+        if not suits or not constants.keys() <= {*program.outputs[: len(specialization.outputs)]}:
+            return None
+        if call := self._call(specialization, () if is_growing else states, Bindings(), fallback):
+            names = dict(zip(program.outputs, call.output_names, strict=False))
+            call = call._replace(
+                guards=tuple(program.stages[0].guards),
+                constants={names[slot]: array for slot, array in constants.items()},
+                in_place=bool(in_place),
+                note=(self.note, number),
+            )
+        return call and job.workload.direct_call_for_all(call)
+
+    def _for_shape(self, bound: BoundShapes, fallback: Run) -> Run | None:
+        specialization = bound.specialization
+        program, states = specialization.program, specialization.states
+        if is_fixed(specialization.signature) and (
+            run := self._for_all(specialization, -1, fallback)
+        ):
+            return run
+        is_plain = not (bound.plan.stage.overwritten or any(s.axis is not None for s in states))
+        if not (is_plain and len(bound.plan.steps) == 1 and program.sole_job()):
+            return None
+        call = self._call(specialization, states, Bindings(bound.values), fallback)
+        return call and bound.plan.steps[0].executable.direct_call(call)
+
+    def _call(
+        self,
+        specialization: Specialization,
+        states: Sequence[State],
+        sizes: Bindings,
+        fallback: Run,
+    ) -> DirectCall | None:
+        if any(map(holds_object, specialization.outputs)):
+            return None
+        return DirectCall(
+            output_names=tuple(spec.name for spec in specialization.outputs),
+            states=self._states.for_direct_call(states, sizes) if states else (),
+            lock=self._states.lock if states else None,
+            fallback=fallback,
+            pinned=tuple(specialization.pinned.items()),
+            input_names=self._names,
+        )
