@@ -5,9 +5,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from nnweave import compose, integer, ops
+from nnweave import compose, ops
 from nnweave.compiler.lowering import real_weights
-from nnweave.compiler.rules import scaled, store
+from nnweave.compiler.rules import scale_after_product, scaled, store
 from nnweave.ir import (
     Builder,
     Node,
@@ -32,19 +32,13 @@ MAX_DEPTH = 2**31 // (128 * 255)
 
 def dynamic_range_rule(c: CpuContext) -> Rule:
     @rewrite(ops.Conv2D, ops.FullyConnected)
-    def scale_after_product(b: Builder, node: Node) -> Value | None:
+    def multiply_bytes(b: Builder, node: Node) -> Value | None:
         x, w, bias = node.inputs
-        if x.quant or not w.quant:
-            return None
-        assert w.data is not None
-        if _gains_from_integers(node, c.target.isa):
-            sums = _in_integers(b, node)
-        else:  # the whole numbers still pack small
-            whole = b.constant(integer.centred(w.data, w.type))
-            sums = b.add(node.op, x, whole, b.constant(np.zeros(len(w.data), float32)))
-        return b.add(ops.Add(), scaled(b, sums, w.quant.scales), bias)
+        if x.quant or not w.quant or not _gains_from_integers(node, c.target.isa):
+            return scale_after_product.function(b, node)
+        return b.add(ops.Add(), scaled(b, _in_integers(b, node), w.quant.scales), bias)
 
-    return scale_after_product
+    return multiply_bytes
 
 
 def _gains_from_integers(node: Node, isa: Isa) -> bool:

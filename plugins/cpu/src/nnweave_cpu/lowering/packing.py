@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from nnweave.compiler.lowering import exact_dtype
 from nnweave.ir import Array, DType, ceil_div, float16, float32, int8, int16, int32
 from nnweave_cpu.isa import Dot, Target
 
@@ -25,12 +26,8 @@ def storage_dtype(values: Array, dot: Dot, rows: int, target: Target) -> DType:
     if rows > FEW_ROWS or dot.weight.itemsize == 1:
         return dot.weight
     takes_halves = target.converts_halves and dot.weight == float32
-    with np.errstate(all="ignore"):
-        for dtype in (int8, float16) if takes_halves else (int8,):
-            # Most weights fail on their first few, which saves a pass over all.
-            if all((part.astype(dtype) == part).all() for part in (values.flat[:64], values)):
-                return dtype
-    return dot.weight
+    narrow = (int8, float16) if takes_halves else (int8,)
+    return found if (found := exact_dtype(values, narrow)) in narrow else dot.weight
 
 
 def within_reach(weights: Array, dot: Dot) -> Array:

@@ -8,13 +8,13 @@ from nnweave.compiler.kernels import Fold, FusedExpression
 from nnweave.compiler.lowering import (
     Group,
     extreme_fold,
-    magnitude,
+    greatest_sum,
     real_weights,
     sum_dtype,
     sum_fold,
 )
 from nnweave.compiler.rules import SumPool2D
-from nnweave.ir import Dim, Value, ceil_div, int64
+from nnweave.ir import Dim, Value, ceil_div
 from nnweave_cpu.kernels.tile import CHAINS
 from nnweave_cpu.kernels.window import MAX_HELD_TAPS, Slide, Window
 from nnweave_cpu.lowering.context import CpuContext
@@ -31,11 +31,7 @@ def lower_depthwise(c: CpuContext, group: Group) -> Window:
     image = _image(c, x)
     channels, height, width, _ = w.type.static_shape
     by_channel = np.column_stack([bias.data, real_weights(w).reshape(channels, -1)])
-    dtype = x.dtype
-    if x.quant:
-        sizes = np.abs(by_channel.astype(int64))
-        greatest_sums = sizes[:, 0] + sizes[:, 1:].sum(1) * magnitude(x.type)
-        dtype = sum_dtype(int(greatest_sums.max()))
+    dtype = sum_dtype(greatest_sum(group.head)) if x.quant else x.dtype
     lanes = c.target.isa.lanes_of(dtype)
     padded = np.pad(by_channel.astype(dtype), ((0, -channels % lanes), (0, 0)))
     weights = c.constant(padded.reshape(-1, lanes, 1 + height * width).transpose(0, 2, 1))

@@ -9,6 +9,8 @@
 """
 
 from nnweave.compiler.lowering.arithmetic import (
+    exact_dtype,
+    greatest_sum,
     magnitude,
     real_weights,
     sum_dtype,
@@ -35,7 +37,9 @@ __all__ = [
     "LayerSupport",
     "Operators",
     "Registration",
+    "exact_dtype",
     "extreme_fold",
+    "greatest_sum",
     "lines_of",
     "lower_lines",
     "lower_look_up",

@@ -1,6 +1,7 @@
 """What convolutions, products and sums need to know of their numbers, on any target."""
 
 import math
+from collections.abc import Iterable
 
 import numpy as np
 
@@ -33,6 +34,24 @@ def real_weights(w: Value, channels: int | None = None) -> Array:
     wide = int16 if w.dtype.itemsize == 1 else int32
     zeros = w.quant.arrays(w.rank)[1].astype(wide)
     return np.asarray(w.data[:channels].astype(wide) - zeros[:channels])
+
+
+def greatest_sum(node: Node) -> int:
+    """A bound on every partial sum of an integer operator with constant weights and bias."""
+    x, w, bias = node.inputs
+    assert bias.data is not None
+    sizes = np.abs(real_weights(w).reshape(len(bias.data), -1), dtype=int32).sum(1, int64)
+    return int((np.abs(bias.data.astype(float)) + sizes * magnitude(x.type)).max())
+
+
+def exact_dtype(values: Array, choices: Iterable[DType]) -> DType:
+    """The first of the choices that holds all the values exactly, or else their own type."""
+    with np.errstate(all="ignore"):
+        for dtype in choices:
+            # Most weights fail on their first few, which saves a pass over all.
+            if all((part.astype(dtype) == part).all() for part in (values.flat[:64], values)):
+                return dtype
+    return values.dtype
 
 
 def weights_objection(node: Node) -> str | None:

@@ -16,6 +16,7 @@ from nnweave.compiler.rules.linear import (
 )
 from nnweave.compiler.rules.private_ops import Float64Sum, IntegerSum, SumPool2D
 from nnweave.compiler.rules.quantized import (
+    scale_after_product,
     scaled,
     spell_softmax,
     spell_sum,
@@ -50,6 +51,7 @@ __all__ = [
     "pad_first",
     "pool_by_shifting",
     "repeat_channels",
+    "scale_after_product",
     "scaled",
     "softmax_on_last_axis",
     "spell_softmax",

@@ -106,6 +106,18 @@ def split_requantization(b: Builder, node: Node) -> Value | None:
     return store(b, scaled(b, b.add(ops.Cast(float32), sums), ratios), y)
 
 
+@rewrite(ops.Conv2D, ops.FullyConnected)
+def scale_after_product(b: Builder, node: Node) -> Value | None:
+    """Floats under quantized weights meet whole numbers, which still pack small."""
+    x, w, bias = node.inputs
+    if x.quant or not w.quant:
+        return None
+    assert w.data is not None
+    whole = b.constant(integer.centred(w.data, w.type))
+    sums = b.add(node.op, x, whole, b.constant(np.zeros(len(w.data), float32)))
+    return b.add(ops.Add(), scaled(b, sums, w.quant.scales), bias)
+
+
 @rewrite(ops.ReduceSum)
 def spell_sum(b: Builder, node: Node) -> Value | None:
     (x,), y = node.inputs, node.output.type

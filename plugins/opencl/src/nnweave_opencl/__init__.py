@@ -1,0 +1,1 @@
+"""The opencl backend: whole models as kernels in OpenCL C, for GPUs."""

@@ -1,0 +1,1 @@
+"""From a graph to kernels: the operator table, packing, and the choice of tiles."""

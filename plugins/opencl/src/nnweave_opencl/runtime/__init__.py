@@ -1,0 +1,1 @@
+"""All that calls the driver. A cached model needs only this."""
