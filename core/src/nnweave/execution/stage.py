@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence, Set
-from dataclasses import dataclass
 
 from nnweave.execution.executors import Lane, Schedule
 from nnweave.execution.jobs import Job, Slot
 from nnweave.ir import Guard, Origin
 from nnweave.job_order import Urgency, job_horizons, job_priorities
-from nnweave.lazy import cached_property
+from nnweave.lazy import cached_property, dataclass
 
 
 @dataclass(eq=False)

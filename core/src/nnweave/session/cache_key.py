@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from nnweave.cache_index import TARGET
+from nnweave.cache_index import REQUEST, TARGET
 from nnweave.errors import ModelError
 from nnweave.formats import choose_loader
 from nnweave.placement.backends import ActiveBackend
@@ -70,7 +70,7 @@ def open_store(compiler: Compiler, recipe: Recipe, files: ModelSource) -> ModelS
 
 def read_cached(store: ModelStore, compiler: Compiler, request: Hashable) -> CompileResult | None:
     """A shipped cache may hold what was compiled for a lesser machine, which then serves."""
-    facts = {"the request": repr(request)}
+    facts = {REQUEST: repr(request)}
     if (names := store.get(facts)) is None:
         return None
     backends = [backend for backend in compiler.backends if backend.id in names]
@@ -96,7 +96,7 @@ def write_cached(
     backends = [backend for backend in compiler.backends if backend.id in names]
     keys = [_keys_of(backend, False)[0] for backend in backends]
     if not any(key is None and b.id in computing for b, key in zip(backends, keys, strict=True)):
-        facts = {"the request": repr(request)}
+        facts = {REQUEST: repr(request)}
         store.put(facts | _targets(backends, keys), result, summary)
         store.put(facts, names)
 

@@ -22,7 +22,7 @@ from typing import Any, TypeAlias
 
 from nnweave.backend import HOST, DeviceTensor, IDevice, ITensorHandleFactory
 from nnweave.cache import CacheMissWarning, DiskCache, is_shipped
-from nnweave.cache_index import MODEL, EntryIndex, explain_miss
+from nnweave.cache_index import MODEL, REQUEST, EntryIndex, explain_miss
 from nnweave.config import RuntimeConfig
 from nnweave.errors import Error
 from nnweave.fingerprint import package_fingerprint
@@ -124,7 +124,7 @@ class ModelStore:
     def compile_lock(self, request: object) -> AbstractContextManager[None]:
         """Within it, look again before compiling: another process may have done so."""
         self._misses.clear()
-        return self._disk.lock(_key(self._facts_of({"the request": repr(request)})))
+        return self._disk.lock(_key(self._facts_of({REQUEST: repr(request)})))
 
     def explain_miss(self) -> str:
         return explain_miss(self._misses, EntryIndex.all_in(self._disk.values()))

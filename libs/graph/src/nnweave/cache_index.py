@@ -7,6 +7,7 @@ from typing import NamedTuple, Self
 from nnweave.ir import Array
 
 MODEL = "the model"
+REQUEST = "the request"
 TARGET = "the target of "
 _MAGIC = b"model, format 2\0"
 _SIZE_BYTES = 8
@@ -62,14 +63,13 @@ def explain_miss(misses: Sequence[Mapping[str, str] | str], stored: Iterable[Ent
     other_shapes = "it was not compiled for these shapes or values; see --shape and --inputs"
     if not misses or isinstance(wanted := misses[0], str):
         return other_shapes
-    candidates = [index.facts for index in stored if index.facts[MODEL] == wanted[MODEL]]
-    if not candidates:
+    compiled = (index.facts for index in stored if index.summary is not None)
+    if not (candidates := [facts for facts in compiled if facts[MODEL] == wanted[MODEL]]):
         return "it holds no model with these contents"
-    # Only the entries of compiled models name targets, so compare like with like.
-    has_target = any(map(_is_target, wanted))
-    alike = [x for x in candidates if any(map(_is_target, x)) == has_target] or candidates
-    differences = min((_differences(wanted, facts) for facts in alike), key=_distance)
-    differences.pop("the request", None)
+    if not any(map(_is_target, wanted)):  # the look-up did not get as far as the backends
+        candidates = [{x: facts[x] for x in facts if not _is_target(x)} for facts in candidates]
+    differences = min((_differences(wanted, facts) for facts in candidates), key=_distance)
+    differences.pop(REQUEST, None)
     return "; ".join(differences.values()) or other_shapes
 
 
@@ -82,7 +82,8 @@ def _is_target(fact: str) -> bool:
 
 
 def _distance(differences: Mapping[str, str]) -> float:
-    return len(differences) - 0.5 * ("the request" in differences)
+    """Other shapes are the likeliest cause, so they count least."""
+    return len(differences) - 0.5 * (REQUEST in differences)
 
 
 def _differences(wanted: Mapping[str, str], stored: Mapping[str, str]) -> dict[str, str]:

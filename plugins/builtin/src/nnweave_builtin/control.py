@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -11,6 +10,7 @@ from nnweave.backend import DeviceTensor, IDevice, IProgram
 from nnweave.errors import ExecutionError
 from nnweave.formats import Limits
 from nnweave.ir import Array, Bindings, Dim, DType, Expr, TensorType
+from nnweave.lazy import dataclass
 
 ARRAY_OVERHEAD_BYTES = 128
 """What NumPy keeps for each row, so that a loop that stacks empty rows meets the limit too."""

@@ -1,7 +1,6 @@
 """The entry point. LLVM and the compiler are imported only once a model needs them."""
 
 import warnings
-from dataclasses import dataclass
 from typing import Any
 
 from nnweave import Command, hookimpl
@@ -16,12 +15,14 @@ from nnweave.backend import (
 )
 from nnweave.errors import BackendUnavailable
 from nnweave.ir import Graph
+from nnweave.lazy import dataclass
 
 
 @dataclass(frozen=True)
 class CpuOptions:
     isa: str | None = None
-    """A lower instruction set than the best that this machine has, such as "avx2"."""
+    """A lower instruction set than the best that this machine has, such as "avx2". With
+    "native" it is that best one, even if a shipped cache holds only lower ones."""
     winograd: bool = True
     """Whether float convolutions may use Winograd's algorithm, whose rounding errors follow the
     largest value nearby."""
@@ -55,6 +56,7 @@ class CpuBackend(IBackend):
         composites=("Attention", "PackedFullyConnected", "PackedGather"),
     )
     options_type = CpuOptions
+    target_options = ("isa",)
 
     def create_runtime_context(self, options: Any) -> Machine:
         return Machine(options)
@@ -63,6 +65,13 @@ class CpuBackend(IBackend):
         from nnweave_cpu.runtime.library import code_identity
 
         return code_identity(context.runtime.target)
+
+    def lesser_cache_keys(self, context: ModelContext) -> list[str]:
+        from nnweave_cpu.platform.processor import host_isas, host_target
+        from nnweave_cpu.runtime.library import code_identity
+
+        lesser = [] if context.options.isa else host_isas()[1:]
+        return [code_identity(host_target(name)) for name in lesser]
 
     def layer_support(self, context: ModelContext) -> ILayerSupport:
         from nnweave.compiler.lowering import LayerSupport

@@ -1,7 +1,6 @@
 """Runs the operators whose result has a number of rows that depends on the data."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -9,6 +8,7 @@ import numpy as np
 from nnweave.backend import IExecutable, IWorkload
 from nnweave.compiler import aligned_bytes
 from nnweave.ir import Array, Bindings, TensorType
+from nnweave.lazy import dataclass
 from nnweave_cpu.workload import Workload
 
 

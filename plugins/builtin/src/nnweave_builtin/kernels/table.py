@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
 from nnweave.ir import Array, Operator, TensorType
+from nnweave.lazy import dataclass
 
 Kernel: TypeAlias = Callable[..., Any]
 """Takes the operator, a `KernelCall` and the input arrays; gives an array, or a tuple of them."""

@@ -36,7 +36,7 @@ class NeedsLinker(Exception):
 
 
 def link(objects: Iterable[bytes]) -> tuple[bytes, dict[str, int]]:
-    """One image that runs from the start of any page in this process, and each symbol's offset in it."""
+    """One image that runs from the start of any page, and each symbol's offset in it."""
     image, offsets = bytearray(1), dict[str, int]()
     for code in objects:
         offsets |= _append(image, code)
