@@ -1,12 +1,12 @@
 """Prepares the activations for products with packed weights, once for all that share them."""
 
 import math
-from dataclasses import dataclass
 
 from nnweave.compiler import CACHE_LINE, Access, round_up
 from nnweave.compiler.dsl import Index, Pointer, Register, numeric
 from nnweave.compiler.kernels import Kernel
 from nnweave.ir import Dim, Shape, float32, int8, int32, product, uint8
+from nnweave.lazy import dataclass
 from nnweave_cpu.kernels.writer import Writer
 
 LEVELS = 127

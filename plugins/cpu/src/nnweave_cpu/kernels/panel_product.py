@@ -1,7 +1,6 @@
 """Products with weights that stay packed in panels, and look-ups of their rows."""
 
 import math
-from dataclasses import dataclass
 
 from nnweave.compiler import Access
 from nnweave.compiler.dsl import Index, Pointer, may_hold
@@ -13,13 +12,15 @@ from nnweave.compiler.kernels import (
     Scope,
 )
 from nnweave.ir import Dim, Shape, ceil_div, float32, product
+from nnweave.lazy import dataclass
 from nnweave_cpu.isa import Dot
 from nnweave_cpu.kernels.panel_operand import OperandLayout
-from nnweave_cpu.kernels.panel_tile import PanelTile
+from nnweave_cpu.kernels.panel_tile import PanelTile, ParameterTable
 from nnweave_cpu.kernels.writer import Writer
 
 _BYTES_PER_CYCLE = 8
 """What one core gets from memory."""
+_MIN_TABLE_ROWS = 4
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,6 +60,15 @@ class PanelProduct(Kernel):
         fetching = self.items * self.layout.panel_bytes // _BYTES_PER_CYCLE
         return fetching + self.flops // (self.layout.width * (6 if self.dot else 2))
 
+    @property
+    def local_bytes(self) -> Dim:
+        return ParameterTable.nbytes(self.layout) if self._has_table else 0
+
+    @property
+    def _has_table(self) -> bool:
+        """Whether the tallest tiles share their scales, unpacked once for each item."""
+        return bool(self.layout.factor_bits) and self.heights[-1] >= _MIN_TABLE_ROWS
+
     def emit(self, k: Writer) -> None:
         layout, tallest, (*leading, channels) = self.layout, self.heights[-1], k.sizes(self.space)
         rows = math.prod(leading)
@@ -70,13 +80,18 @@ class PanelProduct(Kernel):
             panel = k.start(self.weights) + number * layout.panel_bytes
             top = chunk * self.chunk
             bottom = k.minimum(top + self.chunk, rows)
+            table = ParameterTable(reader, k.local.view(float32)) if self._has_table else None
+            if table:
+                with k.when(bottom - top > (0, *self.heights)[-2]):
+                    table.fill(panel)
             with k.loop(bottom, start=top, step=tallest) as row:
                 first = k.start(self.activations) + row * self.operand.row_bytes
                 count = k.minimum(bottom - row, tallest)
                 for lower, height in zip((0, *self.heights), self.heights, strict=False):
                     if may_hold(fits := (count > lower) & (count <= height)):
                         with k.when(fits):
-                            tile = PanelTile(k, reader, self.operand, self.dot, height)
+                            shared = table if height == tallest else None
+                            tile = PanelTile(k, reader, self.operand, self.dot, height, shared)
                             tile.multiply(first, panel, results)
                 self._finish(k, root, results, row, count, number * layout.width)
 

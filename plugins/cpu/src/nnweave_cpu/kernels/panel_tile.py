@@ -1,11 +1,13 @@
 """The register tile of a product with packed weights: some rows of activations, by one panel."""
 
-from dataclasses import dataclass
+from functools import reduce
+from typing import NamedTuple
 
 from nnweave.compiler import CACHE_LINE
 from nnweave.compiler.dsl import Index, Pointer, Register, Variable, numeric
-from nnweave.compiler.kernels import QUAD, PanelReader, Run
+from nnweave.compiler.kernels import QUAD, PanelLayout, PanelReader, Run, Scaling
 from nnweave.ir import ceil_div, float32, int8, int32, uint8
+from nnweave.lazy import dataclass
 from nnweave_cpu.isa import Dot
 from nnweave_cpu.kernels.panel_operand import LEVELS, OperandLayout
 from nnweave_cpu.kernels.writer import Writer
@@ -19,9 +21,41 @@ _Grid = list[list[Register]]
 """A register for each row and each vector of channels."""
 
 
-def reads_signed_codes(dot: Dot, bits: int) -> bool:
-    """Whether codes lose 128 on their way, since `dot` takes only signed bytes."""
-    return bits == 8 and dot.activation == int8
+def zero_of_codes(layout: PanelLayout, dot: Dot | None) -> int:
+    """The layout's zero point, for the codes as `dot` takes them."""
+    return layout.zero - 128 * _takes_signed_codes(layout, dot)
+
+
+def _takes_signed_codes(layout: PanelLayout, dot: Dot | None) -> bool:
+    return layout.bits == 8 and dot is not None and dot.activation == int8
+
+
+class ParameterTable(NamedTuple):
+    """A panel's scales and offsets in float32, for layouts in which they take long to unpack."""
+
+    reader: PanelReader
+    start: Pointer
+
+    @staticmethod
+    def nbytes(layout: PanelLayout) -> int:
+        return 2 * layout.depth // layout.run * layout.width * float32.itemsize
+
+    def fill(self, panel: Pointer) -> None:
+        for run in self.reader.runs(panel):
+            for channel in range(0, self.reader.layout.width, self.reader.lanes):
+                scale, _, offset = run.parameters(channel)
+                for place, value in zip(self._places(run, channel), (scale, offset), strict=True):
+                    if value is not None:
+                        place.store(value)
+
+    def read(self, run: Run, channel: int) -> Scaling:
+        scale, offset = (place.load(self.reader.lanes) for place in self._places(run, channel))
+        return Scaling(scale, None, offset if self.reader.layout.offsets else None)
+
+    def _places(self, run: Run, channel: int) -> tuple[Pointer, Pointer]:
+        width = self.reader.layout.width
+        scale = self.start + run.number * (2 * width) + channel
+        return scale, scale + width
 
 
 @dataclass(frozen=True)
@@ -32,6 +66,7 @@ class PanelTile:
     dot: Dot | None
     """The product of bytes, if the activations are rounded."""
     height: int
+    table: ParameterTable | None = None
 
     @property
     def _channels(self) -> range:
@@ -41,13 +76,19 @@ class PanelTile:
         """Write `[height, width]` results."""
         k, lanes, layout = self.k, self.reader.lanes, self.reader.layout
         zeros = k.constant(0, float32, lanes)
-        totals = [[k.variable(zeros) for _ in self._channels] for _ in range(self.height)]
+        # A single row of floats would wait for its own sums, so each step of a quad has its own.
+        splits = QUAD if self.height == 1 and not self.dot else 1
+        totals = [[k.variable(zeros) for _ in self._channels] for _ in range(self.height * splits)]
         add_run = self._add_in_integers if self.dot else self._add_in_floats
         for run in self.reader.runs(panel):
             add_run(run, self._records(run, rows, panel), totals)
-        for r, row in enumerate(totals):
-            for channel, total in zip(self._channels, row, strict=True):
-                (results + r * layout.width + channel).store(total.value)
+        for r in range(self.height):
+            for v, channel in enumerate(self._channels):
+                parts = (row[v].value for row in totals[r :: self.height])
+                (results + r * layout.width + channel).store(reduce(Register.__add__, parts))
+
+    def _parameters(self, run: Run, channel: int) -> Scaling:
+        return self.table.read(run, channel) if self.table else run.parameters(channel)
 
     def _records(self, run: Run, rows: Pointer, panel: Pointer) -> list[Pointer]:
         """Each row's activations for this run. It also asks for a later run's weights."""
@@ -61,12 +102,13 @@ class PanelTile:
     def _add_in_floats(
         self, run: Run, records: list[Pointer], totals: list[list[Variable]]
     ) -> None:
-        parameters = {channel: run.parameters(channel) for channel in self._channels}
+        parameters = {channel: self._parameters(run, channel) for channel in self._channels}
 
         def add_quad(quad: Index) -> None:
             columns = [run.weights(channel, quad, parameters[channel]) for channel in parameters]
             for step, weights in enumerate(zip(*columns, strict=True)):
-                for record, row in zip(records, totals, strict=True):
+                split = totals[step * self.height % len(totals) :]
+                for record, row in zip(records, split, strict=False):
                     x = (record.view(float32) + quad * QUAD)[step].splat(self.reader.lanes)
                     for w, total in zip(weights, row, strict=True):
                         total.value = primitives.in_order(numeric.muladd(x, w, total.value))
@@ -83,9 +125,12 @@ class PanelTile:
         self, run: Run, records: list[Pointer], totals: list[list[Variable]]
     ) -> None:
         operand, sums = self.operand, self._dots(run, records)
+        shared_zero = zero_of_codes(self.reader.layout, self.dot) if operand.zero is None else 0
         for v, channel in enumerate(self._channels):
-            scale, zero, offset = run.parameters(channel)
+            scale, zero, offset = self._parameters(run, channel)
             assert scale is not None
+            if shared_zero:
+                zero = scale.like(shared_zero) if zero is None else zero + shared_zero
             for record, row, row_totals in zip(records, sums, totals, strict=True):
                 value = row[v].astype(float32)
                 if zero is not None:
@@ -109,7 +154,7 @@ class PanelTile:
         ]
         if dot.saturates:
             return self._dots_in_words(run, records, sums)
-        is_signed = reads_signed_codes(dot, self.reader.layout.bits)
+        is_signed = _takes_signed_codes(self.reader.layout, dot)
         for quad in quads:
             codes = [run.codes(channel, quad) for channel in self._channels]
             codes = [(w ^ 0x80808080 if is_signed else w).view(dot.activation) for w in codes]

@@ -4,11 +4,11 @@ from nnweave.compiler import Access, Encoding, fresh_view, merge_leading_axes, r
 from nnweave.compiler.kernels import Kernel, PanelLayout
 from nnweave.compiler.lowering import Group, lower_look_up, place_panels
 from nnweave.composites import PackedFullyConnected
-from nnweave.ir import Dim, Value, float32, product, uint8
+from nnweave.ir import Dim, Value, ceil_div, float32, product, uint8
 from nnweave_cpu.isa import Dot, Isa
 from nnweave_cpu.kernels.panel_operand import OperandLayout, PrepareOperand
 from nnweave_cpu.kernels.panel_product import PanelProduct
-from nnweave_cpu.kernels.panel_tile import reads_signed_codes
+from nnweave_cpu.kernels.panel_tile import zero_of_codes
 from nnweave_cpu.lowering.context import CpuContext
 
 VECTORS = 2
@@ -57,7 +57,7 @@ def _tallest(isa: Isa, dot: Dot | None) -> int:
 def _heights(rows: Dim, tallest: int) -> tuple[int, ...]:
     if isinstance(rows, int):
         return tuple(sorted({min(rows, tallest), rows % tallest} - {0}))
-    return 1, min(tallest // 2, _MIN_HEIGHT), tallest
+    return 1, *(ceil_div(thirds * tallest, 3) for thirds in (1, 2, 3))
 
 
 def _operand_layout(layout: PanelLayout, dot: Dot | None) -> OperandLayout:
@@ -66,7 +66,7 @@ def _operand_layout(layout: PanelLayout, dot: Dot | None) -> OperandLayout:
         return OperandLayout(runs, layout.run, is_rounded=False)
     if layout.zeros or layout.offsets:
         return OperandLayout(runs, layout.run, is_rounded=True)
-    zero = layout.zero - 128 * reads_signed_codes(dot, layout.bits)
+    zero = zero_of_codes(layout, dot)
     return OperandLayout(runs, layout.run, is_rounded=True, zero=zero)
 
 

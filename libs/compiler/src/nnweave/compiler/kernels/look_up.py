@@ -1,6 +1,5 @@
 """Rows of a table that stays packed in panels."""
 
-from dataclasses import dataclass
 from typing import Any
 
 from nnweave.compiler.kernels.expression import checked_index
@@ -9,6 +8,7 @@ from nnweave.compiler.kernels.panels import QUAD, PanelLayout, PanelReader
 from nnweave.compiler.views import Access
 from nnweave.ir import Dim, Shape, product
 from nnweave.ir.types import int64
+from nnweave.lazy import dataclass
 
 
 @dataclass(frozen=True, kw_only=True)

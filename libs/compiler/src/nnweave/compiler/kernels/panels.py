@@ -10,7 +10,6 @@ bytes that a dot product takes, and no format needs more room than in its file.
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from functools import reduce
 from typing import Literal, NamedTuple, TypeAlias
 
@@ -20,7 +19,7 @@ from nnweave.compiler.dsl import numeric
 from nnweave.compiler.dsl.pointers import Pointer
 from nnweave.compiler.dsl.registers import Index, Register
 from nnweave.ir.types import float32, int32
-from nnweave.lazy import cached_property
+from nnweave.lazy import cached_property, dataclass
 
 SLAB, QUAD = 32, 4
 Storage: TypeAlias = Literal["uint8", "bfloat16", "float16", "float32"]
@@ -169,7 +168,7 @@ class Run(NamedTuple):
         words = self.slab.view(uint32) + channel
         return self.reader.quad(words, self.reader.layout.bits, SLAB, self.first_quad + quad)
 
-    def parameters(self, channel: Index) -> "Parameters":
+    def parameters(self, channel: Index) -> "Scaling":
         layout = self.reader.layout
 
         def read(name: str, storage: Storage | None) -> Register | None:
@@ -182,9 +181,9 @@ class Run(NamedTuple):
             return self.reader.floats(start, storage, channel) * self._factor(channel, index)
 
         scale, offset = read("scales", layout.scales), read("offsets", layout.offsets)
-        return Parameters(scale, read("zeros", layout.zeros), offset)
+        return Scaling(scale, read("zeros", layout.zeros), offset)
 
-    def weights(self, channel: Index, quad: Index, parameters: "Parameters") -> Iterator[Register]:
+    def weights(self, channel: Index, quad: Index, parameters: "Scaling") -> Iterator[Register]:
         """A quad in float32, exactly as the format defines it."""
         layout, (scale, zero, offset) = self.reader.layout, parameters
         if layout.floats:
@@ -206,7 +205,7 @@ class Run(NamedTuple):
         return _byte_less(quad, index % QUAD, layout.factor_zero)
 
 
-class Parameters(NamedTuple):
+class Scaling(NamedTuple):
     """Those of a run that its layout has, in float32."""
 
     scale: Register | None
