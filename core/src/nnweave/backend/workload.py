@@ -2,11 +2,11 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from nnweave.ir import Array, Bindings, Guard, Origin
+from nnweave.lazy import dataclass
 
 
 class DirectCall(NamedTuple):

@@ -1,14 +1,14 @@
 """A compiled partition with its machine code. It pickles, so a later load can skip the compiler."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field, fields
+from dataclasses import field, fields
 from functools import partial
 from typing import Any
 
 from nnweave.backend import DirectCall, IExecutable, IWorkload, ModelContext
 from nnweave.compiler import LaunchList
 from nnweave.ir import Array, Bindings, TensorType
-from nnweave.lazy import cached_property
+from nnweave.lazy import cached_property, dataclass
 from nnweave_cpu.runtime.binding import bind_execute, bind_run
 from nnweave_cpu.runtime.executable import Executable
 from nnweave_cpu.runtime.layouts import FILL

@@ -1,6 +1,5 @@
 """The entry point. pyopencl and the compiler are imported only once a model needs them."""
 
-from dataclasses import dataclass
 from typing import Any, Literal
 
 from nnweave import hookimpl
@@ -15,6 +14,7 @@ from nnweave.backend import (
     OptimizationViews,
 )
 from nnweave.ir import Graph
+from nnweave.lazy import dataclass
 
 
 @dataclass(frozen=True)

@@ -5,11 +5,12 @@ region, and the value of each loop counter.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import NamedTuple
 
 from nnweave.backend import PlacedTensor
 from nnweave.ir import Array, Bindings, Dim, Origin, TensorType
+from nnweave.lazy import dataclass
 
 ARENA, CONSTANTS, TABLES, FIRST_COUNTER = range(4)
 MAX_LOOP_DEPTH = 4

@@ -1,7 +1,6 @@
 """The launch list over dynamic dimensions. A new shape only evaluates it and plans the arena."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -14,7 +13,7 @@ from nnweave.compiler.memory import aligned_bytes, round_up
 from nnweave.compiler.size_program import Size, SizeProgramBuilder
 from nnweave.compiler.views import Address, Buffer
 from nnweave.ir import Array, Bindings, Dim, Expr, Origin, Shape, TensorType
-from nnweave.lazy import cached_property
+from nnweave.lazy import cached_property, dataclass
 from nnweave.memory import ALIGNMENT, Block, Planner, plan_memory
 
 OVERREAD = ALIGNMENT
