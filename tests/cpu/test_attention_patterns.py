@@ -54,7 +54,8 @@ SPELLINGS = {
     + END,
     "sliding window with a cap": PRODUCT
     + """distance = Sub(query_places, key_places)  near = Less(distance, reach)
-    seen = And(near, causal)  capped = Tanh(product)  scores = Where(seen, capped, minus_infinity)"""
+    seen = And(near, causal)  capped = Tanh(product)
+    scores = Where(seen, capped, minus_infinity)"""
     + END,
     "a mask that turns the order": PRODUCT
     + "minus = Neg(one)  factor = Where(causal, one, minus)  scores = Mul(product, factor)"
