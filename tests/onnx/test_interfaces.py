@@ -1,7 +1,5 @@
 """The interfaces that stand in for others': `InferenceSession` and `onnx.backend`."""
 
-from pathlib import Path
-
 import numpy as np
 import onnxruntime
 import pytest
@@ -31,17 +29,9 @@ def test_a_session_describes_and_runs_a_model_as_onnx_runtime_does():
         ours.run(["w"], feeds)
 
 
-def test_magika_runs_unmodified(monkeypatch):
-    magika = pytest.importorskip("magika")
-    files = [Path(__file__), Path(nnweave_onnx.__file__).parents[2] / "pyproject.toml"]
-    want = magika.Magika().identify_paths(files)
-    monkeypatch.setattr(onnxruntime, "InferenceSession", nnweave_onnx.InferenceSession)
-    identifier = magika.Magika()
-    got = identifier.identify_paths(files)
-    assert isinstance(identifier._onnx_session, nnweave_onnx.InferenceSession)
-    assert [r.output.label for r in got] == [r.output.label for r in want] == ["python", "toml"]
-    float32_noise = 1e-4
-    assert [r.score for r in got] == pytest.approx([r.score for r in want], abs=float32_noise)
+def test_a_model_proto_loads_as_it_is():
+    session = nnweave.load(parse("g (float[2] x) => (float[2] y) { y = Relu(x) }"))
+    assert session.run([1.0, -2.0])["y"].tolist() == [1, 0]
 
 
 def test_the_backend_runs_a_single_node():

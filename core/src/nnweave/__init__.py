@@ -29,6 +29,7 @@ from nnweave.observer import IExecutionObserver
 from nnweave.registry import BackendStatus, PluginStatus
 from nnweave.runtime import Model, Runtime, load
 from nnweave.session import Session
+from nnweave.stand_ins import stand_in
 
 __all__ = [
     "BackendStatus",
@@ -49,6 +50,7 @@ __all__ = [
     "ir",
     "load",
     "ops",
+    "stand_in",
 ]
 
 

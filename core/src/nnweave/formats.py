@@ -62,6 +62,10 @@ class ILoader(ABC):
     def recognizes(self, source: ModelSource) -> bool:
         """Whether the contents look like this format. It must be quick: use `source.head`."""
 
+    def adopt(self, model: object) -> ModelSource | None:
+        """The file for a model in memory, if that is an object of this format's own library."""
+        return None
+
     @abstractmethod
     def load(self, source: ModelSource, options: LoadOptions) -> IModel:
         """Parse the model, or raise `ModelError`; the core adds the file's name."""

@@ -28,7 +28,7 @@ from nnweave.session.specializer import Specializer
 from nnweave.session.states import States
 from nnweave.source import Location, open_source
 
-Model: TypeAlias = Location | ModelSource | IModel
+Model: TypeAlias = Location | ModelSource | IModel | Any
 
 
 class Runtime:
@@ -55,7 +55,7 @@ class Runtime:
         states: Mapping[str, str] | None = None,
         **options: Any,
     ) -> Session:
-        """Load a path, bytes, `hf://owner/repo/file` or a parsed model.
+        """Load a path, bytes, `hf://owner/repo/file` or a model in memory, such as a `ModelProto`.
 
         `outputs` are any tensors, by their names in the file. `signature` chooses among a file's
         entry points. `shapes` replace the declared ones, a string or `None` being a dynamic
@@ -71,7 +71,7 @@ class Runtime:
             for observer in config.observers
         ]
         services = RuntimeServices(self._devices, self._parse, unpickle_session)
-        with LoadedModel(_origin(model), recipe, config, services).loading() as loaded:
+        with LoadedModel(self._origin(model), recipe, config, services).loading() as loaded:
             specializer = Specializer(loaded, tuple(filter(has_probes, observers)))
             return Session(specializer, observers, States(), {})
 
@@ -83,7 +83,7 @@ class Runtime:
         `standalone` is for a signature that is to run without the file's others: the variables that
         only they assign become constants.
         """
-        origin = _origin(model)
+        origin = self._origin(model)
         if isinstance(origin, IModel):
             return origin
         with naming(origin.name):
@@ -101,7 +101,7 @@ class Runtime:
         standalone: bool = False,
     ) -> ImportedGraph:
         """The model in the IR, for writers and tools. The graph is the caller's to change."""
-        origin = _origin(model)
+        origin = self._origin(model)
         recipe = Recipe.of(self._plugins, outputs, signature, shapes)
         with naming(name_of(origin)):
             parsed = self.open(origin, signature=signature, standalone=standalone)
@@ -178,6 +178,13 @@ class Runtime:
             return replace(status, unavailable=str(error.__cause__ or error))
         return replace(status, devices=tuple(device.context.devices))
 
+    def _origin(self, model: Model) -> ModelSource | IModel:
+        if isinstance(model, IModel | ModelSource):
+            return model
+        is_location = isinstance(model, str | os.PathLike | bytes)
+        loaders = () if is_location else self._registry.offers["loaders"].values()
+        return next(filter(None, (x.adopt(model) for x in loaders)), None) or open_source(model)
+
     def _parse(
         self,
         source: ModelSource,
@@ -231,7 +238,3 @@ def unpickle_session(
     asked: Any = {"outputs": recipe.outputs, "shapes": recipe.shapes, "states": dict(recipe.states)}
     with runtime.load(model, signature=signature, **asked) as session:
         return session._with_states(states or States())
-
-
-def _origin(model: Model) -> ModelSource | IModel:
-    return model if isinstance(model, IModel | ModelSource) else open_source(model)

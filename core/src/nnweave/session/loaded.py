@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import gc
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from typing import NamedTuple, Self, TypeAlias
@@ -100,6 +100,10 @@ class LoadedModel:
         assert self._files
         return LoadedModel(self._files, recipe, self.config, self.runtime)
 
+    def has_defaults_for(self, names: Sequence[str]) -> bool:
+        with self.lock, naming(self.name):
+            return bool(self._files) and set(names) <= {*self._as_stored().optional_inputs}
+
     def count_observed(self, session: object, observed: bool) -> None:
         """Keep the backends' profiling on while this session or a clone has observers."""
         with self._observing:
@@ -119,6 +123,7 @@ class LoadedModel:
 
     def parsed(self) -> IModel:
         model, recipe = self._as_stored(), self.recipe
+        model = model.with_inputs(recipe.fed) if recipe.fed else model
         return PairedModel(model, dict(recipe.states), recipe.shapes) if recipe.states else model
 
     def _as_stored(self) -> IModel:

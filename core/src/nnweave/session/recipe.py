@@ -19,6 +19,8 @@ class Recipe(NamedTuple):
     signature: str | None
     shapes: dict[str, tuple[int | str, ...]]
     states: tuple[tuple[str, str], ...] = ()
+    fed: tuple[str, ...] = ()
+    """The inputs with defaults that a call has given."""
 
     @staticmethod
     def of(

@@ -9,7 +9,7 @@ from typing import Any
 
 from numpy import empty, ndarray
 
-from nnweave.arguments import output_buffers, to_arrays
+from nnweave.arguments import UnknownInputs, output_buffers, to_arrays
 from nnweave.backend import DeviceTensor, IDevice
 from nnweave.errors import ConfigError, Error, ExecutionError
 from nnweave.execution.context import current_run, run_context
@@ -43,6 +43,7 @@ class Runner:
         self.specializer, self.model = specializer, specializer.model
         self._observers, self._states, self._install = observers, states, install
         self._selected: BoundShapes | None = None
+        self._fed: dict[tuple[str, ...], Runner] = {}
         self._direct = DirectCalls(self.model, states, bool(observers))
 
     def run(
@@ -77,10 +78,23 @@ class Runner:
             if seconds or current_run.get():
                 return run_context(seconds).run(self._execute, bound, arrays, watching, into)
             return self._execute(bound, arrays, watching, into)
+        except UnknownInputs as error:
+            if not (runner := self._feeding(error.names)):
+                raise named(model.name, error) from None
         except Error as error:
             raise named(model.name, error) from error.__cause__
         except MemoryError as error:
             raise ExecutionError(f"{model.name}: there is not enough memory for the run") from error
+        options: Any = {"observers": observers, "into": into, "on_device": on_device}
+        return runner.run(*arrays, timeout=timeout, **options)
+
+    def _feeding(self, names: tuple[str, ...]) -> Runner | None:
+        """For calls that also give these inputs, if the model has defaults for them all."""
+        if names not in self._fed and self.model.has_defaults_for(names):
+            with self.model.with_recipe(self.model.recipe._replace(fed=names)).loading() as model:
+                specializer = Specializer(model, self.specializer.probers)
+            self._fed[names] = Runner(specializer, self._observers, self._states, lambda *_: None)
+        return self._fed.get(names)
 
     def go_direct(self) -> None:
         """Install the backend's own entries for what was compiled at load."""

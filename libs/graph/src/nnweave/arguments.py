@@ -13,6 +13,10 @@ from nnweave.limits import Limits
 from nnweave.model import TensorSpec
 
 
+class UnknownInputs(InputError):
+    names: tuple[str, ...]
+
+
 def to_arrays(
     specs: Sequence[TensorSpec], arguments: Sequence[Any], limits: Limits, resident: Any = None
 ) -> list[Array]:
@@ -124,9 +128,10 @@ def _by_name(specs: Sequence[TensorSpec], argument: object) -> bool:
 
 def _from_mapping(specs: Sequence[TensorSpec], given: Mapping[str, Any]) -> list[Any]:
     names = [spec.name for spec in specs]
-    for name in given:
-        if name not in names:
-            raise InputError(unknown("input", name, names))
+    if others := [name for name in given if name not in names]:
+        error = UnknownInputs(unknown("input", others[0], names))
+        error.names = tuple(sorted(map(str, others)))
+        raise error
     if len(given) < len(set(names)):
         missing = ", ".join(str(spec) for spec in specs if spec.name not in given)
         raise InputError(f"these inputs are missing: {missing}")

@@ -45,6 +45,12 @@ class IModel(ABC):
     """The names of all the file's entry points. Their sessions share states of the same name."""
     properties: Mapping[str, bytes] = MappingProxyType({})
     """What the file's author has stored under names, which a writer carries over."""
+    optional_inputs: Sequence[str] = ()
+    """The names of further inputs, which have defaults and so are constants unless they are fed."""
+
+    def with_inputs(self, names: Sequence[str]) -> IModel:
+        """The model with these of its `optional_inputs` after its `inputs`."""
+        raise NotImplementedError
 
     def other_graphs(self) -> Sequence[IModel]:
         """A model for each graph that the file's other signatures run."""

@@ -20,6 +20,7 @@ SUMMARIES = {
     "profile": "Show where the time goes, operator by operator.",
     "compile": "Compile models into a cache that can be shipped.",
     "cache": "List or clear the cache.",
+    "exec": "Run a Python program with nnweave in place of ONNX Runtime and LiteRT.",
     "plugins": "List the installed plugins, backends and devices.",
     "new-backend": "Start a package for a backend of your own.",
 }

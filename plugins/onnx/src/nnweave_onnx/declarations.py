@@ -4,6 +4,7 @@ import numpy as np
 
 from nnweave.formats import ANY_RANK, TensorSpec
 from nnweave_onnx.elements import element_of, stored_as
+from nnweave_onnx.names import unnamed_size
 from nnweave_onnx.schema import Proto
 
 _PLACEHOLDERS = {"", "?", "None", "-1"}
@@ -30,9 +31,10 @@ def edge_spec(info: Proto) -> TensorSpec:
     return TensorSpec(info.name, stored_as(element_of(tensor.elem_type)), known)
 
 
-def unnamed_size(tensor: str, axis: int) -> str:
-    """A name for a dynamic dimension that the file leaves without one."""
-    return f"{tensor}.{axis}"
+def inputs_with_defaults(model: Proto) -> list[Proto]:
+    """Those that are initializers too. Before IR version 4 all weights had to be, and are fixed."""
+    defaults = {tensor.name for tensor in model.graph.initializer if model.ir_version >= 4}
+    return [info for info in model.graph.input if info.name in defaults]
 
 
 def _size(dim: Proto, own_name: str) -> int | str:

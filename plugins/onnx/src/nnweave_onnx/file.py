@@ -1,12 +1,15 @@
 """A parsed ONNX file with the options it was loaded under."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import TypeAlias
+
+import numpy as np
 
 from nnweave import CustomOperator
 from nnweave.errors import ConfigError, UnsupportedError
 from nnweave.formats import LoadOptions, ModelSource
-from nnweave.ir import require
+from nnweave.ir import Array, require
+from nnweave_onnx.declarations import inputs_with_defaults
 from nnweave_onnx.decoding import external_file
 from nnweave_onnx.operators import NEWEST_OPSET, OPERATORS
 from nnweave_onnx.schema import (
@@ -30,9 +33,9 @@ class OnnxFile:
 
     def __init__(self, source: ModelSource, options: LoadOptions) -> None:
         self.source, self.options = source, options
-        self.use_reference = _use_reference(options)
+        self.use_reference, self.replaced = _checked_options(options)
         model = parse_model(without_large_tensors(source.view().data))
-        self.graph = model.graph
+        self.graph, self.optional_inputs = model.graph, inputs_with_defaults(model)
         self.properties = {p.key.decode(errors="replace"): p.value for p in model.metadata_props}
         self.opsets = opsets_of(model)
         require(self.opsets, "the ONNX file names no operator set; it may be cut short")
@@ -67,15 +70,10 @@ class OnnxFile:
 
     def _read_external_data(self, model: Proto) -> None:
         """Read it all now. A tensor that only some shapes need may be gone or replaced later."""
-        tensors = [*_graph_tensors(model.graph)]
-        for function in model.functions:
-            tensors += _attribute_tensors(function.attribute_proto)
-            tensors += _attribute_tensors(a for node in function.node for a in node.attribute)
-        for tensor in tensors:
-            if tensor.data_location == EXTERNAL:
-                entries = {entry.key: entry.value for entry in tensor.external_data}
-                if "location" in entries:
-                    external_file(self.source, entries["location"])
+        for tensor in external_tensors(model):
+            entries = {entry.key: entry.value for entry in tensor.external_data}
+            if "location" in entries and tensor.name not in self.replaced:
+                external_file(self.source, entries["location"])
 
     def _check_operators(self) -> None:
         """Refuse at once whatever cannot run, and a file whose functions expand without bound."""
@@ -113,6 +111,14 @@ class OnnxFile:
         return schema is not None and route(schema, self.use_reference) is not None
 
 
+def external_tensors(model: Proto) -> list[Proto]:
+    tensors = [*_graph_tensors(model.graph)]
+    for function in model.functions:
+        tensors += _attribute_tensors(function.attribute_proto)
+        tensors += _attribute_tensors(a for node in function.node for a in node.attribute)
+    return [tensor for tensor in tensors if tensor.data_location == EXTERNAL]
+
+
 def _graph_tensors(graph: Proto) -> Iterator[Proto]:
     yield from graph.initializer
     for sparse in graph.sparse_initializer:
@@ -130,11 +136,13 @@ def _attribute_tensors(attributes: Iterable[Proto]) -> Iterator[Proto]:
             yield from _graph_tensors(attribute.g)
 
 
-def _use_reference(options: LoadOptions) -> bool:
-    value = options.options.get(FALLBACK_OPTION, True)
-    if options.options.keys() - {FALLBACK_OPTION} or not isinstance(value, bool):
+def _checked_options(options: LoadOptions) -> tuple[bool, dict[str, Array]]:
+    """Whether to use the fallback, and the initializers that replace the file's."""
+    given = dict(options.options)
+    use_reference, replaced = given.pop(FALLBACK_OPTION, True), given.pop("initializers", {})
+    if given or not (isinstance(use_reference, bool) and isinstance(replaced, Mapping)):
         raise ConfigError(
-            f"the one option for ONNX is {FALLBACK_OPTION}, true or false, "
-            f"but the options are {dict(options.options)}"
+            f"the options for ONNX are {FALLBACK_OPTION}, true or false, and initializers, "
+            f"arrays by name, but the options are {dict(options.options)}"
         )
-    return value
+    return use_reference, {name: np.array(x) for name, x in replaced.items()}

@@ -16,6 +16,12 @@ class OnnxLoader(ILoader):
     def recognizes(self, source: ModelSource) -> bool:
         return bool(_START.match(source.head))
 
+    def adopt(self, model: object) -> ModelSource | None:
+        descriptor = getattr(model, "DESCRIPTOR", None)
+        if getattr(descriptor, "full_name", "") != "onnx.ModelProto":
+            return None
+        return ModelSource("<ModelProto>", model.SerializeToString())  # type: ignore[attr-defined]
+
     def load(self, source: ModelSource, options: LoadOptions) -> IModel:
         from nnweave_onnx.model import OnnxModel
 

@@ -20,7 +20,8 @@ Proto: TypeAlias = Any
 # Each field is "type name number". A type may end in * (repeated) or ? (presence matters).
 MESSAGES = {
     "ModelProto": (
-        "int64 ir_version 1, GraphProto graph 7, OperatorSetIdProto* opset_import 8,"
+        "int64 ir_version 1, bytes producer_name 2, bytes domain 4, int64? model_version 5,"
+        "bytes doc_string 6, GraphProto graph 7, OperatorSetIdProto* opset_import 8,"
         "Property* metadata_props 14, FunctionProto* functions 25"
     ),
     "Property": "bytes key 1, bytes value 2",  # text in any encoding must not stop a load
@@ -33,7 +34,7 @@ MESSAGES = {
     "GraphProto": (
         "NodeProto* node 1, TensorProto* initializer 5, ValueInfoProto* input 11,"
         "ValueInfoProto* output 12, ValueInfoProto* value_info 13,"
-        "SparseTensorProto* sparse_initializer 15"
+        "SparseTensorProto* sparse_initializer 15, bytes name 2, bytes doc_string 10"
     ),
     "NodeProto": (
         "string* input 1, string* output 2, string name 3, string op_type 4,"
@@ -53,11 +54,15 @@ MESSAGES = {
     "SparseTensorProto": "TensorProto values 1, TensorProto indices 2, int64* dims 3",
     "StringStringEntryProto": "string key 1, string value 2",
     "ValueInfoProto": "string name 1, TypeProto type 2",
-    "TypeProto": "Tensor tensor_type 1, Sequence sequence_type 4",
+    "TypeProto": (
+        "Tensor tensor_type 1, Sequence sequence_type 4, Map map_type 5, Optional optional_type 9"
+    ),
     "Sequence": "TypeProto elem_type 1",
+    "Map": "int32 key_type 1, TypeProto value_type 2",
+    "Optional": "TypeProto elem_type 1",
     "Tensor": "int32 elem_type 1, TensorShapeProto shape 2",
     "TensorShapeProto": "Dimension* dim 1",
-    "Dimension": "int64? dim_value 1, string dim_param 2",
+    "Dimension": "int64? dim_value 1, string dim_param 2, bytes denotation 3",
 }
 
 

@@ -37,16 +37,16 @@ class Tracer(Scope):
         return replace(self, b=b, names=self.names.new_child(), declared={}, number=number)
 
     def run_graph(self, graph: Proto, inputs: Sequence[Tensor]) -> list[Tensor]:
-        arrays = {
-            tensor.name: self.decoder.dense(tensor, packed=True) for tensor in graph.initializer
-        }
+        """Initializers that this scope has names for already are left out."""
+        stored = (tensor for tensor in graph.initializer if tensor.name not in self.names.maps[0])
+        arrays = {tensor.name: self.decoder.dense(tensor, packed=True) for tensor in stored}
         arrays |= {t.values.name: self.decoder.sparse(t) for t in graph.sparse_initializer}
         for name, array in arrays.items():
             weight = constant(self.b, array)
             self._define(name, weight)
             if array.ndim == 2 and ElementType.of(array.dtype) in NARROW_TYPES.values():
                 self.stored[weight.value] = array
-        names = [info.name for info in graph.input if info.name not in arrays]
+        names = [info.name for info in graph.input if info.name not in self.names.maps[0]]
         require(len(names) == len(inputs), f"the graph takes {names}, not {len(inputs)} inputs")
         self.names.update(zip(names, inputs, strict=True))
         self.declared.update((info.name, info) for info in (*graph.value_info, *graph.output))

@@ -1,6 +1,11 @@
 """Reads and writes TFLite and Circle, and reads nnpackages."""
 
-__all__ = ["supported_operators"]
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from nnweave_tflite.interpreter import Interpreter
+
+__all__ = ["Interpreter", "supported_operators"]
 
 # How an nnpackage is recognized: as a folder, or as a zip archive of one.
 MANIFEST = "metadata/MANIFEST"
@@ -17,3 +22,12 @@ def supported_operators() -> dict[str, list[str]]:
         "circle": sorted(name for name in BUILTIN if CODES[name] < 0),
         "custom": sorted(CUSTOM),
     }
+
+
+def __getattr__(name: str) -> Any:
+    """Every load of any format imports this package, so the interpreter waits until it is used."""
+    if name != "Interpreter":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from nnweave_tflite.interpreter import Interpreter
+
+    return Interpreter

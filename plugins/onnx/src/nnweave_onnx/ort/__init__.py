@@ -1,0 +1,1 @@
+"""The classes around `InferenceSession`, under ONNX Runtime's names."""
