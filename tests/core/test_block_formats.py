@@ -9,8 +9,10 @@ import nnweave
 from nnweave import compose, ops
 from nnweave.composites import GGML_FORMATS, DecodeBlocks, PackedFullyConnected, PackedGather
 from nnweave.composites.packed import settle_packed_weights
-from nnweave.errors import ModelError
+from nnweave.errors import LimitError, ModelError
+from nnweave.graph_model import GraphModel
 from nnweave.ir import Builder, TensorType, int64
+from nnweave.limits import Limits
 from nnweave.testing import assert_same
 from tests.onnx.models import MICROSOFT, TOLERANCE, Const, noise, peer, single
 from tests.support import mocks
@@ -64,6 +66,29 @@ def test_a_tied_table_reaches_both_its_readers_as_the_same_bytes():
     table = b.add(DecodeBlocks(GGML_FORMATS["Q4_0"]), b.constant(raw))
     rows = b.add(ops.Gather(0), table, b.input(TensorType(int64, (3,))))
     graph = b.finish([compose.fully_connected(b, rows, table)])
-    settle_packed_weights(graph, lambda node: not isinstance(node.op, DecodeBlocks), evaluate)
+    settle_packed_weights(
+        graph, lambda node: not isinstance(node.op, DecodeBlocks), evaluate, Limits()
+    )
     assert [type(node.op) for node in graph.nodes] == [PackedGather, PackedFullyConnected]
     assert all(node.inputs[-1].data is raw for node in graph.nodes)
+
+
+def product_model():
+    b = Builder(evaluate)
+    w = b.add(DecodeBlocks(GGML_FORMATS["Q4_0"]), b.constant(np.zeros((512, 288), np.uint8)))
+    x = b.input(TensorType(float32, (1, 512)))
+    return GraphModel(b.finish([compose.fully_connected(b, x, w)]))
+
+
+def test_weights_count_toward_the_memory_limit_as_floats_only_if_they_are_expanded():
+    limits = {"memory_bytes": 512 * 512}
+    nnweave.load(product_model(), backends=["cpu"], limits=limits)
+    with pytest.raises(LimitError, match="the sum of the expanded weights"):
+        nnweave.load(product_model(), backends=["builtin"], limits=limits)
+
+
+def test_a_placement_of_all_fully_connected_layers_holds_for_packed_ones():
+    npu = mocks.Mock("npu", ops.FullyConnected)
+    runtime = nnweave.Runtime(plugins=[mocks.plugin(backends=[npu])])
+    runtime.load(product_model(), backends=["cpu", "npu"], placement={"FullyConnected": "npu"})
+    assert npu.parts == [["FullyConnected"]]

@@ -67,6 +67,7 @@ class _TracingBuilder(Builder):
         super().__init__(evaluate, Graph(name), parent)
         self._limits = limits
         self._keeps_whole, self._defers_weights = keeps_whole, defers_weights
+        self._expanded_bytes = 0
         self.named: dict[str, Value] = {}
 
     def subgraph(self, name: str = "") -> Builder:
@@ -79,12 +80,21 @@ class _TracingBuilder(Builder):
     def add_all(self, op: Operator, *inputs: Value) -> tuple[Value, ...]:
         if isinstance(op, Composite) and self._decomposes(op, inputs):
             with self.guarding():
+                self._count_expansion(op, inputs)
                 return (op.decompose(self, *inputs),)
         if self.stretches:
             from nnweave.compose.stretching import stretch_operands
 
             return super().add_all(op, *stretch_operands(self, op, inputs))
         return super().add_all(op, *inputs)
+
+    def _count_expansion(self, op: Composite, inputs: Sequence[Value]) -> None:
+        """Importers count packed weights as they are stored."""
+        from nnweave.composites.packed import check_expansion
+
+        root = self._root
+        assert isinstance(root, _TracingBuilder)
+        root._expanded_bytes = check_expansion(op, inputs, root._expanded_bytes, self._limits)
 
     def _decomposes(self, op: Composite, inputs: Sequence[Value]) -> bool:
         from nnweave.composites.packed import may_stay_packed
@@ -152,7 +162,7 @@ def trace(
     if keeps_whole:
         from nnweave.composites.packed import settle_packed_weights
 
-        settle_packed_weights(graph, keeps_whole, evaluate)
+        settle_packed_weights(graph, keeps_whole, evaluate, limits)
     return ImportedGraph(graph, tuple(spec.name for spec in model.inputs), names)
 
 

@@ -15,6 +15,7 @@ from nnweave.ir import (
     Evaluator,
     Graph,
     Node,
+    Operator,
     Shape,
     TensorType,
     Value,
@@ -22,9 +23,11 @@ from nnweave.ir import (
     operator,
     rewrite,
 )
+from nnweave.ir.dims import nominal_size
 from nnweave.ir.guards import require
 from nnweave.ir.types import float32
 from nnweave.ir.verify import infer
+from nnweave.limits import Limits
 
 MIN_WIDENED = 1 << 16
 """A matrix that only needs widening is widened at once if it has fewer elements."""
@@ -82,8 +85,21 @@ def may_stay_packed(node: Node) -> bool:
     return node.output.rank == 2 and isinstance(size, int) and size >= least
 
 
+def check_expansion(
+    op: Operator, inputs: Sequence[Value], earlier_bytes: int, limits: Limits
+) -> int:
+    """The bytes of all expanded weights, with any that `op` gives. They must be within the limit."""
+    if not isinstance(op, PackedWeights):
+        return earlier_bytes
+    (weights,) = infer(op, [x.type for x in inputs])
+    size = nominal_size(weights.shape) * weights.dtype.itemsize
+    limits.check("tensor_bytes", size, f"the tensor {weights} of expanded weights")
+    limits.check("memory_bytes", earlier_bytes + size, "the sum of the expanded weights")
+    return earlier_bytes + size
+
+
 def settle_packed_weights(
-    graph: Graph, keeps_whole: Callable[[Node], bool], evaluate: Evaluator
+    graph: Graph, keeps_whole: Callable[[Node], bool], evaluate: Evaluator, limits: Limits
 ) -> None:
     """Join packed weights with the readers that a backend takes so, and expand them for the rest.
 
@@ -123,4 +139,7 @@ def settle_packed_weights(
 
     if pending:
         apply_rules(graph, (join_product, join_look_up), evaluate)
+        total = 0
+        for node in pending.intersection(graph.all_nodes()):
+            total = check_expansion(node.op, node.inputs, total, limits)
         apply_rules(graph, (expand,), evaluate)

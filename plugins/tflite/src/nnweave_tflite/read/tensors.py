@@ -131,7 +131,8 @@ class Tensor:
 
     def checked_bytes(self, limits: Limits) -> int:
         """The size of the contents once they are expanded, which must be within the limit."""
-        size = max(math.prod(self.shape) * self.dtype.itemsize, self.raw.size)
+        itemsize = 1 if self.type_name in GGML_TYPES else self.dtype.itemsize  # they stay packed
+        size = max(math.prod(self.shape) * itemsize, self.raw.size)
         limits.check("tensor_bytes", size, f'"{self.name}"')
         return size
 
