@@ -11,7 +11,7 @@ from nnweave.composites import GGML_FORMATS, DecodeBlocks, PackedFullyConnected,
 from nnweave.composites.packed import settle_packed_weights
 from nnweave.errors import LimitError, ModelError
 from nnweave.graph_model import GraphModel
-from nnweave.ir import Builder, TensorType, int64
+from nnweave.ir import Builder, TensorType, float32, int64
 from nnweave.limits import Limits
 from nnweave.testing import assert_same
 from tests.onnx.models import MICROSOFT, TOLERANCE, Const, noise, peer, single

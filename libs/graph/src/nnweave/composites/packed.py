@@ -88,7 +88,7 @@ def may_stay_packed(node: Node) -> bool:
 def check_expansion(
     op: Operator, inputs: Sequence[Value], earlier_bytes: int, limits: Limits
 ) -> int:
-    """The bytes of all expanded weights, with any that `op` gives. They must be within the limit."""
+    """The bytes of all expanded weights, with any that `op` gives, if the limits allow them."""
     if not isinstance(op, PackedWeights):
         return earlier_bytes
     (weights,) = infer(op, [x.type for x in inputs])
