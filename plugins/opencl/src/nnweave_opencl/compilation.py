@@ -11,6 +11,7 @@ from nnweave_opencl.lowering.context import GpuContext
 from nnweave_opencl.lowering.operators import operators_for
 from nnweave_opencl.lowering.support import MAX_ELEMENTS
 from nnweave_opencl.lowering.tuning import Tuner
+from nnweave_opencl.runtime.table import LaunchTable
 from nnweave_opencl.runtime.workload import Workload
 
 
@@ -28,8 +29,10 @@ def compile_partition(partition: Graph, context: ModelContext) -> OptimizationVi
         program, kernels = lower_partition(
             partition.copy(), context.evaluate, make_context, context.weights
         )
-        workload = Workload(program, write_kernels(kernels.values(), target), context)
-        if not workload.code.oversized(context.runtime.device, workload.built):
+        code = write_kernels(kernels.values(), target)
+        table = LaunchTable.of(program, code.interfaces, context.planner)
+        workload = Workload(program, table, code, context)
+        if not code.oversized(context.runtime.device, workload.built):
             return OptimizationViews.whole(workload)
         target = replace(target, threads=target.threads // 2)
     return OptimizationViews.refused("needs more local memory than the device has")

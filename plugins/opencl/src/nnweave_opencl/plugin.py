@@ -36,7 +36,7 @@ class OpenClBackend(IBackend):
         non_constant_weights=True,
         caching=True,
         any_thread_count=True,
-        composites=("Attention",),
+        composites=("Attention", "PackedFullyConnected", "PackedGather"),
         opt_in=True,
     )
     options_type = OpenClOptions

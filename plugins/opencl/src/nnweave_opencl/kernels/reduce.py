@@ -140,7 +140,7 @@ class Softmax(Statistic):
         top = fold(Fold("max", float32, skip_nan=True), read)
 
         def power(index: Index, count: Index) -> Register:
-            return mathlib.exp_of_negative((read(index, count) - top) * self.beta)
+            return mathlib.softmax_weight(read(index, count) - top, self.beta)
 
         scale = 1.0 / fold(Fold("sum", float32), power)
         return lambda index, count: power(index, count) * scale

@@ -1,9 +1,12 @@
-"""Lowers `Attention`, whose keys and values are read where they lie."""
+"""Lowers attention, whose keys and values are read where they lie."""
 
-from nnweave import composites
-from nnweave.compiler import Encoding
-from nnweave.compiler.lowering import Group
-from nnweave.ir import Node, float32
+from dataclasses import replace
+
+from nnweave import ops
+from nnweave.compiler.kernels import FusedExpression, Load
+from nnweave.compiler.lowering import Group, needs_float32
+from nnweave.compiler.rules import FusedAttention, fuse_products
+from nnweave.ir import Builder, Node, Value, rewrite
 from nnweave_opencl.kernels.attention import Attention
 from nnweave_opencl.lowering.context import GpuContext
 from nnweave_opencl.lowering.vectors import lanes_for
@@ -15,36 +18,45 @@ FEW_KEYS = 64
 
 def attention_objection(node: Node) -> str | None:
     query, _, value, *_ = node.inputs
-    if query.dtype != float32:
-        return f"needs float32, got {query.dtype}"
-    if not all(isinstance(x.shape[3], int) and 0 < x.shape[3] <= MAX_WIDTH for x in (query, value)):
+    if not all(
+        isinstance(x.shape[-1], int) and 0 < x.shape[-1] <= MAX_WIDTH for x in (query, value)
+    ):
         return f"takes heads of a fixed width, up to {MAX_WIDTH}"
+    if any(0 in x.shape for x in node.inputs):
+        return "has no kernel for attention over nothing"
+    return needs_float32(node)
+
+
+@rewrite(ops.MatMul)
+def fuse_narrow_products(b: Builder, node: Node) -> Value | None:
+    fused = result = fuse_products.function(b, node)
+    while isinstance(fused, Value) and fused.producer:
+        if isinstance(fused.op, FusedAttention):
+            return None if attention_objection(fused.producer) else result
+        (fused,) = fused.operands
     return None
 
 
 def lower_attention(c: GpuContext, group: Group) -> Attention:
-    node, op = group.head, group.head.op
-    assert isinstance(op, composites.Attention)
-    views = [c.view_of(value) for value in node.inputs]
-    tensors = tuple(view.broadcast(view.shape).access for view in views)
-    (batches, heads, queries, width), (_, groups, keys, value_width) = (
-        views[0].shape,
-        views[2].shape,
-    )
+    op, (query, key, value, *others) = group.head.op, group.head.inputs
+    assert isinstance(op, FusedAttention)
+    *matrices, share, queries, width = query.shape
+    keys, value_width = value.shape[-2:]
     assert isinstance(width, int) and isinstance(value_width, int)
-    is_dense = tensors[1].strides[3] == tensors[2].strides[3] == 1
-    lanes = min(lanes_for(width, None, tensors[1]), lanes_for(value_width, None, tensors[2]))
+    tensors = (c.view_of(x).broadcast((*query.shape[:-1], keys)).access for x in others)
+    positions = next(tensors) if (op.before, op.after) != (None, None) else None
+    sinks = next(tensors) if op.has_sinks else None
+    steps = [replace(s, access=next(tensors)) if s.action == Load() else s for s in op.steps]
+    lines = [c.view_of(x).broadcast((*matrices, *x.shape[-2:])).access for x in (key, value)]
     return Attention(
-        op,
-        batches,
-        groups,
-        heads // groups,
-        queries,
-        keys,
-        width,
-        value_width,
-        tensors,
-        lanes=lanes if is_dense else 1,
+        *(op, tuple(matrices), share, queries, keys, width, value_width),
+        query=c.view_of(query).access,
+        key=lines[0],
+        value=lines[1],
+        result=c.destination(group.head.output).access,
+        positions=positions,
+        sinks=sinks,
+        scores=FusedExpression(tuple(steps)),
+        lanes=min(lanes_for(width, None, lines[0]), lanes_for(value_width, None, lines[1])),
         threads=min(c.target.threads, FEW_KEYS * (1 if c.estimate(keys) <= FEW_KEYS else 2)),
-        epilogue=c.epilogue(group, Encoding(float32)),
     )

@@ -15,12 +15,14 @@ from nnweave.compiler.lowering import (
 )
 from nnweave.compiler.rules import (
     Float64Sum,
+    FusedAttention,
     IntegerSum,
     SumPool2D,
     add_computed_bias,
     add_packed_bias,
     average_by_sum,
     convolve_by_phase,
+    fuse_composite,
     mean_by_sum,
     mean_in_float32,
     repeat_channels,
@@ -30,7 +32,11 @@ from nnweave.compiler.rules import (
     spell_sum,
     split_requantization,
 )
-from nnweave_opencl.lowering.attention import attention_objection, lower_attention
+from nnweave_opencl.lowering.attention import (
+    attention_objection,
+    fuse_narrow_products,
+    lower_attention,
+)
 from nnweave_opencl.lowering.context import GpuContext
 from nnweave_opencl.lowering.linear import (
     lower_convolution,
@@ -65,12 +71,15 @@ def operators_for(target: Target) -> Operators[GpuContext]:
         ops.FullyConnected: Registration(
             lower_fully_connected, _EPILOGUE, _WEIGHTED_RULES, weights_objection
         ),
-        ops.MatMul: Registration(lower_matmul, _EPILOGUE, [split_requantization]),
+        ops.MatMul: Registration(
+            lower_matmul, _EPILOGUE, [split_requantization, fuse_narrow_products]
+        ),
         composites.PackedFullyConnected: Registration(
             lower_packed_product, _EPILOGUE, [add_packed_bias], packed_objection
         ),
         composites.PackedGather: Registration(lower_packed_gather, check=packed_objection),
-        composites.Attention: Registration(lower_attention, _EPILOGUE, check=attention_objection),
+        composites.Attention: Registration(rules=[fuse_composite], check=attention_objection),
+        FusedAttention: Registration(lower_attention),
         ops.MaxPool2D: Registration(lower_pool, _EPILOGUE),
         ops.AveragePool2D: Registration(rules=[average_by_sum]),
         SumPool2D: Registration(lower_pool, _EPILOGUE),

@@ -24,8 +24,10 @@ class Event(IEvent):
         last: cl.Event,
         steps: Callable[[], Iterator[StepProfile]] | None = None,
         check: Callable[[], None] | None = None,
+        upload: cl.Event | None = None,
     ) -> None:
         self._last, self._steps, self._check = last, steps, check
+        self._upload = upload  # pyopencl waits for a transfer whose event is dropped
         self._is_flushed = False
 
     def is_done(self) -> bool:
@@ -91,11 +93,11 @@ class Device(IDevice):
             weight = self._weights[id(array)] = _Weight(array, buffer)
         return weight
 
-    def timed(self, event: cl.Event, queued_ns: int, name: str, *details: Any) -> StepProfile:
+    def timed(self, name: str, event: cl.Event, queued_ns: int) -> StepProfile:
         """`queued_ns` is the host's time when the event was queued, which links the two clocks."""
-        times, (origins, *amounts) = event.profile, details or ((),)
+        times = event.profile
         start = queued_ns + times.start - times.queued
-        return StepProfile(name, origins, start, times.end - times.start, *amounts, lane=self.name)
+        return StepProfile(name, (), start, times.end - times.start, lane=self.name)
 
     def observe(self, observer: "Timestamps", is_on: bool) -> None:
         """Timestamps slow each launch, so the queue takes them only while someone reads them."""
@@ -113,7 +115,7 @@ class Device(IDevice):
             now, event = perf_counter_ns(), cl.enqueue_copy(self.queue, target, source, **place)
             if not self.is_timed:
                 return Event(event)
-        return Event(event, lambda: iter([self.timed(event, now, name)]))
+        return Event(event, lambda: iter([self.timed(name, event, now)]))
 
 
 class Timestamps(IProfilingContext):

@@ -35,6 +35,10 @@ class Choice(IRuntimeContext):
         self.devices = [name + " (chosen)" * (n == number) for n, name in enumerate(names)]
 
     @property
+    def is_inherited(self) -> bool:
+        return _started_in != os.getpid()
+
+    @property
     def device(self) -> Device:
         """Opened on first use, so that listing the devices takes none of their memory."""
         with _lock:

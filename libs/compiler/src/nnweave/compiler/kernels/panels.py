@@ -130,6 +130,23 @@ class PanelReader(NamedTuple):
                 index = block * (slabs * per_slab) + within
                 yield Run(self, index, header, codes, group, part * layout.run // QUAD)
 
+    def run(self, panel: Pointer, number: Register) -> "Run":
+        """Any one of the `runs`, for threads that share the depth."""
+        layout, unsigned = self.layout, np.dtype(f"u{number.dtype.itemsize}")
+
+        def split(index: Index, count: int) -> tuple[Index, Index]:
+            if count == 1 or isinstance(index, int):
+                return index // count, 0
+            index = index.view(unsigned)  # whose division is cheaper
+            return (index // count).view(number.dtype), (index % count).view(number.dtype)
+
+        block, within = split(number, layout.size // layout.run)
+        slab, part = split(within, SLAB // layout.run)
+        header = panel + block * layout.block_bytes
+        codes = header + layout.starts["codes"] * layout.width + slab * layout.slab_bytes
+        group = split(within, layout.group // layout.run)[0] if layout.groups > 1 else 0
+        return Run(self, number, header, codes, group, part * (layout.run // QUAD))
+
     def floats(self, start: Pointer, storage: Storage, index: Index) -> Register:
         if storage in ("uint8", "float32") or (storage == "float16" and self.converts_halves):
             return (start.view(np.dtype(storage)) + index).load(self.lanes).astype(float32)
@@ -161,7 +178,7 @@ class Run(NamedTuple):
     header: Pointer
     slab: Pointer
     group: Index
-    first_quad: int
+    first_quad: Index
 
     def codes(self, channel: Index, quad: Index) -> Register:
         """Four codes in the bytes of a uint32."""
