@@ -58,6 +58,15 @@ class ModelFile:
             data = self._data = memory.getvalue() if contents is None else contents.tobytes()
         return data
 
+    def read_start(self, size: int) -> bytes:
+        """At most `size` bytes from the start, without reading the rest."""
+        if self._descriptor is not None:
+            with suppress(OSError):
+                start = platform.read_at(self._descriptor, min(size, self._size), 0)
+                if _stamp_of(os.fstat(self._descriptor)) == self._stamp:
+                    return start
+        return self.view()[:size].tobytes()
+
     def view(self) -> Array:
         """The contents as read-only uint8, which take memory only where they are used."""
         if (snapshot := self._snapshot) is None and self._data is None:

@@ -50,6 +50,10 @@ class ModelSource:
         """The first 256 bytes, by which to recognize a format without reading a large file."""
         return self.file.head
 
+    def read_start(self, size: int) -> bytes:
+        """As `head`, for a header of any size."""
+        return self.file.read_start(size)
+
     @property  # type: ignore[no-redef]
     def data(self) -> bytes:
         """The whole file, in memory."""
