@@ -22,7 +22,7 @@ from nnweave_cli.main import all_commands
 DOCS = Path(__file__).parent
 PART = re.compile(r"(<!-- generated: (.+?) -->\n).*?(<!-- end -->)", re.DOTALL)
 PUBLIC_MODULES = {
-    "Running models": ["nnweave", "nnweave.errors"],
+    "Running models": ["nnweave", "nnweave.errors", "nnweave_llm"],
     "Reports": [
         *("nnweave.placement.explanation", "nnweave.session.memory_report", "nnweave.timings"),
     ],

@@ -10,6 +10,7 @@ from collections import Counter
 FUZZERS = {
     "tflite": "tests.tflite.fuzz",
     "onnx": "tests.onnx.fuzz",
+    "gguf": "tests.llm.fuzz",
     "trix": "tests.trix.fuzz",
     "minmax": "tests.quantize.fuzz",
     "cache": "tests.core.fuzz",

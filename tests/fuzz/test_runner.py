@@ -27,7 +27,14 @@ def test_every_kind_of_fault_is_counted_and_survived():
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("fuzzer", "count"),
-    [("tflite", 50_000), ("onnx", 35_000), ("trix", 10_000), ("minmax", 4000), ("cache", 1000)],
+    [
+        ("tflite", 50_000),
+        ("onnx", 35_000),
+        ("gguf", 5000),
+        ("trix", 10_000),
+        ("minmax", 4000),
+        ("cache", 1000),
+    ],
 )
 def test_a_hundred_thousand_damaged_files_run_or_are_refused(fuzzer, count):
     assert set(fuzz(FUZZERS[fuzzer], range(count), "cpu")) <= {"ran", "refused"}

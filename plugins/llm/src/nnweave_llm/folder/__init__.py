@@ -1,0 +1,1 @@
+"""Reads the folders that ONNX Runtime GenAI's builder and optimum write."""

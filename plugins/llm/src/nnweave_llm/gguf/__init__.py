@@ -1,0 +1,1 @@
+"""Reads GGUF files: `header` parses, `model` builds the graph, `vocabulary` the tokenizer."""
