@@ -41,6 +41,7 @@ PUBLIC_MODULES = {
     "Support for plugins": [
         *("nnweave.cache", "nnweave.concurrency", "nnweave.config", "nnweave.files"),
         *("nnweave.hints", "nnweave.lazy", "nnweave.platform", "nnweave.selectors"),
+        "nnweave.stand_ins",
     ],
     "What plugins offer": [
         *("nnweave_builtin.kernels", "nnweave_builtin.observers", "nnweave_cli.console"),

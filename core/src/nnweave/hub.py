@@ -1,12 +1,18 @@
 """Models on the Hugging Face Hub: their `hf://` addresses, and the layout of its cache."""
 
 import posixpath
+import re
 from pathlib import Path
+from urllib.parse import unquote
 
 from nnweave.errors import ModelError
 
 HUB_PREFIX = "hf://"
 _FORMS = "expected hf://owner/repo/file or hf://owner/repo@revision/file"
+_ADDRESS = (
+    r"(?!buckets/)(?:(model|dataset|space)s/)?+([^/@]+/[^/@]+)"
+    r"(?:@((?:refs/(?:pr|convert)/)?+[^/]+))?/(.+)"
+)
 
 
 def download(address: str) -> Path:
@@ -49,22 +55,18 @@ def _shared_store(file: Path) -> Path | None:
 
 
 def _parse(address: str) -> tuple[str, str, str | None, str]:
-    try:
-        from huggingface_hub import parse_hf_uri
-    except ImportError as error:
-        raise ModelError(f"{address}: hf:// paths need `pip install -U huggingface_hub`") from error
-    try:
-        uri = parse_hf_uri(address)
-    except ValueError as error:
-        raise ModelError(f"{address}: {_FORMS}: {error}") from error
-    if uri.is_bucket or not uri.path_in_repo:
+    """Not by `parse_hf_uri`: its releases cannot be installed beside optimum's transformers."""
+    if not (found := re.fullmatch(_ADDRESS, address.removeprefix(HUB_PREFIX))):
         raise ModelError(f"{address}: {_FORMS}")
-    return uri.id, uri.type, uri.revision, uri.path_in_repo
+    kind, repository, revision, file = found.groups()
+    return repository, kind or "model", revision and unquote(revision), file
 
 
 def _fetch(address: str, repository: str, kind: str, revision: str | None, file: str) -> Path:
-    from huggingface_hub import hf_hub_download
-
+    try:
+        from huggingface_hub import hf_hub_download
+    except ImportError as error:
+        raise ModelError(f"{address}: hf:// paths need `pip install huggingface_hub`") from error
     try:
         return Path(hf_hub_download(repository, file, repo_type=kind, revision=revision))
     except Exception as error:  # its errors and its HTTP client's share no base
