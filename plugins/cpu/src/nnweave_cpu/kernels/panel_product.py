@@ -8,26 +8,25 @@ from nnweave.compiler.kernels import (
     FusedExpression,
     Kernel,
     PanelLayout,
-    PanelReader,
     Scope,
 )
 from nnweave.ir import Dim, Shape, ceil_div, float32, product
 from nnweave.lazy import dataclass
 from nnweave_cpu.isa import Dot
 from nnweave_cpu.kernels.panel_operand import OperandLayout
-from nnweave_cpu.kernels.panel_tile import PanelTile, ParameterTable
+from nnweave_cpu.kernels.panel_source import PanelSource, UnpackedScales, UnpackedWeights
+from nnweave_cpu.kernels.panel_tile import PanelTile
 from nnweave_cpu.kernels.writer import Writer
 
 _BYTES_PER_CYCLE = 8
 """What one core gets from memory."""
-_MIN_TABLE_ROWS = 4
 
 
 @dataclass(frozen=True, kw_only=True)
 class PanelProduct(Kernel):
     """The space is `[..., channels]`. An item is one panel, for a chunk of the rows.
 
-    Tiles unpack the weights in registers, so a panel comes from memory once for each chunk.
+    A panel comes from memory once for each chunk, and stays in the cache for its further tiles.
     """
 
     space: Shape
@@ -62,17 +61,21 @@ class PanelProduct(Kernel):
 
     @property
     def local_bytes(self) -> Dim:
-        return ParameterTable.nbytes(self.layout) if self._has_table else 0
+        return self._shared_source.local_bytes(self.layout)
 
     @property
-    def _has_table(self) -> bool:
-        """Whether the tallest tiles share their scales, unpacked once for each item."""
-        return bool(self.layout.factor_bits) and self.heights[-1] >= _MIN_TABLE_ROWS
+    def _shared_source(self) -> type[PanelSource]:
+        """That of the tallest tiles, of which an item may have many."""
+        rows = product(self.space[:-1])
+        if isinstance(rows, int) and rows <= self.heights[-1]:
+            return PanelSource
+        if self.dot:
+            return UnpackedScales if self.layout.factor_bits else PanelSource
+        return PanelSource if self.layout.floats else UnpackedWeights
 
     def emit(self, k: Writer) -> None:
         layout, tallest, (*leading, channels) = self.layout, self.heights[-1], k.sizes(self.space)
         rows = math.prod(leading)
-        reader = PanelReader(layout, k.isa.lanes, k.target.converts_halves)
         results = k.stack_array(float32, tallest * layout.width)
         root = Scope(k, self.epilogue, len(self.space), layout.width)
         extents = [ceil_div(rows, self.chunk), ceil_div(channels, layout.width)]
@@ -80,19 +83,19 @@ class PanelProduct(Kernel):
             panel = k.start(self.weights) + number * layout.panel_bytes
             top = chunk * self.chunk
             bottom = k.minimum(top + self.chunk, rows)
-            table = ParameterTable(reader, k.local.view(float32)) if self._has_table else None
-            if table:
-                with k.when(bottom - top > (0, *self.heights)[-2]):
-                    table.fill(panel)
+            packed, shared = PanelSource(k, layout, panel), self._shared_source(k, layout, panel)
+            with k.when(bottom - top > (0, *self.heights)[-2]):
+                shared.unpack()
             with k.loop(bottom, start=top, step=tallest) as row:
                 first = k.start(self.activations) + row * self.operand.row_bytes
                 count = k.minimum(bottom - row, tallest)
                 for lower, height in zip((0, *self.heights), self.heights, strict=False):
                     if may_hold(fits := (count > lower) & (count <= height)):
                         with k.when(fits):
-                            shared = table if height == tallest else None
-                            tile = PanelTile(k, reader, self.operand, self.dot, height, shared)
-                            tile.multiply(first, panel, results)
+                            source = shared if height == tallest else packed
+                            PanelTile(source, self.operand, self.dot, height).multiply(
+                                first, results
+                            )
                 self._finish(k, root, results, row, count, number * layout.width)
 
     def _finish(

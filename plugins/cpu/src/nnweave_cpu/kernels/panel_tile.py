@@ -1,20 +1,15 @@
 """The register tile of a product with packed weights: some rows of activations, by one panel."""
 
 from functools import reduce
-from typing import NamedTuple
 
-from nnweave.compiler import CACHE_LINE
 from nnweave.compiler.dsl import Index, Pointer, Register, Variable, numeric
-from nnweave.compiler.kernels import QUAD, PanelLayout, PanelReader, Run, Scaling
-from nnweave.ir import ceil_div, float32, int8, int32, uint8
+from nnweave.compiler.kernels import QUAD, PanelLayout, Run
+from nnweave.ir import float32, int8, int32, uint8
 from nnweave.lazy import dataclass
 from nnweave_cpu.isa import Dot
 from nnweave_cpu.kernels.panel_operand import LEVELS, OperandLayout
-from nnweave_cpu.kernels.writer import Writer
+from nnweave_cpu.kernels.panel_source import PanelSource
 from nnweave_cpu.llvm import primitives
-
-PREFETCH_BYTES = 4096
-"""How far ahead of the tile its weights are asked for."""
 
 _INT16_MAX = 2**15 - 1
 _Grid = list[list[Register]]
@@ -30,86 +25,48 @@ def _takes_signed_codes(layout: PanelLayout, dot: Dot | None) -> bool:
     return layout.bits == 8 and dot is not None and dot.activation == int8
 
 
-class ParameterTable(NamedTuple):
-    """A panel's scales and offsets in float32, for layouts in which they take long to unpack."""
-
-    reader: PanelReader
-    start: Pointer
-
-    @staticmethod
-    def nbytes(layout: PanelLayout) -> int:
-        return 2 * layout.depth // layout.run * layout.width * float32.itemsize
-
-    def fill(self, panel: Pointer) -> None:
-        for run in self.reader.runs(panel):
-            for channel in range(0, self.reader.layout.width, self.reader.lanes):
-                scale, _, offset = run.parameters(channel)
-                for place, value in zip(self._places(run, channel), (scale, offset), strict=True):
-                    if value is not None:
-                        place.store(value)
-
-    def read(self, run: Run, channel: int) -> Scaling:
-        scale, offset = (place.load(self.reader.lanes) for place in self._places(run, channel))
-        return Scaling(scale, None, offset if self.reader.layout.offsets else None)
-
-    def _places(self, run: Run, channel: int) -> tuple[Pointer, Pointer]:
-        width = self.reader.layout.width
-        scale = self.start + run.number * (2 * width) + channel
-        return scale, scale + width
-
-
 @dataclass(frozen=True)
 class PanelTile:
-    k: Writer
-    reader: PanelReader
+    source: PanelSource
     operand: OperandLayout
     dot: Dot | None
     """The product of bytes, if the activations are rounded."""
     height: int
-    table: ParameterTable | None = None
 
-    @property
-    def _channels(self) -> range:
-        return range(0, self.reader.layout.width, self.reader.lanes)
-
-    def multiply(self, rows: Pointer, panel: Pointer, results: Pointer) -> None:
+    def multiply(self, rows: Pointer, results: Pointer) -> None:
         """Write `[height, width]` results."""
-        k, lanes, layout = self.k, self.reader.lanes, self.reader.layout
+        k, lanes, layout = self.source.k, self._lanes, self.source.layout
         zeros = k.constant(0, float32, lanes)
         # A single row of floats would wait for its own sums, so each step of a quad has its own.
         splits = QUAD if self.height == 1 and not self.dot else 1
-        totals = [[k.variable(zeros) for _ in self._channels] for _ in range(self.height * splits)]
+        totals = [
+            [k.variable(zeros) for _ in self.source.channels] for _ in range(self.height * splits)
+        ]
         add_run = self._add_in_integers if self.dot else self._add_in_floats
-        for run in self.reader.runs(panel):
-            add_run(run, self._records(run, rows, panel), totals)
+        for run in self.source.runs():
+            first = rows + run.number * self.operand.record_bytes
+            add_run(run, [first + r * self.operand.row_bytes for r in range(self.height)], totals)
         for r in range(self.height):
-            for v, channel in enumerate(self._channels):
+            for v, channel in enumerate(self.source.channels):
                 parts = (row[v].value for row in totals[r :: self.height])
                 (results + r * layout.width + channel).store(reduce(Register.__add__, parts))
 
-    def _parameters(self, run: Run, channel: int) -> Scaling:
-        return self.table.read(run, channel) if self.table else run.parameters(channel)
-
-    def _records(self, run: Run, rows: Pointer, panel: Pointer) -> list[Pointer]:
-        """Each row's activations for this run. It also asks for a later run's weights."""
-        run_bytes = ceil_div(self.reader.layout.panel_bytes, self.operand.runs)
-        ahead = panel + run.number * run_bytes + PREFETCH_BYTES
-        for line in range(0, run_bytes, CACHE_LINE):
-            primitives.prefetch(ahead + line)
-        first = rows + run.number * self.operand.record_bytes
-        return [first + r * self.operand.row_bytes for r in range(self.height)]
+    @property
+    def _lanes(self) -> int:
+        return self.source.reader.lanes
 
     def _add_in_floats(
         self, run: Run, records: list[Pointer], totals: list[list[Variable]]
     ) -> None:
-        parameters = {channel: self._parameters(run, channel) for channel in self._channels}
+        scalings = {channel: self.source.scaling(run, channel) for channel in self.source.channels}
 
         def add_quad(quad: Index) -> None:
-            columns = [run.weights(channel, quad, parameters[channel]) for channel in parameters]
+            self.source.prefetch(run, quad)
+            columns = [run.weights(channel, quad, scalings[channel]) for channel in scalings]
             for step, weights in enumerate(zip(*columns, strict=True)):
                 split = totals[step * self.height % len(totals) :]
                 for record, row in zip(records, split, strict=False):
-                    x = (record.view(float32) + quad * QUAD)[step].splat(self.reader.lanes)
+                    x = (record.view(float32) + quad * QUAD)[step].splat(self._lanes)
                     for w, total in zip(weights, row, strict=True):
                         total.value = primitives.in_order(numeric.muladd(x, w, total.value))
 
@@ -118,16 +75,16 @@ class PanelTile:
             for index in range(quads):
                 add_quad(index)
         else:
-            with self.k.loop(quads) as quad:
+            with self.source.k.loop(quads) as quad:
                 add_quad(quad)
 
     def _add_in_integers(
         self, run: Run, records: list[Pointer], totals: list[list[Variable]]
     ) -> None:
         operand, sums = self.operand, self._dots(run, records)
-        shared_zero = zero_of_codes(self.reader.layout, self.dot) if operand.zero is None else 0
-        for v, channel in enumerate(self._channels):
-            scale, zero, offset = self._parameters(run, channel)
+        shared_zero = zero_of_codes(self.source.layout, self.dot) if operand.zero is None else 0
+        for v, channel in enumerate(self.source.channels):
+            scale, zero, offset = self.source.scaling(run, channel)
             assert scale is not None
             if shared_zero:
                 zero = scale.like(shared_zero) if zero is None else zero + shared_zero
@@ -143,20 +100,21 @@ class PanelTile:
 
     def _dots(self, run: Run, records: list[Pointer]) -> _Grid:
         """The sums of a run, less the share of a zero point that all codes have."""
-        k, dot, lanes = self.k, self.dot, self.reader.lanes
+        k, dot, lanes = self.source.k, self.dot, self._lanes
         assert dot
         quads = range(self.operand.run // QUAD)
         zeros = k.constant(0, int32, lanes)
         sums = [
             [zeros if self.operand.zero is None else self.operand.total(record)[0].splat(lanes)]
-            * len(self._channels)
+            * len(self.source.channels)
             for record in records
         ]
         if dot.saturates:
             return self._dots_in_words(run, records, sums)
-        is_signed = _takes_signed_codes(self.reader.layout, dot)
+        is_signed = _takes_signed_codes(self.source.layout, dot)
         for quad in quads:
-            codes = [run.codes(channel, quad) for channel in self._channels]
+            self.source.prefetch(run, quad)
+            codes = [run.codes(channel, quad) for channel in self.source.channels]
             codes = [(w ^ 0x80808080 if is_signed else w).view(dot.activation) for w in codes]
             for record, row in zip(records, sums, strict=True):
                 x = self._activations(record, quad)
@@ -168,14 +126,16 @@ class PanelTile:
 
     def _dots_in_words(self, run: Run, records: list[Pointer], sums: _Grid) -> _Grid:
         """Without a fused dot product, sums stay in 16 bits for as long as those hold them."""
-        bits, quads = self.reader.layout.bits, self.operand.run // QUAD
+        bits, quads = self.source.layout.bits, self.operand.run // QUAD
         parts = [(0, 4), (4, 4)] if bits == 8 else [(0, bits)]  # whole bytes would saturate
         for place, width in parts:
             together = min(_INT16_MAX // (2 * LEVELS * (2**width - 1)), quads)
             for first in range(0, quads, together):
                 words: dict[tuple[int, int], Register] = {}
                 for quad in range(first, min(first + together, quads)):
-                    codes = [run.codes(channel, quad) for channel in self._channels]
+                    if not place:
+                        self.source.prefetch(run, quad)
+                    codes = [run.codes(channel, quad) for channel in self.source.channels]
                     if width < bits:
                         codes = [w >> place & 0x0F0F0F0F for w in codes]
                     for r, record in enumerate(records):
@@ -189,4 +149,4 @@ class PanelTile:
         return sums
 
     def _activations(self, record: Pointer, quad: int) -> Register:
-        return record.view(int32)[quad].splat(self.reader.lanes).view(int8)
+        return record.view(int32)[quad].splat(self._lanes).view(int8)

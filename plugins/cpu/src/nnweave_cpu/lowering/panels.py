@@ -16,7 +16,8 @@ VECTORS = 2
 CHUNK_BYTES = 512 << 10
 """Of the activations that all panels meet in turn, and that stay in the second-level cache."""
 MIN_CHUNK_TILES = 8
-_SPARE_REGISTERS = 8
+_SPARE_REGISTERS = 4
+_MAX_HEIGHT = 12
 _MIN_HEIGHT = 4
 """A lower tile would wait for its own sums, which costs more than to keep totals on the stack."""
 
@@ -50,7 +51,7 @@ def lower_packed_product(c: CpuContext, group: Group) -> PanelProduct:
 
 def _tallest(isa: Isa, dot: Dot | None) -> int:
     """Beside the totals, registers hold the weights, what unpacks them, and any integer sums."""
-    in_floats = (isa.registers - _SPARE_REGISTERS) // VECTORS
+    in_floats = min((isa.registers - _SPARE_REGISTERS) // VECTORS, _MAX_HEIGHT)
     return max(in_floats // 2, _MIN_HEIGHT) if dot else in_floats
 
 

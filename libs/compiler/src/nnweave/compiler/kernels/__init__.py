@@ -12,13 +12,14 @@ from nnweave.compiler.kernels.expression import (
 from nnweave.compiler.kernels.fold import Fold
 from nnweave.compiler.kernels.heap import Heap
 from nnweave.compiler.kernels.kernel import Kernel, KernelSignature, Number, Parameter
-from nnweave.compiler.kernels.panels import QUAD, PanelLayout, PanelReader, Run, Scaling
+from nnweave.compiler.kernels.panels import QUAD, SLAB, PanelLayout, PanelReader, Run, Scaling
 from nnweave.compiler.kernels.serial import Line, LineKernel, Scatter
 from nnweave.compiler.kernels.statistics import Folder, Normalize, Reader, Statistic
 from nnweave.compiler.kernels.writer import KernelWriter
 
 __all__ = [
     "QUAD",
+    "SLAB",
     "ExpressionStep",
     "Fold",
     "Folder",

@@ -205,7 +205,7 @@ class Run(NamedTuple):
         layout, (scale, zero, offset) = self.reader.layout, parameters
         if layout.floats:
             for step in range(QUAD):
-                index = (quad * QUAD + step) * layout.width + channel
+                index = ((self.first_quad + quad) * QUAD + step) * layout.width + channel
                 yield self.reader.floats(self.slab, layout.floats, index)
             return
         assert scale is not None
