@@ -10,7 +10,7 @@ from nnweave_cpu.kernels.writer import write_kernel
 from nnweave_cpu.lowering.compiler import compile_graph
 from nnweave_cpu.lowering.private_ops import PaddedSelection
 from nnweave_cpu.runtime.library import Objects
-from nnweave_cpu.runtime.process import this_process
+from nnweave_cpu.runtime.process import preparing_process
 from nnweave_cpu.selection import SelectionWorkload
 from nnweave_cpu.workload import Workload
 
@@ -18,7 +18,7 @@ from nnweave_cpu.workload import Workload
 def compile_partition(partition: Graph, context: ModelContext) -> Workload:
     target = context.runtime.target
     broadcasts = _broadcasts(partition)
-    with Objects(target, context.cache_dir) as objects:
+    with preparing_process(context.cache_dir), Objects(target, context.cache_dir) as objects:
 
         def request(kernel: KernelSignature) -> None:
             objects.request(kernel.symbol, partial(write_kernel, kernel, target))
@@ -26,8 +26,9 @@ def compile_partition(partition: Graph, context: ModelContext) -> Workload:
         program, _ = compile_graph(
             partition, target, context.evaluate, context.options.winograd, context.weights, request
         )
-        this_process(context.cache_dir)  # whose code then compiles beside the kernels
-        return Workload(program, objects.finish(), context, broadcasts)
+        workload = Workload(program, {}, context, broadcasts)  # while the last kernels compile
+        workload.objects |= objects.finish()
+    return workload
 
 
 def _broadcasts(partition: Graph) -> dict[str, TensorType]:

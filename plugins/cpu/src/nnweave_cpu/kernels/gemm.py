@@ -7,7 +7,7 @@ from nnweave.compiler.dsl import Index, Pointer, Register, may_hold
 from nnweave.compiler.kernels import FusedExpression, Kernel, Scope
 from nnweave.ir import Dim, Shape, ceil_div, product, uint8
 from nnweave.lazy import dataclass
-from nnweave_cpu.kernels.epilogue import finish_tile, is_long
+from nnweave_cpu.kernels.epilogue import finish_rows, finish_tile, is_long
 from nnweave_cpu.kernels.tile import (
     MAX_UNROLL,
     Prefetch,
@@ -21,6 +21,8 @@ from nnweave_cpu.llvm import primitives
 
 MAIN_UNROLL = 3
 """Steps per turn of the tallest tile's loop, where multiplies do not go by lane."""
+DEEP_SUM = 64
+"""From so many steps, passing a tile's results through the stack takes no time to speak of."""
 
 
 @dataclass(frozen=True)
@@ -111,6 +113,12 @@ class Gemm(Kernel):
             return lanes
         return lanes * (vectors if vectors <= 2 else 4)  # a power of two
 
+    @property
+    def _has_slight_epilogue(self) -> bool:
+        """Whether a loop over the tile's rows saves code, and costs nothing beside the sum."""
+        steps = self.reduction.steps
+        return self.epilogue.cost > 2 and (not isinstance(steps, int) or steps >= DEEP_SUM)
+
     def emit(self, k: Writer) -> None:
         tiling = self.tiling
         *outer, rows, columns = k.sizes(self.space)
@@ -177,7 +185,10 @@ class Gemm(Kernel):
                 if self.has_gaps:
                     initial = self._initial(k, panel)
                     sums = without_gaps(k, sums, self.reduction, rows, weights, initial)
-                finish_tile(k, scope.shift(row_axis, row), sums, panel.counts)
+                if self._has_slight_epilogue and height > 1:
+                    finish_rows(k, scope.shift(row_axis, row), sums, panel.counts, height)
+                else:
+                    finish_tile(k, scope.shift(row_axis, row), sums, panel.counts)
             start = stop
 
     def _initial(self, k: Writer, panel: _Panel) -> list[Register]:

@@ -21,6 +21,8 @@ Sums: TypeAlias = list[list[Register]]
 CHAINS = 8
 """Independent sums that keep two multiply-add units with a latency of four busy."""
 MAX_UNROLL = 4
+LONG_STEP = 16
+"""So many multiplies hide a loop's own instructions, and unrolling only makes more to compile."""
 _GAP_BITS = -(2**31)
 
 
@@ -78,6 +80,8 @@ def multiply(
         initial = _paired(initial)
         counts = [2] * len(initial)  # such weights are always packed, so whole vectors are there
     height, width = ceil_div(len(rows), dot.rows), len(counts)
+    if height * width >= LONG_STEP and not k.isa.by_lane:
+        unroll = 1
     unroll, copies = _unrolling(reduction, height * width, unroll)
 
     def start_tile(values: Sequence[Register]) -> list[list[Variable]]:

@@ -1,6 +1,8 @@
 """Dense convolution with fewer multiplications, a block of tiles at a time so it stays in cache."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Self
 
 from nnweave.compiler import Access, Walk, round_up
 from nnweave.compiler.dsl import Index, Pointer, Register, Truth, may_hold
@@ -100,6 +102,10 @@ class Winograd(Kernel):
     @property
     def _product_plane(self) -> int:
         return self.blocking.block * self._panel + _SKEW
+
+    def generalized(self, passed: Callable[[Dim], Dim]) -> Self:
+        """So that a result with a border needs no other code than one without."""
+        return replace(self, epilogue=self.epilogue.generalized(2, passed))
 
     def emit(self, k: Writer) -> None:
         blocking = self.blocking

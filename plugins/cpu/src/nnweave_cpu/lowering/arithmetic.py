@@ -1,5 +1,7 @@
 """Chooses the types that sums run in. Every choice is exact, so all give the same integers."""
 
+from weakref import WeakKeyDictionary
+
 import numpy as np
 
 from nnweave import ops
@@ -23,6 +25,9 @@ SAMPLED_CHANNELS = 128
 EXTRA_STEP_COST = 1.5
 """Of a step that is repeated for weights past a byte, against an ordinary one."""
 
+_best_dots: WeakKeyDictionary[Value, dict[object, Dot]] = WeakKeyDictionary()
+"""By the weights. Rules, buffer assignment and lowering all ask, and judging them is slow."""
+
 
 def choose_dot(node: Node, isa: Isa) -> Dot:
     x, w, *_ = node.inputs
@@ -34,7 +39,10 @@ def choose_dot(node: Node, isa: Isa) -> Dot:
         return Dot(dtype, dtype, dtype)
     if x.dtype.itemsize == w.dtype.itemsize == 1:
         dots = isa.dots[-1:] if isinstance(node.op, WinogradConv) else isa.dots
-        return min(dots, key=lambda dot: _cycles(dot, w, isa))
+        known = _best_dots.setdefault(w, {})
+        if (key := (dots, isa)) not in known:
+            known[key] = min(dots, key=lambda dot: _cycles(dot, w, isa))
+        return known[key]
     return Dot(float64, float64, float64)
 
 

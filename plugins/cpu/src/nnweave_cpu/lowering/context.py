@@ -1,16 +1,20 @@
 """What the cpu backend supplies to the compiler's lowering."""
 
+import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 
 from nnweave.compiler import Access, Encoding
 from nnweave.compiler.kernels import FusedExpression, Kernel, KernelSignature
 from nnweave.compiler.lowering import Context, Group
 from nnweave.ir import Node, Shape, Value, int16
+from nnweave.lazy import cached_property, dataclass
 from nnweave_cpu.isa import Target
 from nnweave_cpu.lowering import arithmetic
 from nnweave_cpu.lowering.maps import lower_expression
 from nnweave_cpu.lowering.pipelines import chains, lower_chain
+
+MINOR_SHARE = 1 / 2000
 
 
 @dataclass(eq=False, kw_only=True)
@@ -22,6 +26,14 @@ class CpuContext(Context):
     """Sees each new kernel at once, so that it can compile while the rest is lowered."""
     operands: dict[Hashable, Access] = field(init=False, default_factory=dict)
     """The activations that have been prepared for products with packed weights."""
+
+    def is_minor(self, flops: int) -> bool:
+        """Whether this much work is too small a part of the graph's to be worth much code."""
+        return flops < MINOR_SHARE * self._typical_flops
+
+    @cached_property
+    def _typical_flops(self) -> int:
+        return sum(math.prod(map(self.estimate, n.flops or (0,))) for n in self.graph.nodes)
 
     def expression_kernel(self, space: Shape, expression: FusedExpression) -> Kernel:
         return lower_expression(space, expression, self.target.isa, self.estimate)

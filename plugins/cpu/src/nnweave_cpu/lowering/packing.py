@@ -18,7 +18,12 @@ def tiled(values: Array, panel: int, group: int) -> Array:
     if columns % panel or run % group:
         values = np.pad(values, ((0, 0), (0, -columns % panel), (0, 0), (0, -run % group)))
     panels, steps = ceil_div(columns, panel), ceil_div(run, group)
-    return values.reshape(groups, panels, panel, runs, steps, group).transpose(0, 1, 3, 4, 2, 5)
+    values = values.reshape(groups, panels, panel, runs, steps, group)
+    if group == 1:
+        return values.transpose(0, 1, 3, 4, 2, 5)
+    # NumPy moves a group many times faster as one element.
+    whole = np.ascontiguousarray(values).view(f"V{group * values.itemsize}")
+    return whole.transpose(0, 1, 3, 4, 2, 5).copy().view(values.dtype)
 
 
 def storage_dtype(values: Array, dot: Dot, rows: int, target: Target) -> DType:
@@ -32,6 +37,8 @@ def storage_dtype(values: Array, dot: Dot, rows: int, target: Target) -> DType:
 
 def within_reach(weights: Array, dot: Dot) -> Array:
     """As much of each weight as a dot product of bytes takes exactly. The last axis is a group."""
+    if weights.dtype == int8 and not dot.saturates:
+        return weights
     part: Array = np.clip(weights.astype(int16, order="C"), -128, 127)
     if dot.saturates:
         first, second = part[..., 0::2], part[..., 1::2]

@@ -30,6 +30,8 @@ class ProductSize:
     columns: int
     steps: int
     has_fixed_rows: bool
+    is_minor: bool = False
+    """Whether it typically has one row, and is so slight that more need no taller tiles."""
 
     @staticmethod
     def of(space: Shape, steps: Dim, estimate: Estimate) -> ProductSize:
@@ -52,7 +54,7 @@ def choose_tiling(
     model pack the weights alike.
     """
     lanes = dot.lanes(isa)
-    known_rows = size.rows if size.has_fixed_rows else None
+    known_rows = size.rows if size.has_fixed_rows or size.is_minor else None
     best_tile = partial(_best_tile, isa, dot, ceil_div(size.columns, lanes), size.steps)
     heights, vectors = best_tile(known_rows, width=best_tile(None)[1] if one_layout else None)
     height = heights[0]

@@ -1,7 +1,8 @@
 """The generated runtime that all models of a process share, and CPython builtins that enter it."""
 
 import ctypes
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,7 @@ from nnweave.concurrency import after_fork
 from nnweave.ir import int64
 from nnweave_cpu.platform.processor import host_target
 from nnweave_cpu.runtime.layouts import EXECUTE, MAX_THREADS, RUN, WORKER_WORDS
-from nnweave_cpu.runtime.library import Library, cached_objects
+from nnweave_cpu.runtime.library import Library, Objects
 from nnweave_cpu.runtime.object_layout import HEADER_WORDS
 
 _FASTCALL_WITH_KEYWORDS = 0x82
@@ -39,16 +40,7 @@ class Method(ctypes.Structure):
 class Process:
     """The two entries and the workers' memory."""
 
-    def __init__(self, cache_dir: Path | None) -> None:
-        target = host_target("portable")
-
-        def write() -> Any:
-            from nnweave_cpu.runtime.entries import write_entries
-
-            return write_entries(target)
-
-        key = f"entries-{HEADER_WORDS}"
-        objects = cached_objects(target, {key: write}, cache_dir)
+    def __init__(self, objects: Iterable[bytes], cache_dir: Path | None) -> None:
         self._library = Library(objects, (EXECUTE, RUN), cache_dir)
         address = self._library.address
         self.execute = Method(b"execute", address(EXECUTE), _FASTCALL_WITH_KEYWORDS, None)
@@ -64,6 +56,27 @@ _processes: list[Process] = []
 
 def this_process(cache_dir: Path | None) -> Process:
     """The first call makes it, with code from this cache."""
-    if not _processes:  # threads that race here agree on the first
-        _processes.append(Process(cache_dir))
+    if not _processes:
+        with preparing_process(cache_dir):
+            pass
     return _processes[0]
+
+
+@contextmanager
+def preparing_process(cache_dir: Path | None) -> Iterator[None]:
+    """Makes it as the block ends. Code that the cache lacks compiles while the block runs."""
+    if _processes:
+        yield
+        return
+    target = host_target("portable")
+
+    def write() -> Any:
+        from nnweave_cpu.runtime.entries import write_entries
+
+        return write_entries(target)
+
+    with Objects(target, cache_dir) as objects:
+        objects.request(f"entries-{HEADER_WORDS}", write)
+        yield
+        # Threads that race here agree on the first.
+        _processes.append(Process(objects.finish().values(), cache_dir))

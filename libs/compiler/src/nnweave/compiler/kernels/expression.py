@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from copy import copy
 from dataclasses import dataclass, replace
 
 from nnweave.compiler.dsl import numeric
@@ -71,6 +70,12 @@ class FusedExpression:
     def rearranged(self, arrange: Callable[[Shape], Shape]) -> FusedExpression:
         return self.with_strides([arrange(strides) for strides in self.strides])
 
+    def generalized(self, axes: int, passed: Callable[[Dim], Dim]) -> FusedExpression:
+        """For `Kernel.generalized`: the strides on the first `axes` axes become parameters."""
+        return self.rearranged(
+            lambda strides: (*(s if s == 0 else passed(s) for s in strides[:axes]), *strides[axes:])
+        )
+
     @cached_property
     def cost(self) -> int:
         """Roughly the number of instructions for one vector."""
@@ -112,7 +117,7 @@ class Scope:
 
     def shift(self, axis: int, index: Index) -> Scope:
         """Move along an axis, which stays free."""
-        moved = copy(self)
+        moved = self._copy()
         moved._pointers = {
             n: self._k.advance(pointer, index, self._stride(n, axis))
             for n, pointer in self._pointers.items()
@@ -143,10 +148,15 @@ class Scope:
 
     def _finished(self, result: Register | None) -> Scope:
         assert self._free == {_RESULT}
-        done = copy(self)
+        done = self._copy()
         done._free = frozenset()
         done._run_ready(result)
         return done
+
+    def _copy(self) -> Scope:
+        twin = object.__new__(type(self))  # five times as fast as `copy.copy`
+        vars(twin).update(vars(self))
+        return twin
 
     def _stride(self, n: int, axis: int) -> Dim:
         access = self._steps[n].access

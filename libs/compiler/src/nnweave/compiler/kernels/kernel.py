@@ -2,13 +2,14 @@
 
 import hashlib
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import is_dataclass
-from typing import Any, TypeAlias
+from typing import Any, Self, TypeAlias
 
 import numpy as np
 
 from nnweave.compiler.views import Address
-from nnweave.ir import Dim, DType, ElementType, Expr
+from nnweave.ir import Dim, DType, ElementType, Expr, symbol
 from nnweave.lazy import dataclass
 
 
@@ -34,6 +35,13 @@ class Kernel(ABC):
     @abstractmethod
     def emit(self, k: Any) -> None:
         """Write the code with `k`, the backend's kernel writer."""
+
+    def generalized(self, passed: Callable[[Dim], Dim]) -> Self:
+        """The kernel to write: with `passed(size)` for each size that is not worth code of its own.
+
+        Each such size becomes a parameter, so more layers share the code.
+        """
+        return self
 
     @property
     def name(self) -> str:
@@ -67,7 +75,8 @@ class KernelSignature:
     """
 
     def __init__(self, kernel: Kernel) -> None:
-        self.kernel = kernel
+        self._passed: dict[Parameter, Dim] = {}
+        self.kernel = kernel = kernel.generalized(self._pass)
         self.places: dict[Parameter, int] = {}
         self._count = 0
         digest = hashlib.blake2b(self._describe(kernel).encode(), digest_size=10).hexdigest()
@@ -75,7 +84,14 @@ class KernelSignature:
 
     @property
     def parameters(self) -> tuple[Dim | Address, ...]:
-        return tuple(p.bits if isinstance(p, Number) else p for p in self.places)
+        return tuple(
+            p.bits if isinstance(p, Number) else self._passed.get(p, p) for p in self.places
+        )
+
+    def _pass(self, size: Dim) -> Dim:
+        stand_in = symbol(f"<parameter {len(self._passed)}>")
+        self._passed[stand_in] = size
+        return stand_in
 
     def _describe(self, item: object) -> str:
         """All that shapes the code, as text. Each parameter gets a place, and shows only that."""
