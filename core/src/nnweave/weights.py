@@ -27,7 +27,7 @@ from nnweave.ir.paging import page_out_after
 from nnweave.lazy import cached_property
 from nnweave.memory import ALIGNMENT
 from nnweave.platform.file_systems import may_be_remote
-from nnweave.platform.huge_pages import HUGE_PAGE, map_huge_pages
+from nnweave.platform.huge_pages import map_huge_pages
 
 LIMIT_BYTES = 16 << 30
 MAP_ABOVE_BYTES = 128 << 20
@@ -149,10 +149,9 @@ class WeightStore(IWeightStore):
     def _allocate(self, size: int) -> Array:
         """Weights follow each other in the order of their use, and so fill their huge pages."""
         if size > self._free.size:
-            if not (pages := map_huge_pages(max(size, _CHUNK_BYTES) + 2 * HUGE_PAGE)):
+            if (pages := map_huge_pages(max(size, _CHUNK_BYTES))) is None:
                 return HostAllocator().allocate(size, ALIGNMENT)
-            chunk = np.frombuffer(pages, np.uint8)
-            self._free = chunk[-chunk.ctypes.data % HUGE_PAGE :]
+            self._free = pages
         block, self._free = self._free[:size], self._free[size + -size % ALIGNMENT :]
         return block
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from nnweave.backend import IAllocator, IMemoryManager, ITensorManager, TensorRequest
 from nnweave.ir import Array, Value
+from nnweave.lazy import cached_property
 from nnweave.memory import ALIGNMENT, Block, Planner, plan_memory
 
 
@@ -73,10 +74,14 @@ class _ArenaLayout(IMemoryManager):
             else:
                 homes.append(home := homes[request.overwrites])
                 blocks[home] = blocks[home]._replace(last=request.last)
-        plan = plan_memory(blocks, planner=planner)
-        self.size, self.lower_bound = plan.size, plan.lower_bound
+        plan = self._plan = plan_memory(blocks, planner=planner)
+        self.size = plan.size
         self.offsets = [plan.offsets[home] for home in homes]
         self._manager, self._types = manager, [request.type for request in requests]
+
+    @cached_property
+    def lower_bound(self) -> int:  # type: ignore[override]
+        return self._plan.lower_bound
 
     def acquire(self) -> Sequence[Any]:
         arena = self._manager.take(self.size)

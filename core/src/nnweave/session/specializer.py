@@ -178,17 +178,23 @@ class Specializer:
                 continue
             try:
                 result = self._compile(signature, arrays, values)
-                if isinstance(result, NeedsOutcome) and signature is self._declared:
-                    # Sizes that never change stay numbers, which makes for faster kernels.
-                    key = self._pinned_bytes(arrays)
-                    first = self._from_first_call.get(key) or [shapes]
-                    kept = first if is_empty else self._from_first_call.put(key, first)
-                    return self._dynamic(kept, shapes, arrays)
-                if (specialization := self._specialize(signature, arrays, values)) is None:
+                if isinstance(result, NeedsOutcome):
+                    if known is self._widened and signature is self._declared:
+                        # Sizes that never change stay numbers, which makes for faster kernels.
+                        key = self._pinned_bytes(arrays)
+                        first = self._from_first_call.get(key) or [shapes]
+                        kept = first if is_empty else self._from_first_call.put(key, first)
+                        return self._dynamic(kept, shapes, arrays)
+                    if known is not self._widened and self._declared not in known:
+                        known.append(self._declared)  # one for each outcome now serves all shapes
+                        return self._dynamic(known, shapes, arrays)
+                if (specialization := self._decide(result, signature, arrays, values)) is None:
                     continue
                 if not self._serves_all_sizes(specialization):
                     return None
-                bound = self.bind(specialization, match(specialization.signature, shapes) or values)
+                if specialization.signature != taken:
+                    values = match(specialization.signature, shapes) or values
+                bound = self.bind(specialization, values)
             except LimitError:
                 raise
             except (GuardFailure, InputError, ModelError):
@@ -258,13 +264,21 @@ class Specializer:
         stretch: bool = False,
     ) -> Specialization | None:
         """`None` if the model cannot be compiled without sizes or values that are not given."""
+        result = self._compile(signature, arrays, values, stretch)
+        return self._decide(result, signature, arrays, values)
+
+    def _decide(
+        self,
+        result: CompileResult | None,
+        signature: ShapeSignature,
+        arrays: Sequence[Array] | None,
+        values: dict[str, int],
+    ) -> Specialization | None:
+        """Take each branch on a size the way that these values do."""
         outcomes: dict[Dim, bool] = {}
-        while isinstance(
-            result := self._compile(signature, arrays, values, stretch, outcomes), NeedsOutcome
-        ):
-            if not values or len(outcomes) == MAX_OUTCOMES:
-                return None
+        while isinstance(result, NeedsOutcome) and values and len(outcomes) < MAX_OUTCOMES:
             outcomes[result.condition] = bool(Bindings(values)(result.condition))
+            result = self._compile(signature, arrays, values, outcomes=outcomes)
         if isinstance(result, Specialization):
             self.latest = result
             return result

@@ -69,6 +69,7 @@ class _TracingBuilder(Builder):
         self._keeps_whole, self._defers_weights = keeps_whole, defers_weights
         self._expanded_bytes = 0
         self.named: dict[str, Value] = {}
+        self._nonzeros: dict[tuple[Value, ...], tuple[Value, ...]] = {}
 
     def subgraph(self, name: str = "") -> Builder:
         policy = self._keeps_whole, self._defers_weights
@@ -82,6 +83,11 @@ class _TracingBuilder(Builder):
             with self.guarding():
                 self._count_expansion(op, inputs)
                 return (op.decompose(self, *inputs),)
+        if op.kind == "NonZero":
+            # Exporters repeat it for each use of a mask, and no later pass can merge two symbols.
+            if inputs not in self._nonzeros:
+                self._nonzeros[inputs] = super().add_all(op, *inputs)
+            return self._nonzeros[inputs]
         if self.stretches:
             from nnweave.compose.stretching import stretch_operands
 

@@ -18,10 +18,7 @@ def round_up(size: _Size, multiple: int = CACHE_LINE) -> _Size:
 
 def aligned_bytes(size: int) -> Array:
     """Zeros that start on a cache line; on huge pages where they fill half of one or more."""
-    if size >= HUGE_PAGE // 2 and (pages := map_huge_pages(round_up(size, HUGE_PAGE) + HUGE_PAGE)):
-        return _aligned(np.frombuffer(pages, np.uint8), HUGE_PAGE)[:size]
-    return _aligned(np.zeros(size + CACHE_LINE, np.uint8), CACHE_LINE)[:size]
-
-
-def _aligned(memory: Array, alignment: int) -> Array:
-    return memory[-memory.ctypes.data % alignment :]
+    if size >= HUGE_PAGE // 2 and (pages := map_huge_pages(size)) is not None:
+        return pages[:size]
+    memory = np.zeros(size + CACHE_LINE, np.uint8)
+    return memory[-memory.ctypes.data % CACHE_LINE :][:size]

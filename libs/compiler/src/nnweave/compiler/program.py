@@ -21,11 +21,12 @@ OVERREAD = ALIGNMENT
 
 
 class Ramp(NamedTuple):
-    """`count` numbers, from `start` in steps of `step`."""
+    """`count` numbers, from `start` in steps of `step`. Each value comes `repeats` times."""
 
     start: Dim
     step: int
     count: Dim  # type: ignore[assignment]
+    repeats: int = 1
 
 
 @dataclass(frozen=True)

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from nnweave.errors import ModelError
 from nnweave.ir.dims import MAX_EXTENT, Dim, Expr, Shape, bounds, product
 from nnweave.ir.elements import ElementType
 from nnweave.ir.guards import require
@@ -112,9 +113,9 @@ class TensorType:
 
     @property
     def static_shape(self) -> tuple[int, ...]:
-        shape = tuple(dim for dim in self.shape if not isinstance(dim, Expr))
-        require(len(shape) == self.rank, f"the shape of {self} must be fixed")
-        return shape
+        if Expr in map(type, self.shape):
+            raise ModelError(f"the shape of {self} must be fixed")
+        return cast("tuple[int, ...]", tuple(self.shape))
 
     def with_shape(self, shape: Iterable[Dim]) -> TensorType:
         return TensorType(self.dtype, tuple(shape), self.quant)

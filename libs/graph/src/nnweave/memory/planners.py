@@ -61,8 +61,8 @@ def interval_colouring(blocks: Sequence[Block]) -> list[int]:
 
     Where that misses the lower bound, other orders are tried and the smallest plan is kept.
     """
-    if not blocks:
-        return []
+    if len(blocks) < 2:
+        return [0] * len(blocks)
     sizes, firsts, lasts = zip(*blocks, strict=True)
     steps = max(lasts) + 1
     if sum(lasts) - sum(firsts) > CROWD * max(steps, len(blocks)):

@@ -83,7 +83,12 @@ def _run(code: Pointer, instructions: Register, registers: Pointer) -> Register:
 def _write_ramps(table: Pointer) -> None:
     k, tables = function_of(table), table.view(uint8) + table[Header.TABLES]
     with k.loop(table[Header.RAMPS_END], start=table[Header.END], step=len(Ramp)) as place:
-        offset, kind, start, step, count = ((table + place)[field] for field in Ramp)
-        for number, dtype in enumerate(RAMP_TYPES):
-            with k.when(kind.equals(number)), k.loop(count) as index:
-                (tables + offset).view(dtype)[index] = (start + step * index).astype(dtype)
+        offset, kind, start, step, count, repeats = ((table + place)[field] for field in Ramp)
+        value, left = k.variable(start), k.variable(repeats)
+        with k.loop(count) as index:
+            for number, dtype in enumerate(RAMP_TYPES):
+                with k.when(kind.equals(number)):
+                    (tables + offset).view(dtype)[index] = value.value.astype(dtype)
+            is_last = left.value.equals(1)
+            value.value += k.select(is_last, step, 0)
+            left.value = k.select(is_last, repeats, left.value - 1)

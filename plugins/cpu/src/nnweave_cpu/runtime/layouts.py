@@ -70,6 +70,7 @@ class Ramp(IntEnum):
     START = 2
     STEP = 3
     COUNT = 4
+    REPEATS = 5
 
 
 class Filler(IntEnum):

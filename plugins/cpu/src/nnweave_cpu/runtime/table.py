@@ -128,8 +128,8 @@ def _nominal_bytes(b: SizeProgramBuilder, type_: TensorType) -> Size:
 
 def _ramps(b: SizeProgramBuilder, function: SizeFunction, offset: Size) -> Iterator[Size]:
     dtype = function.type.dtype
-    for start, step, count in function.ramps:
-        yield from (offset, RAMP_TYPES.index(dtype), b(start), step, b(count))
+    for start, step, count, repeats in function.ramps:
+        yield from (offset, RAMP_TYPES.index(dtype), b(start), step, b(count), repeats)
         offset += b(count) * dtype.itemsize
 
 

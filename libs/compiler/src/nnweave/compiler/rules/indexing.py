@@ -14,6 +14,10 @@ from nnweave.ir.dims import maximum
 from nnweave.ir.types import float32, index_dtype
 
 RESIZE_TAPS = {"nearest": 1, "linear": 2, "cubic": 4}
+_PERIODIC = ("asymmetric", "half_pixel", "pytorch_half_pixel", "tf_half_pixel_for_nn")
+"""The coordinates that, under a whole factor, treat each element as they do its neighbours."""
+_MAX_REPEATS = 256
+_EXACT_IN_FLOAT32 = 2**20
 
 
 def _gather(
@@ -117,6 +121,19 @@ def _tap_weights(op: ops.Resize2D, axis: int, tap: int, old: int, new: int) -> A
     return weights[:, tap]
 
 
+def _repeating_ramp(op: ops.Resize2D, axis: int, old: Dim, new: Dim) -> tuple[list[Ramp], Dim]:
+    """The indices of a resize that only repeats each element, as a ramp with its margin."""
+    factor = new // old if old != 0 else 0
+    if not (isinstance(factor, int) and 0 < factor <= _MAX_REPEATS and new == old * factor):
+        return [], 0
+    is_exact = not (op.by_step and factor & (factor - 1))
+    is_periodic = op.coordinates in _PERIODIC and (not op.scales or op.scales[axis] == factor)
+    if not (op.mode == "nearest" and is_exact and is_periodic):
+        return [], 0
+    repeats = np.array_equal(_tap_indices(op, axis, 0, 3, 3 * factor), np.arange(3).repeat(factor))
+    return [Ramp(0, 1, new, factor)] * repeats, _EXACT_IN_FLOAT32 - new
+
+
 @rewrite(ops.Resize2D)
 def gather_taps(b: Builder, node: Node) -> Value:
     (x,), op = node.inputs, node.op
@@ -126,8 +143,10 @@ def gather_taps(b: Builder, node: Node) -> Value:
         """For each tap, a number for each new row or column."""
         sizes, shape = (x.shape[1 + axis], op.size[axis]), _along(op.size[axis], 1 + axis, x.rank)
         taps = range(RESIZE_TAPS[op.mode])
+        ramps = _repeating_ramp(op, axis, *sizes)
         return [
-            size_table(b, partial(contents, op, axis, tap), sizes, dtype, shape) for tap in taps
+            size_table(b, partial(contents, op, axis, tap), sizes, dtype, shape, *ramps)
+            for tap in taps
         ]
 
     rows, columns = (tables(_tap_indices, index_dtype(x.shape[1 + a]), a) for a in (0, 1))
