@@ -1,15 +1,20 @@
 """The conformance kit passes the builtin backend and a sound toy, and fails faulty ones."""
 
+import contextlib
+import copy
 import ctypes
 import itertools
 import queue
+import threading
+import time
 from types import SimpleNamespace
 from typing import ClassVar
+from unittest import mock
 
 import numpy as np
 import pytest
 
-from nnweave import hookimpl, ops
+from nnweave import hookimpl, integer, ops
 from nnweave.backend import (
     BackendCapabilities,
     IBackend,
@@ -17,10 +22,18 @@ from nnweave.backend import (
     ILayerSupport,
     IWorkload,
     IWorkloadFactory,
+    OptimizationViews,
     Refusal,
+    StepProfile,
 )
-from nnweave.testing import BackendConformance, Rig
+from nnweave.errors import Error
+from nnweave.testing import RECIPES, BackendConformance, Rig
 from nnweave_builtin.kernels import evaluate
+
+ROUNDING = (
+    *(ops.Add, ops.Sub, ops.Mul, ops.Quantize, ops.Conv2D, ops.ConvTranspose2D, ops.FullyConnected),
+    *(ops.MatMul, ops.AveragePool2D, ops.ReduceMean, ops.ReduceSum),
+)
 
 
 class TestBuiltin(BackendConformance):
@@ -49,7 +62,7 @@ class Toy(IBackend, ILayerSupport, IWorkloadFactory):
         return self
 
     def check(self, node):
-        is_known = isinstance(node.op, ops.Add | ops.Maximum | ops.Gather)
+        is_known = isinstance(node.op, (*ROUNDING, ops.Maximum, ops.Gather))
         return None if is_known and self.accepts(node) else Refusal("not for a toy")
 
     def create_workload(self, node):
@@ -63,7 +76,8 @@ class ToyWork(IWorkload, IExecutable):
         self.node, self.fault = node, fault
 
     def bind(self, sizes):
-        return self
+        (node := copy.copy(self.node)).op = self.node.op.resolved(sizes)
+        return type(self)(node, self.fault)
 
     def execute(self, inputs, outputs, scratch):
         work = SimpleNamespace(node=self.node, inputs=inputs, output=outputs[0], scratch=scratch)
@@ -137,7 +151,115 @@ def add(kit, rig):
     kit.test_operator(rig, ops.Add)
 
 
+def ties(kind):
+    return lambda kit, rig: kit.test_ties(rig, kind)
+
+
+def fuses_the_multiply_add(result, work):
+    node = work.node
+    if not (isinstance(node.op, ops.Add) and node.output.quant):
+        return result
+    y, (a, b) = node.output.type, (value.type for value in node.inputs)
+    exact = integer.centred(work.inputs[0], a).astype(np.float64) * integer.ratio(a, y)
+    rounded = integer.centred(work.inputs[1], b) * integer.ratio(b, y)
+    return integer.store(np.float32(exact + rounded), y)
+
+
+def multiplies_by_a_reciprocal(result, work):
+    (x,), y = work.inputs, work.node.output.type
+    if x.dtype.kind != "f":
+        return result
+    return integer.store(x * (np.float32(1) / y.quant.arrays(x.ndim)[0]), y)
+
+
+def averages_by_a_reciprocal(result, work):
+    (x,), node = work.inputs, work.node
+    sums = integer.centred(x, node.inputs[0].type).sum(node.op.axes, keepdims=True)
+    factor = integer.ratio(node.inputs[0].type, node.output.type) / np.float32(x.size // sums.size)
+    return integer.store(sums * factor, node.output.type)
+
+
+def rounds_ties_away_from_zero(work):
+    def away(steps):
+        return np.where(abs(steps) % 1 == 0.5, np.trunc(steps) + np.sign(steps), np.round(steps))
+
+    with mock.patch.object(np, "rint", away):
+        work.output[...] = evaluate(work.node, work.inputs)[0]
+    return True
+
+
+def counts_rows_in_16_bits(result, work):
+    return result[np.arange(len(result)) % (1 << 16)] if result.ndim else result
+
+
+class Crowded(Toy):
+    """It has room for the tensors of only so many nodes."""
+
+    def optimize_subgraph(self, part, context):
+        if len(part.nodes) > 256:
+            raise OverflowError
+        return OptimizationViews(untouched=part.nodes)
+
+
+class Profiled(Toy):
+    def __init__(self, profile):
+        super().__init__()
+        self.work = type("Work", (ToyWork,), {"profile": profile})
+
+    def create_workload(self, node):
+        return self.work(node, None)
+
+
+def reporting(**fields):
+    def profile(work, *tensors):
+        work.execute(*tensors)
+        return [StepProfile("step", (), time.perf_counter_ns(), 1)._replace(**fields)]
+
+    return Profiled(profile)
+
+
+def needs_the_loading_thread(result, work):
+    return result if threading.current_thread() is threading.main_thread() else result + 1
+
+
 FAULTS = {
+    "fuses a multiply-add": (Toy(spoiled(fuses_the_multiply_add)), ties(ops.Add), "not equal"),
+    "multiplies by a reciprocal": (
+        Toy(spoiled(multiplies_by_a_reciprocal)),
+        ties(ops.Quantize),
+        "not equal",
+    ),
+    "averages by a reciprocal": (
+        Toy(spoiled(averages_by_a_reciprocal)),
+        ties(ops.ReduceMean),
+        "not equal",
+    ),
+    **{
+        f"rounds ties away from zero in {kind.__name__}": (
+            Toy(rounds_ties_away_from_zero),
+            ties(kind),
+            "not equal",
+        )
+        for kind in ROUNDING
+    },
+    "counts rows in 16 bits": (
+        Toy(spoiled(counts_rows_in_16_bits)),
+        TestToy.test_large_grids,
+        "Not equal",
+    ),
+    "fails on a long partition": (Crowded(), TestToy.test_a_long_partition, "failed to prepare"),
+    "skips the work in a profile": (Profiled(lambda *_: ()), TestToy.test_profile, "Not equal"),
+    "profiles on another clock": (
+        reporting(start_ns=time.time_ns()),
+        TestToy.test_profile,
+        "perf_counter",
+    ),
+    "has an undeclared counter": (reporting(counters={"x": 1}), TestToy.test_profile, "undeclared"),
+    "needs the loading thread": (
+        Toy(spoiled(needs_the_loading_thread)),
+        TestToy.test_parallel_workers,
+        "ot equal",
+    ),
     "one step off": (Toy(spoiled(one_step_off)), add, "not equal"),
     "drops the tail": (Toy(spoiled(drops_the_tail)), add, "Not equal to tolerance"),
     "loses NaN": (
@@ -170,5 +292,16 @@ FAULTS = {
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_faulty_backend_fails(fault):
     backend, test, complaint = FAULTS[fault]
-    with pytest.raises((AssertionError, pytest.fail.Exception), match=complaint):
+    with pytest.raises((AssertionError, Error, pytest.fail.Exception), match=complaint):
         test(TestToy(), Rig("toy", [backend]))
+
+
+def test_only_operators_that_it_ran_are_counted():
+    """The core folds some samples away, and turns others into operators that the backend has."""
+    accepted = ops.Add, ops.Mul, ops.Maximum, ops.Gather
+    kit, rig = TestToy(), Rig("toy", [Toy(accepts=lambda node: isinstance(node.op, accepted))])
+    for kind, recipe in RECIPES.items():
+        kit.dtypes, kit.rounds = [recipe.elements[0].dtype], 0
+        with contextlib.suppress(pytest.skip.Exception):
+            kit.test_operator(rig, kind)
+    assert rig.coverage().startswith(f"toy runs {len(accepted)} of")

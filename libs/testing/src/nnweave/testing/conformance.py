@@ -1,63 +1,45 @@
 """The tests that a backend inherits."""
 
 import gc
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 import pytest
-from numpy.typing import DTypeLike
 
 from nnweave import ops
 from nnweave.backend.memory import MemorySource
 from nnweave.errors import ExecutionError
 from nnweave.ir import Array, Operator
 from nnweave.testing.allocator import CheckingAllocator
+from nnweave.testing.device_checks import DeviceChecks
 from nnweave.testing.draft import Element, Flavour, Sample
-from nnweave.testing.recipes import RECIPES
 from nnweave.testing.rig import Rig
+from nnweave.testing.run_checks import RunChecks
 from nnweave.testing.samples import operator_sample, operator_samples, random_graph
 
 _INDEXING = (ops.Gather, ops.GatherElements, ops.GatherND, ops.ScatterElements, ops.ScatterND)
-_THREADS, _RUNS_PER_THREAD = 4, 25
+_ROUNDING = (
+    *(ops.Quantize, ops.Round, ops.Add, ops.Sub, ops.Mul, ops.Div, ops.Maximum, ops.LeakyRelu),
+    *(ops.Conv2D, ops.ConvTranspose2D, ops.FullyConnected, ops.MatMul, ops.AveragePool2D),
+    *(ops.Resize2D, ops.ReduceMean, ops.ReduceSum),
+)
+_TIE_TURNS: dict[Flavour, int] = {"ties": 2, "near ties": 3}
+_LONG_PARTITION = 300
 
 
-class BackendConformance:
+class BackendConformance(RunChecks, DeviceChecks):
     """Inherit from this in a test module, and set `backend` and `must_accept`.
 
     Whatever the backend accepts is compared with the reference kernels, and each capability that
     it claims is tried. The run ends with the backend's coverage by operator.
     """
 
-    backend: ClassVar[str]
-    """The backend's id."""
-    must_accept: ClassVar[Mapping[type[Operator], Collection[DTypeLike]]]
-    """Operators and types that it promises to run in their ordinary form. Types of 8 and 16 bits
-    mean quantized tensors, for the operators that take those."""
-    plugins: ClassVar[Sequence[object]] = ()
-    """Plugins to register, for a backend that is not installed."""
-    options: ClassVar[Mapping[str, Any]] = {}
-    """More options for `Runtime.load`, such as `backend_options`."""
-    operators: ClassVar[Collection[type[Operator]]] = tuple(RECIPES)
-    dtypes: ClassVar[Collection[DTypeLike] | None] = None
-    """With `operators`, narrows a run that would take too long."""
-    rounds: ClassVar[int] = 1
-    """How many samples of each flavour to draw for each operator and type."""
-    networks: ClassVar[int] = 6
-    """How many random networks to run for each type that `must_accept` names."""
-
     def pytest_generate_tests(self, metafunc: pytest.Metafunc) -> None:
-        if "kind" in metafunc.fixturenames:
-            metafunc.parametrize("kind", self.operators, ids=lambda kind: kind.__name__)
-
-    @pytest.fixture(scope="class")
-    @classmethod
-    def rig(cls, request: pytest.FixtureRequest) -> Iterator[Rig]:
-        rig = Rig(cls.backend, cls.plugins, cls.options)
-        yield rig
-        request.config.pluginmanager.register(_Summary(rig.coverage()))
+        rounding = [kind for kind in self.operators if kind in _ROUNDING]
+        for name, kinds in (("kind", self.operators), ("rounding", rounding)):
+            if name in metafunc.fixturenames:
+                metafunc.parametrize(name, kinds, ids=lambda kind: kind.__name__)
 
     def test_accepts_what_it_promises(self, rig: Rig) -> None:
         assert any(self.must_accept.values()), "must_accept names no operator and type"
@@ -66,26 +48,47 @@ class BackendConformance:
             assert refusal is None, f"{sample.name} is promised, but declined: {refusal}"
 
     def test_operator(self, rig: Rig, kind: type[Operator]) -> None:
-        refusals = []
-        for element in RECIPES[kind].elements:
-            if self.dtypes is None or any(element.dtype == dtype for dtype in self.dtypes):
-                for sample in operator_samples(kind, element, rig.runtime.evaluate, self.rounds):
-                    refusals.append(rig.check(sample))
-                    is_taken = refusals[-1] is None and bool(sample.graph.nodes)
-                    rig.score(kind.__name__, str(element), is_taken)
+        refusals = [
+            rig.score(kind, element, sample)
+            for element in self._elements(kind)
+            for sample in operator_samples(kind, element, rig.runtime.evaluate, self.rounds)
+        ]
         if None not in refusals:
             pytest.skip(f"declined: {refusals[0]}" if refusals else "it takes none of the types")
 
+    def test_ties(self, rig: Rig, rounding: type[Operator]) -> None:
+        """Results halfway between two integers, or a rounding error away from that. They show a
+        fused multiply-add, a reciprocal in place of a division, and a wrong rule for ties."""
+        rounds_floats = rounding in (ops.Quantize, ops.Round)
+        refusals = [
+            rig.check(operator_sample(rounding, element, rig.runtime.evaluate, flavour, turn))
+            for element in self._elements(rounding)
+            if element.quantized or rounds_floats
+            for flavour, turns in _TIE_TURNS.items()
+            for turn in range(turns * max(self.rounds, 1))
+        ]
+        if None not in refusals:
+            pytest.skip(f"declined: {refusals[0]}" if refusals else "it takes none of the types")
+
+    def test_large_grids(self, rig: Rig) -> None:
+        """One axis is longer than 16 bits can count, which devices limit some grids to."""
+        for kind, element in dict(reversed([*self._promises()])).items():
+            if not issubclass(kind, ops.Scan | ops.NonMaxSuppression):  # the reference is too slow
+                for turn in range(2):
+                    rig.check(operator_sample(kind, element, rig.runtime.evaluate, "large", turn))
+
+    def test_a_long_partition(self, rig: Rig) -> None:
+        """It has hundreds of nodes, and more inputs and outputs than a kernel has arguments."""
+        rig.check(self._long(rig, _LONG_PARTITION), **rig.keeping_islands)
+
     def test_networks(self, rig: Rig) -> None:
         """Fusion, and edges with the reference backend."""
-        promised = {
-            np.dtype(dtype).name for dtypes in self.must_accept.values() for dtype in dtypes
-        }
-        if not (dtypes := sorted(promised & {"float32", "int8", "uint8", "int16"})):
+        if not (dtypes := self._network_dtypes()):
             pytest.skip("it promises no type that networks use")
         for dtype in dtypes:
             for seed in range(self.networks):
-                rig.check(random_graph(seed, dtype, rig.runtime.evaluate, symbolic=seed % 3 == 2))
+                sample = random_graph(seed, dtype, rig.runtime.evaluate, symbolic=seed % 3 == 2)
+                rig.check(sample, **rig.keeping_islands)
 
     def test_inputs_of_any_layout(self, rig: Rig) -> None:
         sample = self._ordinary(rig)
@@ -111,15 +114,6 @@ class BackendConformance:
         gc.collect()
         rig.compare(sample, sample.feeds[1], second.run(*sample.feeds[1]))
         rig.compare(sample, feed, early)
-
-    def test_runs_from_several_threads(self, rig: Rig) -> None:
-        """The core takes turns for a backend that does not claim `concurrent_runs`."""
-        sample = self._ordinary(rig)
-        feeds = sample.feeds * (_THREADS * _RUNS_PER_THREAD // len(sample.feeds))
-        with rig.load(sample) as session, ThreadPoolExecutor(_THREADS) as pool:
-            results = list(pool.map(lambda feed: session.run(*feed), feeds))
-        for feed, found in zip(feeds, results, strict=True):
-            rig.compare(sample, feed, found)
 
     def test_a_bad_index_fails_only_its_run(self, rig: Rig) -> None:
         element = Element(np.dtype(np.float32))
@@ -172,29 +166,6 @@ class BackendConformance:
         gc.collect()
         assert not allocator.overran, "it wrote outside the memory that it was given"
         assert not allocator.live, f"{len(allocator.live)} blocks were never freed"
-
-    def _require(self, rig: Rig, capability: str) -> None:
-        if not getattr(rig.runtime.backends[rig.id].capabilities, capability):
-            pytest.skip(f"it does not claim {capability}")
-
-    def _promised(self, rig: Rig, flavour: Flavour = "plain", turns: int = 1) -> Iterator[Sample]:
-        for kind, dtypes in self.must_accept.items():
-            for dtype in dtypes:
-                elements = [element for element in RECIPES[kind].elements if element.dtype == dtype]
-                assert elements, f"the kit has no sample of {kind.__name__} in {np.dtype(dtype)}"
-                for turn in range(turns):
-                    yield operator_sample(kind, elements[0], rig.runtime.evaluate, flavour, turn)
-
-    def _ordinary(self, rig: Rig) -> Sample:
-        return next(self._promised(rig))
-
-
-class _Summary:
-    def __init__(self, text: str) -> None:
-        self._text = text
-
-    def pytest_terminal_summary(self, terminalreporter: Any) -> None:
-        terminalreporter.write_line(self._text)
 
 
 def _has_computed_weights(sample: Sample) -> bool:

@@ -29,15 +29,21 @@ from nnweave.ir.dims import static
 _T = TypeVar("_T")
 _Source: TypeAlias = Callable[[Bindings], Array]
 
-Flavour: TypeAlias = Literal["plain", "varied", "unusual", "extreme", "symbolic", "empty"]
+Flavour: TypeAlias = Literal[
+    "plain", "varied", "unusual", "extreme", "symbolic", "empty", "ties", "near ties", "large"
+]
 """Plain takes the first of every choice, and varied any. Unusual adds weights that are computed, or
 quantized under float inputs. Extreme adds NaN, infinities, the ends of integer ranges and zero
-points at those ends. Symbolic has dynamic dimensions; empty makes one size 0."""
+points at those ends. Symbolic has dynamic dimensions; empty makes one size 0. With ties, many
+results lie halfway between two integers; with near ties, they would if nothing were rounded on the
+way. Large is plain, but for one very long axis."""
 
 # One short of, equal to and one over the usual widths of vectors and tiles.
 EDGE_SIZES = (8, 1, 2, 3, 4, 5, 7, 9, 15, 16, 17, 24, 31, 32, 33, 48, 63, 64, 65, 100, 129)
 MAX_ELEMENTS = 12_000
+LONG_AXIS = 66_001
 _SYMBOL_SIZES = ({"n": 5, "m": 17}, {"n": 1, "m": 1}, {"n": 18, "m": 4})
+_TIE_SHAPES = (), (4099,), (401, 18), (3, 131, 18), (1, 21, 22, 18), (2, 3, 7, 9, 18)
 _SPECIAL_FLOATS = (math.nan, math.inf, -math.inf, 0.0, -0.0, 1, -1, 0.5, -0.5, 2.5, 100, -100)
 
 
@@ -70,13 +76,17 @@ class Draft:
     def __init__(self, evaluate: Evaluator, seed: str, flavour: Flavour) -> None:
         self.b = Builder(evaluate)
         self.flavour = flavour
+        self.has_ties = flavour in ("ties", "near ties")
         self.random = random.Random(seed)
         self.numbers = np.random.default_rng(self.random.getrandbits(64))
         self._name = seed
         self._sources: list[_Source] = []
 
     def pick(self, *options: _T) -> _T:
-        return options[0] if self.flavour == "plain" else self.random.choice(options)
+        is_ordinary = self.flavour in ("plain", "large") or (
+            self.has_ties and self.random.random() < 0.7
+        )
+        return options[0] if is_ordinary else self.random.choice(options)
 
     def flag(self) -> bool:
         return self.pick(False, True)
@@ -89,6 +99,8 @@ class Draft:
 
     def shape(self, rank: int, channels: bool = False) -> Shape:
         """With `channels`, the last size is fixed and positive, and an image's batch is small."""
+        if self.has_ties:  # enough results for many ties
+            return _TIE_SHAPES[rank]
         dims: list[Dim] = []
         for axis in range(rank):
             room = MAX_ELEMENTS // math.prod(static(dims))
@@ -105,7 +117,7 @@ class Draft:
             dims[0 if channels else self.pick(*axes)] = 0
         return tuple(dims)
 
-    def quant(self, dtype: DType, reach: float = 3) -> Quantization:
+    def quant(self, dtype: DType, reach: float = 3, is_result: bool = False) -> Quantization:
         """Covers about `-reach` to `reach`, unless the zero point is extreme."""
         limits = np.iinfo(dtype)
         steps, middle = limits.max - limits.min, (limits.min + limits.max + 1) // 2
@@ -113,10 +125,17 @@ class Draft:
             zero_point = self.pick(limits.min, limits.max, middle)
         else:
             zero_point = middle + (self.random.randint(-30, 30) if dtype.itemsize == 1 else 0)
-        return Quantization.of(2 * reach * self.random.uniform(0.7, 1.4) / steps, zero_point)
+        if not self.has_ties:
+            return Quantization.of(2 * reach * self.random.uniform(0.7, 1.4) / steps, zero_point)
+        # Scales are small multiples of a power of two, and only a result's multiple is even.
+        unit = 2.0 ** round(math.log2(2 * reach / steps / 8))
+        if self.flavour == "ties":
+            return Quantization.of(unit * (8 if is_result else 4), zero_point)
+        multiples = (6, 14, 22, 26) if is_result else (5, 9, 15, 17)
+        return Quantization.of(unit * self.random.choice(multiples), zero_point)
 
     def result_quant(self, x: Value, reach: float = 3) -> Quantization | None:
-        return self.quant(x.dtype, reach) if x.quant else None
+        return self.quant(x.dtype, reach, is_result=True) if x.quant else None
 
     def type(self, element: Element, shape: Iterable[Dim]) -> TensorType:
         quant = self.quant(element.dtype) if element.quantized else None
@@ -132,6 +151,8 @@ class Draft:
             return np.asarray(self.numbers.random(shape) < 0.5)
         if dtype.kind == "f":
             values = np.asarray(self.numbers.standard_normal(shape), dtype)
+            if self.has_ties:
+                values = self._on_a_grid(values)
         else:
             limits = np.iinfo(dtype)
             low, high = (limits.min, limits.max) if type_.quant else (max(limits.min, -20), 20)
@@ -142,6 +163,13 @@ class Draft:
             chosen = self.numbers.random(shape) < self.pick(0.3, 0.02)
             values = np.where(chosen, self.numbers.choice(specials, shape).astype(dtype), values)
         return np.asarray(values)
+
+    def _on_a_grid(self, values: Array) -> Array:
+        """Multiples of 1/2 or of a scale's unit, a third of them moved to the next float."""
+        steps = self.numbers.choice([2, 1 << 8, 1 << 16], values.shape)
+        exact = np.asarray(np.rint(values * steps) / steps, values.dtype)
+        nudges = self.numbers.choice([0, 0, 0, 0, -1, 1], values.shape) * (exact != 0)
+        return np.asarray(np.nextafter(exact, exact + nudges.astype(values.dtype)))
 
     def input(self, type_: TensorType, special: bool = False) -> Value:
         return self.fed(type_, lambda sizes: self.data(type_, sizes.shape(type_.shape), special))

@@ -1,8 +1,7 @@
 """Seeded graphs with inputs: of one operator at its edges, or of many to be fused."""
 
 import itertools
-from collections.abc import Iterator
-from typing import get_args
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -10,10 +9,11 @@ from numpy.typing import DTypeLike
 from nnweave import ops
 from nnweave.errors import ModelError
 from nnweave.ir import Bindings, Evaluator, Operator, Origin, Value
-from nnweave.testing.draft import MAX_ELEMENTS, Draft, Element, Flavour, Sample
+from nnweave.testing.draft import LONG_AXIS, MAX_ELEMENTS, Draft, Element, Flavour, Sample
 from nnweave.testing.recipes import RECIPES
 
-FLAVOURS: tuple[Flavour, ...] = get_args(Flavour)
+FLAVOURS: tuple[Flavour, ...] = "plain", "varied", "unusual", "extreme", "symbolic", "empty"
+"""Those that suit every operator."""
 
 # Continuous operators that keep values near 1; repeats make the common ones likelier.
 _LAYERS: tuple[type[Operator], ...] = (
@@ -23,6 +23,9 @@ _LAYERS: tuple[type[Operator], ...] = (
     *(ops.MaxPool2D, ops.AveragePool2D, ops.Resize2D, ops.ConvTranspose2D, ops.FullyConnected),
     *(ops.ReduceMean, ops.Softmax, ops.Transpose, ops.Reshape),
 )
+
+# In their ordinary forms they keep a tensor's shape, and do not magnify its errors.
+_LINKS = ops.Conv2D, ops.FullyConnected, ops.Add, ops.Sub, ops.Maximum, ops.Tanh, ops.AveragePool2D
 
 
 def _apply(d: Draft, kind: type[Operator], x: Value) -> list[Value]:
@@ -38,7 +41,17 @@ def operator_sample(
     recipe = RECIPES[kind]
     d = Draft(evaluate, f"{kind.__name__} of {element}, {flavour} #{turn}", flavour)
     shape = d.shape(d.pick(*recipe.ranks), recipe.channels)
+    if flavour == "large":
+        shape = _with_long_axis(len(shape), turn)
     return d.finish(_apply(d, kind, d.input(d.type(element, shape), recipe.special)))
+
+
+def _with_long_axis(rank: int, turn: int) -> tuple[int, ...]:
+    """The first axis or, in an image, the rows. Reductions go along the last, which stays short."""
+    shape = [1 if rank > 3 and axis < 2 else 3 for axis in range(rank)]
+    if rank:
+        shape[turn % 2 if rank > 3 else 0] = LONG_AXIS + turn
+    return tuple(shape)
 
 
 def operator_samples(
@@ -77,6 +90,25 @@ def random_graph(
                 values.append(y)
     unread = [value for value in values[1:] if not _is_read(value, values)]
     return d.finish(dict.fromkeys([*unread, values[-1]]))
+
+
+def long_graph(
+    kinds: Sequence[type[Operator]], element: Element, evaluate: Evaluator, length: int
+) -> Sample:
+    """A chain of these operators in their ordinary forms, in which every other result is an output.
+
+    If none can be repeated without magnifying rounding errors, the first is applied side by side.
+    """
+    d = Draft(evaluate, f"{length} operators on {element}", "plain")
+    links = [kind for kind in kinds if kind in _LINKS]
+    rank = max(RECIPES[kind].ranks[0] for kind in links or kinds[:1])
+    type_ = d.type(element, d.shape(rank, channels=True))
+    if not links:
+        return d.finish([y for _ in range(length) for y in _apply(d, kinds[0], d.input(type_))])
+    values = [d.input(type_)]
+    for kind in itertools.islice(itertools.cycle(links), length):
+        values += _apply(d, kind, values[-1])
+    return d.finish(values[:0:-2])
 
 
 def _join(d: Draft, kind: type[Operator], x: Value, other: Value) -> Value:

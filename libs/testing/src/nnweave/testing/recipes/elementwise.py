@@ -94,8 +94,8 @@ def _perhaps_per_channel(d: Draft, quant: Quantization, x: Value) -> Quantizatio
 @recipes.of(ops.Quantize, elements=tuple(e for e in REALS if e.quantized or e.dtype == float32))
 def quantize(d: Draft, kind: Any, x: Value) -> Value:
     dtype = d.pick(*QUANTIZED).dtype
-    quant = d.quant(dtype) if x.quant else _perhaps_per_channel(d, d.quant(dtype), x)
-    return d.b.add(ops.Quantize(dtype, quant), x)
+    quant = d.quant(dtype, is_result=True)
+    return d.b.add(ops.Quantize(dtype, quant if x.quant else _perhaps_per_channel(d, quant, x)), x)
 
 
 @recipes.of(ops.Dequantize, elements=QUANTIZED)

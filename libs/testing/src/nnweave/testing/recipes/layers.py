@@ -4,7 +4,7 @@ import math
 from typing import Any, get_args
 
 from nnweave import ops
-from nnweave.ir import Dim, Quantization, TensorType, Value
+from nnweave.ir import Array, Dim, Quantization, TensorType, Value
 from nnweave.ir.dims import bounds, static
 from nnweave.ir.types import float32, int8
 from nnweave.ops.linear import accumulator_dtype
@@ -20,7 +20,9 @@ def _weights(d: Draft, x: Value, shape: tuple[int, ...]) -> tuple[Value, Value]:
     """Weights and a bias that keep the result about as large as the input."""
     spread = 1 / math.sqrt(math.prod(shape[1:]))
     is_dynamic_range = x.dtype == float32 and d.flavour == "unusual" and d.flag()
-    if x.quant or is_dynamic_range:
+    if x.quant and d.has_ties:
+        type_, data = _coarse_weights(d, x, shape)
+    elif x.quant or is_dynamic_range:
         dtype = x.dtype if x.dtype.itemsize == 1 else int8
         quant = d.quant(dtype, spread)
         if dtype == int8 and (is_dynamic_range or d.flavour != "extreme"):
@@ -36,6 +38,15 @@ def _weights(d: Draft, x: Value, shape: tuple[int, ...]) -> tuple[Value, Value]:
     step = x.quant.scale * max(w.quant.scales) if x.quant and w.quant else 1
     bias = d.numbers.normal(0, 0.5, shape[0]) / step
     return w, d.b.constant(bias, accumulator_dtype(x.type))
+
+
+def _coarse_weights(d: Draft, x: Value, shape: tuple[int, ...]) -> tuple[TensorType, Array]:
+    """A few quarters for each channel, so that a sum is often halfway between two results."""
+    dtype = x.dtype if x.dtype.itemsize == 1 else int8
+    zero_point = 0 if dtype == int8 else 128
+    is_used = d.numbers.random(shape) < 4 / math.prod(shape[1:])
+    data = (d.numbers.integers(-2, 3, shape) * is_used + zero_point).astype(dtype)
+    return TensorType(dtype, shape, Quantization.of(0.25, zero_point)), data
 
 
 def _window(d: Draft, x: Value) -> tuple[Pair, dict[str, Any]]:

@@ -27,7 +27,7 @@ Apply: TypeAlias = Callable[[Draft, Any, Value], Value | Sequence[Value]]
 
 
 @dataclass(frozen=True)
-class Recipe:
+class OperatorRecipe:
     apply: Apply
     elements: tuple[Element, ...]
     ranks: tuple[int, ...]
@@ -37,7 +37,7 @@ class Recipe:
     """Whether the operator's meaning settles what NaN, infinities and overflow give."""
 
 
-class Recipes(dict[type[Operator], Recipe]):
+class Recipes(dict[type[Operator], OperatorRecipe]):
     def of(
         self,
         *kinds: type[Operator],
@@ -47,7 +47,9 @@ class Recipes(dict[type[Operator], Recipe]):
         special: bool = True,
     ) -> Callable[[Apply], Apply]:
         def register(apply: Apply) -> Apply:
-            self.update(dict.fromkeys(kinds, Recipe(apply, elements, ranks, channels, special)))
+            self.update(
+                dict.fromkeys(kinds, OperatorRecipe(apply, elements, ranks, channels, special))
+            )
             return apply
 
         return register
