@@ -1,5 +1,7 @@
 """The conformance kit, in checking mode, on the two devices that differ most."""
 
+import pytest
+
 from nnweave import ops
 from nnweave.testing import BackendConformance
 from nnweave_acl_sim.support import OPERATORS
@@ -14,6 +16,10 @@ class TestPaddedPlanes(BackendConformance):
     options = {"backend_options": {"acl_sim": {"checking": True, "layout": "NCHW"}}}  # noqa: RUF012
     operators = (*sorted(OPERATORS, key=str), ops.MatMul)
     dtypes = ("float32", "int8")
+
+    @pytest.mark.slow  # each short row is padded, and checking reads it all
+    def test_large_grids(self, rig):
+        super().test_large_grids(rig)
 
 
 class TestSharedMemory(TestPaddedPlanes):

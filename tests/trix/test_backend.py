@@ -28,6 +28,7 @@ class TestConformance(BackendConformance):
     dtypes = ("int8",)
     rounds, networks = 0, 1
     test_dynamic_shapes = None  # compiles for each of many sizes, so it is among the slow tests
+    test_large_grids = test_a_long_partition = None  # likewise, as the simulator is slow
 
 
 @pytest.mark.slow
@@ -35,6 +36,8 @@ class TestConformanceInDepth(TestConformance):
     dtypes = ("int8", "uint8", "int16")
     rounds, networks = 2, 30
     test_dynamic_shapes = BackendConformance.test_dynamic_shapes
+    test_large_grids = BackendConformance.test_large_grids
+    test_a_long_partition = BackendConformance.test_a_long_partition
 
 
 def load(graph, on=None, observers=(), **options):

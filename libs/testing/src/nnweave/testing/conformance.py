@@ -73,7 +73,8 @@ class BackendConformance(RunChecks, DeviceChecks):
     def test_large_grids(self, rig: Rig) -> None:
         """One axis is longer than 16 bits can count, which devices limit some grids to."""
         for kind, element in dict(reversed([*self._promises()])).items():
-            if not issubclass(kind, ops.Scan | ops.NonMaxSuppression):  # the reference is too slow
+            is_too_slow = issubclass(kind, ops.Scan | ops.NonMaxSuppression)  # for the reference
+            if kind in self.operators and not is_too_slow:
                 for turn in range(2):
                     rig.check(operator_sample(kind, element, rig.runtime.evaluate, "large", turn))
 
