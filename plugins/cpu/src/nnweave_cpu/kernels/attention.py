@@ -118,16 +118,28 @@ class _Band:
         # The last tile's spare rows repeat the last row.
         with k.loop(round_up(self.count, tiling.height)) as row:
             self._begin_row(row)
-        first, stop = self._seen_by(0, self.count)
+        first, stop = begin, end = self._seen_by(0, self.count)
         if split:
             each = k.maximum(round_up(ceil_div(stop - first, parts), self.lanes), MIN_PART)
             first += part * each
             stop = k.minimum(first + each, stop)
-        with k.loop(stop, start=first, step=tiling.block) as start:
-            self._take_block(start, stop - start)
+        # Blocks of like size, so that each can prefetch the next.
+        blocks = k.maximum(ceil_div(stop - first, tiling.block), 1)
+        size = round_up(ceil_div(stop - first, blocks), tiling.grain)
+        with k.loop(blocks) as number:
+            start = first + number * size
+            with k.when(start < stop):
+                following = self._after(k.minimum(start + size, stop), begin, end)
+                self._take_block(start, k.minimum(stop - start, size), following)
         if not split:
             with k.loop(self.count) as row:
                 self.tally.finish(k, of, self._tally_of(row), self._place(row))
+
+    def _after(self, key: Index, begin: Index, end: Index) -> list[Index]:
+        """Where this thread is likely to read on: at this key, or else in the next matrix."""
+        k, (*outer, last), goes_on = self.k, self.matrix, key < end
+        following = k.minimum(last + 1, k.size(self.of.matrices[-1]) - 1)
+        return [*outer, k.select(goes_on, last, following), k.select(goes_on, key, begin)]
 
     def _place(self, row: Index) -> list[Index]:
         return self.of.place(self.k, self.matrix, self.top + row)
@@ -159,10 +171,10 @@ class _Band:
             end.value = k.maximum(end.value, self.windows[2 * row + 1])
         return first.value, end.value
 
-    def _take_block(self, start: Index, left: Index) -> None:
+    def _take_block(self, start: Index, size: Index, following: list[Index]) -> None:
         k, tiling = self.k, self.tiling
         kind = PackedBlock if tiling.packs else BlockInPlace
-        block: Block = kind(k, self.of, tiling, [*self.matrix, start], left)
+        block: Block = kind(k, self.of, tiling, size, [*self.matrix, start], following)
         if isinstance(block, PackedBlock):
             largest = block.pack(self.packed, self.kernel.skips_masked)
         with k.loop(self.count, step=tiling.height) as top:

@@ -16,6 +16,8 @@ from nnweave_cpu.llvm import primitives
 
 FLOATS = Dot(float32, float32, float32)
 MAX_UNROLLED = 4
+MAX_PREFETCHED = 1024
+"""Bytes of one key. The core finds the rest by itself."""
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,11 @@ class Tiling:
         return self.key_vectors * self.lanes
 
     @property
+    def grain(self) -> int:
+        """Blocks of a multiple of this size waste no lanes."""
+        return self.panel if self.packs else 2 * self.lanes
+
+    @property
     def score_stride(self) -> int:
         """A product may write a few scores past the block."""
         return self.block + self.lanes
@@ -47,15 +54,20 @@ class Tiling:
 
 
 class Block(ABC):
-    """The first of the keys that are `left` from `corner`. Its methods count keys from there."""
+    """`size` keys from `corner`, where its methods start counting. They prefetch from `ahead`."""
 
     def __init__(
-        self, k: Writer, of: Operands, tiling: Tiling, corner: Sequence[Index], left: Index
+        self,
+        k: Writer,
+        of: Operands,
+        tiling: Tiling,
+        size: Index,
+        corner: Sequence[Index],
+        ahead: Sequence[Index],
     ) -> None:
-        self._k, self._of, self._tiling = k, of, tiling
-        self.size = k.minimum(left, tiling.block)
-        self._following = k.minimum(left - tiling.block, tiling.block)
+        self._k, self._of, self._tiling, self.size = k, of, tiling, size
         self._keys, self._values = k.start(of.key, corner), k.start(of.value, corner)
+        self._next_keys, self._next_values = k.start(of.key, ahead), k.start(of.value, ahead)
 
     @abstractmethod
     def score(
@@ -71,13 +83,12 @@ class Block(ABC):
 
     def _prefetch(self, index: Index, with_value: bool = True) -> None:
         k, of = self._k, self._of
-        tensors = (self._keys, of.key, of.width), (self._values, of.value, of.value_width)
+        tensors = (self._next_keys, of.key, of.width), (self._next_values, of.value, of.value_width)
         for start, access, width in tensors[: 1 + with_value]:
             line = k.advance(start, index, access.strides[-2])
-            for column in range(
-                0, min(nominal_size([width]), 256), CACHE_LINE // line.dtype.itemsize
-            ):
-                primitives.prefetch(line + column)
+            nbytes = min(nominal_size([width]) * line.dtype.itemsize, MAX_PREFETCHED)
+            for offset in range(0, nbytes, CACHE_LINE):
+                primitives.prefetch(line.view(uint8) + offset)
 
     def _multiply(
         self,
@@ -105,7 +116,7 @@ class BlockInPlace(Block):
             places = [k.minimum(index + n, stop - 1) for n in range(together)]
             keys = [k.advance(self._keys, place, self._of.key.strides[-2]) for place in places]
             for n in range(together):
-                self._prefetch(index + (n + self._tiling.block), not self._values_adjoin)
+                self._prefetch(index + n, not self._values_adjoin)
             sums = [[k.variable(k.constant(0, float32, lanes)) for _ in keys] for _ in queries]
             for column, count in self._vectors_of_a_key():
                 loaded = [(key + column).load(lanes, count).astype(float32) for key in keys]
@@ -128,7 +139,7 @@ class BlockInPlace(Block):
             counts = lanes_in_use(count, self._tiling.lanes)
             ahead = None
             if self._values_adjoin:  # each tile asks for its share of the next block
-                share = self._values + (k.size(step) + column) * self._tiling.block
+                share = self._next_values + column * self.size
                 ahead = Prefetch(share.view(uint8), count * share.dtype.itemsize)
             yield column, self._multiply(rows, stop - first, values + column, step, counts, ahead)
 
@@ -188,10 +199,10 @@ class PackedBlock(Block):
         """The share of the next block that falls to the tile at this one of so many rows."""
         k, of, tiling = self._k, self._of, self._tiling
         if of.key.strides[-1] == of.value.strides[-1] == 1:
-            each = k.minimum(ceil_div(tiling.block, rows), 2)
-            stop = k.minimum((row + tiling.height) * each, self._following)
+            each = k.minimum(ceil_div(self.size, rows), 2)
+            stop = k.minimum((row + tiling.height) * each, self.size)
             with k.loop(stop, start=row * each) as key:
-                self._prefetch(tiling.block + key)
+                self._prefetch(key)
 
     def weigh(
         self, weights: Sequence[Pointer], first: Index, stop: Index

@@ -122,7 +122,7 @@ def _launch_for_few_rows(c: CpuContext, of: Operands, is_chosen: Dim) -> None:
     is_dense = of.key.strides[-1] == of.value.strides[-1] == 1
     if is_dense and isinstance(of.width, int) and isinstance(of.value_width, int):
         vectors = min(ceil_div(of.value_width, isa.lanes), 4)
-        tiling = replace(tiling, key_vectors=4, value_vectors=vectors, block=MIN_BLOCK, packs=False)
+        tiling = replace(tiling, key_vectors=4, value_vectors=vectors, block=int(__import__("os").environ.get("FB",64)), packs=False)
     tally, split = _tally(of, tiling), None
     most = ceil_div(WANTED_ITEMS, c.estimate(product(of.matrices)))
     if (parts := minimum(maximum(of.keys // MIN_PART, 1), most)) != 1:
