@@ -88,7 +88,7 @@ class Block(ABC):
             line = k.advance(start, index, access.strides[-2])
             nbytes = min(nominal_size([width]) * line.dtype.itemsize, MAX_PREFETCHED)
             for offset in range(0, nbytes, CACHE_LINE):
-                primitives.prefetch(line.view(uint8) + offset)
+                primitives.prefetch(line.view(uint8) + offset, level=2 if self._tiling.packs else 1)
 
     def _multiply(
         self,

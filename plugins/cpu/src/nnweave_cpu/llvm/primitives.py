@@ -104,8 +104,8 @@ def vacate_registers(k: LlvmFunction) -> None:
         k.clobber(f"xmm{number}" for number in range(16))
 
 
-def prefetch(line: Pointer) -> None:
-    """Start bringing this line into the second-level cache. Any address is safe."""
+def prefetch(line: Pointer, level: int = 2) -> None:
+    """Start bringing this line into the cache of that level. Any address is safe."""
     k = function_of(line)
-    read, keep, data = (k.constant(flag, int32) for flag in (0, 2, 1))
+    read, keep, data = (k.constant(flag, int32) for flag in (0, 4 - level, 1))
     k.intrinsic("prefetch.p0", None, line, read, keep, data)

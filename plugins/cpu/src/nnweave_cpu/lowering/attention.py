@@ -18,6 +18,8 @@ MIN_BAND = 96
 MAX_BAND = 384
 MAX_BLOCK = 256
 MIN_BLOCK = 64
+STREAMED_BYTES = 8 << 10
+"""Of keys at a time, and as many of values. More come more slowly from memory, on Zen 5."""
 FEW_ROWS = 12
 """From here, packing the keys pays."""
 WANTED_ITEMS = 16
@@ -122,7 +124,9 @@ def _launch_for_few_rows(c: CpuContext, of: Operands, is_chosen: Dim) -> None:
     is_dense = of.key.strides[-1] == of.value.strides[-1] == 1
     if is_dense and isinstance(of.width, int) and isinstance(of.value_width, int):
         vectors = min(ceil_div(of.value_width, isa.lanes), 4)
-        tiling = replace(tiling, key_vectors=4, value_vectors=vectors, block=int(__import__("os").environ.get("FB",64)), packs=False)
+        is_small = of.width * of.key.dtype.itemsize * MIN_BLOCK <= STREAMED_BYTES
+        block = MIN_BLOCK if is_small else MIN_BLOCK // 2
+        tiling = replace(tiling, key_vectors=4, value_vectors=vectors, block=block, packs=False)
     tally, split = _tally(of, tiling), None
     most = ceil_div(WANTED_ITEMS, c.estimate(product(of.matrices)))
     if (parts := minimum(maximum(of.keys // MIN_PART, 1), most)) != 1:

@@ -23,9 +23,11 @@ def rotated(
     layout, axis = ((half, 2), -1) if interleaved else ((2, half), -2)
     turning, rest = compose.split(c.b, heads, 3, [2 * half, -1])
     pairs = c.reshape(turning, *heads.shape[:3], *layout)
-    x, y = compose.unstack(c.b, pairs, axis)
-    turned = c.sub(c.mul(x, cos), c.mul(y, sin)), c.add(c.mul(y, cos), c.mul(x, sin))
-    result = c.reshape(compose.stack(c.b, turned, axis), *turning.shape)
+    # One expression for both of a pair, so that one kernel computes them.
+    cos, sin = (compose.unsqueeze(c.b, table, [axis]) for table in (cos, sin))
+    signs = c.b.constant([-1, 1] if interleaved else [[-1], [1]], sin.dtype)
+    across = c.mul(compose.flip(c.b, pairs, [axis]), c.mul(sin, signs))
+    result = c.reshape(c.add(c.mul(pairs, cos), across), *turning.shape)
     return result if rest.shape[3] == 0 else compose.concat(c.b, [result, rest], 3)
 
 

@@ -1,4 +1,4 @@
-"""Typed pointers. No load or store touches a byte outside the elements that it names."""
+"""Typed pointers. A store touches only the elements that it names, and a load none beyond them."""
 
 from __future__ import annotations
 
@@ -42,6 +42,9 @@ class Pointer:
     def load(self, lanes: int = 1, count: Index | None = None, stride: Index = 1) -> Register:
         k, dtype = self.k, self._stored
         count = lanes if count is None else count
+        if lanes > 1 and _is_known_as(stride, 2) and _is_known_as(count, lanes):
+            picks = [n + (n >= lanes) for n in range(0, 2 * lanes, 2)]
+            return self.load(lanes).shuffle(picks, (self + (lanes - 1)).load(lanes))
         if lanes > 1 and not _is_known_as(stride, 1):
             last = count - 1
             value = k.vector([self[k.minimum(lane, last) * stride] for lane in range(lanes)])
