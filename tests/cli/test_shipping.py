@@ -122,7 +122,7 @@ def other_contents(cache, monkeypatch):
 
 
 def other_release(cache, monkeypatch):
-    monkeypatch.setattr("nnweave.session.store.package_fingerprint", lambda _: "other")
+    monkeypatch.setattr("nnweave.session.store.package_fingerprint", lambda *_: "other")
 
 
 def other_processor(cache, monkeypatch):

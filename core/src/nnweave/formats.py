@@ -66,6 +66,13 @@ class ILoader(ABC):
         """The file for a model in memory, if that is an object of this format's own library."""
         return None
 
+    def rehearse(self, path: str, **options: Any) -> bool:
+        """For `nnweave compile`: load and run the model, if the plugin has its own way to.
+
+        `options` are for `nnweave.load`. Says whether it did, in which case nothing else is tried.
+        """
+        return False
+
     @abstractmethod
     def load(self, source: ModelSource, options: LoadOptions) -> IModel:
         """Parse the model, or raise `ModelError`; the core adds the file's name."""

@@ -12,7 +12,7 @@ from nnweave.backend import IBackend
 from nnweave.config import RuntimeConfig, backend_options
 from nnweave.errors import ConfigError, Error, ModelError
 from nnweave.files import write_atomically
-from nnweave.formats import IWriter, LoadOptions, ModelSource, choose_loader
+from nnweave.formats import ILoader, IWriter, LoadOptions, ModelSource, choose_loader
 from nnweave.hookspecs import Command
 from nnweave.importing import ImportedGraph, naming, trace_declared
 from nnweave.ir import Evaluator
@@ -151,6 +151,10 @@ class Runtime:
     @property
     def backends(self) -> Mapping[str, IBackend]:
         return self._registry.offers["backends"]
+
+    @property
+    def loaders(self) -> Mapping[str, ILoader]:
+        return self._registry.offers["loaders"]
 
     @property
     def commands(self) -> Mapping[str, Command]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -30,7 +30,6 @@ from nnweave.errors import BackendUnavailable, ConfigError, Error
 from nnweave.ir import Composite, Graph, Guard, NeedsSpecialization, Node, bounds
 from nnweave.lazy import cached_property
 from nnweave.registry import Registry
-from nnweave.timings import Timings
 
 
 class OpenDevice(NamedTuple):
@@ -279,7 +278,11 @@ def activate(
 
 def _default_order(registry: Registry, config: RuntimeConfig) -> list[str]:
     """By priority: none that is simulated, and those that are opt-in only if they have timings."""
-    timed = Timings.read(config.timings_path).backends if config.scheduler == "cost" else ()
+    timed: Container[str] = ()
+    if config.scheduler == "cost":
+        from nnweave.timings import Timings
+
+        timed = Timings.read(config.timings_path).backends
     ranked = sorted(registry.offers["backends"].values(), key=lambda backend: -backend.priority)
     real = (backend for backend in ranked if not backend.capabilities.simulated)
     return [

@@ -136,7 +136,9 @@ class ModelStore:
         return self._files.companion(companion).digest(self._digests)
 
     def _facts_of(self, name: Facts) -> Facts:
-        sources = {f"the source of {x}": package_fingerprint(x) for x in self._packages}
+        sources = {
+            f"the source of {x}": package_fingerprint(x, self._digests) for x in self._packages
+        }
         return self._facts | sources | name
 
 

@@ -13,7 +13,6 @@ from collections.abc import Iterator
 from contextlib import suppress
 from functools import reduce
 from importlib.machinery import PathFinder
-from pathlib import Path
 from typing import Any, NamedTuple
 
 
@@ -56,7 +55,7 @@ def _has_only_folders() -> bool:
     finders = [finder for finder in sys.meta_path if hasattr(finder, "find_distributions")]
     # The backport of `importlib.metadata` puts a like finder in the place of Python's.
     is_plain = all(x is PathFinder or type(x).__name__ == "MetadataPathFinder" for x in finders)
-    return is_plain and not any(os.path.isfile(x) or Path(x).suffix == ".egg" for x in sys.path)
+    return is_plain and not any(os.path.isfile(x) or x.endswith(".egg") for x in map(str, sys.path))
 
 
 def _metadata_folders() -> list[str]:
@@ -73,7 +72,7 @@ def _metadata_folders() -> list[str]:
 
 def _listed_in(folder: str, group: str) -> Iterator[EntryPoint]:
     try:
-        with open(os.path.join(folder, "entry_points.txt"), "rb", buffering=0) as file:
+        with open(f"{folder}/entry_points.txt", "rb", buffering=0) as file:
             text = file.read().decode(errors="replace")
     except OSError:
         return

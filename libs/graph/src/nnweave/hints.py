@@ -8,9 +8,16 @@ MAX_LISTED = 12
 
 
 def nearest(name: str, known: Iterable[str], cutoff: float = 0.6) -> str | None:
+    # Shared letters bound difflib's ratio. A stray variable of our prefix then costs no import.
+    by_lower = {
+        candidate.lower(): candidate
+        for candidate in known
+        if 2 * sum(x in candidate.lower() for x in name.lower()) >= cutoff * len(name + candidate)
+    }
+    if not by_lower:
+        return None
     import difflib
 
-    by_lower = {candidate.lower(): candidate for candidate in known}
     matches = difflib.get_close_matches(name.lower(), by_lower, n=1, cutoff=cutoff)
     return by_lower[matches[0]] if matches else None
 

@@ -1,7 +1,7 @@
 """The entry point: offers the loaders of GGUF files and decoder folders, and `nnweave generate`."""
 
 from importlib import import_module
-from pathlib import PurePath
+from pathlib import Path
 from typing import Any
 
 from nnweave import Command, hookimpl
@@ -17,6 +17,9 @@ class GgufLoader(ILoader):
     def recognizes(self, source: ModelSource) -> bool:
         return source.head.startswith(b"GGUF")
 
+    def rehearse(self, path: str, **options: Any) -> bool:
+        return path.lower().endswith(self.suffixes) and _rehearse(path, options)
+
     def load(self, source: ModelSource, options: LoadOptions) -> IModel:
         from nnweave_llm.gguf.model import GgufModel
 
@@ -29,12 +32,28 @@ class FolderLoader(ILoader):
     name = "decoder"
 
     def recognizes(self, source: ModelSource) -> bool:
-        return not source.is_folder and PurePath(source.name).name in CONFIG_FILES
+        return not source.is_folder and Path(source.name).name in CONFIG_FILES
+
+    def rehearse(self, path: str, **options: Any) -> bool:
+        is_folder = any(Path(path, name).exists() for name in CONFIG_FILES)
+        return (is_folder or Path(path).name in CONFIG_FILES) and _rehearse(path, options)
 
     def load(self, source: ModelSource, options: LoadOptions) -> IModel:
         from nnweave_llm.folder.model import FolderModel
 
         return FolderModel(source, options)
+
+
+def _rehearse(path: str, options: dict[str, Any]) -> bool:
+    """Prompts and single tokens, first and later, in case any needs its own specialization."""
+    from nnweave_llm.model import load
+
+    with load(path, **options) as model:
+        for counts in ((1, 1, 2), (2, 1, 2)):
+            sequence = model.sequence()
+            for count in counts:
+                sequence.feed([0] * count)
+    return True
 
 
 @hookimpl

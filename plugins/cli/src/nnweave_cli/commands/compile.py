@@ -86,22 +86,26 @@ def command(
     Programs that have the folder as their cache_dir then start with no compiling. To state several
     shapes for one input, repeat its --shape.
     """
-    config = nnweave.RuntimeConfig(cache=True, cache_dir=cache_dir, float_io=float_io or None)
-    runtime = nnweave.Runtime(config.with_options(**options))
+    options |= {"cache": True, "cache_dir": cache_dir, "float_io": float_io or None}
+    runtime = nnweave.Runtime(nnweave.RuntimeConfig(**options))
     cache_dir = runtime.config.cache_dir
-    planned = {path: list(_uses(runtime, path, shape, samples, dict(states))) for path in models}
-    names = {name for use in chain(*planned.values()) for name in use.arguments.get("shapes", ())}
-    if unused := [name for name, _ in shape if name and name not in names]:
-        raise InputError(f'--shape names "{unused[0]}", but no model has such an input')
     _make_folder(cache_dir)
     mark_shipped(cache_dir)
+    unused = {name for name, _ in shape if name}
     try:
-        for path, uses in planned.items():
-            for target in _targets(runtime, isas):
-                _compile(runtime, path, uses, target)
-            note(f"Compiled {path}")
+        with warnings.catch_warnings(action="ignore", category=CacheMissWarning):
+            for path in models:
+                targets = _targets(runtime, isas)
+                if not all(_rehearse(runtime, path, options | x) for x in targets):
+                    uses = list(_uses(runtime, path, shape, samples, dict(states)))
+                    unused -= {name for use in uses for name in use.arguments.get("shapes", ())}
+                    for target in targets:
+                        _compile(runtime, path, uses, target)
+                note(f"Compiled {path}")
     finally:
         total = _open_to_all(cache_dir, runtime)
+    if unused:
+        raise InputError(f'--shape names "{min(unused)}", but no model has such an input')
     note(f"{cache_dir} holds {size(total)}")
 
 
@@ -171,25 +175,35 @@ def _targets(runtime: nnweave.Runtime, isas: Sequence[str] | None) -> list[dict[
     if not isas and "cpu" not in (config.backends or runtime.backends):
         return [{}]
     isas = isas or [config.backend_options.get("cpu", {}).get("isa") or "native"]
-    return [{"backend_options": {"cpu": {"isa": isa}}} for isa in isas]
+    chosen = (config.with_options(backend_options={"cpu": {"isa": isa}}) for isa in isas)
+    return [{"backend_options": each.backend_options} for each in chosen]
+
+
+def _rehearse(runtime: nnweave.Runtime, path: str, options: Mapping[str, Any]) -> bool:
+    """Says whether a plugin has its own way to load the model."""
+    for loader in runtime.loaders.values():
+        if loader.rehearse(path, progress=_shown_progress(), **options):
+            return loader.rehearse(path, progress=_refuse, **options)
+    return False
 
 
 def _compile(
     runtime: nnweave.Runtime, path: str, uses: Sequence[Use], options: Mapping[str, Any]
 ) -> None:
-    """Go through the uses twice: the second time, nothing may be left to compile."""
+    for use in [x for x in uses if _try(runtime, path, x, progress=_shown_progress(), **options)]:
+        _try(runtime, path, use._replace(is_guess=False), progress=_refuse, **options)
 
-    def refuse(_: str) -> AbstractContextManager[None]:
-        raise nnweave.Error(
-            "it could not be kept in the cache. The disk may be full, or the model may be a folder "
-            "or use a backend or an operator that cannot be cached"
-        )
 
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", CacheMissWarning)
-        shown = progress if is_terminal(sys.stderr) else None
-        for use in [use for use in uses if _try(runtime, path, use, progress=shown, **options)]:
-            _try(runtime, path, use._replace(is_guess=False), progress=refuse, **options)
+def _shown_progress() -> Any:
+    return progress if is_terminal(sys.stderr) else None
+
+
+def _refuse(description: str) -> AbstractContextManager[None]:
+    """All is loaded twice, and the second time nothing may be left to compile."""
+    raise nnweave.Error(
+        "it could not be kept in the cache. The disk may be full, or the model may be a folder "
+        "or use a backend or an operator that cannot be cached"
+    )
 
 
 def _try(runtime: nnweave.Runtime, path: str, use: Use, **options: Any) -> bool:
