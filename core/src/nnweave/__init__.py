@@ -17,19 +17,22 @@ __path__ += [
 ]
 
 from nnweave import fingerprint as fingerprint
-from nnweave import ir
-from nnweave.config import RuntimeConfig
-from nnweave.custom import CustomOperator, custom_operator
-from nnweave.errors import Error
-from nnweave.graph_model import GraphModel
-from nnweave.hookspecs import Command, hookimpl
-from nnweave.importing import ImportedGraph
-from nnweave.model import TensorSpec
-from nnweave.observer import IExecutionObserver
-from nnweave.registry import BackendStatus, PluginStatus
-from nnweave.runtime import Model, Runtime, load
-from nnweave.session import Session
-from nnweave.stand_ins import stand_in
+from nnweave.garbage import long_lived
+
+with long_lived():
+    from nnweave import ir
+    from nnweave.config import RuntimeConfig
+    from nnweave.custom import CustomOperator, custom_operator
+    from nnweave.errors import Error
+    from nnweave.graph_model import GraphModel
+    from nnweave.hookspecs import Command, hookimpl
+    from nnweave.importing import ImportedGraph
+    from nnweave.model import TensorSpec
+    from nnweave.observer import IExecutionObserver
+    from nnweave.registry import BackendStatus, PluginStatus
+    from nnweave.runtime import Model, Runtime, load
+    from nnweave.session import Session
+    from nnweave.stand_ins import stand_in
 
 __all__ = [
     "BackendStatus",

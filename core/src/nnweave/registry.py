@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import field
+from types import ModuleType
 from typing import Any, Literal
 
 import pluggy
@@ -125,6 +127,9 @@ class Registry:
 
     def _ask(self, plugin: object) -> dict[str, dict[str, Any]]:
         """Register a plugin alone, so that each answer and each failure is known to be its own."""
+        if isinstance(plugin, ModuleType):  # pluggy takes long over each of a module's other names
+            functions = {name: x for name, x in vars(plugin).items() if inspect.isroutine(x)}
+            vars(plugin := ModuleType(plugin.__name__)).update(functions)
         try:
             self._manager.register(plugin)
             self._manager.check_pending()

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import os
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeAlias
 
 from nnweave import hub
 from nnweave.errors import ModelError
 from nnweave.ir import Array
+from nnweave.lazy import dataclass
 from nnweave.model_file import ModelFile
 
 Location: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview

@@ -7,7 +7,7 @@ parse or to complain of.
 import copy
 import os
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -57,11 +57,11 @@ class RuntimeConfig(Options):
         changed._update(options, "")
         return changed
 
-    def portable(self) -> dict[str, Any]:
+    def portable(self, but: Sequence[str] = ()) -> dict[str, Any]:
         """The options that were set, but for those that belong to this process or machine."""
-        defaults = Options()
-        names = set(NAMES) - {"observers", "allocators", "progress", "cache_dir", "timings"}
-        changed = {n for n in names if getattr(self, n) != getattr(defaults, n)}
+        left_out = "observers", "allocators", "progress", "cache_dir", "timings", *but
+        defaults = Options(**{name: getattr(self, name) for name in left_out})
+        changed = {n for n in set(NAMES) - {*left_out} if getattr(self, n) != getattr(defaults, n)}
         # The other side's configuration fills in the rest, but must not change the inputs' types.
         return {name: getattr(self, name) for name in changed | {"float_io"}}
 

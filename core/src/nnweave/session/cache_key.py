@@ -34,7 +34,7 @@ def open_store(compiler: Compiler, recipe: Recipe, files: ModelSource) -> ModelS
     """`None` where the cache is off, or compilation rests on something that no key can cover, such
     as users' code."""
     config, registry, backends = compiler.config, compiler.registry, compiler.backends
-    options = config.portable()
+    options = config.portable(but=_IDLE_OPTIONS)
     is_covered = options.keys().isdisjoint(_UNCOVERED_OPTIONS) and not recipe.plugins
     if not (config.cache and is_covered and files.path and not files.is_folder):
         return None
@@ -54,7 +54,7 @@ def open_store(compiler: Compiler, recipe: Recipe, files: ModelSource) -> ModelS
         "NumPy": np.__version__.split(".")[:2],
         **{f"the {kind}": names for kind, names in offers.items()},
         **{f"`{name}`": x for name, x in recipe._asdict().items() if name != "plugins"},
-        **{f"`{name}`": x for name, x in options.items() if name not in _IDLE_OPTIONS},
+        **{f"`{name}`": x for name, x in options.items()},
         **{f"the options of {backend.id}": _options_of(compiler, backend) for backend in backends},
         # The linear executor has no workers, and the backends' own keys cover their threads.
         "`threads`": None if config.executor == "linear" else config.threads,
@@ -89,7 +89,9 @@ def write_cached(
         if result.record.has_faults:
             return
         computing |= result.record.backends
-        summary = ", ".join(str(slot.type) for slot in result.program.inputs)
+        summary = ", ".join(
+            str(slot.type) for slot in result.program.inputs[: len(result.signature)]
+        )
     # An unavailable backend may have its device by the next load.
     required = (backend.id for backend in compiler.backends if backend.required)
     names = sorted({*computing, *compiler.left_out, *required})

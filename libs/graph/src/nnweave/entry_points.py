@@ -71,11 +71,10 @@ def _metadata_folders() -> list[str]:
 
 
 def _listed_in(folder: str, group: str) -> Iterator[EntryPoint]:
-    try:
-        with open(f"{folder}/entry_points.txt", "rb", buffering=0) as file:
+    text = ""
+    if os.access(path := f"{folder}/entry_points.txt", os.F_OK):  # most have none
+        with suppress(OSError), open(path, "rb", buffering=0) as file:
             text = file.read().decode(errors="replace")
-    except OSError:
-        return
     section = None
     for line in map(str.strip, text.splitlines() if group in text else ()):
         if line.startswith("["):

@@ -22,3 +22,13 @@ def rare_collections() -> Iterator[None]:
     finally:
         if is_ours and gc.get_threshold()[0] == _OBJECTS_PER_COLLECTION:
             gc.set_threshold(usual, *older)
+
+
+@contextmanager
+def long_lived() -> Iterator[None]:
+    """For imports, whose objects go straight to the oldest generation, without being searched."""
+    with rare_collections():
+        yield
+        if not gc.get_freeze_count():  # or the application's frozen objects would thaw
+            gc.freeze()
+            gc.unfreeze()

@@ -7,9 +7,9 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from typing import TYPE_CHECKING
 
 import numpy as np
-from numpy.typing import ArrayLike, DTypeLike
 
 from nnweave.errors import ModelError, UnsupportedError
 from nnweave.ir.dims import Dim, Expr, Shape, depends_on_data, fresh_symbol, is_fresh
@@ -21,6 +21,9 @@ from nnweave.ir.origins import Label, Origin
 from nnweave.ir.paging import page_out_after
 from nnweave.ir.types import Array, Quantization, TensorType, int64
 from nnweave.ir.verify import check_type, infer
+
+if TYPE_CHECKING:
+    from numpy.typing import ArrayLike, DTypeLike
 
 MAX_PINNED_ELEMENTS = 16
 MAX_SIZES = 16_384

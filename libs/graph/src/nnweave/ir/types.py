@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import Any, TypeAlias, cast
+from typing import TYPE_CHECKING, Any, TypeAlias, cast
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
 
 from nnweave.errors import ModelError
 from nnweave.ir.dims import MAX_EXTENT, Dim, Expr, Shape, bounds, product
@@ -14,7 +13,10 @@ from nnweave.ir.elements import ElementType
 from nnweave.ir.guards import require
 from nnweave.lazy import dataclass
 
-Array: TypeAlias = NDArray[Any]
+if TYPE_CHECKING:
+    from numpy.typing import ArrayLike
+
+Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
 DType: TypeAlias = np.dtype[Any]
 
 bool_: DType = np.dtype(np.bool_)
