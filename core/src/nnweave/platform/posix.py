@@ -64,12 +64,15 @@ def may_stay_open(descriptor: int) -> bool:
 class MappedFile:
     """A file's first bytes, read-only, for `np.asarray`. It outlasts the descriptor.
 
-    Before Python 3.13, each `mmap.mmap` would keep a descriptor of its own.
+    Before Python 3.13, each `mmap.mmap` would keep a descriptor of its own. As there, the
+    descriptor -1 gives zeros. With another `protection`, the pages are private to this process.
     """
 
-    def __init__(self, descriptor: int, size: int) -> None:
+    def __init__(self, descriptor: int, size: int, protection: int = mmap.PROT_READ) -> None:
+        flags = mmap.MAP_SHARED if protection == mmap.PROT_READ else mmap.MAP_PRIVATE
+        flags |= mmap.MAP_ANON if descriptor == -1 else 0
         length, offset = ctypes.c_size_t(size), ctypes.c_int64(0)
-        address = _libc.mmap(None, length, mmap.PROT_READ, mmap.MAP_SHARED, descriptor, offset)
+        self.address = address = _libc.mmap(None, length, protection, flags, descriptor, offset)
         if address == -1:
             raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
         self._range = ctypes.c_void_p(address), length

@@ -6,19 +6,10 @@ Each function raises `OSError` if the host forbids what it does.
 import ctypes
 import mmap
 import sys
-import weakref
 from collections.abc import Iterator
 from contextlib import suppress
 from ctypes import c_size_t, c_void_p
 from typing import BinaryIO
-
-
-class Code:
-    """Executable pages, which last as long as this object."""
-
-    def __init__(self, address: int, size: int) -> None:
-        self.address = address
-        weakref.finalize(self, _unmap, address, size).atexit = False  # threads may be running it
 
 
 def find_function(name: str) -> int | None:
@@ -30,6 +21,9 @@ def find_function(name: str) -> int | None:
 
 
 if sys.platform == "win32":
+    import weakref
+    from functools import partial
+
     _RESERVE_AND_COMMIT, _RELEASE = 0x3000, 0x8000
     _READ_WRITE, _READ_EXECUTE = 0x04, 0x20
 
@@ -38,11 +32,19 @@ if sys.platform == "win32":
     # ntdll has `__chkstk`, through which a large frame touches each of its pages in turn.
     _LIBRARIES = ctypes.pythonapi, _kernel32, ctypes.CDLL("ucrtbase"), ctypes.CDLL("ntdll")
 
+    class Code:
+        """Executable pages, which last as long as this object."""
+
+        def __init__(self, address: int) -> None:
+            self.address = address
+            release = partial(_kernel32.VirtualFree, c_void_p(address), c_size_t(0), _RELEASE)
+            weakref.finalize(self, release).atexit = False  # threads may be running it
+
     def map_anonymous(image: bytes) -> Code:
         size = c_size_t(len(image))
         if not (start := _kernel32.VirtualAlloc(None, size, _RESERVE_AND_COMMIT, _READ_WRITE)):
             raise ctypes.WinError(ctypes.get_last_error())
-        code, before = Code(start, len(image)), ctypes.c_ulong()
+        code, before = Code(start), ctypes.c_ulong()
         ctypes.memmove(start, image, len(image))
         if not _kernel32.VirtualProtect(c_void_p(start), size, _READ_EXECUTE, ctypes.byref(before)):
             raise ctypes.WinError(ctypes.get_last_error())
@@ -53,23 +55,21 @@ if sys.platform == "win32":
         """A process that may not make code here may not map it from a plain file either."""
         return map_anonymous(image)
 
-    def _unmap(address: int, size: int) -> None:
-        _kernel32.VirtualFree(c_void_p(address), c_size_t(0), _RELEASE)
-
 else:
     import os
 
+    from nnweave.platform import MappedFile as Code
+
     _libc = ctypes.CDLL(None, use_errno=True)
-    _libc.mmap.argtypes = [c_void_p, c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64]
-    _libc.mmap.restype = ctypes.c_ssize_t
     _LIBRARIES = (_libc,)
 
     def map_anonymous(image: bytes) -> Code:
         """Write the pages and then make them executable, as LLVM's linker does too."""
-        code = _map(len(image), mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_ANON, -1)
+        code = Code(-1, len(image), mmap.PROT_READ | mmap.PROT_WRITE)
         ctypes.memmove(code.address, image, len(image))
         extent = c_void_p(code.address), c_size_t(len(image))
-        _check(_libc.mprotect(*extent, mmap.PROT_READ | mmap.PROT_EXEC))
+        if _libc.mprotect(*extent, mmap.PROT_READ | mmap.PROT_EXEC):
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
         return code
 
     def map_code(image: bytes) -> Code:
@@ -81,7 +81,7 @@ else:
                 with suppress(OSError), file:
                     file.write(image)
                     file.flush()
-                    return _map(len(image), mmap.PROT_READ | mmap.PROT_EXEC, 0, file.fileno())
+                    return Code(file.fileno(), len(image), mmap.PROT_READ | mmap.PROT_EXEC)
             raise
 
     def _nameless_files() -> Iterator[BinaryIO]:
@@ -93,15 +93,3 @@ else:
                 yield os.fdopen(os.memfd_create("nnweave-code"), "w+b")
         with suppress(OSError):
             yield tempfile.TemporaryFile()  # noqa: SIM115 (the caller closes it)
-
-    def _map(size: int, protection: int, flags: int, descriptor: int) -> Code:
-        start = _libc.mmap(None, size, protection, flags | mmap.MAP_PRIVATE, descriptor, 0)
-        _check(start)
-        return Code(start, size)
-
-    def _unmap(address: int, size: int) -> None:
-        _libc.munmap(c_void_p(address), c_size_t(size))
-
-    def _check(result: int) -> None:
-        if result == -1:
-            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
