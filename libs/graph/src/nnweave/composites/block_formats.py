@@ -1,12 +1,12 @@
 """Block formats as data: where in a block's bytes its codes and scales lie."""
 
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
 from nnweave.ir import Array
 from nnweave.ir.types import float16, float32, int8, uint8
+from nnweave.lazy import dataclass
 
 
 class Bits(NamedTuple):

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
 
@@ -10,6 +9,7 @@ from nnweave.compiler import round_up
 from nnweave.compiler.dsl import Index, Pointer, Register, numeric
 from nnweave.compiler.kernels import Kernel, Scope
 from nnweave.ir import Dim, bool_, ceil_div, float32, int32, int64, product
+from nnweave.lazy import dataclass
 from nnweave_cpu.kernels.attention_blocks import (
     Block,
     BlockInPlace,

@@ -2,12 +2,12 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from typing import cast
 
 from nnweave.compiler import CACHE_LINE, Walk, round_up
 from nnweave.compiler.dsl import Index, Pointer, Register, numeric
 from nnweave.ir import Dim, ceil_div, float32, int32, nominal_size, static, uint8
+from nnweave.lazy import dataclass
 from nnweave_cpu.isa import Dot
 from nnweave_cpu.kernels.attention_rows import Operands
 from nnweave_cpu.kernels.tile import Prefetch, Reduction, Sums, multiply

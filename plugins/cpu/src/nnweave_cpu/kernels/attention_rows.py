@@ -5,7 +5,6 @@ A row is one query of one head. The rows of a matrix share their keys, and count
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -14,6 +13,7 @@ from nnweave.compiler.dsl import Index, Pointer, Register, mathlib, numeric
 from nnweave.compiler.kernels import FusedExpression, Kernel, Number, Scope
 from nnweave.compiler.rules import IfUndefined
 from nnweave.ir import MAX_EXTENT, Dim, Shape, float32, product
+from nnweave.lazy import dataclass
 from nnweave_cpu.kernels.writer import Writer
 
 LOWEST = float(np.finfo(float32).min)

@@ -1,12 +1,12 @@
 """Kernels that take turns on a few lines at a time, so that what passes between stays in cache."""
 
-from dataclasses import dataclass
 from functools import reduce
 
 from nnweave.compiler import Local, round_up
 from nnweave.compiler.dsl import Index, Pointer
 from nnweave.compiler.kernels import Kernel
 from nnweave.ir import Dim, maximum
+from nnweave.lazy import dataclass
 from nnweave_cpu.kernels.window import Window
 from nnweave_cpu.kernels.writer import Writer
 

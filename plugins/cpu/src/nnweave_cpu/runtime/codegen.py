@@ -1,26 +1,19 @@
-"""From IR text to object code, for this machine or another.
-
-llvmlite lets one thread at a time into LLVM, but LLVM itself only asks that each thread has its own
-context and target machine. Generating code is much of a first load, so it goes round that lock.
-"""
+"""From IR text to object code, for this machine or another."""
 
 import ctypes
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from functools import cache
 from typing import Any
 
 from nnweave_cpu.isa import Target
 from nnweave_cpu.llvm.function import LlvmFunction
 from nnweave_cpu.platform.forks import in_llvm
+from nnweave_cpu.runtime import llvm_library
 
-with in_llvm():
-    import llvmlite.binding as llvm
+_LEVEL = 2
+"""Level 1 compiles no faster, and level 0 keeps no value in a register."""
 
-_LONG_CALLS = ("ParseAssembly", "TargetMachineEmitToMemory")
-"""Only these let go of the GIL: getting it back from a busy thread takes 5 ms."""
-
-_idle_machines: defaultdict[tuple[str, str, str], list[tuple[Any, str]]] = defaultdict(list)
+_idle_machines: defaultdict[tuple[str, str, str], list[tuple[int, bytes]]] = defaultdict(list)
 """Target machines that no thread is using, each with its data layout."""
 
 
@@ -38,9 +31,12 @@ def compile_linked(
 ) -> bytes:
     """One object with all these functions, of which only the entries can be seen from outside."""
     texts, names = [str(k.module) for k in (*entries, *callees)], {k.name for k in entries}
-    with in_llvm(), llvm.create_context() as context:
+    with in_llvm():
+        import llvmlite.binding as llvm
+
+        context = llvm.create_context()
         module, *others = (llvm.parse_assembly(text, context) for text in texts)
-        with module:
+        with context, module:
             for other in others:
                 module.link_in(other)
             for function in module.functions:
@@ -59,18 +55,20 @@ def generate(target: Target, text: str, as_object: bool = True) -> bytes:
             machine, layout = idle.pop()
         except IndexError:
             machine, layout = _new_machine(target, features)
-        context = _call("ContextCreate")
+        context = llvm_library.create_context()
         try:
-            source = f'target datalayout = "{layout}"\n{text}'.encode()
-            module = _call("ParseAssembly", context, source, error)
-            assert module and not _call("VerifyModule", module, error), error.value
-            _call("DisposeString", error)
-            code = _call("TargetMachineEmitToMemory", machine, module, as_object, error)
+            source = b'target datalayout = "%s"\n%s' % (layout, text.encode())
+            module = llvm_library.parse(context, source, error)
+            is_broken = not module or llvm_library.is_broken(module, error)
+            assert not is_broken, error.value
+            llvm_library.dispose_text(error)
+            code = llvm_library.emit(machine, module, as_object, error)
             assert code, error.value
-            contents = ctypes.string_at(_call("GetBufferStart", code), _call("GetBufferSize", code))
-            _call("DisposeMemoryBuffer", code)
+            start, size = llvm_library.buffer_start(code), llvm_library.buffer_size(code)
+            contents = ctypes.string_at(start, size)
+            llvm_library.dispose_buffer(code)
         finally:
-            _call("ContextDispose", context)  # and the module with it
+            llvm_library.dispose_context(context)  # and the module with it
     idle.append((machine, layout))
     return contents
 
@@ -78,7 +76,8 @@ def generate(target: Target, text: str, as_object: bool = True) -> bytes:
 def link(objects: Iterable[bytes], symbols: Sequence[str]) -> tuple[Any, dict[str, int]]:
     """Load objects of any kind: what keeps their code in memory, and each symbol's address."""
     with in_llvm():
-        _initialize_llvm()
+        import llvmlite.binding as llvm
+
         builder = llvm.JITLibraryBuilder().add_current_process()
         for code in objects:
             builder.add_object_img(code)
@@ -90,31 +89,18 @@ def link(objects: Iterable[bytes], symbols: Sequence[str]) -> tuple[Any, dict[st
     return linked, {symbol: linked[symbol] for symbol in symbols}
 
 
-@cache
-def _initialize_llvm() -> None:
-    with llvm.ffi.lib._lock:
-        llvm.initialize_all_targets()
-        llvm.initialize_all_asmprinters()
-
-
-def _new_machine(target: Target, features: str) -> tuple[Any, str]:
-    _initialize_llvm()
-    machine = llvm.Target.from_triple(target.triple).create_target_machine(
-        cpu=target.cpu,
-        features=features,
-        reloc="static" if target.architecture == "wasm32" else "pic",
-        codemodel="small",
+def _new_machine(target: Target, features: str) -> tuple[int, bytes]:
+    triple, text = target.triple.encode(), ctypes.c_char_p()
+    kind = llvm_library.find_target(triple, text)
+    assert kind, text.value
+    processor = target.cpu.encode(), features.encode()
+    relocation = b"static" if target.architecture == "wasm32" else b"pic"
+    machine = llvm_library.create_machine(
+        kind, triple, *processor, _LEVEL, relocation, b"small", False, False, b""
     )
-    return machine, str(machine.target_data)
-
-
-def _call(name: str, *arguments: Any) -> Any:
-    return _without_lock(name)(*arguments)
-
-
-@cache
-def _without_lock(name: str) -> Any:
-    library, symbol = llvm.ffi.lib, f"LLVMPY_{name}"
-    declared = getattr(library, symbol)
-    prototype = ctypes.CFUNCTYPE if name in _LONG_CALLS else ctypes.PYFUNCTYPE
-    return prototype(declared.restype, *declared.argtypes or ())((symbol, library._lib))
+    layout = llvm_library.create_layout(machine)
+    llvm_library.describe_layout(layout, text)
+    description = text.value or b""
+    llvm_library.dispose_text(text)
+    llvm_library.dispose_layout(layout)
+    return machine, description

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import TypeVar
 
 import numpy as np
@@ -24,7 +23,7 @@ from nnweave.ir import (
     require,
     uint8,
 )
-from nnweave.lazy import cached_property
+from nnweave.lazy import cached_property, dataclass
 from nnweave_tflite.format.flat import Record
 from nnweave_tflite.format.types import COMPUTED_AS, DTYPES, GGML_TYPES, NARROW
 from nnweave_tflite.read import encodings

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from nnweave.compiler.dsl import numeric
 from nnweave.compiler.dsl.pointers import Pointer
@@ -14,7 +14,7 @@ from nnweave.compiler.kernels.writer import KernelWriter
 from nnweave.compiler.views import Access
 from nnweave.ir import Dim, DType, Operator, Shape
 from nnweave.ir.types import int32, int64
-from nnweave.lazy import cached_property
+from nnweave.lazy import cached_property, dataclass
 
 
 @dataclass(frozen=True)

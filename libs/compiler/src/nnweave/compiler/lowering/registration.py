@@ -1,12 +1,12 @@
 """A backend's table of operators. Each has one row: its support, fusion, rewrites and lowering."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 from nnweave.compiler.kernels.kernel import Kernel
 from nnweave.compiler.lowering.fusion import Fusion, Group
 from nnweave.ir import Node, Operator, Rule
+from nnweave.lazy import dataclass
 
 _Context = TypeVar("_Context", contravariant=True)
 
@@ -20,7 +20,7 @@ class Registration(Generic[_Context]):
 
     Leave it out if `rules` always replace the operator.
     """
-    fusion: Fusion = Fusion()  # noqa: RUF009
+    fusion: Fusion = Fusion()
     rules: Sequence[Rule | Callable[[_Context], Rule]] = ()
     """Tried in order, before fusion. One that needs the target is a function of the context."""
     check: Callable[[Node], str | None] = lambda _: None
