@@ -24,7 +24,7 @@ PART = re.compile(r"(<!-- generated: (.+?) -->\n).*?(<!-- end -->)", re.DOTALL)
 PUBLIC_MODULES = {
     "Running models": ["nnweave", "nnweave.errors", "nnweave_llm"],
     "Reports": [
-        *("nnweave.placement.explanation", "nnweave.session.memory_report", "nnweave.timings"),
+        *("nnweave.partitioning.explanation", "nnweave.session.memory_report", "nnweave.timings"),
     ],
     "Plugin contracts": [
         *("nnweave.backend", "nnweave.formats", "nnweave.observer", "nnweave.execution"),

@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from nnweave.backend.device import DeviceTensor, IDevice
 from nnweave.backend.memory import IAllocator
@@ -75,7 +75,7 @@ class IProgram(ABC):
         """
 
 
-class IWeightStore(ABC):
+class IWeightStore(Protocol):
     """Keeps equal weights once in the process, and once in the cache. Use it while compiling."""
 
     @abstractmethod

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from nnweave.ir import Array, TensorType, Value
+from nnweave.memory.plan import aligned_empty
 from nnweave.lazy import dataclass
 
 
@@ -38,9 +39,7 @@ class HostAllocator(IAllocator):
     """NumPy's heap."""
 
     def allocate(self, size: int, alignment: int) -> Array:
-        block = np.empty(size + alignment, np.uint8)
-        start = -block.__array_interface__["data"][0] % alignment
-        return block[start : start + size]
+        return aligned_empty(size, alignment)
 
     def free(self, block: Array) -> None:
         """The block goes with its last reference."""

@@ -31,6 +31,7 @@ from nnweave.execution.executors import IExecutor, LinearExecutor
 from nnweave.execution.in_flight import InFlight, Queues
 from nnweave.execution.jobs import Job, Slot
 from nnweave.execution.plan import Frame, Plan
+from nnweave.execution.resources import Resources
 from nnweave.execution.stage import Stage
 from nnweave.execution.step import Step
 from nnweave.ir import Array, Bindings, Expr
@@ -40,45 +41,6 @@ from nnweave.observer import IExecutionObserver, SubgraphRun
 MAX_PLANS = 256
 MAX_PLANNED_JOBS = 16_384
 """A stage of many jobs keeps fewer plans, as each is larger."""
-
-
-class Resources:
-    """What all programs of a session share while they run."""
-
-    def __init__(
-        self,
-        model: str,
-        executor: IExecutor,
-        host_manager: Callable[[], ITensorManager],
-        limits: Limits,
-    ) -> None:
-        self.model = model
-        self.executor = executor
-        self.limits = limits
-        self._host_manager = host_manager
-        self.programs: weakref.WeakSet[Program] = weakref.WeakSet()
-        self.called_directly: set[Program] = set()
-        """Programs whose workloads must stay open, as anyone may hold their direct call."""
-        self._managers: dict[str, ITensorManager] = {}
-        self._lock = fork_safe_lock()
-
-    def manager(self, memory: ITensorHandleFactory) -> ITensorManager:
-        with self._lock:
-            if memory.id not in self._managers:
-                own = memory.create_tensor_manager()
-                if isinstance(memory, IDevice):
-                    own = DeviceTensorManager(memory)
-                self._managers[memory.id] = own or self._host_manager()
-            return self._managers[memory.id]
-
-    def close(self) -> None:
-        self.executor.close()
-        release_abandoned()
-        self.called_directly.clear()
-        for program in list(self.programs):
-            program.close()
-        while self._managers:
-            self._managers.popitem()[1].close()
 
 
 class Program(IProgram):

@@ -49,6 +49,10 @@ class Assignment:
             else:
                 yield backend
 
+    def move(self, node: Node, backend: ActiveBackend, reason: str) -> None:
+        self.declined[node][self.chosen[node].id] = reason
+        self.chosen[node] = backend
+
     def override(self, node: Node) -> str | None:
         return select(self._config.placement, node.origins, node.op.kind)
 

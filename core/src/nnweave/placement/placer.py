@@ -13,8 +13,8 @@ from nnweave.execution.jobs import ProbeWorkload, ReadDimsWorkload
 from nnweave.ir import Graph, NeedsSpecialization, Node, Value
 from nnweave.placement.assignment import Assignment
 from nnweave.placement.backends import ActiveBackend
-from nnweave.placement.explanation import FAULT
-from nnweave.placement.partitions import (
+from nnweave.partitioning.explanation import FAULT
+from nnweave.partitioning.partitions import (
     Dependencies,
     Unit,
     concurrent_partitions,

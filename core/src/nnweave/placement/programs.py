@@ -4,15 +4,16 @@ from collections.abc import Sequence
 
 from nnweave.config import RuntimeConfig
 from nnweave.execution.jobs import Job, Slot
-from nnweave.execution.program import Program, Resources
+from nnweave.execution.program import Program
+from nnweave.execution.resources import Resources
 from nnweave.execution.stage import Stage
 from nnweave.ir import Bindings, Graph, Guard, Origin
 from nnweave.ir.dims import symbols_of
 from nnweave.job_order import Urgency, order_by_tier
 from nnweave.placement.backends import ActiveBackend
-from nnweave.placement.cost import CostScheduler
-from nnweave.placement.explanation import PlacementRecord
-from nnweave.placement.islands import drop_islands
+from nnweave.partitioning.cost import CostScheduler
+from nnweave.partitioning.explanation import PlacementRecord
+from nnweave.partitioning.islands import drop_islands
 from nnweave.placement.placer import Placer
 from nnweave.placement.wiring import Wiring
 from nnweave.selectors import select

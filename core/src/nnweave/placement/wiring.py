@@ -12,7 +12,7 @@ from nnweave.execution.jobs import Job, Slot, Transfer
 from nnweave.ir import Composite, Graph, Value
 from nnweave.observer import JobInfo
 from nnweave.placement.backends import ActiveBackend
-from nnweave.placement.partitions import Unit
+from nnweave.partitioning.partitions import Unit
 from nnweave.work import Work
 
 

@@ -10,7 +10,8 @@ from typing import NamedTuple, TypeAlias
 
 from nnweave.backend import HOST, HostAllocator, ITensorManager
 from nnweave.config import RuntimeConfig
-from nnweave.execution.program import Program, Resources
+from nnweave.execution.program import Program
+from nnweave.execution.resources import Resources
 from nnweave.graph_model import spec_of
 from nnweave.importing import trace
 from nnweave.ir import Array, Bindings, Dim, Graph, Guard, NeedsSpecialization, Origin, State
@@ -18,7 +19,7 @@ from nnweave.ir.dims import symbols_of
 from nnweave.model import IModel, TensorSpec
 from nnweave.observer import IExecutionObserver
 from nnweave.placement.backends import Devices, activate
-from nnweave.placement.explanation import PlacementRecord
+from nnweave.partitioning.explanation import PlacementRecord
 from nnweave.shape_signatures import (
     GuardFailure,
     ShapeSignature,

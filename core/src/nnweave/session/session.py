@@ -14,7 +14,7 @@ from nnweave.errors import ConfigError, ExecutionError
 from nnweave.ir import Array
 from nnweave.model import TensorSpec
 from nnweave.observer import IExecutionObserver, has_probes
-from nnweave.placement.explanation import Explanation
+from nnweave.partitioning.explanation import Explanation
 from nnweave.session.direct import Run
 from nnweave.session.recipe import Recipe, ShapeTable
 from nnweave.session.runner import GrowingRunner, Runner

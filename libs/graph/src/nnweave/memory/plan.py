@@ -5,7 +5,10 @@ from collections.abc import Callable, Sequence
 from itertools import accumulate
 from typing import NamedTuple, TypeAlias
 
+import numpy as np
+
 from nnweave.errors import Error
+from nnweave.ir import Array
 
 ALIGNMENT = 64
 
@@ -67,3 +70,10 @@ def check_plan(blocks: Sequence[Block], offsets: Sequence[int], alignment: int =
             if low < stop and start < high:
                 raise Error(f"the memory planner overlaps blocks {other} and {index} at {step}")
         live.insert(position, (start, stop, index))
+
+
+def aligned_empty(size: int, alignment: int = ALIGNMENT) -> Array:
+    """Bytes from NumPy's heap, with any contents."""
+    block = np.empty(size + alignment, np.uint8)
+    start = -block.__array_interface__["data"][0] % alignment
+    return block[start : start + size]

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from xml.etree.ElementTree import Element
 
 from nnweave.ir import Origin
-from nnweave.placement.explanation import OperatorPlacement
+from nnweave.partitioning.explanation import OperatorPlacement
 from nnweave_builtin.observers import ProfileRow
 from nnweave_cli.console import duration
 from nnweave_cli.page.document import Cell, Figure, cell, tag

@@ -8,7 +8,7 @@ from xml.etree.ElementTree import Element
 
 import nnweave
 from nnweave.ir import Origin
-from nnweave.placement.explanation import OperatorPlacement
+from nnweave.partitioning.explanation import OperatorPlacement
 from nnweave_builtin.observers import ProfileRow
 from nnweave_cli.console import duration, size
 from nnweave_cli.page import charts

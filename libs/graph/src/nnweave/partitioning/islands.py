@@ -1,11 +1,11 @@
 """Takes from a device the partitions whose transfers would cost more than they save."""
 
 from collections import ChainMap, defaultdict
+from typing import Any, cast
 from collections.abc import Iterable, Mapping, Sequence, Set
 
+from nnweave.partitioning.targets import Choices, Target
 from nnweave.ir import Bindings, Graph, Node, Value, symbols_of
-from nnweave.placement.assignment import Assignment
-from nnweave.placement.backends import ActiveBackend
 from nnweave.work import Work, bytes_of
 
 HOST_NS_PER_AMOUNT = 0.02
@@ -16,12 +16,12 @@ TYPICAL_SIZE = 32
 
 
 def drop_islands(
-    graph: Graph, partitions: Iterable[Sequence[Node]], assignment: Assignment
+    graph: Graph, partitions: Iterable[Sequence[Node]], assignment: Choices
 ) -> None:
     """Each device keeps its largest partition, since the user or its priority has asked for it."""
     end = -len(graph.states) or None  # states stay where they are used
     on_host = {*graph.inputs[:end], *graph.outputs[:end]}
-    islands: defaultdict[ActiveBackend, list[Sequence[Node]]] = defaultdict(list)
+    islands: defaultdict[Target, list[Sequence[Node]]] = defaultdict(list)
     for nodes in partitions:
         if (backend := assignment.chosen.get(nodes[0])) and backend.device:
             islands[backend].append(nodes)
@@ -35,7 +35,7 @@ def drop_islands(
 
 
 def _move_if_faster(
-    nodes: Sequence[Node], backend: ActiveBackend, assignment: Assignment, on_host: Set[Value]
+    nodes: Sequence[Node], backend: Target, assignment: Choices, on_host: Set[Value]
 ) -> bool:
     """The device is taken to compute in no time, so an island that pays at all is kept."""
     moves = {}
@@ -51,18 +51,17 @@ def _move_if_faster(
             for value in values
             if value.data is None
         )
-        for chosen in (assignment.chosen, ChainMap(moves, assignment.chosen))
+        for chosen in (assignment.chosen, ChainMap(moves, cast("Any", assignment.chosen)))
     )
     if sum(_host_ns(node, other) for node, other in moves.items()) >= before - after:
         return False
-    for node in nodes:
-        assignment.declined[node][backend.id] = "would spend more on transfers than it saves"
-    assignment.chosen.update(moves)
+    for node, other in moves.items():
+        assignment.move(node, other, "would spend more on transfers than it saves")
     return True
 
 
 def _transfer_ns(
-    value: Value, backend: ActiveBackend, chosen: Mapping[Node, ActiveBackend], is_callers: bool
+    value: Value, backend: Target, chosen: Mapping[Node, Target], is_callers: bool
 ) -> float:
     """A tensor crosses once if its producer and its readers are not all on one side."""
     sides = {chosen.get(node) is backend for node in (value.producer, *value.users) if node}
@@ -73,8 +72,8 @@ def _transfer_ns(
     return backend.device.transfer_ns(size) if len(sides) > 1 else 0
 
 
-def _host_ns(node: Node, backend: ActiveBackend) -> float:
-    if backend.capabilities.reference:
+def _host_ns(node: Node, backend: Target) -> float:
+    if backend.is_reference:
         return REFERENCE_NS_PER_NODE + REFERENCE_NS_PER_AMOUNT * _amount(node)
     return HOST_NS_PER_AMOUNT * _amount(node)
 

@@ -11,12 +11,12 @@ from io import BufferedReader
 from pathlib import Path
 
 from nnweave import platform
-from nnweave.backend import HostAllocator
 from nnweave.cache_index import EntryIndex
 from nnweave.files import write_atomically
 from nnweave.fingerprint import source_fingerprint
 from nnweave.ir import Array
 from nnweave.memory import ALIGNMENT
+from nnweave.memory.plan import aligned_empty
 
 __all__ = [
     "CacheMissWarning",
@@ -79,7 +79,7 @@ class DiskCache:
                 size = os.fstat(file.fileno()).st_size
                 if not _HEADER_BYTES <= size <= self._limit:
                     return None
-                payload = HostAllocator().allocate(size - _HEADER_BYTES, ALIGNMENT)
+                payload = aligned_empty(size - _HEADER_BYTES)
                 header, count = file.read(_HEADER_BYTES), file.readinto(payload.data)
         except OSError:
             return None

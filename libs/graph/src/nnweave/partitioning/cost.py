@@ -4,10 +4,8 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from functools import partial
 
-from nnweave.backend import HOST
+from nnweave.partitioning.targets import Choices, Target
 from nnweave.ir import Bindings, Graph, Node, Value
-from nnweave.placement.assignment import Assignment
-from nnweave.placement.backends import ActiveBackend
 from nnweave.timings import Timings
 from nnweave.work import Work, bytes_of
 
@@ -15,8 +13,8 @@ UNMEASURED_HANDOVER_NS = 5_000
 UNMEASURED_COPY_NS_PER_BYTE = 0.25
 """Guesses for transfers without a profile: a job's dispatch, and a copy at 4 GB/s."""
 
-_Choice = dict[Node, ActiveBackend]
-_Times = Mapping[Node, Mapping[ActiveBackend, float]]
+_Choice = dict[Node, Target]
+_Times = Mapping[Node, Mapping[Target, float]]
 
 
 class CostScheduler:
@@ -24,7 +22,7 @@ class CostScheduler:
     beat the simple ones: the order of preference, and each backend wherever it can."""
 
     def __init__(
-        self, graph: Graph, assignment: Assignment, timings: Timings, concurrent: bool
+        self, graph: Graph, assignment: Choices, timings: Timings, concurrent: bool
     ) -> None:
         self._graph = graph
         self._assignment = assignment
@@ -41,10 +39,9 @@ class CostScheduler:
         for node, backend in best.items():
             if backend is not preferred[node]:
                 reason = f"would finish later than {backend.id}, by the stored timings"
-                self._assignment.declined[node][preferred[node].id] = reason
-                self._assignment.chosen[node] = backend
+                self._assignment.move(node, backend, reason)
 
-    def _measured(self, node: Node) -> Mapping[ActiveBackend, float]:
+    def _measured(self, node: Node) -> Mapping[Target, float]:
         """The node's choices. It moves only from a measured backend to a measured backend."""
         work, preferred = Work.of(node), self._assignment.chosen[node]
         amount = work.amount(Bindings())
@@ -66,7 +63,7 @@ class CostScheduler:
             ranks[node] = sum(times) / len(times) + max(later, default=0)
         return sorted(self._times, key=ranks.__getitem__, reverse=True)
 
-    def _all_on(self, backend: ActiveBackend) -> _Choice:
+    def _all_on(self, backend: Target) -> _Choice:
         return {node: backend for node, times in self._times.items() if backend in times}
 
     def _greedy(self) -> _Choice:
@@ -91,17 +88,17 @@ class _Timeline:
         self._timings = timings
         self._concurrent = concurrent
         self.choice: _Choice = {}
-        self._free_at: defaultdict[ActiveBackend | None, float] = defaultdict(float)
+        self._free_at: defaultdict[Target | None, float] = defaultdict(float)
         self._finished_at: dict[Node | None, float] = {}
-        self._delivered: set[tuple[Value, ActiveBackend | None]] = set()
+        self._delivered: set[tuple[Value, Target | None]] = set()
 
-    def finish_time(self, node: Node, backend: ActiveBackend) -> float:
+    def finish_time(self, node: Node, backend: Target) -> float:
         made = (self._finished_at.get(value.producer, 0.0) for value in node.inputs)
         start = max([self._free_at[self._lane(backend)], *made])
         moving = sum(self._move(value, backend) for value in set(node.inputs))
         return start + moving + self._times[node][backend]
 
-    def add(self, node: Node, backend: ActiveBackend) -> None:
+    def add(self, node: Node, backend: Target) -> None:
         finish = self.finish_time(node, backend)
         self._finished_at[node] = self._free_at[self._lane(backend)] = finish
         self._delivered.update((value, backend) for value in node.inputs)
@@ -111,20 +108,20 @@ class _Timeline:
         leaving = sum(self._move(value, None) for value in outputs)
         return max(self._finished_at.values(), default=0.0) + leaving
 
-    def _lane(self, backend: ActiveBackend) -> ActiveBackend | None:
+    def _lane(self, backend: Target) -> Target | None:
         """Unless jobs may overlap, all backends share one."""
         return backend if self._concurrent else None
 
-    def _move(self, value: Value, target: ActiveBackend | None) -> float:
+    def _move(self, value: Value, target: Target | None) -> float:
         source = self.choice.get(value.producer) if value.producer else None
         if value.data is not None or source is target or (value, target) in self._delivered:
             return 0.0
         handover = UNMEASURED_HANDOVER_NS if source and target else 0
         return handover + self._copy(value, source) + self._copy(value, target)
 
-    def _copy(self, value: Value, backend: ActiveBackend | None) -> float:
+    def _copy(self, value: Value, backend: Target | None) -> float:
         """The time between a backend's memory and the host's."""
-        if backend is None or backend.factories[0] is HOST:
+        if backend is None or not backend.has_own_memory:
             return 0.0
         size = bytes_of(value.type, Bindings())
         measured = self._timings.estimate(backend.id, f"Copy/{value.dtype}", 2 * size)

@@ -5,15 +5,13 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from nnweave.partitioning.targets import Choices, Target
 from nnweave.ir import Graph, Node, Origin
 from nnweave.lazy import dataclass
 
 __all__ = ["OperatorPlacement"]
-
-if TYPE_CHECKING:
-    from nnweave.placement.assignment import Assignment
 
 MAX_SHOWN_NAME = 48
 FAULT = "failed to prepare its partition"
@@ -66,7 +64,7 @@ class PlacementRecord:
                 if value.producer:
                     needs.update(dict.fromkeys(value.producer.origins))
 
-    def add(self, assignment: Assignment, fused: Iterable[Node]) -> None:
+    def add(self, assignment: Choices, fused: Iterable[Node]) -> None:
         """The bodies of `fused` nodes run where those do."""
         for node, backend in assignment.chosen.items():
             self._note(node, backend.id, assignment.declined[node])

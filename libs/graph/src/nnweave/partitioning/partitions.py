@@ -7,12 +7,12 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
+from typing import Any
 
-from nnweave.backend import IWorkload
 from nnweave.errors import Error
+from nnweave.partitioning.targets import Choices, Target
 from nnweave.ir import Graph, Node, Value
 from nnweave.ir.dims import symbols_of
-from nnweave.placement.backends import ActiveBackend
 
 MAX_SPLIT_UNITS = 20_000
 """Splitting for concurrency takes memory as the square of a stage's size: 100 MB here."""
@@ -23,8 +23,9 @@ class Unit:
     """One node that its backend has yet to prepare, or prepared nodes with their workload."""
 
     nodes: Sequence[Node]
-    backend: ActiveBackend | None
-    workload: IWorkload | None = None
+    backend: Any
+    """A `Target`; `None` for the core's own nodes."""
+    workload: Any = None
     inputs: Sequence[Value] = ()
     outputs: Sequence[Value] = ()
     constants: Mapping[Value, Value] = field(default_factory=dict)
@@ -60,7 +61,7 @@ class Dependencies:
 
 
 def order_stages(
-    units: Sequence[Unit], dependencies: Dependencies, backends: Sequence[ActiveBackend]
+    units: Sequence[Unit], dependencies: Dependencies, backends: Sequence[Target]
 ) -> list[list[Unit]]:
     """Sort the units topologically, into large partitions and few stages.
 
@@ -74,7 +75,7 @@ def order_stages(
             users[need].append(unit)
     waiting = {unit: len(needed) for unit, needed in needs.items()}
     # Fallbacks go first, which leaves the preferred backend the largest partitions.
-    ready: dict[ActiveBackend | None, list[tuple[int, Unit]]] = {
+    ready: dict[Target | None, list[tuple[int, Unit]]] = {
         backend: [] for backend in (*reversed(backends), None)
     }
     binders: list[tuple[int, Unit]] = []
@@ -126,7 +127,7 @@ def concurrent_partitions(units: Sequence[Unit], dependencies: Dependencies) -> 
     needs = dependencies.between(units)
     # Sets of units are integers with a bit for each.
     bit = {unit: 1 << position for position, unit in enumerate(units)}
-    own: defaultdict[ActiveBackend | None, int] = defaultdict(int)
+    own: defaultdict[Target | None, int] = defaultdict(int)
     before, after = dict.fromkeys(units, 0), dict.fromkeys(units, 0)
     for unit in units:
         own[unit.backend] |= bit[unit]

@@ -19,13 +19,13 @@ from typing import NamedTuple
 import numpy as np
 
 from nnweave import platform
-from nnweave.backend import HostAllocator, IWeightStore
 from nnweave.cache import DiskCache
 from nnweave.errors import Error
 from nnweave.ir import Array, DType
 from nnweave.ir.paging import page_out_after
 from nnweave.lazy import cached_property
 from nnweave.memory import ALIGNMENT
+from nnweave.memory.plan import aligned_empty
 from nnweave.platform.file_systems import may_be_remote
 from nnweave.platform.huge_pages import map_huge_pages
 
@@ -58,8 +58,8 @@ class WeightId(NamedTuple):
         return f"weight of format 1: {self.digest}"
 
 
-class WeightStore(IWeightStore):
-    """One model's way to the shared weights. One thread uses it at a time."""
+class WeightStore:
+    """The `IWeightStore` of one model. One thread uses it at a time."""
 
     def __init__(self) -> None:
         self.folder: Path | None = None
@@ -150,7 +150,7 @@ class WeightStore(IWeightStore):
         """Weights follow each other in the order of their use, and so fill their huge pages."""
         if size > self._free.size:
             if (pages := map_huge_pages(max(size, _CHUNK_BYTES))) is None:
-                return HostAllocator().allocate(size, ALIGNMENT)
+                return aligned_empty(size)
             self._free = pages
         block, self._free = self._free[:size], self._free[size + -size % ALIGNMENT :]
         return block

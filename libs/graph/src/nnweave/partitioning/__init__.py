@@ -1,0 +1,1 @@
+"""The algorithms that divide a graph among backends, of which they know only the `targets`."""
