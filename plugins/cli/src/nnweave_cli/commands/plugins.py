@@ -1,6 +1,8 @@
 """`nnweave plugins`."""
 
+from collections.abc import Iterator
 from dataclasses import asdict
+from itertools import chain
 
 import click
 
@@ -22,7 +24,9 @@ def command(as_json: bool) -> None:
     backends = [backend for plugin in plugins for backend in plugin.backends]
     backends.sort(key=lambda backend: (backend.capabilities.reference, -backend.priority))
     click.echo()
-    print_table(["backend", "priority", "capabilities", "devices"], map(_backend_row, backends))
+    print_table(["backend", "priority", "used", "devices"], chain(*map(_device_rows, backends)))
+    click.echo()
+    print_table(["backend", "capabilities"], map(_capability_row, backends))
 
 
 def _plugin_row(plugin: PluginStatus) -> list[str]:
@@ -31,9 +35,23 @@ def _plugin_row(plugin: PluginStatus) -> list[str]:
     return [plugin.name, plugin.version, state, "; ".join(offers)]
 
 
-def _backend_row(backend: BackendStatus) -> list[object]:
-    capabilities = [name for name, claimed in asdict(backend.capabilities).items() if claimed]
-    devices = (
-        f"unavailable: {backend.unavailable}" if backend.unavailable else "; ".join(backend.devices)
-    )
-    return [backend.id, backend.priority, ", ".join(capabilities), devices]
+def _device_rows(backend: BackendStatus) -> Iterator[list[object]]:
+    """One for each device. The cause for having none says how to get one."""
+    cause = backend.unavailable
+    first, *others = [f"unavailable: {cause}"] if cause else backend.devices or [""]
+    yield [backend.id, backend.priority, _when_used(backend), first]
+    yield from (["", "", "", device] for device in others)
+
+
+def _when_used(backend: BackendStatus) -> str:
+    can = backend.capabilities
+    if can.simulated:
+        return "if named"
+    if can.opt_in:
+        return "if named or faster"
+    return "last" if can.reference else "by default"
+
+
+def _capability_row(backend: BackendStatus) -> list[str]:
+    claimed = [name for name, value in asdict(backend.capabilities).items() if value]
+    return [backend.id, ", ".join(claimed)]
