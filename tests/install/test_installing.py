@@ -24,7 +24,8 @@ SLOW = pytest.mark.slow
 OLDEST_PIP = "pip==23.0"
 INSTALLERS = ["uv", pytest.param(OLDEST_PIP, marks=SLOW), pytest.param("pip", marks=SLOW)]
 WITHOUT_LLVM = [
-    REPOSITORY / folder for folder in ("libs/graph", "core", "plugins/builtin", "plugins/tflite")
+    REPOSITORY / folder
+    for folder in ("libs/graph", "libs/system", "core", "plugins/builtin", "plugins/tflite")
 ]
 
 
@@ -57,13 +58,17 @@ def test_wheels_are_typed_and_name_no_folder(wheels):
             assert "file://" not in metadata
             if name == "nnweave":
                 assert metadata.count("Requires-Dist: nnweave-") == len(wheels) - 1
-            elif name not in ("nnweave_graph", "nnweave_testing"):  # the core marks `nnweave`
+            elif name not in (
+                "nnweave_graph",
+                "nnweave_system",
+                "nnweave_testing",
+            ):  # the core marks `nnweave`
                 assert any(member.endswith("/py.typed") for member in wheel.namelist())
 
 
 def test_the_core_alone_says_what_to_install(wheels, tmp_path):
     environment = Environment(tmp_path)
-    environment.pip("install", wheels["nnweave_graph"], wheels["nnweave_core"])
+    environment.pip("install", *(wheels[f"nnweave_{n}"] for n in ("graph", "system", "core")))
     message = classify(environment, check=False).stderr.splitlines()[-1]
     assert message.startswith("nnweave.errors.")
     assert "install nnweave-" in message
@@ -72,7 +77,8 @@ def test_the_core_alone_says_what_to_install(wheels, tmp_path):
 def test_without_llvm_and_with_each_backend_by_itself(wheels, tmp_path):
     environment = Environment(tmp_path)
     environment.pip(
-        "install", *(wheels[f"nnweave_{n}"] for n in ("graph", "core", "builtin", "tflite"))
+        "install",
+        *(wheels[f"nnweave_{n}"] for n in ("graph", "system", "core", "builtin", "tflite")),
     )
     assert "llvmlite" not in environment.pip("list").stdout
     classify(environment)

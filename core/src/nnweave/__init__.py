@@ -13,7 +13,7 @@ __path__ += [
     for folder in dict.fromkeys(os.path.join(entry, __name__) for entry in sys.path)
     if folder not in __path__
     and os.path.isdir(folder)
-    and not {"compiler", "ir", "testing"}.isdisjoint(os.listdir(folder))
+    and not {"compiler", "ir", "platform", "testing"}.isdisjoint(os.listdir(folder))
 ]
 
 from nnweave import fingerprint as fingerprint

@@ -18,7 +18,7 @@ from nnweave.importing import ImportedGraph, naming, trace_declared
 from nnweave.ir import Evaluator
 from nnweave.model import DEFAULT_SIGNATURE, FIRST_GRAPH, IModel
 from nnweave.observer import has_probes
-from nnweave.placement.backends import Devices
+from nnweave.placement.devices import Devices
 from nnweave.registry import BackendStatus, PluginStatus, Registry
 from nnweave.session import Session
 from nnweave.session.loaded import LoadedModel, RuntimeServices, name_of

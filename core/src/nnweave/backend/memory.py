@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from nnweave.ir import Array, TensorType, Value
-from nnweave.memory.plan import aligned_empty
 from nnweave.lazy import dataclass
+from nnweave.memory.plan import aligned_empty
 
 
 class MemorySource(enum.Enum):

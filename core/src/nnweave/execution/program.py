@@ -15,19 +15,14 @@ from nnweave.arguments import dense
 from nnweave.backend import (
     HOST,
     DeviceTensor,
-    IDevice,
     IProgram,
-    ITensorHandleFactory,
-    ITensorManager,
     IWorkload,
     checkpoint,
 )
-from nnweave.backend.device import release_abandoned
-from nnweave.concurrency import BoundedCache, fork_safe_lock
+from nnweave.concurrency import BoundedCache
 from nnweave.errors import Error, ExecutionError, InputError
 from nnweave.execution.context import ObservedRun, current_run
-from nnweave.execution.device_arena import DeviceTensorManager
-from nnweave.execution.executors import IExecutor, LinearExecutor
+from nnweave.execution.executors import LinearExecutor
 from nnweave.execution.in_flight import InFlight, Queues
 from nnweave.execution.jobs import Job, Slot
 from nnweave.execution.plan import Frame, Plan
@@ -35,7 +30,6 @@ from nnweave.execution.resources import Resources
 from nnweave.execution.stage import Stage
 from nnweave.execution.step import Step
 from nnweave.ir import Array, Bindings, Expr
-from nnweave.limits import Limits
 from nnweave.observer import IExecutionObserver, SubgraphRun
 
 MAX_PLANS = 256

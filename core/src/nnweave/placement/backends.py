@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import os
 import weakref
 from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any
 
 from nnweave.backend import (
+    HOST,
     NEEDS_FIXED_SHAPES,
     IAllocator,
     IBackend,
@@ -16,7 +16,6 @@ from nnweave.backend import (
     ILayerSupport,
     IProfilingContext,
     IProgram,
-    IRuntimeContext,
     ITensorHandleFactory,
     IWeightStore,
     IWorkloadFactory,
@@ -24,66 +23,12 @@ from nnweave.backend import (
     ModelContext,
     Refusal,
 )
-from nnweave.concurrency import fork_safe_lock
 from nnweave.config import RuntimeConfig, backend_options
 from nnweave.errors import BackendUnavailable, ConfigError, Error
 from nnweave.ir import Composite, Graph, Guard, NeedsSpecialization, Node, bounds
 from nnweave.lazy import cached_property
+from nnweave.placement.devices import Devices
 from nnweave.registry import Registry
-
-
-class OpenDevice(NamedTuple):
-    """A backend's runtime context under one set of options."""
-
-    backend_id: str
-    options: Any
-    context: IRuntimeContext
-    lock: Any
-    """What its executables run under; `None` if they may run at once."""
-    process: int
-
-
-class Devices:
-    """One runtime's backends and their runtime contexts, which open on first use."""
-
-    def __init__(self, registry: Registry) -> None:
-        self.registry = registry
-        self._opened: list[OpenDevice] = []
-        self._lock = fork_safe_lock()
-        weakref.finalize(self, _close_all, self._opened).atexit = False
-
-    @property
-    def reference(self) -> IBackend:
-        for backend in self.registry.offers["backends"].values():
-            if backend.capabilities.reference:
-                assert isinstance(backend, IBackend)
-                return backend
-        raise BackendUnavailable(
-            "no reference backend is installed; install nnweave-builtin with a loader such as "
-            "nnweave-tflite or nnweave-onnx, or nnweave for everything" + self.registry.troubles()
-        )
-
-    def open(self, backend: IBackend, options: Any) -> OpenDevice:
-        """A forked child opens its own, as a driver's threads do not come with it."""
-        wanted = backend.id, options, os.getpid()
-        with self._lock:
-            for device in self._opened:
-                if (device.backend_id, device.options, device.process) == wanted:
-                    return device
-            try:
-                context = backend.create_runtime_context(options)
-            except Exception as error:
-                message = f'the backend "{backend.id}" is unavailable: {error}'
-                raise BackendUnavailable(message) from error
-            lock = None if backend.capabilities.concurrent_runs else fork_safe_lock()
-            self._opened.append(OpenDevice(backend.id, options, context, lock, os.getpid()))
-            return self._opened[-1]
-
-
-def _close_all(devices: Sequence[OpenDevice]) -> None:
-    for device in reversed(devices):
-        if device.process == os.getpid():
-            device.context.close()
 
 
 class ActiveBackend:
@@ -102,6 +47,7 @@ class ActiveBackend:
     ) -> None:
         self.backend, self.context = backend, context
         self.id, self.capabilities = backend.id, backend.capabilities
+        self.is_reference = backend.capabilities.reference
         self.named = named
         """Whether the user chose it, by name or by leaving the choice open; see `strict`."""
         self.required = required
@@ -181,6 +127,10 @@ class ActiveBackend:
     @cached_property
     def _support(self) -> ILayerSupport:
         return self.backend.layer_support(self.context)
+
+    @property
+    def has_own_memory(self) -> bool:
+        return self.factories[0] is not HOST
 
     def check(self, node: Node) -> Refusal | None:
         """The backend's answer, unless its capabilities give it already."""

@@ -11,8 +11,6 @@ from nnweave.config import RuntimeConfig
 from nnweave.errors import Error
 from nnweave.execution.jobs import ProbeWorkload, ReadDimsWorkload
 from nnweave.ir import Graph, NeedsSpecialization, Node, Value
-from nnweave.placement.assignment import Assignment
-from nnweave.placement.backends import ActiveBackend
 from nnweave.partitioning.explanation import FAULT
 from nnweave.partitioning.partitions import (
     Dependencies,
@@ -21,6 +19,8 @@ from nnweave.partitioning.partitions import (
     large_partitions,
     order_stages,
 )
+from nnweave.placement.assignment import Assignment
+from nnweave.placement.backends import ActiveBackend
 from nnweave.probes import Probe
 
 

@@ -10,10 +10,10 @@ from nnweave.execution.stage import Stage
 from nnweave.ir import Bindings, Graph, Guard, Origin
 from nnweave.ir.dims import symbols_of
 from nnweave.job_order import Urgency, order_by_tier
-from nnweave.placement.backends import ActiveBackend
 from nnweave.partitioning.cost import CostScheduler
 from nnweave.partitioning.explanation import PlacementRecord
 from nnweave.partitioning.islands import drop_islands
+from nnweave.placement.backends import ActiveBackend
 from nnweave.placement.placer import Placer
 from nnweave.placement.wiring import Wiring
 from nnweave.selectors import select

@@ -11,8 +11,8 @@ from nnweave.backend import HOST, IDevice, ITensorHandleFactory, ITensorManager,
 from nnweave.execution.jobs import Job, Slot, Transfer
 from nnweave.ir import Composite, Graph, Value
 from nnweave.observer import JobInfo
-from nnweave.placement.backends import ActiveBackend
 from nnweave.partitioning.partitions import Unit
+from nnweave.placement.backends import ActiveBackend
 from nnweave.work import Work
 
 

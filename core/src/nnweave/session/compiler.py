@@ -18,8 +18,9 @@ from nnweave.ir import Array, Bindings, Dim, Graph, Guard, NeedsSpecialization, 
 from nnweave.ir.dims import symbols_of
 from nnweave.model import IModel, TensorSpec
 from nnweave.observer import IExecutionObserver
-from nnweave.placement.backends import Devices, activate
 from nnweave.partitioning.explanation import PlacementRecord
+from nnweave.placement.backends import activate
+from nnweave.placement.devices import Devices
 from nnweave.shape_signatures import (
     GuardFailure,
     ShapeSignature,

@@ -15,7 +15,7 @@ from nnweave.garbage import rare_collections
 from nnweave.importing import declared_shapes, naming
 from nnweave.ir.types import float32
 from nnweave.model import IModel, TensorSpec
-from nnweave.placement.backends import Devices
+from nnweave.placement.devices import Devices
 from nnweave.session.cache_key import open_store
 from nnweave.session.compiler import Compiler
 from nnweave.session.recipe import Recipe

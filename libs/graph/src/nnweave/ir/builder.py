@@ -161,7 +161,7 @@ class Builder:
 
     def from_dims(self, dims: Array | Shape | Dim, dtype: DTypeLike = int64) -> Value:
         """A tensor that holds these dimensions."""
-        from nnweave.ops import DimValues
+        from nnweave.ir.size_operators import DimValues
 
         array = np.array(dims, object)
         if not any(isinstance(dim, Expr) for dim in array.flat):
@@ -174,7 +174,7 @@ class Builder:
         Where they depend on data, they are new symbols of any sign and the graph is cut here.
         """
         from nnweave.ir.dim_folding import known_dims, partly_known_dims
-        from nnweave.ops import ReadDims
+        from nnweave.ir.size_operators import ReadDims
 
         require(value.dtype.kind in "iu", f"sizes must be integers, but are {value}")
         count = value.type.size

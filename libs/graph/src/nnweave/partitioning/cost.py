@@ -4,8 +4,8 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from functools import partial
 
-from nnweave.partitioning.targets import Choices, Target
 from nnweave.ir import Bindings, Graph, Node, Value
+from nnweave.partitioning.targets import Choices, Target
 from nnweave.timings import Timings
 from nnweave.work import Work, bytes_of
 

@@ -7,9 +7,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
-from nnweave.partitioning.targets import Choices, Target
 from nnweave.ir import Graph, Node, Origin
 from nnweave.lazy import dataclass
+from nnweave.partitioning.targets import Choices
 
 __all__ = ["OperatorPlacement"]
 

@@ -1,11 +1,11 @@
 """Takes from a device the partitions whose transfers would cost more than they save."""
 
 from collections import ChainMap, defaultdict
-from typing import Any, cast
 from collections.abc import Iterable, Mapping, Sequence, Set
+from typing import Any, cast
 
-from nnweave.partitioning.targets import Choices, Target
 from nnweave.ir import Bindings, Graph, Node, Value, symbols_of
+from nnweave.partitioning.targets import Choices, Target
 from nnweave.work import Work, bytes_of
 
 HOST_NS_PER_AMOUNT = 0.02
@@ -15,9 +15,7 @@ TYPICAL_SIZE = 32
 """Stands for each dynamic dimension."""
 
 
-def drop_islands(
-    graph: Graph, partitions: Iterable[Sequence[Node]], assignment: Choices
-) -> None:
+def drop_islands(graph: Graph, partitions: Iterable[Sequence[Node]], assignment: Choices) -> None:
     """Each device keeps its largest partition, since the user or its priority has asked for it."""
     end = -len(graph.states) or None  # states stay where they are used
     on_host = {*graph.inputs[:end], *graph.outputs[:end]}

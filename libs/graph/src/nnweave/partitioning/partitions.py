@@ -10,9 +10,9 @@ from itertools import groupby
 from typing import Any
 
 from nnweave.errors import Error
-from nnweave.partitioning.targets import Choices, Target
 from nnweave.ir import Graph, Node, Value
 from nnweave.ir.dims import symbols_of
+from nnweave.partitioning.targets import Target
 
 MAX_SPLIT_UNITS = 20_000
 """Splitting for concurrency takes memory as the square of a stage's size: 100 MB here."""

@@ -15,7 +15,6 @@ from nnweave.cache_index import EntryIndex
 from nnweave.files import write_atomically
 from nnweave.fingerprint import source_fingerprint
 from nnweave.ir import Array
-from nnweave.memory import ALIGNMENT
 from nnweave.memory.plan import aligned_empty
 
 __all__ = [
