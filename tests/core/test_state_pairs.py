@@ -11,6 +11,7 @@ import pytest
 import nnweave
 from nnweave.errors import ConfigError, ExecutionError, InputError
 from nnweave.passes import caches
+from tests.tflite.harness import Net, out
 
 onnxruntime = pytest.importorskip("onnxruntime")
 
@@ -114,6 +115,41 @@ def test_the_old_rows_are_neither_copied_nor_moved(monkeypatch):
     cache_bytes = 2 * 1000 * 64 * 4
     assert peak < cache_bytes / 4
     assert sum(arena.size for arena in session.memory_plan()) < cache_bytes / 4
+
+
+@pytest.mark.parametrize("text", [APPENDING, GROUPED.format(size="P")], ids=["concat", "grouped"])
+def test_a_cache_of_float16_is_updated_in_place_too(text):
+    pairs = PAIR if text is APPENDING else PAIR | {"past_value": "present_value"}
+    whole = nnweave.load(model(text), states=pairs)
+    halves = nnweave.load(model(text.replace("float[", "float16[")), states=pairs)
+    rng = np.random.default_rng(2)
+    for total in range(2, 12, 2):
+        q, k = (rng.standard_normal((1, 2, n)).astype(np.float16) for n in (32, 16))
+        x = (
+            [q[..., :16].reshape(1, 2, 2, 8)]
+            if text is APPENDING
+            else [q, k, [total - 1], [[1] * total]]
+        )
+        # Keys, values and the result are each rounded to 11 bits.
+        np.testing.assert_allclose(halves.run(*x)["y"], whole.run(*x)["y"], atol=1e-2)
+    assert all(state.next_length for state in halves._runner.specializer.latest.states)
+
+
+def test_a_tflite_cache_of_a_fixed_size():
+    net = Net()
+    rows, start = np.ones((1, 1, 2, 4), "f"), np.int32([0, 0, 0, 0])
+    cache = net.input(np.zeros((1, 6, 2, 4), "f"))
+    updated = net.apply(
+        "DYNAMIC_UPDATE_SLICE", cache, net.input(rows), net.input(start), to=out(shape=(1, 6, 2, 4))
+    )
+    net.returns(updated, net.apply("NEG", updated, to=out(shape=(1, 6, 2, 4))))
+    plain = nnweave.load(net.model())
+    session = nnweave.load(net.model(), states={plain.inputs[0].name: plain.outputs[0].name})
+    wanted = np.zeros((1, 6, 2, 4), "f")
+    for row in (0, 1, 2, 1, 5, 5):
+        start[1], wanted[:, row] = row, -(rows := rows + 1)
+        (found,) = session.run(rows, start).values()
+        assert found.tolist() == wanted.tolist()
 
 
 def test_truncating_cloning_pickling_and_resetting():

@@ -255,6 +255,10 @@ class Builder:
             self._locals.add(value)
         return self._updates[name]
 
+    def state_of(self, value: Value) -> State | None:
+        """The state whose value before the run this is, if any."""
+        return next((state for state, before in self._states.values() if before is value), None)
+
     def update_state(self, name: str, value: Value) -> None:
         state, before = self._states[name]
         complaint = f'the state "{name}" is {before.type}, but gets {value.type}'

@@ -1,4 +1,4 @@
-"""`GroupQueryAttention`, which writes new keys and values into a cache and attends to it."""
+"""The operators that add to a KV cache: `Concat`, and `GroupQueryAttention`, which attends too."""
 
 import numpy as np
 
@@ -65,7 +65,9 @@ def group_query_attention(
         turns = rows if positions is None else _given_positions(c, positions, length, total)
         query, key = (rotated(c, x, turns, cos, sin, interleaved) for x in (query, key))
     rows = c.reshape(rows, batch, 1, length, 1)
-    size = c.dim(total, "total_sequence_length")
+    state = past_key and c.b.state_of(_before_widening(past_key))
+    is_fixed = state and state.axis is None  # then the run need not stop to read `total`
+    size = 0 if is_fixed else c.dim(total, "total_sequence_length")
     key = _cached(c, past_key, key, rows, size)
     value = _cached(c, past_value, value, rows, size)
     newest = c.apply(ops.Minimum(), rows, c.reshape(ends, -1, 1, 1, 1))  # padding is never seen
@@ -81,7 +83,7 @@ def group_query_attention(
     op = Attention(scale, softcap, before, 0, bool(masks), has_sinks=sinks is not None)
     logits = [] if sinks is None else [c.reshape(sinks, 1, count, 1, 1)]
     attended = c.b.add(op, query, key, value, newest, *logits, *masks)
-    return merge_heads(c, attended), key, value
+    return merge_heads(c, attended), c.cast(key, query.dtype), c.cast(value, query.dtype)
 
 
 def _given_positions(c: NodeContext, positions: Value, length: Dim, total: Value) -> Value:
@@ -96,8 +98,28 @@ def _cached(c: NodeContext, past: Value | None, fresh: Value, rows: Value, size:
     """The cache, grown to at least `size` positions, with `fresh` written at `rows`."""
     past = past or compose.narrow(c.b, fresh, 2, 0, 0)
     require_rank(past, 4, "the past")
+    past, fresh = _as_stored(c, past, fresh)
     grown = compose.pad(c.b, past, [(0, 0), (0, 0), (0, maximum(size - past.shape[2], 0)), (0, 0)])
     return c.b.add(ops.ScatterElements(2), grown, compose.expand(c.b, rows, fresh.shape), fresh)
 
 
-OPERATORS: dict[str, Converter] = {"com.microsoft.GroupQueryAttention": group_query_attention}
+def _before_widening(x: Value) -> Value:
+    return x.operands[0] if isinstance(x.op, ops.Cast) and x.operands[0].dtype == np.float16 else x
+
+
+def _as_stored(c: NodeContext, first: Value, *others: Value) -> list[Value]:
+    """In float16 if the first is such a state, which can then be updated in place."""
+    source = _before_widening(first)
+    if source is first or c.element(0) != "float16" or not c.b.state_of(source):
+        return [first, *others]
+    return [source, *(c.cast(x, source.dtype) for x in others)]
+
+
+def concat(c: NodeContext, first: Value, *others: Value) -> Value:
+    return c.cast(compose.concat(c.b, _as_stored(c, first, *others), c.axis(first)), first.dtype)
+
+
+OPERATORS: dict[str, Converter] = {
+    "Concat": concat,
+    "com.microsoft.GroupQueryAttention": group_query_attention,
+}

@@ -109,7 +109,6 @@ def triangle(c: NodeContext, x: Value, k: Value | None = None) -> Value:
 
 
 OPERATORS: dict[str, Converter] = {
-    "Concat": lambda c, first, *others: compose.concat(c.b, [first, *others], c.axis(first)),
     "DepthToSpace": depth_to_space,
     "Expand": lambda c, x, shape: compose.expand(c.b, x, c.b.dims(shape)),
     "Flatten": flatten,

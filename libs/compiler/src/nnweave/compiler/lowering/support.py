@@ -57,6 +57,8 @@ def _is_edge_of_halves(node: Node) -> bool:
     if isinstance(node.op, ops.Cast) and len(others) == 1:
         # It goes through float32, which would round a float64 twice.
         return others[0].dtype != float64 and not type_objection(others[0])
+    if isinstance(node.op, ops.ScatterElements | ops.ScatterND):
+        return node.op.combine == "replace" and node.output.dtype == float16
     return isinstance(node.op, (*VIEWS, ops.Concat, ops.Pad, ops.Overwrite)) and not others
 
 
