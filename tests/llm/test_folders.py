@@ -1,5 +1,7 @@
 """Folders from GenAI's builder and from optimum."""
 
+import json
+
 import numpy as np
 import pytest
 
@@ -38,6 +40,14 @@ def test_the_last_block_ends_on_the_last_token_alone(style, tmp_path):
     graph = nnweave.Runtime().import_graph(config).graph
     rows = [x.output.shape[-2] for x in graph.nodes if isinstance(x.op, ops.FullyConnected)]
     assert [count == 1 for count in rows] == [False] * 10 + [True] * 5
+
+
+def test_the_context_ends_where_longrope_would_void_the_cache(tmp_path):
+    config = {"n_layer": 2, "max_position_embeddings": 600, "original_max_position_embeddings": 9}
+    (SEEDED.write_folder(tmp_path, "optimum") / "config.json").write_text(
+        json.dumps(config), "utf-8"
+    )
+    assert nnweave_llm.load(tmp_path, backends=["builtin"]).context_length == 9
 
 
 def test_one_file_of_a_folder_can_be_named_and_its_weights_are_in_the_key(tmp_path):

@@ -70,6 +70,12 @@ def test_a_conversation_computes_only_what_is_new(model, gguf_file):
     assert second.reused >= len(first.prompt)
 
 
+def test_a_reply_that_is_abandoned_leaves_its_cache_to_the_next(model):
+    next(model.generate(prompt(9)))
+    list(reply := model.generate(prompt(9), max_tokens=1))
+    assert reply.reused == 8
+
+
 def test_replies_that_interleave_do_not_disturb_each_other(model):
     def replies(**options):
         return [model.generate(prompt(6, n), max_tokens=8, **options) for n in range(3)]

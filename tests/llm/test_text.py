@@ -121,7 +121,7 @@ def sentencepiece_json(scheme):
 def test_a_folders_ids_are_those_of_the_whole_tokenizer_json(scheme, tmp_path):
     spec = json.dumps(sentencepiece_json(scheme) if scheme else tokenizer_json())
     (tmp_path / "tokenizer.json").write_text(spec, "utf-8")
-    tokenizer = read_tokenizer(open_source(tmp_path), DecoderConfig((), 1, 1, 0, None, {}))
+    tokenizer = read_tokenizer(open_source(tmp_path), DecoderConfig((), 1, 1, 0, 0, None, {}))
     whole = tokenizers.Tokenizer.from_str(spec)
     whole = whole.compile() if hasattr(whole, "compile") else whole
     assert tokenizer.encode("a") == whole.encode("a").ids

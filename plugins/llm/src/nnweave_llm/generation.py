@@ -1,6 +1,7 @@
 """One reply: samples tokens, and streams their text until something ends it."""
 
 import time
+import weakref
 from collections.abc import Generator, Iterable
 from contextlib import AbstractContextManager
 from numbers import Integral
@@ -57,7 +58,8 @@ class Generation:
         self._stops = _checked_stops(options.pop("stop", ()))
         self._sampler = Sampler(**options)  # type: ignore[misc]
         self._tokenizer, self._room = tokenizer, room
-        self._pieces = self._stream(borrowed)
+        # Without a cycle, a reply that is abandoned gives its sequence back at once.
+        self._pieces = Generation._stream(weakref.proxy(self), borrowed)
 
     def __iter__(self) -> Self:
         return self

@@ -47,6 +47,4 @@ def _is_per_token(node: Node) -> bool:
         return False
     if isinstance(node.op, ops.Reduce):
         return node.op.axes == (2,)
-    if isinstance(node.op, ops.FullyConnected) and node.inputs[1].quant:
-        return False  # its input may be rounded by the range of all rows
     return isinstance(node.op, ops.Elementwise | ops.FullyConnected | ops.MatMul | ops.Normalize)

@@ -7,7 +7,8 @@ from typing import Any
 from nnweave import Command, hookimpl
 from nnweave.formats import ILoader, IModel, LoadOptions, ModelSource
 
-CONFIG_FILES = "genai_config.json", "config.json"
+GENAI_CONFIG = "genai_config.json"
+CONFIG_FILES = GENAI_CONFIG, "config.json"
 
 
 class GgufLoader(ILoader):

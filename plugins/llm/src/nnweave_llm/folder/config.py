@@ -7,9 +7,8 @@ from typing import Any, NamedTuple
 
 from nnweave.errors import ModelError, UnsupportedError
 from nnweave.formats import ModelSource
+from nnweave_llm.plugin import GENAI_CONFIG
 from nnweave_llm.settings import Settings
-
-GENAI_CONFIG, OPTIMUM_CONFIG = "genai_config.json", "config.json"
 
 _OPTIMUM_FILES = tuple(
     f"{folder}{stem}{ending}.onnx"
@@ -18,7 +17,13 @@ _OPTIMUM_FILES = tuple(
     for stem in ("model", "decoder_model_merged")
 )
 _LAYERS = "num_hidden_layers", "n_layer", "num_layers", "n_layers"
-_CONTEXT = "max_position_embeddings", "n_positions", "max_seq_len", "seq_length"
+
+# LongRoPE turns keys otherwise past the original context, which would void all that is cached.
+_CONTEXT = (
+    *("original_max_position_embeddings", "max_position_embeddings"),
+    *("n_positions", "max_seq_len", "seq_length"),
+)
+_SHORT_ROPE = {"phi3": 4096, "phimoe": 4096, "phi3small": 8192}
 
 
 class DecoderConfig(NamedTuple):
@@ -26,6 +31,8 @@ class DecoderConfig(NamedTuple):
     """Where the ONNX file may be, in order of preference."""
     layers: int
     context_length: int
+    vocabulary: int
+    """Or 0. It counts only where the graph cannot be compiled before a run."""
     head_width: int
     """Or 0. GenAI's files leave it open."""
     end_tokens: Any
@@ -35,25 +42,35 @@ class DecoderConfig(NamedTuple):
 
 
 def read_config(source: ModelSource) -> DecoderConfig:
-    config = parse_json(source.data, PurePath(source.name).name)
-    if source.name.endswith(GENAI_CONFIG):
-        decoder = config.under("model.decoder")
-        names = decoder.get("inputs", dict, {}) | decoder.get("outputs", dict, {})
-        return DecoderConfig(
-            (decoder.get("filename", str),),
-            decoder.count("num_hidden_layers"),
-            config.count("model.context_length"),
-            decoder.count("head_size"),
-            config.find("model.eos_token_id"),
-            {role: name for role, name in names.items() if isinstance(name, str)},
-        )
+    name = PurePath(source.name).name
+    config = parse_json(source.data, name)
+    return _genai(config.under("model")) if name == GENAI_CONFIG else _optimum(config)
+
+
+def _genai(model: Settings) -> DecoderConfig:
+    decoder = model.under("decoder")
+    names = decoder.get("inputs", dict, {}) | decoder.get("outputs", dict, {})
+    context_length = model.count("context_length")
+    return DecoderConfig(
+        (decoder.get("filename", str),),
+        decoder.count("num_hidden_layers"),
+        min(context_length, _SHORT_ROPE.get(model.get("type", str, ""), context_length)),
+        model.get("vocab_size", int, 0),
+        decoder.count("head_size"),
+        model.find("eos_token_id"),
+        {role: name for role, name in names.items() if isinstance(name, str)},
+    )
+
+
+def _optimum(config: Settings) -> DecoderConfig:
     if config.find("is_encoder_decoder"):
         raise UnsupportedError("expected a decoder alone, but the model has an encoder too")
     layers, context_length = (
-        config.count(next((key for key in keys if config.find(key) is not None), keys[0]))
-        for keys in (_LAYERS, _CONTEXT)
+        config.count(next((key for key in keys if config.find(key) is not None), usual))
+        for keys, usual in ((_LAYERS, _LAYERS[0]), (_CONTEXT, _CONTEXT[1]))
     )
-    return DecoderConfig(_OPTIMUM_FILES, layers, context_length, 0, config.find("eos_token_id"), {})
+    vocabulary, end_tokens = config.get("vocab_size", int, 0), config.find("eos_token_id")
+    return DecoderConfig(_OPTIMUM_FILES, layers, context_length, vocabulary, 0, end_tokens, {})
 
 
 def find_decoder(source: ModelSource, config: DecoderConfig) -> str:
@@ -61,9 +78,7 @@ def find_decoder(source: ModelSource, config: DecoderConfig) -> str:
     errors = []
     for name in config.files:
         try:
-            ModelSource(
-                source.name, b"", source.path, companions=dict(source.companions)
-            ).companion(name)
+            source.companion(name)
         except ModelError as error:
             errors.append(error)
         else:

@@ -63,7 +63,7 @@ class FolderModel(IModel):
         for name in (name for name in needed if name not in inputs | outputs):
             raise ModelError(f"{file} lacks {name!r}; export it with its KV cache")
         caches = [_cache(inputs[name], config.head_width) for name in self._pasts]
-        self.inputs, self.outputs = edge_specs(caches, "vocabulary")
+        self.inputs, self.outputs = edge_specs(caches, config.vocabulary or "vocabulary")
         self.signatures = [file + FIRST_RUN] if _USES_CACHE in inputs else []
 
     def build(self, b: Builder, inputs: Sequence[Value]) -> dict[str, Value]:
