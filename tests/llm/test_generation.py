@@ -165,24 +165,25 @@ def test_a_closed_model_refuses_work(model):
 @pytest.mark.parametrize("seed", range(40))
 def test_filters_keep_what_their_definitions_say(seed):
     rng = np.random.default_rng(seed)
-    logits = np.float32(rng.normal(0, 3, 500))
-    temperature, top_k = rng.uniform(0.2, 2), int(rng.choice([0, 1, 40, 900]))
+    logits = np.float32(rng.normal(0, 1, 2000))
+    temperature, top_k = rng.uniform(0.2, 2), int(rng.choice([0, 1, 3, 40, 9000]))
     top_p, min_p = rng.choice([0, 0.5, 0.95, 1]), rng.choice([0, 0.05, 1])
     ranked = np.argsort(-logits)[: top_k or None]
     p = np.exp(logits[ranked].astype(float) / temperature)
     p /= p.sum()
     is_kept = ((np.cumsum(p) - p < top_p) | (top_p == 1) | (p == p[0])) & (p >= min_p * p[0])
-    tokens, _ = Sampler(temperature, top_k, top_p, min_p).candidates(logits)
-    assert sorted(ranked[is_kept]) == tokens.tolist()
+    weights = Sampler(temperature, top_k, top_p, min_p).weights(logits)
+    assert sorted(ranked[is_kept]) == np.flatnonzero(weights).tolist()
 
 
 def test_samples_follow_the_probabilities():
-    sampler, logits = Sampler(temperature=2, seed=0), np.float32([0, -np.inf, 2, 4])
+    sampler, logits = Sampler(temperature=2, seed=0), np.full(601, -np.inf, np.float32)
+    logits[[0, 3, 600]] = 0, 2, 4
     shares = np.bincount([sampler.choose(logits) for _ in range(4000)]) / 4000
     expected = np.exp(logits / 2) / np.exp(logits / 2).sum()
     assert shares[1] == 0
     assert abs(shares - expected).max() < 0.03  # four standard errors
-    assert Sampler(temperature=1e-300).choose(logits) == 3
+    assert Sampler(temperature=1e-300).choose(logits) == 600
     with pytest.raises(ExecutionError, match="nan"):
         Sampler().choose(np.float32([1, np.nan]))
 

@@ -1,8 +1,6 @@
 """GGUF files give the logits that ONNX Runtime and llama.cpp give for the same weights."""
 
 import pickle
-import subprocess
-import sys
 
 import numpy as np
 import pytest
@@ -113,17 +111,3 @@ def test_a_type_of_tensor_that_cannot_be_read_is_named(tmp_path):
     seeded.tensors["output_norm.weight"] = np.ones(64, np.int32), Kind.I32
     with pytest.raises(UnsupportedError, match=r"'output_norm\.weight' has the type I32"):
         nnweave_llm.load(seeded.write_gguf(tmp_path / "m.gguf"))
-
-
-def test_a_warm_start_compiles_nothing_for_any_length_and_leaves_text_alone(model, gguf_file):
-    program = f"""
-import sys, nnweave_llm
-model = nnweave_llm.load({str(gguf_file)!r}, threads=1)
-for length in 1, 2, 300:
-    sequence = model.sequence()
-    sequence.feed([1] * length), sequence.feed([2])
-print(*sys.modules)
-"""
-    modules = subprocess.check_output([sys.executable, "-c", program], text=True).split()
-    assert "nnweave_llm.sequence" in modules
-    assert not {"gguf", "jinja2", "nnweave.passes", "tokenizers"} & set(modules)

@@ -9,6 +9,8 @@ import numpy as np
 from nnweave.errors import ConfigError, ExecutionError
 from nnweave.ir import Array
 
+_BLOCK = 256
+
 
 def check_number(
     name: str, value: object, kind: type, least: float, most: float = math.inf
@@ -45,22 +47,24 @@ class Sampler:
             raise ExecutionError(f"the model gives the logit {logits[best]}; it may be damaged")
         if self._random is None:
             return best
-        tokens, weights = self.candidates(logits)
-        totals = weights.cumsum(dtype=np.float64)
-        return int(tokens[totals.searchsorted(self._random.random() * totals[-1], "right")])
+        weights = self.weights(logits)
+        # A running sum over the whole vocabulary would take longer than all else.
+        blocks = np.add.reduceat(weights, np.arange(0, len(weights), _BLOCK))
+        start = _BLOCK * _draw(blocks, self._random.random())
+        return start + _draw(weights[start : start + _BLOCK], self._random.random())
 
-    def candidates(self, logits: Array) -> tuple[Array, Array]:
-        """The tokens that pass the filters, and their probabilities over that of the likeliest."""
-        tokens = None
-        if 0 < self.top_k < len(logits):
-            tokens = np.flatnonzero(logits >= np.partition(logits, -self.top_k)[-self.top_k])
-            logits = logits[tokens]
+    def weights(self, logits: Array) -> Array:
+        """Each token's probability over that of the likeliest, or 0 if a filter drops it."""
+        kept = _greatest(logits, self.top_k) if 0 < self.top_k < len(logits) else slice(None)
         temperature = np.float32(np.clip(self.temperature, 1e-30, 1e30))
         with np.errstate(over="ignore", under="ignore"):
-            weights = np.exp((logits - logits.max()) / temperature)
-        least = max(self.min_p, self._least_in_nucleus(weights))
-        kept = np.flatnonzero(weights >= np.float32(least))
-        return kept if tokens is None else tokens[kept], weights[kept]
+            some = logits[kept] - logits[kept].max()
+            some /= temperature
+            np.exp(some, out=some)
+        some *= some >= np.float32(max(self.min_p, self._least_in_nucleus(some)))
+        weights = np.zeros_like(logits)
+        weights[kept] = some
+        return weights
 
     def _least_in_nucleus(self, weights: Array) -> float:
         if self.top_p == 1:
@@ -71,3 +75,15 @@ class Sampler:
         ranked = np.sort(weights[weights >= np.float32(floor)])[::-1]
         last = int(ranked.cumsum(dtype=np.float64).searchsorted(self.top_p * total))
         return float(ranked[min(last, len(ranked) - 1)])
+
+
+def _greatest(logits: Array, count: int) -> Array:
+    """The positions of that many. The greatest of a sample rule out most others beforehand."""
+    sample = logits[:: max(len(logits) // (count * _BLOCK), 1)]
+    near = np.flatnonzero(logits >= np.partition(sample, -count)[-count])
+    return near[logits[near] >= np.partition(logits[near], -count)[-count]]
+
+
+def _draw(weights: Array, fraction: float) -> int:
+    totals = weights.cumsum(dtype=np.float64)
+    return int(totals.searchsorted(fraction * totals[-1], "right"))

@@ -62,4 +62,5 @@ def _describe(source: ModelSource, file: str | None) -> DecoderFiles:
         # A source of its own, so that these files do not join the key of the compiled model.
         return vocabulary.read_tokenizer(ModelSource(source.name, b"", source.path), config)
 
-    return DecoderFiles(source, config.layers, config.context_length, read_tokenizer, file)
+    signature = None if file == config.files[0] else file
+    return DecoderFiles(source, config.layers, config.context_length, read_tokenizer, signature)

@@ -42,11 +42,11 @@ class FolderModel(IModel):
         require(file.endswith(".onnx"), f"expected the name of an ONNX file, but got {file!r}")
         self._onnx = options.load(_Member(source, file))
         names = _USUAL_NAMES | config.names
-        layers = range(len(cache_names(config.layers)) // 2)
+        self.usual_states = cache_names(config.layers)
         self._pasts, presents = (
             [
                 names[f"{time}_{part}_names"].replace("%d", str(layer))
-                for layer in layers
+                for layer in range(config.layers)
                 for part in ("key", "value")
             ]
             for time in ("past", "present")

@@ -28,6 +28,7 @@ class GgufModel(IModel):
         self.epsilon = settings.real("attention.layer_norm_rms_epsilon")
         require(_EMBEDDING in self.tensors, f"the tensor {_EMBEDDING!r} is missing")
         self.vocabulary = (*self.tensors[_EMBEDDING].shape, 0)[0]
+        self.usual_states = cache_names(sizes.layers)
         self._check_tensors()
         factors = self.tensors.get(_ROPE_FACTORS)
         self.rope = read_rope(settings, sizes.head_width, factors.floats() if factors else None)
@@ -41,7 +42,6 @@ class GgufModel(IModel):
     def _check_tensors(self) -> None:
         """A tensor that nothing reads would change the results, so it is refused."""
         layers, embedding, feed_forward, heads, groups, width = self.sizes
-        cache_names(layers)
         block = {
             "attn_norm": (embedding,),
             "attn_q": (heads * width, embedding),

@@ -34,15 +34,16 @@ def read_tokenizer(header: Header) -> Tokenizer:
         raise UnsupportedError(f"the tokenizer {model!r} is not supported; these are: {known}")
     spellings = header.strings(f"{_PREFIX}.tokens")
     kinds = _for_each_token(header, "token_type", len(spellings), _Kind.NORMAL)
-    added, ids = {}, {}
-    for token, (text, kind) in enumerate(zip(spellings, kinds, strict=True)):
+    added, ids = {}, {text: token for token, text in enumerate(spellings)}
+    markers = (ids[text] for text in END_MARKERS & ids.keys())
+    for token in {*np.flatnonzero(np.not_equal(kinds, _Kind.NORMAL)).tolist(), *markers}:
+        text, kind = spellings[token], kinds[token]
         # Some converters leave the markers as plain tokens.
         is_marker = text in END_MARKERS or (text == "</s>" and kind == _Kind.USER_DEFINED)
         if is_marker or kind in (_Kind.CONTROL, _Kind.UNKNOWN):
             added[text] = AddedToken(token, is_special=True)
-            continue
-        ids[text] = token
-        if kind == _Kind.USER_DEFINED:
+            ids.pop(text, None)  # so that no merge makes it
+        elif kind == _Kind.USER_DEFINED:
             added[text] = AddedToken(token, is_special=False)
 
     if model == _SENTENCEPIECE:
@@ -94,8 +95,7 @@ def _pre_tokenizer(name: str) -> PreTokenizer:
 def _byte_level_encoder(
     header: Header, pre_tokenizer: PreTokenizer, ids: dict[str, int]
 ) -> Callable[[str], list[int]]:
-    pairs = (merge.split(" ") for merge in header.strings(f"{_PREFIX}.merges"))
-    merges = [x for x in pairs if len(x) == 2 and x[0] in ids and x[1] in ids and "".join(x) in ids]
+    merges = [x for x in header.strings(f"{_PREFIX}.merges") if x.replace(" ", "") in ids]
     steps = [
         {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
         for pattern in pre_tokenizer.patterns
