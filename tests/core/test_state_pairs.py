@@ -140,9 +140,13 @@ def test_a_tflite_cache_of_a_fixed_size():
     rows, start = np.ones((1, 1, 2, 4), "f"), np.int32([0, 0, 0, 0])
     cache = net.input(np.zeros((1, 6, 2, 4), "f"))
     updated = net.apply(
-        "DYNAMIC_UPDATE_SLICE", cache, net.input(rows), net.input(start), to=out(shape=(1, 6, 2, 4))
+        "DYNAMIC_UPDATE_SLICE",
+        cache,
+        net.input(rows),
+        net.input(start),
+        to=out(np.float32, shape=(1, 6, 2, 4)),
     )
-    net.returns(updated, net.apply("NEG", updated, to=out(shape=(1, 6, 2, 4))))
+    net.returns(updated, net.apply("NEG", updated, to=out(np.float32, shape=(1, 6, 2, 4))))
     plain = nnweave.load(net.model())
     session = nnweave.load(net.model(), states={plain.inputs[0].name: plain.outputs[0].name})
     wanted = np.zeros((1, 6, 2, 4), "f")
