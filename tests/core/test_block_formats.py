@@ -70,6 +70,7 @@ def test_a_tied_table_reaches_both_its_readers_as_the_same_bytes():
         graph, lambda node: not isinstance(node.op, DecodeBlocks), evaluate, Limits()
     )
     assert [type(node.op) for node in graph.nodes] == [PackedGather, PackedFullyConnected]
+    assert graph.nodes[0].op.is_tied
     assert all(node.inputs[-1].data is raw for node in graph.nodes)
 
 

@@ -14,6 +14,7 @@ from nnweave.testing import assert_same, interpret
 from nnweave.testing.comparison import FLOAT_TOLERANCE
 from nnweave.testing.draft import Sample
 from nnweave_builtin.kernels import evaluate
+from nnweave_builtin.observers import Profiler
 from nnweave_cpu.lowering.compiler import compile_graph
 from tests.cpu.test_kernels import BASE_SETS, INTEGER_EXTENSIONS, MACHINES
 from tests.support.fences import run_fenced
@@ -41,9 +42,9 @@ def product_sample(name, rounds, channels, depth, rows, counts=(1, 2, 5, 13)):
     return Sample(f"{name} {rows}x{depth}x{channels} {rounds=}", graph, feeds)
 
 
-def look_up_sample(name, rows, depth):
+def look_up_sample(name, rows, depth, is_tied=True):
     rng, b = np.random.default_rng(rows), Builder(evaluate)
-    y = look_up(b, b.input(TensorType(int64, (4, N))), FORMS[name](rng, rows, depth))
+    y = look_up(b, b.input(TensorType(int64, (4, N))), FORMS[name](rng, rows, depth), is_tied)
     return Sample(f"{name} rows", b.finish([y]), [[np.resize(range(-rows, rows), (4, 18))]])
 
 
@@ -68,7 +69,7 @@ slowly = pytest.mark.slow
     "machine", [*QUICK, *(pytest.param(m, marks=slowly) for m in OTHERS)], ids=str
 )
 def test_every_form(machine, tmp_path):
-    samples = [look_up_sample(name, 35, 273) for name in TABLES]
+    samples = [look_up_sample(name, 35, 273, tied) for name in TABLES for tied in (True, False)]
     for name, channels in zip(FORMS, cycle((33, 7, 64, 31))):
         samples += (product_sample(name, rounds, channels, 273, N) for rounds in (True, False))
     check(samples, machine, tmp_path)
@@ -129,3 +130,43 @@ def test_an_index_out_of_range_is_refused(index):
     session = RUNTIME.load(GraphModel(look_up_sample("Q8_0", 35, 64).graph), backends=["cpu"])
     with pytest.raises(nnweave.errors.ExecutionError, match="out of range"):
         session.run(np.array([[0], [1], [2], [index]]))
+
+
+def kernels_run(model, *arrays, **options):
+    profiler = Profiler()
+    session = RUNTIME.load(model, backends=["cpu"], observers=[profiler], **options)
+    return list(session.run(*arrays).values()), " ".join(row.name for row in profiler.rows())
+
+
+def test_weights_of_the_outer_graph_stay_packed_in_a_loop():
+    rng, b = np.random.default_rng(0), Builder(evaluate)
+    op, arrays, _ = FORMS["Q4_0"](rng, 64, 64)
+    graph = b.finish([b.input(TensorType(float32, (3, 2, 64)))])
+
+    class Recurrent(GraphModel):
+        def build(self, b, inputs):
+            w = b.add(op, *map(b.constant, arrays))
+
+            def step(s, carried, rows):
+                h = compose.fully_connected(s, s.add(ops.Add(), *carried, *rows), w)
+                return [h], [h]
+
+            first = compose.take(b, inputs[0], 0, 0)
+            return {self.outputs[0].name: compose.scan(b, step, [first], inputs)[1][0]}
+
+    x = rng.standard_normal((3, 2, 64), float32)
+    found, names = kernels_run(Recurrent(graph), x)
+    expected = RUNTIME.load(Recurrent(graph), backends=["builtin"]).run(x).values()
+    assert_same(found, expected, FLOAT_TOLERANCE)
+    assert "packed gemm" in names
+
+
+def test_weights_stay_packed_when_a_fixed_batch_is_resized():
+    rng, b = np.random.default_rng(0), Builder(evaluate)
+    op, arrays, _ = FORMS["uint4 by 32"](rng, 40, 64)
+    x, w = b.input(TensorType(float32, (1, 64))), b.add(op, *map(b.constant, arrays))
+    graph, feed = b.finish([compose.fully_connected(b, x, w)]), exact_in_bytes(rng, 5, 64)
+    found, names = kernels_run(GraphModel(graph), feed)
+    rows = [interpret(graph, [row[None]], evaluate)[0] for row in feed]
+    assert_same(found, [np.concatenate(rows)], FLOAT_TOLERANCE)
+    assert "packed gemm" in names

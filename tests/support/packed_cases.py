@@ -82,9 +82,9 @@ def product(b, x, weights, rounds):
     return b.add(op, x, bias, *map(b.constant, arrays))
 
 
-def look_up(b, indices, weights):
+def look_up(b, indices, weights, is_tied=True):
     op, arrays, _ = weights
-    return b.add(PackedGather(op), indices, *map(b.constant, arrays))
+    return b.add(PackedGather(op, is_tied), indices, *map(b.constant, arrays))
 
 
 def shape_of(b, weights):

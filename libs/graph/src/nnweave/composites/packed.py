@@ -29,8 +29,8 @@ from nnweave.ir.types import float32
 from nnweave.ir.verify import infer
 from nnweave.limits import Limits
 
-MIN_WIDENED = 1 << 16
-"""A matrix that only needs widening is widened at once if it has fewer elements."""
+MIN_WIDENED, MIN_WIDENED_SIDE = 1 << 16, 32
+"""A matrix that only needs widening is widened at once if it is smaller or thinner."""
 
 
 @operator
@@ -66,6 +66,8 @@ class PackedGather(Composite):
     """The rows at some indices of a float32 matrix: the `weights` of the remaining inputs."""
 
     weights: PackedWeights
+    is_tied: bool = False
+    """Whether a product reads the same constants, so that one layout should serve both."""
 
     def infer(self, indices: TensorType, *stored: TensorType) -> TensorType:
         (w,) = infer(self.weights, stored)
@@ -80,9 +82,12 @@ def may_stay_packed(node: Node) -> bool:
     """Whether a node gives weights that are worth joining with their readers."""
     if not isinstance(node.op, PackedWeights) or any(x.data is None for x in node.inputs):
         return False
-    size = node.output.type.size
-    least = MIN_WIDENED if isinstance(node.op, Widen) else 1
-    return node.output.rank == 2 and isinstance(size, int) and size >= least
+    if node.output.rank != 2 or not node.output.type.is_static:
+        return False
+    rows, columns = node.output.type.static_shape
+    if isinstance(node.op, Widen):
+        return rows * columns >= MIN_WIDENED and min(rows, columns) >= MIN_WIDENED_SIDE
+    return rows * columns > 0
 
 
 def check_expansion(
@@ -130,7 +135,8 @@ def settle_packed_weights(
         if w.producer not in pending or w.dtype != float32 or node.op != ops.Gather(0):
             return None
         assert isinstance(w.op, PackedWeights)
-        return if_accepted(b, PackedGather(w.op), indices, *w.operands)
+        op = PackedGather(w.op, is_tied=_address(w.operands[0]) in multiplied)
+        return if_accepted(b, op, indices, *w.operands)
 
     @rewrite(PackedWeights)
     def expand(b: Builder, node: Node) -> Value | None:
@@ -138,8 +144,16 @@ def settle_packed_weights(
         return node.op.decompose(b, *node.inputs) if node in pending else None
 
     if pending:
-        apply_rules(graph, (join_product, join_look_up), evaluate)
+        apply_rules(graph, (join_product,), evaluate)
+        products = (node for node in graph.all_nodes() if isinstance(node.op, PackedFullyConnected))
+        multiplied = {_address(node.inputs[2]) for node in products}
+        apply_rules(graph, (join_look_up,), evaluate)
         total = 0
         for node in pending.intersection(graph.all_nodes()):
             total = check_expansion(node.op, node.inputs, total, limits)
         apply_rules(graph, (expand,), evaluate)
+
+
+def _address(constant: Value) -> int | None:
+    """The same for a tensor and for its reshapes."""
+    return None if constant.data is None else constant.data.ctypes.data

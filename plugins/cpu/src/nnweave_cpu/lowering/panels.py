@@ -3,7 +3,7 @@
 from nnweave.compiler import Access, Encoding, fresh_view, merge_leading_axes, round_up
 from nnweave.compiler.kernels import Kernel, PanelLayout
 from nnweave.compiler.lowering import Group, lower_look_up, place_panels
-from nnweave.composites import PackedFullyConnected
+from nnweave.composites import PackedFullyConnected, PackedGather
 from nnweave.ir import Dim, Value, ceil_div, float32, product, uint8
 from nnweave_cpu.isa import Dot, Isa
 from nnweave_cpu.kernels.panel_operand import OperandLayout, PrepareOperand
@@ -23,7 +23,11 @@ _MIN_HEIGHT = 4
 
 
 def lower_packed_gather(c: CpuContext, group: Group) -> Kernel:
-    return lower_look_up(c, group, VECTORS * c.target.isa.lanes, c.target.converts_halves)
+    """A table that no product reads keeps each row together."""
+    op, lanes = group.head.op, c.target.isa.lanes
+    assert isinstance(op, PackedGather)
+    width = VECTORS * lanes if op.is_tied else 1
+    return lower_look_up(c, group, width, c.target.converts_halves, lanes)
 
 
 def lower_packed_product(c: CpuContext, group: Group) -> PanelProduct:

@@ -22,6 +22,8 @@ class PanelLookUp(Kernel):
     rows: int
     result: Access
     converts_halves: bool
+    lanes: int
+    """For a table of floats in panels of one row, which are read along the depth."""
 
     @property
     def name(self) -> str:
@@ -33,7 +35,7 @@ class PanelLookUp(Kernel):
 
     @property
     def cycles(self) -> Dim:
-        return 4 * product(self.space)
+        return product(self.space) * (1 if self.layout.width == 1 else 4)
 
     def emit(self, k: Any) -> None:
         layout, (*leading, depth) = self.layout, k.sizes(self.space)
@@ -42,10 +44,17 @@ class PanelLookUp(Kernel):
             index = index.astype(k.index_dtype)
             panel = k.start(self.table) + index // layout.width * layout.panel_bytes
             channel, row = index % layout.width, k.start(self.result, position)
+            stride = k.size(self.result.strides[-1])
+            if layout.floats and layout.width == 1:
+                reader = PanelReader(layout, self.lanes, self.converts_halves)
+                for start, count in k.strips(depth, self.lanes):
+                    weights = reader.floats(panel, layout.floats, start)
+                    (row + start * stride).store(weights, count, stride)
+                return
             for run in PanelReader(layout, 1, self.converts_halves).runs(panel):
-                parameters = run.parameters(channel)
+                scaling = run.parameters(channel)
                 with k.loop(layout.run // QUAD) as quad:
                     start = run.number * layout.run + quad * QUAD
-                    for step, weight in enumerate(run.weights(channel, quad, parameters)):
+                    for step, weight in enumerate(run.weights(channel, quad, scaling)):
                         with k.when(depth == layout.depth or start + step < depth):
-                            k.advance(row, start + step, self.result.strides[-1]).store(weight)
+                            (row + (start + step) * stride).store(weight)

@@ -30,7 +30,9 @@ def place_panels(c: Context, node: Node, width: int) -> Panels:
     return panels
 
 
-def lower_look_up(c: Context, group: Group, width: int, converts_halves: bool) -> PanelLookUp:
+def lower_look_up(
+    c: Context, group: Group, width: int, converts_halves: bool, lanes: int = 1
+) -> PanelLookUp:
     """With the `width` of the backend's products, a tied table exists once."""
     node = group.head
     table = place_panels(c, node, width)
@@ -42,4 +44,5 @@ def lower_look_up(c: Context, group: Group, width: int, converts_halves: bool) -
         rows=table.channels,
         result=c.destination(node.output).access,
         converts_halves=converts_halves,
+        lanes=lanes,
     )
