@@ -8,6 +8,7 @@ import nnweave
 from nnweave.composites import DequantizeBlocks, Widen
 from nnweave.errors import LimitError, ModelError
 from nnweave.ir import Quantization
+from nnweave_builtin.observers import Profiler
 from nnweave_tflite.format.schemas import TFLITE
 from tests.support import mocks
 from tests.tflite import harness
@@ -142,3 +143,26 @@ def test_skip_grams(size, skip, include_all):
         "SKIP_GRAM", [text("a quick  brown\tfox jumps")], harness.out(object), **options
     ).model()
     assert [gram.encode() for gram in ours(model)()[0]] == list(litert(model)()[0])
+
+
+@pytest.mark.parametrize("block", [None, 32])
+def test_cpu_keeps_large_int4_weights_packed(block):
+    net, x, ids = Net(), floats(2, 512), np.int32([127, 0])
+    quant = Quantization.of(floats(128, low=0.005, high=0.02), 0, 0)
+    weights = int4(128, 512, quant=None if block else quant)
+    if block:
+        scales = const(floats(128, 16, low=0.005, high=0.02).astype(np.float16)).declare(net.graph)
+        details = {"kind": "BlockwiseQuantization", "scales": scales, "zero_points": -1}
+        weights.fields["quantization"] = {"details": details | {"block_size": block}}
+    y = harness.out("f", shape=(2, 128))
+    models = [(net.returns(net.apply("FULLY_CONNECTED", net.input(x), weights, -1, to=y)), x)]
+    if not block:
+        table = int4(128, 512, quant=quant)
+        models.append((Case("EMBEDDING_LOOKUP", [ids, table], harness.out("f")), ids))
+    for model, feed in ((made.model(), feed) for made, feed in models):
+        profiler = Profiler()
+        (found,) = nnweave.load(model, backends=["cpu"], observers=[profiler]).run(feed).values()
+        (expected,) = litert(model, OpResolverType.AUTO)(feed)
+        # Both round the input to 8 bits, which costs each under 1% of the results' spread.
+        assert np.std(found - expected) < 0.02 * expected.std()
+        assert any("4-bit" in row.name for row in profiler.rows())
