@@ -116,7 +116,8 @@ class BlockFormat:
 
 def read_half(columns: Array, start: int) -> Array:
     """The float16 at this byte of blocks that are `[nbytes, ...]`."""
-    return (columns[start] | columns[start + 1].astype(np.uint16) << 8).view(float16)
+    bits: Array = columns[start] | columns[start + 1].astype(np.uint16) << 8
+    return bits.view(float16)
 
 
 def _field(*parts: Bits, zero: int = 0) -> Field:

@@ -122,7 +122,8 @@ def settle_packed_weights(
         x, w, bias = node.inputs
         transposed = False
         while isinstance(w.op, ops.Transpose) and not w.quant:
-            w, transposed = w.operands[0], transposed != (w.op.perm == (1, 0))
+            transposed ^= w.op.perm == (1, 0)
+            w = w.operands[0]
         if w.producer not in pending or x.dtype != float32 or x.data is not None:
             return None
         assert isinstance(w.op, PackedWeights)

@@ -1,6 +1,7 @@
 """Float activations under quantized weights: in integers where that pays, else in float."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -32,7 +33,7 @@ MAX_DEPTH = 2**31 // (128 * 255)
 
 def dynamic_range_rule(c: CpuContext) -> Rule:
     @rewrite(ops.Conv2D, ops.FullyConnected)
-    def multiply_bytes(b: Builder, node: Node) -> Value | None:
+    def multiply_bytes(b: Builder, node: Node) -> Sequence[Value] | Value | None:
         x, w, bias = node.inputs
         if x.quant or not w.quant or not _gains_from_integers(node, c.target.isa):
             return scale_after_product.function(b, node)

@@ -162,7 +162,7 @@ class PanelReader(NamedTuple):
             word = (words + index).load(self.lanes)
             if plane.width == 8:
                 return word
-            shift, mask = quad % per_word * plane.width, (2**plane.width - 1) * _EACH_BYTE
+            shift, mask = quad % per_word * plane.width, ((1 << plane.width) - 1) * _EACH_BYTE
             if isinstance(shift, Register):
                 return _shifted(_shifted(word, shift) & mask, -plane.place)
             return _shifted(word, shift - plane.place) & (mask << plane.place)
