@@ -45,7 +45,8 @@ class DirectCalls:
         self._lock = fork_safe_lock()
         self._repeated: BoundShapes | None = None
         self._repeats, self._repeats_needed = 0, REPEATS_BEFORE_DIRECT
-        self.note = np.full(1 + MAX_RANK * len(self._names), -1, np.int64)
+        self._words = np.full(1 + MAX_RANK * len(self._names), -1, np.int64)
+        self.note = memoryview(self._words)
         """See `DirectCall`. A run that takes another way starts it with -1."""
 
     def after(self, bound: BoundShapes, fallback: Run) -> Run | None:
@@ -82,11 +83,10 @@ class DirectCalls:
 
     def latest(self) -> tuple[Specialization, dict[str, int]] | None:
         """The specialization and the sizes of the latest run, if the chain took it."""
-        if (number := self.note.item(0)) < 0:
+        if (number := self.note[0]) < 0:
             return None
         specialization, symbols = self._chained[number]
-        values = self.note[1 : 1 + len(symbols)].tolist()
-        return specialization, dict(zip(symbols, values, strict=True))
+        return specialization, dict(zip(symbols, self.note[1:], strict=False))
 
     def _chain(self, last: Run) -> Run:
         for number, (specialization, _) in reversed([*enumerate(self._chained)]):
@@ -115,7 +115,7 @@ class DirectCalls:
                 guards=tuple(program.stages[0].guards),
                 constants={names[slot]: array for slot, array in constants.items()},
                 in_place=bool(in_place),
-                note=(self.note, number),
+                note=(self._words, number),
             )
         return call and job.workload.direct_call_for_all(call)
 

@@ -196,22 +196,32 @@ class GrowingRunner(Runner):
     _names: Sequence[str] = ()
 
     def run(self, *arrays: Any, **options: Any) -> dict[str, Any]:
-        model = self.model
-        try:
-            given = to_arrays(model.callers_inputs, arrays, model.config.limits, DeviceTensor)
-        except Error as error:
-            raise named(model.name, error) from error.__cause__
-        with self._states.turn:
-            length = empty(self._states.length + 1, model.inputs[-1].dtype)
-            if self._step and all(option is None or option is False for option in options.values()):
-                with self._states.lock:
-                    outputs = self._step(*given, length, *self._states.buffers(self._names))
-                    if outputs is not None and (latest := self._direct.latest()):
-                        (state, *_), sizes = latest[0].states, Bindings(latest[1])
-                        assert state.next_length is not None
-                        self._states.set_length(sizes(state.next_length))
-                        return outputs
+        model, states = self.model, self._states
+        is_plain = not options or all(x is None or x is False for x in options.values())
+        with states.turn:
+            length = empty(states.length + 1, model.inputs[-1].dtype)
+            if is_plain and (outputs := self._try_step(arrays, length)) is not None:
+                return outputs
+            try:
+                given = to_arrays(model.callers_inputs, arrays, model.config.limits, DeviceTensor)
+            except Error as error:
+                raise named(model.name, error) from error.__cause__
+            if is_plain and (outputs := self._try_step(given, length)) is not None:
+                return outputs
             return super().run(*given, length, **options)
+
+    def _try_step(self, arrays: Sequence[Any], length: Array) -> dict[str, Any] | None:
+        if not self._step:
+            return None
+        states = self._states
+        with states.lock:
+            outputs = self._step(*arrays, length, *states.buffers(self._names))
+            if outputs is None or not (latest := self._direct.latest()):
+                return None
+            next_length = latest[0].states[0].next_length
+            assert next_length is not None
+            states.set_length(Bindings(latest[1])(next_length))
+            return outputs
 
     @property
     def _fallback(self) -> Run:

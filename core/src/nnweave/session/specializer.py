@@ -215,7 +215,7 @@ class Specializer:
             return []
         ready = []
         for value in (False, True):
-            arrays = [np.full(flags[0].shape, value)] * len(self._declared)
+            arrays = [np.full((1,) * len(flags[0].shape), value)] * len(self._declared)
             # A branch that cannot be compiled may be one that no call takes.
             with suppress(InputError, ModelError, LimitError):
                 if len(self._pins) == 1 and (found := self._specialize(self._declared, arrays, {})):

@@ -182,7 +182,8 @@ class SizeProgramBuilder:
         """In one order, so that the same sizes give the same term."""
         terms = sorted({s for s in sizes if isinstance(s, Term)}, key=lambda term: term.register)
         numbers = [size for size in sizes if not isinstance(size, Term)]
-        return reduce(of_two, [of_numbers(numbers), *terms] if numbers else terms)
+        operands: Sequence[Size] = [of_numbers(numbers), *terms] if numbers else terms
+        return reduce(of_two, operands)
 
     def _named(self, registers: dict[_Key, int], key: _Key) -> Term:
         if key not in registers:

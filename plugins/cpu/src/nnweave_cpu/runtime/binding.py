@@ -107,7 +107,9 @@ def _table_fields(
     if by_name.keys() != {*maker.symbols}:
         return None
     filler = maker.filler(maker.program.requiring(_margins(direct, axes, {*maker.symbols})))
-    return filler and {
+    if filler is None:
+        return None
+    return {
         Closure.TABLES: empty_pool(),
         Closure.FILL: maker.library.address(FILL),
         Closure.FILLER: filler,

@@ -2,7 +2,7 @@
 
 import ctypes
 import struct
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import lru_cache, partial
 from typing import Any
 
@@ -40,7 +40,7 @@ class TableMaker:
         self.symbols = sorted(program.sizes.symbols)
         self._limits, self._broadcasts = limits, broadcasts
         cpus = min(allowed_cpus(), MAX_THREADS)
-        self._inputs: dict[Hashable, int] = {
+        self._inputs: dict[Any, int] = {
             **{key: library.address(key) for key in program.sizes.inputs if isinstance(key, str)},
             **launches.weight_offsets(),
             Header.THREADS: min(threads, cpus),
