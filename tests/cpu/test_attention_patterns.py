@@ -1,15 +1,20 @@
 """Attention as exporters spell it out becomes one kernel, and means what its operators do."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 
 import nnweave
+from nnweave import compose, ops
 from nnweave.compiler import ARENA, launches
-from nnweave.ir import Bindings
-from nnweave.testing import assert_same, interpret
+from nnweave.ir import Bindings, TensorType, float32
+from nnweave.testing import Rig, assert_same, interpret
+from nnweave.testing.draft import Draft
 from nnweave_builtin.kernels import evaluate
 from nnweave_cpu.lowering.compiler import compile_graph
-from tests.onnx.models import TOLERANCE, noise, ours, parse, peer
+from tests.onnx.models import MICROSOFT, TOLERANCE, noise, ours, parse, peer, single
+from tests.support.kernel_cases import M, N
 from tests.support.toolchains import HOST
 
 PROLOGUE = """
@@ -60,6 +65,11 @@ SPELLINGS = {
     "a mask that turns the order": PRODUCT
     + "minus = Neg(one)  factor = Where(causal, one, minus)  scores = Mul(product, factor)"
     + END,
+    "keys before queries": """t = Transpose<perm = [0, 1, 3, 2]>(q)  product = MatMul(keys, t)
+    seen = And(causal, real)  bias = Where(seen, zero, lowest)
+    down = Transpose<perm = [0, 1, 3, 2]>(bias)  scores = Add(product, down)
+    weights = Softmax<axis = 2>(scores)  rows = Transpose<perm = [0, 1, 3, 2]>(values)
+    sums = MatMul(rows, weights)  y = Transpose<perm = [0, 1, 3, 2]>(sums)""",
     "merged heads": """flat = Shape<start = 2>(q)  rows = Concat<axis = 0>(merged, flat)
     q3 = Reshape(q, rows)  k3 = Reshape(keys, rows)  v3 = Reshape(values, rows)
     t3 = Transpose<perm = [0, 2, 1]>(k3)  p3 = MatMul(q3, t3)
@@ -97,12 +107,13 @@ def feeds_of(length):
 
 
 @pytest.mark.parametrize("name", SPELLINGS)
-def test_a_spelling_takes_no_more_memory_than_its_queries(name):
+def test_a_spelling_is_one_kernel_and_copies_nothing(name):
     program, _ = compile_graph(graph_of(model_of(SPELLINGS[name])), HOST.target, evaluate)
     steps, sizes = list(launches(program.steps)), Bindings({"b": 1, "n": 8192})
     assert [step.name for step in steps if "map" not in step.name] == ["attention"]
     held = {buffer for step in steps for buffer in step.buffers if buffer.region == ARENA}
-    assert sum(sizes(buffer.nbytes) for buffer in held) < 8192 * 2 * 8 * 4, "no key is copied"
+    result = 4 * 8192 * 8 * 4 if name == "keys before queries" else 0  # which is transposed
+    assert sum(sizes(buffer.nbytes) for buffer in held) - result < 2 * 8192 * 8 * 4, "keys copied"
 
 
 @pytest.mark.parametrize("name", SPELLINGS)
@@ -124,10 +135,137 @@ def test_a_spelling_keeps_its_meaning(name):
             assert_same([found[..., 4:]], [expected[..., 4:]], TOLERANCE)
 
 
+def test_scores_that_never_exist_do_not_count_against_the_limit():
+    feeds = feeds_of(200)
+    options = {
+        "shapes": {n: x.shape for n, x in feeds.items()},
+        "limits": {"tensor_bytes": 1 << 20},
+    }
+    model = model_of(SPELLINGS["safe softmax"])
+    assert_same(ours(model, feeds, backends=["cpu"], **options), peer(model, feeds), TOLERANCE)
+    with pytest.raises(nnweave.errors.LimitError, match="tensor_bytes"):
+        ours(model, feeds, backends=["builtin"], **options)
+
+
 @pytest.mark.parametrize("name", NEAR_MISSES)
 def test_a_near_miss_stays_as_it_is(name):
     model, feeds = model_of(NEAR_MISSES[name]), feeds_of(19)
     feeds["real"][0] = False
     program, _ = compile_graph(graph_of(model), HOST.target, evaluate)
     assert "attention" not in [step.name for step in launches(program.steps)]
-    assert_same(ours(model, feeds), peer(model, feeds), TOLERANCE)
+    assert_same(ours(model, feeds, backends=["cpu"]), peer(model, feeds), TOLERANCE)
+
+
+def fused_operators():
+    rng = np.random.default_rng(1)
+    q, k, v = (noise(rng, 2, 40, 16 * heads) for heads in (4, 2, 2))
+    past, cache = noise(rng, 2, 2, 300, 16), noise(rng, 2, 2, 600, 16)
+    heads, square = {"q_num_heads": 4, "kv_num_heads": 2}, noise(rng, 40, 340)
+    standard = partial(single, "Attention", q, k, v, opset=23, outputs=3, **heads)
+    yield standard(square > -1, past, -past, is_causal=1)
+    yield standard(square, past, -past, softcap=2.0)
+    for causal in 0, 1:
+        operands = noise(rng, 2, 4, 3, 16), cache, -cache, None, None, None, np.int64([530, 7])
+        yield single("Attention", *operands, opset=24, is_causal=causal)
+    padding = np.int32([40, 25])
+    yield single("MultiHeadAttention", k, k, v, None, padding, domain=MICROSOFT, num_heads=2)
+    step = q[:, :1], k[:, :1], v[:, :1], cache, -cache, np.int32([16, 599]), np.array(600, np.int32)
+    for window in -1, 100:
+        options = {"num_heads": 4, "kv_num_heads": 2, "local_window_size": window}
+        yield single("GroupQueryAttention", *step, domain=MICROSOFT, outputs=3, **options)
+
+
+@pytest.mark.parametrize("case", list(fused_operators()), ids=lambda x: x[0].graph.node[0].op_type)
+def test_a_fused_operator_reaches_the_kernel(case):
+    model, feeds = case
+    session = nnweave.load(model.SerializeToString(), backends=["cpu"], strict=True)
+    assert_same(list(session.run(feeds).values())[:1], peer(model, feeds)[:1], TOLERANCE)
+    assert "Attention" in session.explain().operators[0].kinds
+
+
+class Spelling:
+    """Seeded attention of any rank, whose masks are computed through views."""
+
+    def __init__(self, seed):
+        self.d = d = Draft(evaluate, f"spelling {seed}", "varied" if seed % 3 else "symbolic")
+        self.b, is_free = d.b, d.flavour == "symbolic"
+        leading = [d.pick(1, 2, 4) for _ in range(d.pick(0, 1, 2, 2, 3))]
+        queries, keys = (N, M) if is_free else (d.pick(1, 3, 20), d.pick(16, 37, 140))
+        repeats = leading and d.flag()
+        query = self.floats((*(d.pick(n, n, 1) for n in leading), queries, 5))
+        key, value = (self.heads(leading, (keys, width), repeats) for width in (5, 3))
+        if d.flag():
+            scores = self.b.add(ops.MatMul(), query, self.turned(key))
+        else:
+            scores = self.turned(self.b.add(ops.MatMul(), key, self.turned(query)))
+        for _ in range(d.pick(0, 1, 2, 4)):
+            scores = d.pick(self.scaled, self.biased, self.filled, self.regrouped)(scores)
+        weights = self.b.add(ops.Softmax(scores.rank - 1, d.pick(1.0, 0.7)), scores)
+        shape = np.broadcast_shapes(query.shape[:-2], key.shape[:-2])
+        weights = compose.reshape_to(self.b, weights, (*shape, queries, keys))
+        self.sample = d.finish([self.b.add(ops.MatMul(), weights, value)])
+
+    def floats(self, shape):
+        return self.d.input(TensorType(float32, tuple(shape)), special=False)
+
+    def turned(self, x):
+        return compose.move_axis(self.b, x, -1, -2)
+
+    def heads(self, leading, matrix, repeats):
+        if not repeats:
+            return self.floats((*(self.d.pick(n, n, 1) for n in leading), *matrix))
+        few = self.floats((*leading[:-1], -(-leading[-1] // 2), 1, *matrix))
+        many = compose.expand(self.b, few, (min(leading[-1], 2), *matrix))
+        return compose.reshape_to(self.b, many, (*leading, *matrix))
+
+    def mask(self, shape, depth=3):
+        """Floats that broadcast to `shape`."""
+        b, pick = self.b, self.d.pick
+        match pick("add", "add", "turn", "slice", "unit", "spread") if depth else "input":
+            case "add":
+                return b.add(ops.Sub(), *(self.mask(shape, pick(0, depth - 1)) for _ in range(2)))
+            case "turn":
+                x = self.mask((*shape[:-2], shape[-1], shape[-2]), depth - 1)
+                return self.turned(compose.with_rank(b, x, len(shape)))
+            case "slice":
+                x = compose.expand(
+                    b, self.mask((*shape[:-1], shape[-1] + 2), depth - 1), (shape[-1] + 2,)
+                )
+                return compose.flip(b, compose.narrow(b, x, -1, 1, shape[-1]), [-1])
+            case "unit":
+                return compose.with_rank(b, self.mask(shape[-2:], depth - 1), len(shape))
+            case "spread":
+                return compose.expand(b, self.mask(shape, depth - 1), shape)
+        return self.floats(pick(n, 1) for n in shape[pick(0, len(shape) - 1) :])
+
+    def scaled(self, scores):
+        return compose.apply(self.b, ops.Mul(), scores, self.d.pick(0.5, -0.5))
+
+    def biased(self, scores):
+        return self.b.add(ops.Add(), self.mask(scores.shape), scores)
+
+    def filled(self, scores):
+        x = self.floats((scores.shape[-2], 1))
+        hides = self.b.add(ops.Less(), x, self.floats(scores.shape[-1:]))
+        return compose.apply(self.b, ops.Where(), hides, self.d.pick(-np.inf, -1e9), scores)
+
+    def regrouped(self, scores):
+        count = int(np.prod(scores.shape[:-2]))
+        leading = self.d.pick(
+            (count,), (1, count), (2, count // 2) if count % 2 == 0 else (count, 1)
+        )
+        return compose.reshape_to(self.b, scores, (*leading, *scores.shape[-2:]))
+
+
+@pytest.mark.parametrize(
+    "first", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in range(30, 600, 30))]
+)
+def test_seeded_spellings(first, imitate):
+    imitate(first // 30)
+    rig, fused = Rig("cpu"), 0
+    for seed in range(first, first + 30):
+        sample = Spelling(seed).sample
+        program, _ = compile_graph(sample.graph.copy(), HOST.target, evaluate)
+        fused += any(step.name == "attention" for step in launches(program.steps))
+        assert rig.check(sample) is None
+    assert fused > 15

@@ -41,7 +41,32 @@ def twice(s, first, second):
     return s(ops.Sub(), s(first, x), s(second, x))
 
 
+def rotated(s, start):
+    x = s.floats(3, 4)
+    halves = s(ops.Neg(), compose.narrow(s, x, 1, start, 2)), compose.narrow(s, x, 1, 0, 2)
+    across = s(ops.Mul(), s(ops.Concat(1), *halves), s.weights(3, 4))
+    return s(ops.Add(), across, s(ops.Mul(), x, s.weights(4)))
+
+
+def overwritten(s, order):
+    x = s.floats("n3", "n3")
+    count, shape = s.add(ops.Iota(x.shape[0], np.dtype("int64"))), (*x.shape, 1)
+    lines = [compose.reshape_to(s, count, (x.shape[0], *[1] * (2 - axis))) for axis in order]
+    coordinates = s(ops.Concat(2), *(s(ops.Broadcast(shape), line) for line in lines))
+    return s(ops.ScatterND(), x, coordinates, s(ops.Neg(), x))
+
+
 CASES = {
+    "rotary embedding": (lambda s: rotated(s, 2), "Reshape Slice Mul Mul Add Reshape"),
+    "rotary embedding of other halves": (
+        lambda s: rotated(s, 1),
+        "Slice Neg Slice Concat Mul Mul Add",
+    ),
+    "scatter to every place": (lambda s: overwritten(s, (0, 1)), "Neg"),
+    "scatter that transposes": (
+        lambda s: overwritten(s, (1, 0)),
+        "Iota Reshape Reshape Broadcast Broadcast Concat Neg ScatterND",
+    ),
     "idle reshapes": (lambda s: s(ops.Reshape((6,)), s(ops.Reshape((2, 3)), s.floats(6))), ""),
     "reshapes": (lambda s: s(ops.Reshape((3, 2)), s(ops.Reshape((2, 3)), s.floats(6))), "Reshape"),
     "unit axes moved": (lambda s: s(ops.Transpose((1, 0, 2)), s.floats(1, 3, 2)), "Reshape"),

@@ -1,7 +1,7 @@
 """How large a model may be."""
 
 from nnweave.errors import LimitError
-from nnweave.ir import Graph
+from nnweave.ir import Graph, Value
 from nnweave.ir.dims import nominal_size
 from nnweave.lazy import dataclass
 
@@ -36,9 +36,19 @@ class Limits:
             if value.rank > self.rank or size > self.tensor_bytes:
                 subject = f"{value.producer}: {value}" if value.producer else value
                 self.check("rank", value.rank, subject)
-                self.check("tensor_bytes", size, subject)
+                if not _may_be_scores(value, graph):
+                    self.check("tensor_bytes", size, subject)
         count = len(graph.nodes) + sum(
             self.check_graph(body, depth + 1) for node in graph.nodes for body in node.subgraphs
         )
         self.check("nodes", count, "the model")
         return count
+
+
+def _may_be_scores(value: Value, graph: Graph) -> bool:
+    """Attention's scores need not exist. Where they do, the run's own checks find them."""
+    from nnweave.ops import Softmax
+
+    softmaxes = (node.output for node in graph.nodes if isinstance(node.op, Softmax))
+    is_inner = value.producer is not None and not value.is_output
+    return is_inner and any(y.type.size == value.type.size for y in softmaxes)

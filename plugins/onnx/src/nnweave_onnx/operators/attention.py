@@ -68,19 +68,23 @@ def standard_attention(
     elif lengths is not None:
         first = c.sub(lengths, c.b.from_dims(query.shape[2]))
     masks = [] if mask is None else [_standard_mask(c, mask, key)]
-    if lengths is not None:
-        ends = c.reshape(lengths, lengths.type.size, 1, 1, 1)
-        masks.append(c.less(c.positions(key.shape[2:3], 0), ends))
     before = after = None
     if c.opset >= _WINDOW_OPSET:
         before, after = (
             window_reach(c.integer(f"{side}_window_size", -1)) for side in ("left", "right")
         )
     after = 0 if c.flag("is_causal") else after
-    softcap = max(c.real("softcap", 0.0), 0.0)
-    op = Attention(scale, softcap, before, after, zero_if_masked=bool(masks) or before is not None)
+    positions = _counted_from(c, first, query.shape[2])
+    if lengths is not None:  # as a window, they keep the rest of a large cache from being read
+        ends = c.reshape(lengths, lengths.type.size, 1, 1, 1)
+        if before is after is None:
+            positions, after = c.sub(ends, 1), 0
+        elif after != 0 or past_key is not None:
+            masks.append(c.less(c.positions(key.shape[2:3], 0), ends))
+    may_see_nothing = bool(masks) or before is not None or lengths is not None
+    op = Attention(scale, max(c.real("softcap", 0.0), 0.0), before, after, may_see_nothing)
     if op.has_window:
-        masks.insert(0, _counted_from(c, first, query.shape[2]))
+        masks.insert(0, positions)
     y = c.b.add(op, query, key, value, *masks)
     return merge_heads(c, y) if is_flat else y, key, value
 

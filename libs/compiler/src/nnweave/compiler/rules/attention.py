@@ -1,22 +1,21 @@
 """Brings attention to one operator, from the composite or from its products and its softmax."""
 
 import math
-from itertools import pairwise
 from typing import Literal, TypeAlias
 
 from nnweave import compose, ops
 from nnweave.compiler.kernels.expression import ExpressionStep
 from nnweave.compiler.rules.private_ops import VIEWS
-from nnweave.compiler.rules.scores import MAX_VIEWS, ScoreSteps, is_plain_step, regrouped
+from nnweave.compiler.rules.score_chains import ScoreChain, chain_behind, is_plain_product, number
+from nnweave.compiler.rules.scores import MAX_VIEWS, ScoreSteps, regrouped
 from nnweave.composites import Attention
-from nnweave.ir import Builder, Dim, Node, Operator, TensorType, Value, operator, rewrite
-from nnweave.ir.types import bool_, float32
+from nnweave.ir import Builder, Dim, Node, Operator, Shape, TensorType, Value, operator, rewrite
+from nnweave.ir.types import bool_
 
 MIN_KEYS = 16
 """Fewer would leave most of a tile empty, and their scores take no more memory than the queries."""
 MIN_SCALE = 2.0**-16
-MAX_CHAIN = 16
-"""The most nodes between the first product and the softmax."""
+"""A smaller one could make the queries underflow where the keys would not."""
 
 IfUndefined: TypeAlias = Literal["nan", "zero if masked", "zero weights"]
 """What a query gets whose softmax is NaN. Zero weights still meet the values, and their NaN."""
@@ -81,102 +80,56 @@ def fuse_composite(b: Builder, node: Node) -> Value:
 @rewrite(ops.MatMul)
 def fuse_products(b: Builder, node: Node) -> Value | None:
     """A product, any element-wise steps, a softmax and a second product."""
-    weights, value = node.inputs
-    if not _is_plain_product(node) or node.output.shape[:-1] != weights.shape[:-1]:
-        return None
-    softmax, zeroes_nan = _softmax_behind(weights)
-    chain = _chain_from_product(softmax.inputs[0]) if softmax else []
-    if not softmax or not chain or weights.shape[-1] in range(MIN_KEYS):
-        return None
+    for is_turned in (False, True) if is_plain_product(node) else ():
+        weights, value = node.inputs[:: -1 if is_turned else 1]
+        chain = chain_behind(weights, is_turned)
+        if not chain or chain.links[-1].shape[-1] in range(MIN_KEYS):
+            continue
+        if node.output.shape[:-2] == weights.shape[:-2]:
+            result = _fused(b, chain, _turned(b, value, is_turned), weights.shape[:-2])
+            return _turned(b, result, is_turned)
+    return None
+
+
+def _fused(b: Builder, chain: ScoreChain, value: Value, result_matrices: Shape) -> Value:
+    product, is_turned = first = chain.links[0]
+    operands = product.inputs[:: -1 if is_turned else 1]
+    (query, query_scale), (key, key_scale) = (_unscaled(b, x) for x in operands)
+    query, key = _turned(b, query, is_turned), _turned(b, key, not is_turned)
     # Exporters merge the batch with the heads for the products, and part them for the mask.
-    *outer, heads, queries, keys = (1, *max((link.output.shape for link in chain), key=len))
-    (query, query_scale), (key, key_scale) = (_unscaled(b, x) for x in chain[0].inputs)
-    share, key, value = _shared(b, heads, compose.move_axis(b, key, -1, -2), value)
+    *outer, heads, queries, keys = (1, *max((link.shape for link in chain.links), key=len))
+    share, key, value = _shared(b, heads, key, value)
     matrices = (*outer, heads // share)
     steps = ScoreSteps(b, (*matrices, share, queries, keys))
-    assert isinstance(softmax.op, ops.Softmax)
     fused = FusedAttention(
-        steps.follow(chain),
+        steps.follow(chain.links),
         query_scale * key_scale,
-        softmax.op.beta,
-        all(_is_monotone(link, before.output) for before, link in pairwise(chain)),
-        if_undefined="zero weights" if zeroes_nan else "nan",
+        chain.beta,
+        chain.is_monotone,
+        if_undefined="zero weights" if chain.zeroes_nan else "nan",
     )
 
-    def by_group(x: Value, product: Node) -> Value:
-        *leading, last = (1, *product.output.shape[:-2])
+    def by_group(x: Value, old: Shape) -> Value:
+        *leading, last = (1, *old)
         return regrouped(b, x, (*leading, last // share, *x.shape[-2:]), (*matrices, *x.shape[-2:]))
 
-    query = compose.expand(b, query, (*chain[0].output.shape[:-1], 1))
+    query = compose.expand(b, query, (*first.shape[:-1], 1))
     query = compose.reshape_to(b, query, (*matrices, share, *query.shape[-2:]))
-    result = b.add(fused, query, by_group(key, chain[0]), by_group(value, node), *steps.tensors)
-    return compose.reshape_to(b, result, node.output.shape)
+    key, value = by_group(key, first.shape[:-2]), by_group(value, result_matrices)
+    result = b.add(fused, query, key, value, *steps.tensors)
+    return compose.reshape_to(b, result, (*result_matrices, *result.shape[-2:]))
 
 
-def _is_plain_product(node: Node) -> bool:
-    is_plain = all(x.dtype == float32 and 0 not in x.shape for x in (*node.inputs, *node.outputs))
-    return isinstance(node.op, ops.MatMul) and is_plain
-
-
-def _keeps_matrices(x: Value) -> bool:
-    return isinstance(x.op, ops.Reshape) and x.shape[-2:] == x.operands[0].shape[-2:]
-
-
-def _softmax_behind(weights: Value) -> tuple[Node | None, bool]:
-    """The softmax that serves only to give these weights, and whether its NaN become zeros."""
-    while weights.only_user and _keeps_matrices(weights):
-        (weights,) = weights.operands
-    if not weights.only_user:
-        return None, False
-    if zeroes_nan := isinstance(weights.op, ops.Where):  # as PyTorch exports its safe softmax
-        is_nan, zero, weights = weights.operands
-        is_test = is_nan.op == ops.NotEqual() and is_nan.operands == (weights, weights)
-        is_private = is_nan.only_user and len(weights.users) == 2 and not weights.is_output
-        if not (is_test and is_private and _number(zero) == 0 and zero.rank <= weights.rank):
-            return None, False
-    is_softmax = isinstance(weights.op, ops.Softmax) and weights.op.axis == weights.rank - 1
-    return weights.producer if is_softmax else None, zeroes_nan
-
-
-def _chain_from_product(scores: Value, most: int = MAX_CHAIN) -> list[Node]:
-    """The nodes from a product to the scores, if nothing else needs their results."""
-    node = scores.producer
-    if not (node and scores.only_user and most):
-        return []
-    if _is_plain_product(node):
-        return [node]
-    if is_plain_step(node) or _keeps_matrices(scores):
-        for x in dict.fromkeys(node.inputs):
-            is_whole = x.shape == scores.shape or isinstance(node.op, ops.Reshape)
-            if is_whole and (chain := _chain_from_product(x, most - 1)):
-                return [*chain, node]
-    return []
-
-
-def _is_monotone(node: Node, x: Value) -> bool:
-    first, last = node.inputs[0], node.inputs[-1]
-    match node.op:
-        case ops.Mul():
-            return 0 < _number(last if first is x else first) < math.inf
-        case ops.Div():
-            return 0 < _number(last) < math.inf
-        case ops.Sub():
-            return last is not x
-        case ops.Where():
-            return first is not x
-    return isinstance(node.op, ops.Add | ops.Tanh | ops.Clip | ops.Reshape)
-
-
-def _number(x: Value) -> float:
-    return float(x.data.item()) if x.data is not None and x.data.size == 1 else math.nan
+def _turned(b: Builder, x: Value, turns: bool) -> Value:
+    return compose.move_axis(b, x, -1, -2) if turns else x
 
 
 def _unscaled(b: Builder, x: Value, most: int = MAX_VIEWS) -> tuple[Value, float]:
     """Parts a tensor from a scale, which would have a whole cache of keys copied at each step."""
     if isinstance(x.op, ops.Mul):
         for plain, factor in (x.operands, x.operands[::-1]):
-            if plain.shape == x.shape and MIN_SCALE < _number(factor) <= 1:
-                return plain, _number(factor)
+            if plain.shape == x.shape and MIN_SCALE < number(factor) <= 1:
+                return plain, number(factor)
     if most and isinstance(x.op, VIEWS):
         plain, scale = _unscaled(b, x.operands[0], most - 1)
         if plain is not x.operands[0]:

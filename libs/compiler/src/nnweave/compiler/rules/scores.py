@@ -5,11 +5,13 @@ A mask that is computed from positions then never exists as a tensor, however ma
 
 from collections.abc import Sequence
 from itertools import pairwise
+from typing import NamedTuple
 
 from nnweave import compose, ops
 from nnweave.compiler.kernels import elementwise
 from nnweave.compiler.kernels.expression import ExpressionStep, Load, Result
 from nnweave.compiler.kernels.kernel import Number
+from nnweave.compiler.rules.score_chains import Link, is_plain_step
 from nnweave.ir import Builder, Dim, DType, Node, Operator, Shape, Value
 from nnweave.ir.types import float32
 
@@ -17,6 +19,12 @@ MAX_STEPS = 40
 """A longer mask is cheaper to read than to compute again for each head."""
 MAX_VIEWS = 8
 _SLOW_FOR_INTEGERS = ops.Div | ops.FloorDiv | ops.FloorMod | ops.Rem
+
+
+class _View(NamedTuple):
+    op: Operator
+    old: Shape
+    new: Shape
 
 
 class ScoreSteps:
@@ -28,7 +36,7 @@ class ScoreSteps:
         self._b, self._space = b, space
         self.steps = [ExpressionStep(Result(), float32)]
         self.tensors: list[Value] = []
-        self._taken: dict[tuple[Value, Shape, tuple[Node, ...]], int] = {}
+        self._taken: dict[tuple[Value, Shape, tuple[_View, ...]], int] = {}
         self._begun = 0
 
     def apply(self, op: Operator, *arguments: int, dtype: DType = float32) -> int:
@@ -37,25 +45,28 @@ class ScoreSteps:
     def number(self, number: float, dtype: DType = float32) -> int:
         return self._add(ExpressionStep(Number(number, dtype), dtype))
 
-    def follow(self, chain: Sequence[Node]) -> tuple[ExpressionStep, ...]:
+    def follow(self, links: Sequence[Link]) -> tuple[ExpressionStep, ...]:
         """Add the nodes that follow the product, each of which reads the one before it."""
         score = self.PRODUCT
-        for before, node in pairwise(chain):
-            if not isinstance(node.op, ops.Reshape):
-                y = node.output
+        for (before, _), link in pairwise(links):
+            node, y = link.node, link.node.output
+            if not node.op.rearranges:
+                turn = ops.Transpose((*range(y.rank - 2), y.rank - 1, y.rank - 2))
+                views = (_View(turn, y.shape, link.shape),) if link.is_turned else ()
                 taken = [
-                    score if x is before.output else self.take(x, y.shape) for x in node.inputs
+                    score if x is before.output else self.take(x, link.shape, views)
+                    for x in node.inputs
                 ]
                 score = self.apply(node.op, *taken, dtype=y.dtype)
         return tuple(self.steps)
 
-    def take(self, value: Value, shape: Shape, views: tuple[Node, ...] = ()) -> int:
+    def take(self, value: Value, shape: Shape, views: tuple[_View, ...] = ()) -> int:
         """The step for a value that, after `views`, broadcasts to `shape`: the space, reshaped."""
         if (key := (value, shape, views)) not in self._taken:
             self._taken[key] = self._compute(value, shape, views)
         return self._taken[key]
 
-    def _compute(self, value: Value, shape: Shape, views: tuple[Node, ...]) -> int:
+    def _compute(self, value: Value, shape: Shape, views: tuple[_View, ...]) -> int:
         if value.data is not None and value.data.size == 1:
             return self.number(value.data.item(), value.dtype)
         node, self._begun = value.producer, self._begun + 1
@@ -64,7 +75,8 @@ class ScoreSteps:
                 arguments = [self.take(x, shape, views) for x in node.inputs]
                 return self.apply(node.op, *arguments, dtype=value.dtype)
             if _keeps_broadcasts(node) and len(views) < MAX_VIEWS:
-                return self.take(node.inputs[0], shape, (node, *views))
+                (x,) = node.inputs
+                return self.take(x, shape, (_View(node.op, x.shape, value.shape), *views))
         for view in views:
             value = _viewed(self._b, value, view)
         self.tensors.append(regrouped(self._b, value, shape, self._space))
@@ -77,14 +89,6 @@ class ScoreSteps:
 
 def _is_matrix(value: Value) -> bool:
     return value.rank >= 2 and 1 not in value.shape[-2:]
-
-
-def is_plain_step(node: Node) -> bool:
-    """Whether an expression can hold the node as it is."""
-    is_quantized = any(value.quant for value in (*node.inputs, *node.outputs))
-    if is_quantized or not isinstance(node.op, ops.Elementwise):
-        return False
-    return elementwise.supports(node.op, node.inputs[-1].dtype)
 
 
 def regrouped(b: Builder, x: Value, old: Shape, new: Shape) -> Value:
@@ -124,12 +128,12 @@ def _keeps_broadcasts(node: Node) -> bool:
     return isinstance(node.op, ops.Broadcast | ops.Transpose | ops.Slice)
 
 
-def _viewed(b: Builder, x: Value, view: Node) -> Value:
+def _viewed(b: Builder, x: Value, view: _View) -> Value:
     """The view of a tensor that broadcasts to its input. Axes of size 1 stay so."""
-    op, old = view.op, view.inputs[0].shape
+    op, old, new = view
     x = compose.with_rank(b, x, len(old))
     if isinstance(op, ops.Reshape):
-        return regrouped(b, x, old, view.output.shape)
+        return regrouped(b, x, old, new)
     if isinstance(op, ops.Transpose):
         return b.add(op, x)
     if isinstance(op, ops.Slice):
