@@ -134,6 +134,21 @@ def test_folds(check, size):
     )
 
 
+def test_work_groups_share_a_long_fold(check, monkeypatch):
+    monkeypatch.setattr("nnweave_opencl.lowering.reductions.LONG_SHARE", 2)
+    monkeypatch.setattr("nnweave_opencl.kernels.reduce.RUN", 1)
+    monkeypatch.setattr("pyopencl.Device.max_compute_units", 4)
+    check(
+        (FLOAT, (1, 259), apply(ops.ReduceSum((1,)))),
+        (FLOAT, (N, 13, 2), apply(ops.ReduceMax((0, 1)))),
+        (
+            INT8,
+            (1, 7, 5, 7),
+            lambda d, x: d.b.add(ops.ReduceSum((1, 2), quant=d.quant(x.dtype, 40)), x),
+        ),
+    )
+
+
 def attention(width, keys, halves=False, masked=False, **attributes):
     def build(d, query):
         batch, heads, queries, _ = query.shape

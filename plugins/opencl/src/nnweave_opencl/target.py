@@ -23,6 +23,5 @@ class Target:
     def build_options(self) -> list[str]:
         return [
             "-cl-std=CL1.2",
-            "-w",
             *["-cl-fp32-correctly-rounded-divide-sqrt"] * self.divides_exactly,
         ]

@@ -21,7 +21,7 @@ class Side(NamedTuple):
     operand: Operand
     batch: Index
     first: Index
-    count: int
+    lines: int
     last: Index
     """The operand's last line, which stands in for those past it."""
 
@@ -173,14 +173,14 @@ class _Stage:
 
     def __init__(self, k: Writer, side: Side, start: Pointer, tile: Tile, steps: Index) -> None:
         self._k, self._side, self._start, self._steps = k, side, start, steps
-        packs = side.count * tile.stage
+        packs = side.lines * tile.stage
         self._shares = []
         for first in range(0, packs, tile.threads):
             index = first + k.thread
             if side.operand.has_dense_lines:
                 line, step = k.divmod(index, tile.stage)
             else:
-                step, line = k.divmod(index, side.count)
+                step, line = k.divmod(index, side.lines)
             exists = first + tile.threads <= packs or index < packs
             fetch = side.operand.line(k, side.batch, k.minimum(side.first + line, side.last))
             held = [k.variable(stored) for stored in fetch(step, (step < steps) & exists)]
@@ -188,7 +188,7 @@ class _Stage:
 
     def pack(self, step: Index, line: Index) -> Pointer:
         """A spare pack after each step's lines keeps the steps of one line in different banks."""
-        return self._start + step * ((self._side.count + 1) * PACK) + line * PACK
+        return self._start + step * ((self._side.lines + 1) * PACK) + line * PACK
 
     def fetch(self, first: Index) -> None:
         for fetch, _, step, exists, held in self._shares:

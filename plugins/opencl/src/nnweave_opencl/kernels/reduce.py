@@ -62,10 +62,13 @@ class Reduce(GpuKernel):
     results: int
     """For each work-group."""
     sharers: int
+    parts: int = 1
+    """The work-groups that share a result. Each has its own place on the epilogue's first axis."""
 
     @property
     def items(self) -> Dim:
-        return ceil_div(product(self.space), self.results) * self.results * self.sharers
+        groups = self.parts * ceil_div(product(self.space), self.results)
+        return groups * self.results * self.sharers
 
     @property
     def flops(self) -> Dim:
@@ -74,7 +77,8 @@ class Reduce(GpuKernel):
     def emit(self, k: Writer) -> None:
         fold, sizes = self.fold, k.sizes(self.space)
         results = k.volume(self.space)
-        (group,) = k.work_group([ceil_div(results, self.results)], self.results * self.sharers)
+        grid = [self.parts, ceil_div(results, self.results)]
+        part, group = k.work_group(grid, self.results * self.sharers)
         # Neighbouring threads read neighbouring numbers.
         if self.loops[-1].stride == 1:
             result, sharer = k.position(k.thread, [self.results, self.sharers])
@@ -90,10 +94,11 @@ class Reduce(GpuKernel):
         def read(index: Index) -> Register:
             return fold.read(k.walk(start, index, self.loops), 1, 1)
 
-        share = fold_share(k, fold, count, read, sharer, self.sharers)
+        first, step = part * self.sharers + sharer, self.parts * self.sharers
+        share = fold_share(k, fold, count, read, first, step)
         total = k.combined(share, fold.combine, self.sharers, apart)
         with k.when((result < results) & (sharer < 1)):
-            Scope(k, self.epilogue, len(sizes), 1).at_leading(position).finish(total)
+            Scope(k, self.epilogue, 1 + len(sizes), 1).at_leading([part, *position]).finish(total)
 
 
 @dataclass(frozen=True)

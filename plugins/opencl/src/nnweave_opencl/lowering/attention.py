@@ -30,7 +30,7 @@ def attention_objection(node: Node) -> str | None:
 @rewrite(ops.MatMul)
 def fuse_narrow_products(b: Builder, node: Node) -> Value | None:
     fused = result = fuse_products.function(b, node)
-    while isinstance(fused, Value) and fused.producer:
+    while isinstance(fused, Value) and isinstance(result, Value) and fused.producer:
         if isinstance(fused.op, FusedAttention):
             return None if attention_objection(fused.producer) else result
         (fused,) = fused.operands

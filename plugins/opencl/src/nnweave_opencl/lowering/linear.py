@@ -153,7 +153,7 @@ def _tiles_by_rows(c: GpuContext, kernel: Product) -> list[tuple[Tile, tuple[int
     if not limits or isinstance(kernel.left, Patches):
         return [(c.choose_tile(c, kernel, typical), (0, None))]
     likely = [
-        max(least, 1),
+        int(max(least, 1)),
         *(limit * 2 // 3 for limit in limits[1:]),
         max(typical, 2 * limits[-1]),
     ]

@@ -3,10 +3,20 @@
 from dataclasses import replace
 
 from nnweave import ops
-from nnweave.compiler import Encoding, Walk, merge_axes, merge_leading_axes, permuted, walks
-from nnweave.compiler.kernels import Kernel, Normalize
+from nnweave.compiler import (
+    Access,
+    Encoding,
+    Walk,
+    fresh_view,
+    merge_axes,
+    merge_leading_axes,
+    permuted,
+    walks,
+)
+from nnweave.compiler.kernels import Fold, FusedExpression, Kernel, Normalize
 from nnweave.compiler.lowering import Group, lines_of, lower_scatter, reduction_fold
 from nnweave.ir import Dim, Shape, product
+from nnweave_opencl.kernels.map import plain_store
 from nnweave_opencl.kernels.reduce import ArgExtreme, Reduce, Rows, Softmax
 from nnweave_opencl.lowering.context import GpuContext
 from nnweave_opencl.lowering.vectors import lanes_for
@@ -16,6 +26,8 @@ WARP = 32
 NEIGHBOURS = 8
 """So many threads with neighbouring floats use all of what a load fetches."""
 MIN_SHARE = 4
+LONG_SHARE, MIN_PARTS = 16, 4
+"""Threads with this many shares of this length would take longer than a second launch does."""
 
 
 def lower_reduction(c: GpuContext, group: Group) -> Kernel:
@@ -28,16 +40,38 @@ def lower_reduction(c: GpuContext, group: Group) -> Kernel:
     space, (strides, *others) = merge_axes(
         group.head.output.shape, [source.strides, *epilogue.strides], keep_one=True
     )
+    access = source.access.with_strides(strides)
+    epilogue = epilogue.with_strides([(0, *other) for other in others])
+    kernel = _reduce(c, space, access, loops, replace(fold, wide=False), epilogue)
+    steps = c.estimate(product(folded)) // kernel.sharers
+    parts = min(
+        steps // LONG_SHARE, c.target.compute_units * c.target.threads // c.estimate(kernel.items)
+    )
+    if parts < MIN_PARTS:
+        return kernel
+    partial = fresh_view(Encoding(fold.dtype), (parts, *space)).access
+    c.launch(replace(kernel, parts=parts, epilogue=plain_store(partial)))
+    by_part, *by_result = partial.strides
+    rest = partial.with_strides(tuple(by_result)), (Walk(parts, by_part),)
+    return _reduce(c, space, *rest, replace(kernel.fold, zero=0), epilogue)
+
+
+def _reduce(
+    c: GpuContext,
+    space: Shape,
+    source: Access,
+    loops: tuple[Walk, ...],
+    fold: Fold,
+    epilogue: FusedExpression,
+) -> Reduce:
     results, threads = c.estimate(product(space)), c.target.threads
-    sharers = _sharers(c, c.estimate(product(folded)) // MIN_SHARE)
-    if loops[-1].stride != 1:
-        sharers = 1 if _fills_device(c, results) else sharers
-        sharers = min(sharers, max(threads // min(_power_of_two(results), NEIGHBOURS), 1))
-    together = min(max(min(2 * WARP, threads) // sharers, 1), _power_of_two(results))
-    if loops[-1].stride != 1:
-        together = max(together, min(NEIGHBOURS, threads // sharers, _power_of_two(results)))
-    access, epilogue = source.access.with_strides(strides), epilogue.with_strides(others)
-    return Reduce(space, access, loops, replace(fold, wide=False), epilogue, together, sharers)
+    sharers = _sharers(c, c.estimate(product(extent for extent, _ in loops)) // MIN_SHARE)
+    neighbours = 1
+    if loops[-1].stride != 1:  # then threads of different results read neighbouring numbers
+        neighbours = min(NEIGHBOURS, _power_of_two(results), threads)
+        sharers = 1 if _fills_device(c, results) else min(sharers, threads // neighbours)
+    together = max(min(min(2 * WARP, threads) // sharers, _power_of_two(results)), neighbours)
+    return Reduce(space, source, loops, fold, epilogue, together, sharers)
 
 
 def lower_rows(c: GpuContext, group: Group) -> Kernel:

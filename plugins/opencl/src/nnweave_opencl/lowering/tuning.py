@@ -10,9 +10,10 @@ import pyopencl as cl
 
 from nnweave.backend import ModelContext
 from nnweave.compiler import Address, Encoding, fresh_view
-from nnweave.compiler.kernels import ExpressionStep, FusedExpression, KernelSignature, Result, Save
-from nnweave.ir import Expr, product
+from nnweave.compiler.kernels import KernelSignature
+from nnweave.ir import Expr, product, static
 from nnweave_opencl.families import Tile
+from nnweave_opencl.kernels.map import plain_store
 from nnweave_opencl.kernels.product import Product
 from nnweave_opencl.kernels.writer import write_kernels
 from nnweave_opencl.lowering.context import GpuContext
@@ -58,7 +59,7 @@ class Tuner:
         for parameter in signatures[tiles[0]].parameters:
             if isinstance(parameter, Address):
                 words += [0, parameter.offset, *[0] * len(parameter.steps)]
-                zeros = np.zeros(parameter.buffer.nbytes, np.uint8)
+                zeros = np.zeros(static([parameter.buffer.nbytes]), np.uint8)
                 buffers.append(device.tensor(zeros))
             else:
                 words.append(parameter)
@@ -70,15 +71,19 @@ class Tuner:
                 arguments += [bytes(16)] * code.interfaces[signature.symbol].takes_turns
                 for number, argument in enumerate(arguments):
                     function.set_arg(number, argument)
-                times[tile] = _seconds(queue, function, signature.kernel.items, tile.threads)
+                times[tile] = _seconds(
+                    queue, function, static([signature.kernel.items]), tile.threads
+                )
         return times
 
 
-def _seconds(queue: cl.CommandQueue, function: cl.Kernel, items: int, threads: int) -> float:
+def _seconds(
+    queue: cl.CommandQueue, function: cl.Kernel, grid: tuple[int, ...], threads: int
+) -> float:
     def average(count: int) -> float:
         start = perf_counter()
         for _ in range(count):
-            cl.enqueue_nd_range_kernel(queue, function, (items,), (threads,))
+            cl.enqueue_nd_range_kernel(queue, function, grid, (threads,))
         queue.finish()
         return (perf_counter() - start) / count
 
@@ -91,11 +96,7 @@ def _stand_in(kernel: Product, size: ProductSize) -> Product:
     """With a plain store, and with dense operands in place of those whose sizes are dynamic."""
     batches, rows, columns, depth, _ = size
     result = fresh_view(Encoding(kernel.dtype), (batches, rows, columns)).access
-    steps = (
-        ExpressionStep(Result(), kernel.dtype),
-        ExpressionStep(Save(), kernel.dtype, (0,), result),
-    )
-    operands = [
+    left, right = [
         operand
         if _is_fixed(operand) and isinstance(product(lines) * kernel.depth, int)
         else matrix(fresh_view(Encoding(operand.access.dtype), (batches, count, depth)), 1)
@@ -105,7 +106,7 @@ def _stand_in(kernel: Product, size: ProductSize) -> Product:
         )
     ]
     sizes = (batches,), (rows,), columns, depth
-    return Product(*sizes, *operands, None, kernel.dtype, FusedExpression(steps), kernel.tile, 1)
+    return Product(*sizes, left, right, None, kernel.dtype, plain_store(result), kernel.tile, 1)
 
 
 def _is_fixed(item: object) -> bool:

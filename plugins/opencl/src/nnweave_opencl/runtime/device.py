@@ -12,6 +12,8 @@ from nnweave.concurrency import fork_safe_lock
 from nnweave.errors import ExecutionError
 from nnweave.ir import Array
 
+NS_PER_DRIFT = 5000
+"""Two clocks drift apart by less than one nanosecond in this many."""
 _COMPLETE = cl.command_execution_status.COMPLETE
 _STATUS = cl.event_info.COMMAND_EXECUTION_STATUS
 
@@ -34,11 +36,9 @@ class Event(IEvent):
         if not self._is_flushed:
             self._last.command_queue.flush()
             self._is_flushed = True
-        status = self._last.get_info(_STATUS)
+        status: Any = self._last.get_info(_STATUS)
         if status < _COMPLETE:
-            raise ExecutionError(
-                f"the OpenCL device failed: {cl.status_code.to_string(status, '%d')}"
-            )
+            raise ExecutionError(f"the OpenCL device failed, with the error code {status}")
         if status == _COMPLETE and self._check:
             self._check()
         return bool(status == _COMPLETE)
@@ -66,6 +66,8 @@ class Device(IDevice):
         """Held while anything is queued."""
         self.queue = cl.CommandQueue(self.context)
         self.is_timed = False
+        self._clock_lead = -(1 << 64), 0
+        """How far the host's clock is ahead of the device's, and when that was seen."""
         self._observers: WeakSet[Timestamps] = WeakSet()
         self._weights: WeakValueDictionary[int, _Weight] = WeakValueDictionary()
 
@@ -94,17 +96,21 @@ class Device(IDevice):
         return weight
 
     def timed(self, name: str, event: cl.Event, queued_ns: int) -> StepProfile:
-        """`queued_ns` is the host's time when the event was queued, which links the two clocks."""
-        times = event.profile
-        start = queued_ns + times.start - times.queued
-        return StepProfile(name, (), start, times.end - times.start, lane=self.name)
+        """`queued_ns` is the host's time just before the event was queued.
+
+        That is early by an unknown delay, so the least delay seen lately links the two clocks.
+        """
+        times, (lead, seen_at) = event.profile, self._clock_lead
+        lead = max(queued_ns - times.queued, lead - abs(queued_ns - seen_at) // NS_PER_DRIFT)
+        self._clock_lead = lead, queued_ns
+        return StepProfile(name, (), times.start + lead, times.end - times.start, lane=self.name)
 
     def observe(self, observer: "Timestamps", is_on: bool) -> None:
         """Timestamps slow each launch, so the queue takes them only while someone reads them."""
         with self.in_use(), self.lock:
             (self._observers.add if is_on else self._observers.discard)(observer)
             if bool(self._observers) != self.is_timed:
-                flags = cl.command_queue_properties.PROFILING_ENABLE if self._observers else 0
+                flags: Any = cl.command_queue_properties.PROFILING_ENABLE if self._observers else 0
                 following = cl.CommandQueue(self.context, properties=flags)
                 cl.enqueue_barrier(following, wait_for=[cl.enqueue_marker(self.queue)])
                 self.queue.flush()

@@ -26,7 +26,7 @@ from nnweave_opencl.runtime.programs import Code
 from nnweave_opencl.runtime.table import LaunchTable
 
 TURNS_PER_CHECK = 256
-NO_FAILURE = np.int32(0)
+NO_FAILURE = np.zeros(1, np.int32)
 
 
 class Slot(NamedTuple):

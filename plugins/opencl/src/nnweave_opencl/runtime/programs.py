@@ -2,9 +2,10 @@
 
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import pyopencl as cl
+from pyopencl._cl import _Program
 from pyopencl.characterize import has_src_build_cache
 
 from nnweave.cache import DiskCache
@@ -27,18 +28,27 @@ class Code(NamedTuple):
     interfaces: dict[str, Interface]
 
     def build(self, device: Device, cache_dir: Path | None) -> cl.Program:
-        # Asking PoCL or NVIDIA's driver for a binary gains nothing over the caches that they have.
-        cache = DiskCache(None if has_src_build_cache(device.card) else cache_dir)
-        key = repr((device.identity, self.options, self.source))
+        # PoCL and NVIDIA's driver have caches of their own, which a binary would not improve on.
+        folder = None if has_src_build_cache(device.card) else cache_dir
+        cache, key = DiskCache(folder), repr((device.identity, self.options, self.source))
         if (binary := cache.get(key)) is not None:
-            with suppress(cl.Error):  # a driver may change under the same version
-                stored = cl.Program(device.context, [device.card], [binary.tobytes()])
-                return stored.build(self.options)
-        # pyopencl has a cache too, but it runs what it finds there without asking whose that is.
-        program = cl.Program(cl._Program(device.context, self.source)).build(self.options)
-        if cache_dir and not has_src_build_cache(device.card):
+            with suppress(RuntimeError, cl.Error):  # a driver may change under the same version
+                return self._built(device, [device.card], [binary.tobytes()])
+        program = self._built(device, self.source)
+        if folder:
             cache.put(key, *program.binaries)
         return program
+
+    def _built(self, device: Device, *contents: Any) -> cl.Program:
+        """`Program.build` would warn of the driver's chatter, take options from the environment,
+        and run what it finds in a cache of its own without asking whose that is."""
+        program: Any = _Program(device.context, *contents)
+        try:
+            program._build(options=" ".join(self.options).encode())
+        except cl.Error as error:
+            log = program.get_build_info(device.card, cl.program_build_info.LOG)
+            raise RuntimeError(f"{error}: {log}") from error
+        return cl.Program(program)
 
     def oversized(self, device: Device, program: cl.Program) -> list[str]:
         """The kernels that need too many registers, or too much local memory, for their threads."""
