@@ -46,7 +46,8 @@ class Map(Kernel):
             return self
         *leading, width = self.space
         is_short = isinstance(width, int) and (width < MIN_PASSED_VECTORS * self.lanes)
-        space = (*map(passed, leading), width if is_short else passed(width))
+        is_scattered = any(strides[-1] not in (0, 1) for strides in self.expression.strides)
+        space = (*map(passed, leading), width if is_short or is_scattered else passed(width))
         expression = self.expression.generalized(len(leading), passed)
         return replace(self, space=space, expression=expression, chunk=passed(self.chunk))
 
