@@ -6,6 +6,7 @@ import pickle
 import signal
 import sys
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -21,7 +22,7 @@ from nnweave.model import TensorSpec
 from nnweave.testing import assert_same, random_graph
 from nnweave.timings import Timings
 from nnweave_builtin.observers import Profiler, Tracer
-from tests.support.mocks import Mock, Model, load, named, runtime
+from tests.support.mocks import Device, Mock, Model, load, named, runtime
 from tests.support.queued import Queued
 
 X = np.linspace(-1, 1, 12, dtype=float32).reshape(3, 4)
@@ -68,6 +69,32 @@ def test_shapes_in_turn_allocate_and_attach_nothing():
     for x in inputs * 2:
         check(session, x)
     assert device.take("attach", "allocate") == (0, 0)
+
+
+def test_two_shapes_in_turn_keep_a_backends_own_memory():
+    backend = Device("own")
+    session = load(Model(chain, x=("n", 4)), backend)
+    for x in [X, X[:2]] * 2:
+        check(session, x)
+    backend.log.clear()
+    for x in [X, X[:2]] * 2:
+        check(session, x)
+    assert "acquire" not in backend.log
+    check(session, X[:1])
+    assert backend.log[-3:] == ["release", "release", "acquire"]
+
+
+def test_an_arena_that_was_too_small_is_let_go():
+    class Buffer(bytearray):
+        pass
+
+    session, device = on_device()
+    buffers = weakref.WeakValueDictionary()
+    device.allocate = lambda size: buffers.setdefault(size, Buffer(size))
+    for rows in (100, 1000, 10_000):
+        check(session, np.ones((rows, 4), float32))
+    gc.collect()
+    assert len(buffers) == 1
 
 
 def test_a_growing_shape_seldom_allocates():
@@ -119,6 +146,18 @@ def test_a_timeout_ends_the_wait_and_nothing_lands_later():
     assert not buffer.any()
     session.run(X, into={"y0": buffer})
     np.testing.assert_allclose(buffer, -np.tanh(X), 1e-6)
+
+
+def test_a_timeout_names_the_job_that_was_running():
+    session, device = on_device()
+    release, has_begun = threading.Event(), threading.Event()
+    device.before = lambda name: name == "Tanh" and (has_begun.set(), release.wait(20))
+    download = device.download
+    device.download = lambda *both: (device.start(), has_begun.wait(20), download(*both))[2]
+    check(on_device()[0])  # so that the timeout does not go on imports
+    with pytest.raises(ExecutionError, match=r"tanh.*timeout"):
+        session.run(X, timeout=0.5)
+    release.set()
 
 
 def test_an_abandoned_download_does_not_reach_the_next_run():

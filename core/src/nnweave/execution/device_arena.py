@@ -17,6 +17,8 @@ class DeviceTensorManager(ITensorManager):
         self.device = device
         self._spare: list[tuple[Any, int]] = []
         """Buffers, with their sizes."""
+        self.outgrown = 0
+        """How many buffers a larger one has replaced."""
 
     def constant(self, value: Value) -> DeviceTensor:
         assert value.data is not None
@@ -31,6 +33,7 @@ class DeviceTensorManager(ITensorManager):
                 return spare
             size = min(int(size * HEADROOM), self.device.max_buffer_bytes)
             del spare
+            self.outgrown += 1
         except IndexError:
             pass
         with self.device.in_use():

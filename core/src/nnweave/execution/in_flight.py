@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from nnweave.backend import IDevice, IDeviceExecutable, IEvent, checkpoint
-from nnweave.backend.device import abandon, finish
+from nnweave.backend import DeviceTensor, IDevice, IDeviceExecutable, IEvent, checkpoint
+from nnweave.backend.device import abandon, finish, release_abandoned
 from nnweave.concurrency import BoundedCache
 from nnweave.errors import Error
 from nnweave.execution.context import ObservedRun
@@ -28,7 +28,7 @@ ATTACHMENTS_PER_JOB = 8
 class Queues:
     """What all runs of one program know of its devices."""
 
-    def __init__(self, jobs: Sequence[Job]) -> None:
+    def __init__(self, jobs: Sequence[Job], manager: Callable[[IDevice], Any]) -> None:
         users: defaultdict[Slot, set[IDevice | None]] = defaultdict(set)
         for job in jobs:
             for slot in (*job.inputs, *job.outputs):
@@ -42,11 +42,31 @@ class Queues:
         self.attached: BoundedCache[Hashable, tuple[Callable[[bool], IEvent], object]] = (
             BoundedCache(ATTACHMENTS_PER_JOB * computing)
         )
+        self._managers = [*map(manager, {job.device for job in jobs if job.device})]
+        self._outgrown = 0
+
+    def attach(
+        self, step: Step, inputs: list[DeviceTensor], outputs: list[DeviceTensor], scratch: Any
+    ) -> Callable[[bool], IEvent]:
+        """The function that submits the step with these tensors."""
+        tensors = [*inputs, *outputs, scratch] if scratch else [*inputs, *outputs]
+        key = step, *[(id(tensor.buffer), tensor.offset) for tensor in tensors]
+        if attached := self.attached.get(key):
+            return attached[0]
+        if (outgrown := sum(manager.outgrown for manager in self._managers)) != self._outgrown:
+            self._outgrown = outgrown
+            self.attached.clear()  # they would keep the arenas that were too small
+        assert isinstance(step.executable, IDeviceExecutable)
+        submit = step.executable.attach(inputs, outputs, scratch)
+        # The tensors are kept so that no other buffer gets the id of one of theirs.
+        self.attached.put(key, (submit, tensors))
+        return submit
 
 
 @dataclass(eq=False, slots=True)
 class _Submission:
     step: Step
+    device: IDevice
     event: IEvent
     start_ns: int
 
@@ -62,6 +82,7 @@ class InFlight:
         self._latest: dict[IDevice, _Submission | None] = {}
         self._downloads: dict[Slot, _Submission] = {}
         self._staged: dict[Slot, Array] = {}
+        release_abandoned()  # so that this run can have that memory
 
     def use_buffers(
         self, buffers: Mapping[Slot, Any], fresh: Sequence[tuple[Slot, Any, Any]]
@@ -95,7 +116,7 @@ class InFlight:
         except Error as error:
             raise step.blame(error) from error
         if event:
-            submission = self._latest[job.device] = _Submission(step, event, start)
+            submission = self._latest[job.device] = _Submission(step, job.device, event, start)
             self._pending[submission] = True
             if job.is_download:
                 self._downloads[job.outputs[0]] = submission
@@ -114,7 +135,7 @@ class InFlight:
 
     def abandon(self, frames: object) -> None:
         """Keep a failed run's memory from other runs until the devices are done with it."""
-        for device in self._latest:
+        for device in list(self._latest):
             # Ctrl-C may have lost the latest event, so queue another. A lost device writes nothing.
             with suppress(Error), device.in_use():
                 byte = np.zeros(1, np.uint8)
@@ -126,25 +147,21 @@ class InFlight:
         inputs, outputs = [*map(find, job.inputs)], [*map(find, job.outputs)]
         if job.info.is_transfer:
             return device.transfer(inputs[0], outputs[0])
-        assert isinstance(step.executable, IDeviceExecutable)
-        scratch = find(job.scratch)
-        tensors = [*inputs, *outputs, scratch] if scratch else [*inputs, *outputs]
-        key = step, *[(id(tensor.buffer), tensor.offset) for tensor in tensors]
-        if (attached := self._queues.attached.get(key)) is None:
-            # The tensors are kept so that no other buffer gets the id of one of theirs.
-            attached = step.executable.attach(inputs, outputs, scratch), tensors
-            self._queues.attached.put(key, attached)
-        return attached[0](self._observed is not None)
+        submit = self._queues.attach(step, inputs, outputs, find(job.scratch))
+        return submit(self._observed is not None)
 
     def _await(self, awaited: _Submission) -> None:
-        """Any earlier work may be what failed, and its event may be the only one to say so."""
+        """Earlier work may be what has failed, or what is still running when the time is up."""
         if awaited not in self._pending:
             return
+        device = awaited.device
         try:
-            self._check(awaited, finish)
-        except Error:
+            with device.in_use():
+                finish(awaited.event)
+        except Error as error:
             self._settle()
-            raise
+            running = next((s for s in list(self._pending) if s.device is device), awaited)
+            raise running.step.blame(error) from error
         self._settle()
 
     def _settle(self) -> None:
@@ -154,13 +171,11 @@ class InFlight:
                 self._observed.end_job(submission.step.job.info, self._profile(submission))
 
     def _check(self, submission: _Submission, ask: Callable[[IEvent], Any]) -> Any:
-        step = submission.step
-        assert step.job.device
         try:
-            with step.job.device.in_use():
+            with submission.device.in_use():
                 return ask(submission.event)
         except Error as error:
-            raise step.blame(error) from error
+            raise submission.step.blame(error) from error
 
     def _profile(self, submission: _Submission) -> JobProfile:
         """By the device's timestamps; without any, from the submission until now."""

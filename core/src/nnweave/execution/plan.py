@@ -7,16 +7,19 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
+from weakref import WeakSet
 
 import numpy as np
 
 from nnweave.backend import (
     HOST,
+    IDevice,
     IMemoryManager,
     ITensorHandleFactory,
     ITensorManager,
     TensorRequest,
 )
+from nnweave.errors import Error, ExecutionError
 from nnweave.execution.jobs import Slot
 from nnweave.execution.stage import Stage
 from nnweave.execution.step import Step
@@ -58,6 +61,12 @@ class Plan:
         outputs = sum(math.prod(shape) * dtype.itemsize for _, shape, dtype in self.fresh)
         working = sum(layout.size for layout in self.layouts.values())
         limits.check("memory_bytes", working + outputs, "a run")
+
+    @property
+    def has_foreign_memory(self) -> bool:
+        """Whether a backend's own tensor manager lays any of it out."""
+        memories = (next(iter(requests)).memory for requests in self.requests.values())
+        return any(memory is not HOST and not isinstance(memory, IDevice) for memory in memories)
 
     def _resolve(self, slot: Slot, writer: int, limits: Limits) -> TensorType:
         shape = self.sizes.shape(slot.type.shape)
@@ -147,3 +156,40 @@ class Frame:
             layout.release(tensors)
 
     __del__ = release
+
+
+class Workspace:
+    """The frames that one run uses: one for each stage."""
+
+    def __init__(self) -> None:
+        self.frames: dict[Stage, Frame] = {}
+        self._previous: dict[Stage, Frame] = {}
+        self._seen: WeakSet[Plan] = WeakSet()
+
+    def switch_to(self, plan: Plan) -> Frame:
+        """The core's own arenas pass from one plan to the next. A backend's may not, so if shapes
+        come in turn, the frame that was in use is kept too."""
+        stage = plan.stage
+        leaving, previous = self.frames.pop(stage, None), self._previous.pop(stage, None)
+        if previous and previous.plan is not plan:
+            previous.release()
+            previous = None
+        is_foreign = plan.has_foreign_memory
+        if leaving and is_foreign and plan in self._seen:
+            self._previous[stage] = leaving
+        elif leaving:
+            leaving.release()
+        if is_foreign:
+            self._seen.add(plan)
+        try:
+            self.frames[stage] = previous or Frame(plan)
+        except (Error, MemoryError):
+            raise
+        except Exception as error:
+            message = f"working memory cannot be acquired: {type(error).__name__}: {error}"
+            raise ExecutionError(message) from error
+        return self.frames[stage]
+
+    def release(self) -> None:
+        for frame in (*self.frames.values(), *self._previous.values()):
+            frame.release()

@@ -20,12 +20,12 @@ from nnweave.backend import (
     checkpoint,
 )
 from nnweave.concurrency import BoundedCache
-from nnweave.errors import Error, ExecutionError, InputError
+from nnweave.errors import Error, InputError
 from nnweave.execution.context import ObservedRun, current_run
 from nnweave.execution.executors import LinearExecutor
 from nnweave.execution.in_flight import InFlight, Queues
 from nnweave.execution.jobs import Job, Slot
-from nnweave.execution.plan import Frame, Plan
+from nnweave.execution.plan import Plan, Workspace
 from nnweave.execution.resources import Resources
 from nnweave.execution.stage import Stage
 from nnweave.execution.step import Step
@@ -65,14 +65,14 @@ class Program(IProgram):
         self._plans: dict[Stage, BoundedCache[tuple[int | None, ...], Plan]] = {
             stage: BoundedCache(_plans_kept(stage)) for stage in stages
         }
-        self._workspaces: list[dict[Stage, Frame]] = []
-        """The frames that no run is using."""
+        self._workspaces: list[Workspace] = []
+        """Those that no run is using."""
         self.latest: dict[Stage, Plan] = {}
         may_have_probes = any(not job.backend for stage in stages for job in stage.jobs)
         self._needs_context = may_have_probes or len(resources.programs) > 1
         """Whether a probe or a body may read `current_run`. Bodies are compiled first."""
         jobs = [job for stage in stages for job in stage.jobs]
-        self._queues = Queues(jobs) if any(job.device for job in jobs) else None
+        self._queues = Queues(jobs, resources.manager) if any(job.device for job in jobs) else None
         edges = self._queues.edges if self._queues else {}
         self.input_devices = [*map(edges.get, inputs)]
         self.output_devices = [*map(edges.get, outputs)]
@@ -167,17 +167,16 @@ class Program(IProgram):
     def close(self) -> None:
         """Give up the workloads, and the working memory that no run is using."""
         while self._workspaces:
-            for frame in self._take_workspace().values():
-                frame.release()
+            self._take_workspace().release()
         if self._queues:
             self._queues.attached.clear()
         self._close_workloads()
 
-    def _take_workspace(self) -> dict[Stage, Frame]:
+    def _take_workspace(self) -> Workspace:
         try:
             return self._workspaces.pop()
         except IndexError:
-            return {}
+            return Workspace()
 
     def _plan(self, stage: Stage, values: Mapping[str, int]) -> Plan:
         key, plans = tuple(map(values.get, stage.symbols)), self._plans[stage]
@@ -195,7 +194,7 @@ class Program(IProgram):
         tensors = self._constants.copy()
         for position, slot in enumerate(self.inputs):
             tensors[slot] = inputs[position]
-        frames = self._take_workspace()
+        workspace = self._take_workspace()
         in_flight = self._queues and InFlight(self._queues, tensors, observed)
         run_step = in_flight.run if in_flight else Step.run
         try:
@@ -203,11 +202,9 @@ class Program(IProgram):
                 if stage is not plan.stage:
                     values = _with_bound_symbols(values, plan, tensors)
                     plan = self._plan(stage, values)
-                frame = frames.get(stage)
+                frame = workspace.frames.get(stage)
                 if frame is None or frame.plan is not plan:
-                    if frame:
-                        frames.pop(stage).release()
-                    frame = frames[stage] = _new_frame(plan)
+                    frame = workspace.switch_to(plan)
                 tensors.update(frame.tensors)
                 for slot, shape, dtype in plan.fresh:
                     tensors[slot] = np.empty(shape, dtype)
@@ -221,18 +218,18 @@ class Program(IProgram):
                     for step in plan.steps:  # saves a call for each job
                         run_step(step, tensors, observed)
                 else:
-                    run_job = partial(_run_job, run_step, plan, tensors, observed, frames)
+                    run_job = partial(_run_job, run_step, plan, tensors, observed, workspace)
                     self._executor.execute(stage.schedule, run_job)
             if in_flight:
                 in_flight.drain()
         except BaseException as error:
             if in_flight:
-                in_flight.abandon(frames)
+                in_flight.abandon(workspace)
             # After Ctrl-C, workers may still be writing there.
             elif isinstance(error, Error) or not self._executor.concurrent:
-                self._workspaces.append(frames)
+                self._workspaces.append(workspace)
             raise
-        self._workspaces.append(frames)
+        self._workspaces.append(workspace)
         return [*map(tensors.__getitem__, self.outputs)]
 
 
@@ -241,21 +238,11 @@ def _run_job(
     plan: Plan,
     tensors: dict[Slot, Any],
     observed: ObservedRun | None,
-    frames: object,
+    workspace: object,
     job: int,
 ) -> None:
-    """A job that outlasts an interrupted run holds its `frames`, so no other run gets them."""
+    """A job that outlasts an interrupted run holds its `workspace`, so no other run gets it."""
     run_step(plan.steps[job], tensors, observed)
-
-
-def _new_frame(plan: Plan) -> Frame:
-    try:
-        return Frame(plan)
-    except (Error, MemoryError):
-        raise
-    except Exception as error:
-        message = f"working memory cannot be acquired: {type(error).__name__}: {error}"
-        raise ExecutionError(message) from error
 
 
 def _close_workloads(jobs: Sequence[Job]) -> None:

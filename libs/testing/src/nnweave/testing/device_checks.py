@@ -32,7 +32,8 @@ class DeviceChecks(BackendUnderTest):
         device = self._device(rig)
         arrays = [_bytes(seed, min(_LARGE_BYTES, device.max_buffer_bytes)) for seed in range(4)]
         first, second = (device.empty(TensorType(x.dtype, x.shape)) for x in arrays[:2])
-        results, events = [np.zeros_like(array) for array in arrays], []
+        results = [np.zeros_like(array) for array in arrays]
+        events: list[IEvent] = []
         for array, result in zip(arrays, results, strict=True):
             events += device.upload(array, first), device.copy(first, second)
             events.append(device.download(second, result))

@@ -67,8 +67,9 @@ class RunChecks(BackendUnderTest):
             rig.compare(sample, feed, found)
         assert jobs, "no job ran on the backend"
         for job, steps, profile in jobs:
-            for span in (profile, *steps):
-                is_inside = start <= span.start_ns <= span.start_ns + span.duration_ns <= end
+            spans = [(step.start_ns, step.duration_ns) for step in steps]
+            for begin, duration in ((profile.start_ns, profile.duration_ns), *spans):
+                is_inside = start <= begin <= begin + duration <= end
                 assert is_inside, f"the times of {job} are not those of time.perf_counter_ns"
             for step in steps:
                 assert set(step.origins) <= set(job.origins), f"{step.name} names other operators"

@@ -40,7 +40,8 @@ def _device_rows(backend: BackendStatus) -> Iterator[list[object]]:
     cause = backend.unavailable
     first, *others = [f"unavailable: {cause}"] if cause else backend.devices or [""]
     yield [backend.id, backend.priority, _when_used(backend), first]
-    yield from (["", "", "", device] for device in others)
+    for device in others:
+        yield ["", "", "", device]
 
 
 def _when_used(backend: BackendStatus) -> str:
