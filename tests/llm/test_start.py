@@ -25,7 +25,7 @@ def test_what_nnweave_compile_prepares_serves_every_length(style, tmp_path):
     if style == "gguf":
         path = seeded.write_gguf(tmp_path / "m.gguf")
     else:
-        path = seeded.write_folder(tmp_path / "m", style) / "genai_config.json"
+        path = seeded.write_folder(tmp_path / "m", style)
     arguments = ["compile", str(path), f"--cache-dir={cache}", "--threads=1"]
     result = CliRunner().invoke(main, arguments, catch_exceptions=False)
     assert result.exit_code == 0, result.output

@@ -45,8 +45,6 @@ class IModel(ABC):
     """The names of all the file's entry points. Their sessions share states of the same name."""
     properties: Mapping[str, bytes] = MappingProxyType({})
     """What the file's author has stored under names, which a writer carries over."""
-    usual_states: Mapping[str, str] = MappingProxyType({})
-    """The `states` that programs load it with, for `nnweave compile` to prepare."""
     optional_inputs: Sequence[str] = ()
     """The names of further inputs, which have defaults and so are constants unless they are fed."""
 

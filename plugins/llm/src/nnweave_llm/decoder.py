@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
 
 from nnweave.formats import ModelSource, TensorSpec
-from nnweave.ir import DType, float32, int64, require
+from nnweave.ir import DType, float32, int64
 
 if TYPE_CHECKING:
     from nnweave_llm.text.tokenizer import Tokenizer
@@ -28,7 +28,6 @@ class DecoderFiles(NamedTuple):
 
 def cache_names(layers: int) -> dict[str, str]:
     """The output for each input of the KV cache: a key and then a value for each layer."""
-    require(layers <= MAX_LAYERS, f"expected at most {MAX_LAYERS} layers, but found {layers}")
     parts = (f"{layer}.{part}" for layer in range(layers) for part in ("key", "value"))
     return {f"past_key_values.{part}": f"present.{part}" for part in parts}
 

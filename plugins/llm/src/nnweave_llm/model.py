@@ -33,8 +33,7 @@ def load(path: Location, *, context_length: int | None = None, **options: Any) -
     if context_length is not None and not (type(context_length) is int and context_length > 0):
         raise ConfigError(f"context_length must be a positive integer, but is {context_length!r}")
     files = _find_files(path)
-    with naming(files.source.name):
-        states = cache_names(files.layers)
+    states = cache_names(files.layers)
     session = nnweave.load(files.source, signature=files.signature, states=states, **options)
     for name in session.signatures:  # so that no prompt has to compile
         session.signature(name, states=states)

@@ -29,9 +29,9 @@ class Settings:
             raise ModelError(f"{key} must be of type {kind.__name__}, but is {value!r:.60}")
         return value
 
-    def count(self, key: str, default: int | None = None) -> int:
-        if not 0 < (value := self.get(key, int, default)) <= MAX_COUNT:
-            raise ModelError(f"{key} must be from 1 to {MAX_COUNT}, but is {value}")
+    def count(self, key: str, default: int | None = None, most: int = MAX_COUNT) -> int:
+        if not 0 < (value := self.get(key, int, default)) <= most:
+            raise ModelError(f"{key} must be from 1 to {most}, but is {value}")
         return value
 
     def real(self, key: str, default: float | None = None) -> float:

@@ -117,9 +117,8 @@ def _uses(
     states: Mapping[str, str],
 ) -> Iterator[Use]:
     for signature in (None, *runtime.open(path).signatures):
-        model = runtime.open(path, signature=signature)
-        states = states or model.usual_states
-        specs = [spec for spec in model.inputs if spec.name not in states]
+        inputs = runtime.open(path, signature=signature).inputs
+        specs = [spec for spec in inputs if spec.name not in states]
         arguments: dict[str, Any] = {"signature": signature, "states": states}
         stated = []
         for table in _shape_tables(specs, shapes):

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 
 from nnweave.errors import ModelError, UnsupportedError
 from nnweave.formats import ModelSource
-from nnweave_llm.plugin import GENAI_CONFIG
+from nnweave_llm.decoder import MAX_LAYERS
+from nnweave_llm.folder import GENAI_CONFIG
 from nnweave_llm.settings import Settings
 
 _OPTIMUM_FILES = tuple(
@@ -17,13 +18,9 @@ _OPTIMUM_FILES = tuple(
     for stem in ("model", "decoder_model_merged")
 )
 _LAYERS = "num_hidden_layers", "n_layer", "num_layers", "n_layers"
-
-# LongRoPE turns keys otherwise past the original context, which would void all that is cached.
-_CONTEXT = (
-    *("original_max_position_embeddings", "max_position_embeddings"),
-    *("n_positions", "max_seq_len", "seq_length"),
-)
+_CONTEXT = "max_position_embeddings", "n_positions", "max_seq_len", "seq_length"
 _SHORT_ROPE = {"phi3": 4096, "phimoe": 4096, "phi3small": 8192}
+"""Past the original context, LongRoPE turns keys otherwise, which voids all that is cached."""
 
 
 class DecoderConfig(NamedTuple):
@@ -53,7 +50,7 @@ def _genai(model: Settings) -> DecoderConfig:
     context_length = model.count("context_length")
     return DecoderConfig(
         (decoder.get("filename", str),),
-        decoder.count("num_hidden_layers"),
+        decoder.count("num_hidden_layers", most=MAX_LAYERS),
         min(context_length, _SHORT_ROPE.get(model.get("type", str, ""), context_length)),
         model.get("vocab_size", int, 0),
         decoder.count("head_size"),
@@ -65,10 +62,13 @@ def _genai(model: Settings) -> DecoderConfig:
 def _optimum(config: Settings) -> DecoderConfig:
     if config.find("is_encoder_decoder"):
         raise UnsupportedError("expected a decoder alone, but the model has an encoder too")
-    layers, context_length = (
-        config.count(next((key for key in keys if config.find(key) is not None), usual))
-        for keys, usual in ((_LAYERS, _LAYERS[0]), (_CONTEXT, _CONTEXT[1]))
-    )
+
+    def first_present(keys: tuple[str, ...]) -> str:
+        return next((key for key in keys if config.find(key) is not None), keys[0])
+
+    layers = config.count(first_present(_LAYERS), most=MAX_LAYERS)
+    context_length = config.count(first_present(_CONTEXT))
+    context_length = config.count("original_max_position_embeddings", context_length)
     vocabulary, end_tokens = config.get("vocab_size", int, 0), config.find("eos_token_id")
     return DecoderConfig(_OPTIMUM_FILES, layers, context_length, vocabulary, 0, end_tokens, {})
 

@@ -10,7 +10,7 @@ from nnweave.errors import ModelError
 from nnweave.formats import ModelSource, open_source
 from nnweave.importing import naming
 from nnweave_llm.decoder import DecoderFiles
-from nnweave_llm.plugin import CONFIG_FILES
+from nnweave_llm.folder import CONFIG_FILES
 
 if TYPE_CHECKING:
     from nnweave_llm.text.tokenizer import Tokenizer
@@ -62,5 +62,4 @@ def _describe(source: ModelSource, file: str | None) -> DecoderFiles:
         # A source of its own, so that these files do not join the key of the compiled model.
         return vocabulary.read_tokenizer(ModelSource(source.name, b"", source.path), config)
 
-    signature = None if file == config.files[0] else file
-    return DecoderFiles(source, config.layers, config.context_length, read_tokenizer, signature)
+    return DecoderFiles(source, config.layers, config.context_length, read_tokenizer, file)

@@ -8,7 +8,7 @@ from nnweave import compose, ops
 from nnweave.errors import ModelError, UnsupportedError
 from nnweave.formats import IModel, LoadOptions, ModelSource, TensorSpec
 from nnweave.ir import Builder, Dim, DType, Origin, Value, float32, require
-from nnweave_llm.decoder import FIRST_RUN, LOGITS, TOKENS, cache_names, edge_specs
+from nnweave_llm.decoder import FIRST_RUN, LOGITS, TOKENS, edge_specs
 from nnweave_llm.folder.config import find_decoder, read_config
 from nnweave_llm.last_token import last_token
 
@@ -42,7 +42,6 @@ class FolderModel(IModel):
         require(file.endswith(".onnx"), f"expected the name of an ONNX file, but got {file!r}")
         self._onnx = options.load(_Member(source, file))
         names = _USUAL_NAMES | config.names
-        self.usual_states = cache_names(config.layers)
         self._pasts, presents = (
             [
                 names[f"{time}_{part}_names"].replace("%d", str(layer))

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from nnweave.errors import UnsupportedError
+from nnweave_llm.decoder import MAX_LAYERS
 from nnweave_llm.settings import Settings
 
 
@@ -55,6 +56,7 @@ class Sizes(NamedTuple):
         for key, expected in plain.items():
             if (found := settings.get(key, type(expected), expected)) != expected:
                 raise UnsupportedError(f"{key} must be {expected}, but is {found}")
-        layers, feed_forward = map(settings.count, ("block_count", "feed_forward_length"))
+        layers = settings.count("block_count", most=MAX_LAYERS)
+        feed_forward = settings.count("feed_forward_length")
         groups = settings.count("attention.head_count_kv", heads)
         return Sizes(layers, embedding, feed_forward, heads, groups, width)

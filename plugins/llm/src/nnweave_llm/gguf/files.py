@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 from nnweave.formats import ModelSource
-from nnweave_llm.decoder import DecoderFiles
+from nnweave_llm.decoder import MAX_LAYERS, DecoderFiles
 from nnweave_llm.gguf.architectures import find_architecture
 from nnweave_llm.gguf.header import Header
 
@@ -18,5 +18,5 @@ def find_gguf(source: ModelSource) -> DecoderFiles:
         return vocabulary.read_tokenizer(Header(source.read_start))
 
     _, settings = find_architecture(Header(source.read_start))
-    layers, context_length = map(settings.count, ("block_count", "context_length"))
-    return DecoderFiles(source, layers, context_length, read_tokenizer)
+    layers = settings.count("block_count", most=MAX_LAYERS)
+    return DecoderFiles(source, layers, settings.count("context_length"), read_tokenizer)

@@ -11,7 +11,7 @@ from nnweave.composites import Attention
 from nnweave.errors import UnsupportedError
 from nnweave.formats import IModel, LoadOptions, ModelSource
 from nnweave.ir import Builder, Origin, Value, float16, float32, int64, require
-from nnweave_llm.decoder import cache_names, edge_specs
+from nnweave_llm.decoder import edge_specs
 from nnweave_llm.gguf.architectures import Sizes, find_architecture
 from nnweave_llm.gguf.rope import read_rope
 from nnweave_llm.gguf.tensors import read_file
@@ -28,7 +28,6 @@ class GgufModel(IModel):
         self.epsilon = settings.real("attention.layer_norm_rms_epsilon")
         require(_EMBEDDING in self.tensors, f"the tensor {_EMBEDDING!r} is missing")
         self.vocabulary = (*self.tensors[_EMBEDDING].shape, 0)[0]
-        self.usual_states = cache_names(sizes.layers)
         self._check_tensors()
         factors = self.tensors.get(_ROPE_FACTORS)
         self.rope = read_rope(settings, sizes.head_width, factors.floats() if factors else None)
