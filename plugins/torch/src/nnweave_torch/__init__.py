@@ -1,0 +1,1 @@
+"""PyTorch models, through PyTorch's own ONNX exporter."""

@@ -1,0 +1,111 @@
+"""Exports a graph of TorchDynamo's, whose arguments are weights, inputs and dynamic dimensions."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.export import Dim
+
+from nnweave.errors import UnsupportedError
+from nnweave.formats import ModelSource
+from nnweave.ir import Array
+from nnweave_torch.conversion import first_cause, quietly, to_onnx
+
+
+class ExportedGraph:
+    """Raises `UnsupportedError` for a graph whose meaning a function of arrays cannot have."""
+
+    def __init__(self, graph: torch.fx.GraphModule, weights: Sequence[int]) -> None:
+        self._graph, self._weights = graph, weights
+        given = [_example(node) for node in graph.graph.find_nodes(op="placeholder")]
+        self._results = [*map(_example, graph.graph.output_node().args[0])]
+        _check_tensors([x for x in given if isinstance(x, torch.Tensor)], self._results)
+        others = [at for at in range(len(given)) if at not in weights]
+        self.inputs = [at for at in others if isinstance(given[at], torch.Tensor)]
+        self._dynamic = {
+            (at, axis): str(size)
+            for at in self.inputs
+            for axis, size in enumerate(given[at].shape)
+            if isinstance(size, torch.SymInt)
+        }
+        places = {symbol: place for place, symbol in self._dynamic.items()}
+        numbers = [at for at in others if at not in self.inputs]
+        self._sizes = {at: places[str(given[at])] for at in numbers if str(given[at]) in places}
+        """The arguments that are some input's size, each with that input and axis."""
+        self._numbers = [at for at in numbers if at not in self._sizes]
+        self._narrowed: list[tuple[int, int]] = []
+        """The dynamic dimensions for which the exporter has assumed more than TorchDynamo."""
+
+    def fixed(self, arguments: Sequence[Any]) -> list[Any]:
+        """All but the weights that an export for these arguments takes as constant."""
+        sizes = [arguments[at].shape[axis] for at, axis in self._narrowed]
+        return [*(arguments[at] for at in self._numbers), *sizes]
+
+    def to_onnx(self, arguments: Sequence[Any]) -> ModelSource:
+        inputs = tuple(arguments[at].detach().contiguous().clone() for at in self.inputs)
+        dynamic = tuple(
+            {axis: Dim.AUTO for axis in range(x.ndim) if (at, axis) in self._dynamic}
+            for at, x in zip(self.inputs, inputs, strict=True)
+        )
+        module = _Bound(self._graph, arguments, self._weights, self.inputs, self._sizes)
+        try:
+            with quietly(), torch.no_grad():
+                program = torch.export.export(module, inputs, dynamic_shapes=(dynamic,))
+        except Exception as error:  # its errors share no base
+            raise UnsupportedError(f"PyTorch cannot export it: {first_cause(error)}") from error
+        seen = [node.meta["val"] for node in program.graph.find_nodes(op="placeholder")]
+        by_position = dict(zip(self.inputs[::-1], seen[::-1], strict=False))
+        for at, axis in self._dynamic:
+            if isinstance(by_position[at].shape[axis], int) and (at, axis) not in self._narrowed:
+                self._narrowed.append((at, axis))
+        return to_onnx(program, "<torch.compile>", allow_random=False)
+
+    def results(self, outputs: Mapping[str, Array]) -> list[Any]:
+        pairs = zip(outputs.values(), self._results, strict=True)
+        return [
+            torch.from_numpy(y) if isinstance(like, torch.Tensor) else y.item() for y, like in pairs
+        ]
+
+
+class _Bound(torch.nn.Module):
+    """The graph with its weights as buffers, and its sizes read from its inputs."""
+
+    def __init__(
+        self,
+        graph: torch.fx.GraphModule,
+        arguments: Sequence[Any],
+        weights: Sequence[int],
+        inputs: Sequence[int],
+        sizes: Mapping[int, tuple[int, int]],
+    ) -> None:
+        super().__init__()
+        self.captured, self.weights, self.inputs, self.sizes = graph, weights, inputs, sizes
+        self.numbers = [None if isinstance(x, torch.Tensor) else x for x in arguments]
+        for at in weights:
+            self.register_buffer(f"weight{at}", arguments[at].detach())
+
+    def forward(self, *inputs: torch.Tensor) -> Any:
+        given: dict[int, Any] = dict(zip(self.inputs, inputs, strict=True))
+        given |= {at: given[source].shape[axis] for at, (source, axis) in self.sizes.items()}
+        given |= {at: getattr(self, f"weight{at}") for at in self.weights}
+        return self.captured(*(given.get(at, x) for at, x in enumerate(self.numbers)))
+
+
+def _example(node: Any) -> Any:
+    return node.meta["example_value"] if isinstance(node, torch.fx.Node) else node
+
+
+def _check_tensors(given: Sequence[torch.Tensor], results: Sequence[Any]) -> None:
+    computed = [y for y in results if isinstance(y, torch.Tensor)]
+    if any(y.requires_grad for y in computed):
+        raise UnsupportedError("it needs gradients; for inference call it under torch.no_grad()")
+    for x in (*given, *computed):
+        if x.device.type != "cpu" or x.layout != torch.strided or x.dtype == torch.bfloat16:
+            raise UnsupportedError(f"NumPy cannot view its tensors of {x.dtype} on {x.device}")
+    if torch.is_autocast_enabled("cpu"):
+        raise UnsupportedError("autocast is on")
+    storages = {y.untyped_storage() for y in computed}
+    if not computed or any(x.untyped_storage() in storages for x in given):
+        raise UnsupportedError("it only changes or views its inputs")
+    if len(storages) < len(computed):
+        raise UnsupportedError("some of its results are views of others")
