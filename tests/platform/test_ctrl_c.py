@@ -102,12 +102,12 @@ def test_a_long_run_stops(model, options):
 def test_the_compiler_can_be_used_again():
     from nnweave_cpu.llvm.function import LlvmFunction
     from nnweave_cpu.platform.processor import host_target
-    from nnweave_cpu.runtime.generators import compile_objects
+    from nnweave_cpu.runtime.library import cached_objects
 
     def compile_nothing():
         k = LlvmFunction("nothing", [], None, host_target())
         k.ret()
-        return compile_objects(k.target, [k])
+        return cached_objects(k.target, {k.name: lambda: k}, None)
 
     expected, moment = compile_nothing(), 0
     while interrupted(compile_nothing, moment):

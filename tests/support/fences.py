@@ -7,6 +7,7 @@ their own pages. A small C program follows a script of what to protect and which
 import mmap
 from contextlib import suppress
 from enum import IntEnum
+from functools import partial
 from itertools import pairwise
 from unittest import mock
 
@@ -17,7 +18,7 @@ from nnweave.memory import plan_memory
 from nnweave_builtin.kernels import evaluate
 from nnweave_cpu.kernels.writer import write_kernel
 from nnweave_cpu.lowering.compiler import compile_graph
-from nnweave_cpu.runtime.generators import compile_objects
+from nnweave_cpu.runtime.library import cached_objects
 from tests.support import bochs
 from tests.support.kernel_cases import sizes_of
 from tests.support.toolchains import call
@@ -85,12 +86,14 @@ class _Script:
         names = ", ".join(self._kernels)
         table = f"kernel {names};\n" * bool(names) + f"static kernel *kernels[] = {{{names}}};\n"
         (folder / "kernels.h").write_text(table)
-        functions = [write_kernel(kernel, machine.target) for kernel in self._kernels.values()]
+        sources = {s: partial(write_kernel, k, machine.target) for s, k in self._kernels.items()}
         if machine.needs_bochs:
-            bochs.follow(machine, functions, folder)
+            bochs.follow(machine, [write() for write in sources.values()], folder)
         else:
             objects = [folder / f"{symbol}.o" for symbol in self._kernels]
-            for file, code in zip(objects, compile_objects(machine.target, functions), strict=True):
+            for file, code in zip(
+                objects, cached_objects(machine.target, sources, None), strict=True
+            ):
                 file.write_bytes(code)
             program = machine.link("script_on_linux.c", objects, folder)
             with suppress(AssertionError):  # the words tell which kernel crashed

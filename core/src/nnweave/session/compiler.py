@@ -152,7 +152,8 @@ class Compiler:
         signature = tuple(x.shape for x in graph.inputs[: len(request.signature)])
         states = [replace(state, initial=state.initial.copy()) for state in graph.states]
         symbols = symbols_of(dim for x in graph.inputs for dim in x.shape)
-        program = make_program(graph, symbols, self.backends, config, self.resources, record)
+        with self.weights.sharing():
+            program = make_program(graph, symbols, self.backends, config, self.resources, record)
         return Specialization(program, signature, specs, states, request.pinned, record)
 
     def close(self) -> None:

@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+import _thread
 import sys
 import threading
+import time
 import weakref
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from itertools import repeat
 from operator import setitem
-from typing import Any, Generic, TypeVar, cast
+from typing import Any, Generic, Self, TypeVar, cast
 
 from nnweave.forked_imports import adopt_unfinished_imports
 from nnweave.platform import register_at_fork
 
-__all__ = ["after_fork", "fork_safe_lock", "interrupt_safe"]
+__all__ = ["Background", "after_fork", "fork_safe_lock", "interrupt_safe"]
 
 _Lock = TypeVar("_Lock")
 _K = TypeVar("_K")
@@ -127,3 +130,69 @@ class BoundedCache(Generic[_K, _V]):
     def clear(self) -> None:
         with self._lock:
             self._entries.clear()
+
+
+class Background(Generic[_K, _V]):
+    """Runs one thread's jobs on a few others, for as long as its `with` block lasts.
+
+    Leaving the block drops the jobs that have not begun. Unlike the standard pool, it survives
+    Ctrl-C, and works once `main` has ended or the system has no more threads.
+    """
+
+    def __init__(self, most_threads: int) -> None:
+        from queue import SimpleQueue  # a warm load does without
+
+        self._jobs: SimpleQueue[tuple[_K, Callable[[], _V]] | None] = SimpleQueue()
+        self._results: SimpleQueue[tuple[_K, _V] | Exception] = SimpleQueue()
+        self._most_threads, self._threads, self._pending = most_threads, 0, 0
+        self._busy: set[_K] = set()
+        self._is_closed = False
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._is_closed = True
+        self._jobs.put(None)
+        while self._busy:  # native code must not be at work when the process exits
+            time.sleep(0.001)
+
+    def submit(self, key: _K, job: Callable[[], _V]) -> None:
+        """Each job needs a key of its own."""
+        self._pending += 1
+        self._jobs.put((key, job))
+        if self._threads < min(self._pending, self._most_threads):
+            with suppress(RuntimeError):
+                _thread.start_new_thread(self._work, ())
+                self._threads += 1
+
+    def results(self) -> Iterator[tuple[_K, _V]]:
+        """The key and the result of each job, as it ends."""
+        while self._pending:
+            if not self._threads:
+                self._take_job()
+            if isinstance(result := self._results.get(), Exception):
+                raise result
+            self._pending -= 1
+            yield result
+
+    def _work(self) -> None:
+        while self._take_job():
+            pass
+        self._jobs.put(None)  # for the next thread
+
+    def _take_job(self) -> bool:
+        if not (item := self._jobs.get()):
+            return False
+        key, job = item
+        try:
+            self._busy.add(key)
+            if not self._is_closed:
+                result: tuple[_K, _V] | Exception = key, job()
+        except Exception as error:
+            result = error
+        finally:
+            self._busy.discard(key)
+        if not self._is_closed:
+            self._results.put(result)
+        return True

@@ -13,7 +13,7 @@ import os
 import stat
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -117,11 +117,23 @@ class ModelFile:
         import tempfile  # a warm load does without
 
         with suppress(OSError), tempfile.TemporaryFile() as copy:  # there may be no room
-            self._scan(copy.write)
+            if not self._copy_unchanged(copy.write):
+                copy.seek(0)
+                copy.truncate()
+                self._scan(copy.write)
             copy.flush()
             track_pages(mapped := platform.MappedFile(copy.fileno(), copy.tell()))
             return np.asarray(mapped)
         return None
+
+    def _copy_unchanged(self, consume: Callable[[bytes], object]) -> bool:
+        """Pass on the contents without hashing them again. Says if the stamp vouches for them."""
+        assert self._descriptor is not None
+        if not (self._digest and self._stamp_is_proof):
+            return False
+        for chunk in self._chunks():
+            consume(chunk)
+        return _stamp_of(os.fstat(self._descriptor)) == self._stamp
 
     def _scan(self, consume: Callable[[bytes], object]) -> bytes:
         """Pass on the contents, and give their digest, which must be that of any earlier time."""
@@ -144,18 +156,21 @@ class ModelFile:
         return digest
 
     def _hash(self, consume: Callable[[bytes], object]) -> bytes:
-        assert self._descriptor is not None
-        digest, offset = hashlib.sha256(), 0
-        while True:
-            try:
-                chunk = platform.read_at(self._descriptor, _CHUNK_BYTES, offset)
-            except OSError as error:
-                raise ExecutionError(f"cannot read {self._path}: {error.strerror}") from error
-            if not chunk:
-                return digest.digest()
+        digest = hashlib.sha256()
+        for chunk in self._chunks():
             digest.update(chunk)
             consume(chunk)
-            offset += len(chunk)
+        return digest.digest()
+
+    def _chunks(self) -> Iterator[bytes]:
+        assert self._descriptor is not None
+        offset = 0
+        try:
+            while chunk := platform.read_at(self._descriptor, _CHUNK_BYTES, offset):
+                yield chunk
+                offset += len(chunk)
+        except OSError as error:
+            raise ExecutionError(f"cannot read {self._path}: {error.strerror}") from error
 
     def _note(self, digest: bytes) -> None:
         if self._digests and self._stamp_is_proof:

@@ -11,8 +11,9 @@ import math
 import os
 import weakref
 import zlib
-from collections.abc import Hashable
-from contextlib import suppress
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -20,6 +21,7 @@ import numpy as np
 
 from nnweave import platform
 from nnweave.cache import DiskCache
+from nnweave.concurrency import Background
 from nnweave.errors import Error
 from nnweave.ir import Array, DType
 from nnweave.ir.paging import page_out_after
@@ -67,11 +69,23 @@ class WeightStore:
         self.model_bytes = 0
         """The size of all weights of the graph that is being compiled."""
         self._ids: dict[int, tuple[weakref.ref[Array], WeightId]] = {}
+        self._writer: Background[object, bool] | None = None
         self._free: Array = np.empty(0, np.uint8)
 
     def shares(self, nbytes: int) -> bool:
         """Each shared weight is a file to open, which a small model's warm load would feel."""
         return nbytes >= (128 << 10 if self.model_bytes > 8 << 20 else 1 << 20)
+
+    @contextmanager
+    def sharing(self) -> Iterator[None]:
+        """Within it, the files of weights that run from memory are written by another thread."""
+        with Background[object, bool](most_threads=1) as writer:
+            try:
+                self._writer = writer
+                yield
+                list(writer.results())
+            finally:
+                self._writer = None
 
     def share(self, array: Array) -> Array:
         if not self.shares(array.nbytes) or array.dtype.hasobject:
@@ -84,13 +98,14 @@ class WeightStore:
         digest, checksum = hashlib.sha256(contents.data).hexdigest(), _checksum(contents)
         weight_id = WeightId(digest, checksum, array.dtype, array.shape, is_mapped)
         page_out_after(contents)
-        key = weight_id.key
-        is_stored = self._holds(key, contents) or self._disk.put_unchecked(key, contents.data)
-        weight = self._mapping(weight_id) if is_stored and is_mapped and self._is_local else None
-        if weight is None and (weight := _in_use.get(weight_id)) is None:
+        can_map = is_mapped and self._is_local
+        weight = self._mapping(weight_id) if can_map and self._store(weight_id, contents) else None
+        if weight is None:
             weight = _register(weight_id, weight_id, contents)
-        else:
-            self._free = free  # the process has these contents already
+        if not np.may_share_memory(weight, contents):
+            self._free = free  # the process has these contents elsewhere
+        if not can_map:
+            self._store_soon(weight_id, _bytes_of(weight))
         page_out_after(contents)
         return self._named(weight, weight_id)
 
@@ -122,6 +137,16 @@ class WeightStore:
     def _named(self, weight: Array, weight_id: WeightId) -> Array:
         self._ids[id(weight)] = weakref.ref(weight), weight_id
         return weight
+
+    def _store_soon(self, weight_id: WeightId, contents: Array) -> None:
+        if self._writer and self.folder:
+            self._writer.submit(object(), partial(self._store, weight_id, contents))
+        else:
+            self._store(weight_id, contents)
+
+    def _store(self, weight_id: WeightId, contents: Array) -> bool:
+        key = weight_id.key
+        return self._holds(key, contents) or self._disk.put_unchecked(key, contents.data)
 
     def _holds(self, key: str, contents: Array) -> bool:
         """The file is read, since a mapping would crash if another machine replaced it."""

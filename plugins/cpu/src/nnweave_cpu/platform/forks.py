@@ -25,17 +25,11 @@ def in_llvm() -> Iterator[None]:
         _inside.discard(threading.get_ident())
 
 
-def wait_for_llvm() -> None:
-    """Until the other threads that are inside have left."""
-    with _door:
-        while _inside - {threading.get_ident()}:
-            time.sleep(0.001)
-
-
 def _close() -> None:
     _door.acquire()
     _held.append(_door)
-    wait_for_llvm()
+    while _inside - {threading.get_ident()}:
+        time.sleep(0.001)
     # llvmlite's finalizers run in any thread, under its own lock.
     if library := getattr(sys.modules.get("llvmlite.binding.ffi"), "lib", None):
         library._lock._lock.acquire()

@@ -2,24 +2,28 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
 
 import nnweave
 import nnweave_cpu
 from nnweave.cache import DiskCache, source_fingerprint
+from nnweave.concurrency import Background
 from nnweave.errors import BackendUnavailable
+from nnweave.platform import usable_cores
 from nnweave_cpu.isa import Target
 from nnweave_cpu.platform.code_memory import map_anonymous, map_code
 from nnweave_cpu.runtime import elf
 
 if TYPE_CHECKING:
     from nnweave_cpu.llvm.function import LlvmFunction
-    from nnweave_cpu.runtime.generators import Generators
 
 Sources: TypeAlias = Mapping[str, Callable[[], "LlvmFunction"]]
 
 _PROBE = bytes(1)
+_MAX_GENERATORS = 4
+"""More threads would only wait for the one that writes the functions."""
 
 
 class Library:
@@ -73,13 +77,10 @@ class Objects(ExitStack):
 
     def __init__(self, target: Target, cache_dir: Path | None) -> None:
         super().__init__()
-        self._target, self._cache, self._identity = (
-            target,
-            DiskCache(cache_dir),
-            code_identity(target),
-        )
+        self._target, self._cache = target, DiskCache(cache_dir)
+        self._identity = code_identity(target)
         self._code: dict[str, bytes] = {}
-        self._generators: Generators | None = None
+        self._generators: Background[str, bytes] | None = None
 
     def request(self, key: str, source: Callable[[], "LlvmFunction"]) -> None:
         """`source` is called only for a new key that the cache lacks."""
@@ -88,10 +89,12 @@ class Objects(ExitStack):
         entry = self._cache.get(self._identity + key)
         self._code[key] = b"" if entry is None else entry.tobytes()
         if entry is None:
-            from nnweave_cpu.runtime.generators import Generators
+            from nnweave_cpu.runtime.codegen import generate
 
-            self._generators = self._generators or self.enter_context(Generators(self._target))
-            self._generators.submit(key, source())
+            if self._generators is None:
+                threads = min(usable_cores(), _MAX_GENERATORS)
+                self._generators = self.enter_context(Background(threads))
+            self._generators.submit(key, partial(generate, self._target, str(source().module)))
 
     def finish(self) -> dict[str, bytes]:
         """The code for each key, in the order of the requests."""
