@@ -61,8 +61,10 @@ def _tallest(isa: Isa, dot: Dot | None) -> int:
 
 def _heights(rows: Dim, tallest: int) -> tuple[int, ...]:
     if isinstance(rows, int):
-        return tuple(sorted({min(rows, tallest), rows % tallest} - {0}))
-    return 1, *(ceil_div(thirds * tallest, 3) for thirds in (1, 2, 3))
+        heights = {min(rows, tallest), rows % tallest} - {0}
+    else:
+        heights = {1, *(ceil_div(thirds * tallest, 3) for thirds in (1, 2, 3))}
+    return tuple(sorted(heights))
 
 
 def _operand_layout(layout: PanelLayout, dot: Dot | None) -> OperandLayout:
