@@ -13,6 +13,7 @@ from nnweave.lazy import dataclass
 from nnweave_cpu.kernels.attention_blocks import (
     Block,
     BlockInPlace,
+    Held,
     PackedBlock,
     Tiling,
     greater_magnitude,
@@ -85,12 +86,13 @@ class Attend(Kernel):
     def emit(self, k: Writer) -> None:
         of, tiling = self.operands, self.tiling
         rows, parts = of.count_rows(k), k.size(self.split.parts) if self.split else 1
-        bands = k.size(self.bands)
-        each = round_up(ceil_div(rows, bands), tiling.height)
+        bands, held = k.size(self.bands), Held(k)
         with k.each_item([*k.sizes(of.matrices), bands, parts]) as (*matrix, band, part):
+            each = round_up(ceil_div(rows, bands), tiling.height)
             top = band * each
+            held.size.value = k.select(band > 0, held.size.value, 0)
             with k.when(top < rows):
-                _Band(k, self, matrix, top, k.minimum(each, rows - top)).attend(part, parts)
+                _Band(k, self, matrix, top, k.minimum(each, rows - top)).attend(held, part, parts)
 
 
 class _Band:
@@ -104,14 +106,13 @@ class _Band:
         self.lanes = 2 * self.tiling.lanes  # gives the core other work while it waits
         self.root = self.of.scope(k, self.lanes).at_leading(matrix)
         self.depth = round_up(k.size(self.of.width), self.tiling.lanes)
-        rooms = accumulate(
-            kernel.rooms(k.size)[:-1], Pointer.__add__, initial=k.local.view(float32)
-        )
+        sizes: list[Index] = kernel.rooms(k.size)[:-1]
+        rooms = accumulate(sizes, Pointer.__add__, initial=k.local.view(float32))
         windows, self.queries, self.scores, self.tallies, self.packed = rooms
         self.windows = windows.view(int64)
         self.largest_query = k.variable(k.constant(0, int32, self.tiling.lanes))
 
-    def attend(self, part: Index, parts: Index) -> None:
+    def attend(self, held: Held, part: Index, parts: Index) -> None:
         k, of, tiling, split = self.k, self.of, self.tiling, self.kernel.split
         if split:
             self.tallies = k.start(split.tallies, [*self.matrix, part, self.top])
@@ -130,7 +131,7 @@ class _Band:
             start = first + number * size
             with k.when(start < stop):
                 following = self._after(k.minimum(start + size, stop), begin, end)
-                self._take_block(start, k.minimum(stop - start, size), following)
+                self._take_block(held, start, k.minimum(stop - start, size), following)
         if not split:
             with k.loop(self.count) as row:
                 self.tally.finish(k, of, self._tally_of(row), self._place(row))
@@ -171,12 +172,12 @@ class _Band:
             end.value = k.maximum(end.value, self.windows[2 * row + 1])
         return first.value, end.value
 
-    def _take_block(self, start: Index, size: Index, following: list[Index]) -> None:
+    def _take_block(self, held: Held, start: Index, size: Index, following: list[Index]) -> None:
         k, tiling = self.k, self.tiling
         kind = PackedBlock if tiling.packs else BlockInPlace
         block: Block = kind(k, self.of, tiling, size, [*self.matrix, start], following)
         if isinstance(block, PackedBlock):
-            largest = block.pack(self.packed, self.kernel.skips_masked)
+            block.pack(self.packed, held, start, self.kernel.skips_masked)
         with k.loop(self.count, step=tiling.height) as top:
             bottom = k.minimum(top + tiling.height, self.count)
             first: Index = 0
@@ -185,7 +186,7 @@ class _Band:
                 first, stop = (key - start for key in self._seen_by(top, bottom))
                 first, stop = k.maximum(first, 0), k.minimum(stop, block.size)
             if self.kernel.skips_masked:
-                stop = self._without_masked(top, bottom, start, stop, largest)
+                stop = self._without_masked(top, bottom, start, stop, held.largest.value)
             if isinstance(block, PackedBlock):
                 block.prefetch_next(top, self.count)
             with k.when(first < stop):

@@ -164,21 +164,34 @@ def _sum_of_each(vectors: Sequence[Register]) -> Sequence[Register]:
     return vectors
 
 
+class Held:
+    """Which keys of the current matrix a thread has packed."""
+
+    def __init__(self, k: Writer) -> None:
+        self.start, self.size = k.variable(0), k.variable(0)
+        self.largest = k.variable(k.constant(0, float32))
+        """The largest magnitude among them and their values, or NaN. Measured only on request."""
+
+
 class PackedBlock(Block):
     """Float32 copies as panels, `[panels, width, keys]` and `[panels, keys, width]`."""
 
-    def pack(self, room: Pointer, measures: bool) -> Register:
-        """If it `measures`, gives the largest magnitude among them, which may be NaN."""
+    def pack(self, room: Pointer, held: Held, start: Index, measures: bool) -> None:
+        """Unless the room holds it still, from the band before."""
         k, of, tiling = self._k, self._of, self._tiling
         self._depth = round_up(k.size(of.width), tiling.lanes)
         self._key_panels, self._value_panels = room, room + self._depth * tiling.block
-        self._largest, self._measures = k.variable(k.constant(0, int32, tiling.lanes)), measures
-        *_, by_key, by_column = of.key.strides
-        keys = self._keys, (k.size(of.width), self.size), (by_column, by_key)
-        self._copy(*keys, self._key_panels, tiling.panel, self._depth)
-        values = self._values, (self.size, k.size(of.value_width)), of.value.strides[-2:]
-        self._copy(*values, self._value_panels, tiling.value_panel, tiling.block)
-        return numeric.across(self._largest.value, k.maximum).view(float32)
+        self._is_new = ~(held.start.value.equals(start) & held.size.value.equals(self.size))
+        with k.when(self._is_new):
+            held.start.value, held.size.value = start, self.size
+            self._largest = k.variable(k.constant(0, int32, tiling.lanes)) if measures else None
+            *_, by_key, by_column = of.key.strides
+            keys = self._keys, (k.size(of.width), self.size), (by_column, by_key)
+            self._copy(*keys, self._key_panels, tiling.panel, self._depth)
+            values = self._values, (self.size, k.size(of.value_width)), of.value.strides[-2:]
+            self._copy(*values, self._value_panels, tiling.value_panel, tiling.block)
+            if self._largest:
+                held.largest.value = numeric.across(self._largest.value, k.maximum).view(float32)
 
     def score(
         self, queries: Sequence[Pointer], scores: Sequence[Pointer], first: Index, stop: Index
@@ -201,7 +214,7 @@ class PackedBlock(Block):
         if of.key.strides[-1] == of.value.strides[-1] == 1:
             each = k.minimum(ceil_div(self.size, rows), 2)
             stop = k.minimum((row + tiling.height) * each, self.size)
-            with k.loop(stop, start=row * each) as key:
+            with k.when(self._is_new), k.loop(stop, start=row * each) as key:
                 self._prefetch(key)
 
     def weigh(
@@ -245,7 +258,7 @@ class PackedBlock(Block):
 
     def _read(self, source: Pointer, count: Index) -> Register:
         vector = source.load(self._tiling.lanes, count).astype(float32)
-        if self._measures:
+        if self._largest:
             self._largest.value = greater_magnitude(self._largest.value, vector)
         return vector
 

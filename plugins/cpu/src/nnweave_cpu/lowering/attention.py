@@ -14,10 +14,9 @@ from nnweave_cpu.kernels.attention_rows import MergeParts, Operands, Split, Tall
 from nnweave_cpu.lowering.context import CpuContext
 from nnweave_cpu.lowering.estimates import FAR_BYTES
 
-MIN_BAND = 96
-MAX_BAND = 384
-MAX_BLOCK = 256
-MIN_BLOCK = 64
+# Rows of an item, and keys of a block. Tuned on Zen 5 with heads of 32 to 128.
+MIN_BAND, MAX_BAND = 48, 384
+MIN_BLOCK, MAX_BLOCK = 64, 256
 STREAMED_BYTES = 8 << 10
 """Of keys at a time, and as many of values. More come more slowly from memory, on Zen 5."""
 FEW_ROWS = 12
@@ -102,7 +101,7 @@ def _packed_tiling(c: CpuContext, of: Operands) -> Tiling:
 
 
 def _count_bands(c: CpuContext, of: Operands, tiling: Tiling) -> Dim:
-    """Each band packs the keys anew, so have no more than the threads need."""
+    """Each band packs all blocks anew if there are several, so have only what the threads need."""
     wanted = ceil_div(WANTED_ITEMS // 2, c.estimate(product(of.matrices)))
     return maximum(ceil_div(of.rows, tiling.band), minimum(of.rows // MIN_BAND, wanted))
 

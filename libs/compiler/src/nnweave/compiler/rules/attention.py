@@ -137,7 +137,7 @@ def _unscaled(b: Builder, x: Value, most: int = MAX_VIEWS) -> tuple[Value, float
     return x, 1.0
 
 
-def _shared(b: Builder, heads: Dim, key: Value, value: Value) -> tuple[Dim, Value, Value]:
+def _shared(b: Builder, heads: Dim, key: Value, value: Value) -> tuple[int, Value, Value]:
     """How many heads in a row have the same keys and values, and those without the repeats."""
     if key.rank > 2:
         if key.shape[-3] == value.shape[-3] == 1 and isinstance(heads, int):
@@ -156,9 +156,9 @@ def _unrepeated(b: Builder, x: Value, axis: int, most: int = MAX_VIEWS) -> tuple
     spread = x.operands[0] if isinstance(x.op, ops.Reshape) else x
     if not isinstance(spread.op, ops.Broadcast) or spread.operands[0].rank < -axis:
         return 1, x
-    (few,), times, after = spread.operands, spread.shape[axis], x.shape[x.rank + axis + 1 :]
+    (few,), count, after = spread.operands, spread.shape[axis], x.shape[x.rank + axis + 1 :]
     is_repeat = few.shape[axis] == 1 and spread.shape[spread.rank + axis + 1 :] == after
-    if not (is_repeat and isinstance(times, int) and times > 1 and x.shape[axis] % times == 0):
+    if not (is_repeat and isinstance(count, int) and count > 1 and x.shape[axis] % count == 0):
         return 1, x
     few = compose.expand(b, few, (*spread.shape[:axis], 1, *after))
-    return times, compose.reshape_to(b, few, (*x.shape[:axis], x.shape[axis] // times, *after))
+    return count, compose.reshape_to(b, few, (*x.shape[:axis], x.shape[axis] // count, *after))
