@@ -194,11 +194,23 @@ def test_a_model_may_be_compiled_with_states(cli, tmp_path):
     assert [session.run(np.ones(2, "f"))["y"][0] for _ in range(2)] == [-1, -2]
 
 
+def test_every_signature_is_compiled(cli, tmp_path):
+    from tests.tflite.test_signatures import trainable, vector
+
+    (path := tmp_path / "m.tflite").write_bytes(trainable("infer", "restore", "train"))
+    cli("compile", path, "--cache-dir", "c")
+    session = load(path, "c")
+    session.signature("restore").run(vector(2))
+    assert session.signature("infer").run(vector(3))["y"].tolist() == [6, 6, 6]
+    assert load(path, "c", signature="train").signatures == session.signatures
+
+
 def test_what_cannot_be_shipped_is_an_error(cli):
     command = "compile", "digits.tflite", "--cache-dir", "c", "--backends"
     assert "could not be kept" in cli(*command, "acl_sim", status=1).stderr
     assert "no model has" in cli(*command, "builtin", "--shape", "imag=1,2", status=1).stderr
-    assert "image" in cli(*command, "builtin", "--shape", "1,2", status=1).stderr
+    assert "ranks of [1, 2]" in cli(*command, "builtin", "--shape", "1,2", status=1).stderr
+    assert "digits" in cli(*command, "builtin", "--shape", "1,9,9,7", status=1).stderr
 
 
 def test_clearing_spares_running_sessions_and_the_users_files(cli, tmp_path, monkeypatch):

@@ -58,7 +58,7 @@ def compiles(cache, monkeypatch, when_waiting=lambda: None, **limits):
         monkeypatch.setattr(compile_lock, name, seconds)
     monkeypatch.setattr(time, "sleep", sleep)
     nnweave.load(DIGITS, cache_dir=cache, backends=["builtin"], progress=progress)
-    assert waited.is_set()
+    assert waited.is_set() or "LONGEST_WAIT_SECONDS" in limits  # which may pass at once
     return bool(compiled)
 
 

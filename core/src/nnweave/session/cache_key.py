@@ -30,13 +30,13 @@ _IDLE_OPTIONS = ("backend_options", "plugins", "threads", "timeout")
 """Other facts cover their effect on compilation, if they have any."""
 
 
-def open_store(compiler: Compiler, recipe: Recipe, files: ModelSource) -> ModelStore | None:
+def open_store(compiler: Compiler, recipe: Recipe, files: ModelSource | None) -> ModelStore | None:
     """`None` where the cache is off, or compilation rests on something that no key can cover, such
     as users' code."""
     config, registry, backends = compiler.config, compiler.registry, compiler.backends
     options = config.portable(but=_IDLE_OPTIONS)
     is_covered = options.keys().isdisjoint(_UNCOVERED_OPTIONS) and not recipe.plugins
-    if not (config.cache and is_covered and files.path and not files.is_folder):
+    if not (config.cache and is_covered and files and files.path and not files.is_folder):
         return None
     try:
         loader = choose_loader(list(registry.offers["loaders"].values()), files)

@@ -6,9 +6,7 @@ from typing import Any
 
 from nnweave import Command, hookimpl
 from nnweave.formats import ILoader, IModel, LoadOptions, ModelSource
-
-GENAI_CONFIG = "genai_config.json"
-CONFIG_FILES = GENAI_CONFIG, "config.json"
+from nnweave_llm.folder import CONFIG_FILES
 
 
 class GgufLoader(ILoader):

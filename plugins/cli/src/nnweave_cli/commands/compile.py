@@ -4,7 +4,7 @@ import stat
 import sys
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
@@ -16,7 +16,7 @@ import nnweave
 from nnweave import TensorSpec
 from nnweave.cache import CacheMissWarning, cache_files, mark_shipped
 from nnweave.errors import ExecutionError, InputError
-from nnweave.formats import ANY_RANK
+from nnweave.formats import ANY_RANK, open_source
 from nnweave.ir import Array
 from nnweave_cli.console import is_terminal, note, progress, size
 from nnweave_cli.files import ImageOptions, read_inputs
@@ -31,6 +31,8 @@ from nnweave_cli.options import (
     shape_option,
 )
 
+_RUN_SECONDS = 300
+"""On made-up values, a loop might never end."""
 _READABLE = stat.S_IRUSR | stat.S_IRGRP | stat.S_IROTH
 _SEARCHABLE = stat.S_IXUSR | stat.S_IXGRP | stat.S_IXOTH
 
@@ -41,6 +43,8 @@ class Use(NamedTuple):
     arguments: Mapping[str, Any]
     calls: Sequence[Sequence[Array]]
     is_guess: bool = False
+    made_from: Sequence[tuple[int, ...] | str] = ()
+    """Stated shapes and samples. Each must suit some model, but need not suit all."""
 
 
 @click.command("compile")
@@ -89,23 +93,26 @@ def command(
     options |= {"cache": True, "cache_dir": cache_dir, "float_io": float_io or None}
     runtime = nnweave.Runtime(nnweave.RuntimeConfig(**options))
     cache_dir = runtime.config.cache_dir
+    for path in models:
+        open_source(path)  # so that a wrong path leaves the folder as it is
     _make_folder(cache_dir)
     mark_shipped(cache_dir)
-    unused = {name for name, _ in shape if name}
+    unused = {*(sizes for _, sizes in shape), *samples}
     try:
         with warnings.catch_warnings(action="ignore", category=CacheMissWarning):
             for path in models:
                 targets = _targets(runtime, isas)
                 if not all(_rehearse(runtime, path, options | x) for x in targets):
                     uses = list(_uses(runtime, path, shape, samples, dict(states)))
-                    unused -= {name for use in uses for name in use.arguments.get("shapes", ())}
+                    unused -= {given for use in uses for given in use.made_from}
                     for target in targets:
                         _compile(runtime, path, uses, target)
                 note(f"Compiled {path}")
     finally:
         total = _open_to_all(cache_dir, runtime)
     if unused:
-        raise InputError(f'--shape names "{min(unused)}", but no model has such an input')
+        given = ", ".join(sorted(str(list(x) if isinstance(x, tuple) else x) for x in unused))
+        raise InputError(f"no model has inputs with the names and ranks of {given}")
     note(f"{cache_dir} holds {size(total)}")
 
 
@@ -123,10 +130,11 @@ def _uses(
         stated = []
         for table in _shape_tables(specs, shapes):
             stated.append(made_up_inputs(_with_shapes(specs, table)))
-            yield Use(arguments | {"shapes": table}, stated[-1:])
+            yield Use(arguments | {"shapes": table}, stated[-1:], made_from=[*table.values()])
         for sample in samples:
-            with suppress(InputError) if signature else nullcontext():  # it may be another's
+            with suppress(InputError):  # it may be for another model or signature
                 stated.append([*read_inputs([sample], specs, ImageOptions()).values()])
+                yield Use(arguments, [], made_from=[sample])
         # Which specialization serves a call depends on the calls before it.
         for calls in ([], *([call] for call in stated), stated, stated[::-1]):
             yield Use(arguments, calls)
@@ -144,7 +152,8 @@ def _shape_tables(
             if not tables or name in tables[-1] or len(tables[-1]) == len(names):
                 tables.append({})
             tables[-1][name or next(x for x in names if x not in tables[-1])] = shape
-    return tables
+    ranks = {spec.name: len(spec.shape) for spec in specs if spec.shape != ANY_RANK}
+    return [x for x in tables if all(ranks.get(name, len(x[name])) == len(x[name]) for name in x)]
 
 
 def _with_shapes(
@@ -152,6 +161,7 @@ def _with_shapes(
 ) -> list[TensorSpec]:
     """The other inputs follow, where they share a dynamic dimension."""
     pairs = (zip(spec.shape, table.get(spec.name, ()), strict=False) for spec in specs)
+    sizes: dict[int | str, int]
     sizes = {dim: n for dim, n in chain(*pairs) if isinstance(dim, str) and dim != "?"}
     return [
         replace(spec, shape=table.get(spec.name, tuple(sizes.get(x, x) for x in spec.shape)))
@@ -160,11 +170,15 @@ def _with_shapes(
 
 
 def _likely_calls(specs: Sequence[TensorSpec]) -> Iterator[list[Array]]:
-    """A dynamic dimension of 1 may need a specialization of its own, so try with and without."""
+    """A dynamic dimension of 1 may need a specialization of its own, so try with and without.
+
+    The sides of an image are never that small.
+    """
     yield made_up_inputs(specs)
-    dynamic = {dim for spec in specs for dim in spec.shape if isinstance(dim, str)}
+    dynamic: set[int | str] = {dim for spec in specs for dim in spec.shape if isinstance(dim, str)}
     batches = dynamic & {spec.shape[0] for spec in specs if spec.shape}
-    for sizes in filter(None, (dict.fromkeys(batches, 2), dict.fromkeys(dynamic, 1))):
+    lengths = dynamic & {dim for spec in specs if len(spec.shape) < 4 for dim in spec.shape}
+    for sizes in filter(None, (dict.fromkeys(batches, 2), dict.fromkeys(lengths, 1))):
         shapes = [tuple(sizes.get(dim, dim) for dim in spec.shape) for spec in specs]
         yield made_up_inputs([replace(x, shape=y) for x, y in zip(specs, shapes, strict=True)])
 
@@ -211,10 +225,10 @@ def _try(runtime: nnweave.Runtime, path: str, use: Use, **options: Any) -> bool:
     with runtime.load(path, **use.arguments, **options) as session:
         for call in use.calls:
             try:
-                session.run(*call)
+                session.run(*call, timeout=_RUN_SECONDS)
             except ExecutionError:  # compiled, but the made-up values do not suit it
                 continue
-            except nnweave.Error:
+            except (nnweave.Error, MemoryError):
                 if use.is_guess:
                     return False
                 raise
