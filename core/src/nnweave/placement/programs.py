@@ -17,6 +17,7 @@ from nnweave.placement.backends import ActiveBackend
 from nnweave.placement.placer import Placer
 from nnweave.placement.wiring import Wiring
 from nnweave.selectors import select
+from nnweave.shape_signatures import without_implied
 from nnweave.timings import Timings
 
 MIN_WORKERS = 2
@@ -108,7 +109,7 @@ def _guards_by_stage(placer: Placer, wiring: Wiring) -> list[dict[Guard, Origin 
         for name in symbols_of(dim for job in jobs for dim in job.binds)
     }
     guards: list[dict[Guard, Origin | None]] = [{} for _ in wiring.stages]
-    for guard, origin in placer.guards.items():
+    for guard, origin in without_implied(placer.guards).items():
         stage = max((known_from.get(name, 0) for name in guard.symbols), default=0)
         guards[stage][guard] = origin
     return guards

@@ -3,6 +3,7 @@
 A graph that was traced for a signature serves the shapes that `match` it and pass `check_guards`.
 """
 
+import math
 from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import TypeAlias
@@ -137,6 +138,26 @@ class GuardFailure(ExecutionError):
     symbols: frozenset[str] = frozenset()
     may_broadcast: bool = False
     """Two sizes had to be equal and one is 1, so they may only have been meant to broadcast."""
+
+
+def without_implied(guards: Mapping[Guard, Origin | None]) -> dict[Guard, Origin | None]:
+    """Drop the guards that an earlier one implies, as each layer of a chain repeats them.
+
+    None of those could be the first to fail, so messages stay the same.
+    """
+    least: dict[frozenset[object], int] = {}
+    kept = {}
+    for guard, origin in guards.items():
+        if not guard.exact and isinstance(margin := guard.left - guard.right, Expr):
+            factors = {atoms: factor for atoms, factor in margin.terms.items() if atoms}
+            common = math.gcd(*factors.values())
+            subject = frozenset((atoms, factor // common) for atoms, factor in factors.items())
+            needed = -(margin.terms.get((), 0) // common)
+            if needed <= least.get(subject, needed - 1):
+                continue
+            least[subject] = needed
+        kept[guard] = origin
+    return kept
 
 
 def check_guards(guards: Mapping[Guard, Origin | None], sizes: Bindings) -> None:

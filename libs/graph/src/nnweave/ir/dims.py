@@ -151,6 +151,8 @@ class Bindings:
     def __call__(self, dim: Dim) -> int:
         if not isinstance(dim, Expr):
             return dim
+        if name := dim.name:
+            return self.values[name]
         if (value := self._known.get(dim)) is None:
             # Plain loops, since a new shape of input waits for hundreds of these.
             value = 0
