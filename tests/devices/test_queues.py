@@ -22,6 +22,7 @@ from nnweave.model import TensorSpec
 from nnweave.testing import assert_same, random_graph
 from nnweave.timings import Timings
 from nnweave_builtin.observers import Profiler, Tracer
+from tests.core.test_robustness import interruptible  # noqa: F401
 from tests.support.mocks import Device, Mock, Model, load, named, runtime
 from tests.support.queued import Queued
 
@@ -165,18 +166,18 @@ def test_an_abandoned_download_does_not_reach_the_next_run():
         return b.add(ops.Abs(), b.add(ops.Neg(), x))
 
     seen = []
-    host = Mock("host", before=lambda node: None)
-    session, device = on_device(tail_on_host, (ops.Abs,), [host])
+    session, device = on_device(tail_on_host, (ops.Abs,))
     download = device.download
     device.download = lambda source, target: (seen.append(target), download(source, target))[1]
     release = hold(device, "Neg")
-    for _ in range(2):
+    while len(seen) < 2:  # on a busy machine, a run may time out before its download
         with pytest.raises(ExecutionError, match="timeout"):
             session.run(X, timeout=0.05)
     release.set()
     assert not np.shares_memory(*seen)
 
 
+@pytest.mark.usefixtures("interruptible")
 def test_ctrl_c_ends_the_wait():
     session, device = on_device()
     release = threading.Event()
