@@ -203,3 +203,47 @@ def test_binaries_are_cached(builds, monkeypatch, tmp_path):
     for _ in range(2):
         assert_multiplies(load(dense(), cache_dir=tmp_path))
     assert len(builds) == 1
+
+
+@needs_driver
+def test_a_long_chain_is_cut_to_fit_the_arguments_of_a_kernel(builds, limit):
+    def build(b, x):
+        for row in W:
+            x = b.add(ops.Maximum(), b.add(ops.Neg(), x), b.constant(row))
+        return x
+
+    limit(argument_bytes=128)
+    source = model(build, TensorType(float32, X.shape))
+    expected = nnweave.load(source, backends=["builtin"]).run(X).values()
+    assert_same(load(source, cache=False, strict=True).run(X).values(), expected, 0)
+    (code,) = builds
+    assert "restrict m3" in code.source and "restrict m5" not in code.source  # 24 bytes each
+
+
+@needs_driver
+def test_working_memory_past_the_largest_buffer_is_refused(monkeypatch):
+    def build(b, x):
+        sums = [b.add(ops.CumSum(axis), x) for axis in (0, 1)]
+        return b.add(ops.Add(), *sums)
+
+    device = load(dense()).run(X, on_device=True)["y"].device
+    monkeypatch.setattr(device, "max_buffer_bytes", 2 * X.nbytes - 1)
+    session = load(model(build, TensorType(float32, X.shape)), cache=False)
+    assert "needs a buffer of" in session.explain().operators[0].declined["opencl"]
+    assert_same(session.run(X).values(), [X.cumsum(0) + X.cumsum(1)], FLOAT_TOLERANCE)
+
+
+@needs_driver
+def test_a_timeout_ends_a_long_loop_and_the_session_goes_on():
+    def build(b, x):
+        def step(s, carried, rows):
+            return [s.add(ops.Add(), *carried, *rows)], []
+
+        (total,), _ = compose.scan(b, step, [compose.take(b, x, 0, 0)], [x])
+        return total
+
+    session = load(model(build, TensorType(float32, (symbol("steps"), 1))), strict=True)
+    assert session.run(np.ones((3000, 1), float32))["y"] == 3001
+    with pytest.raises(nnweave.Error, match="time"):
+        session.run(np.ones((20_000_000, 1), float32), timeout=0.2)
+    assert session.run(np.ones((5, 1), float32))["y"] == 6

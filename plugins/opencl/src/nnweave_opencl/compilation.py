@@ -16,23 +16,39 @@ from nnweave_opencl.runtime.workload import Workload
 
 
 def compile_partition(partition: Graph, context: ModelContext) -> OptimizationViews:
-    """A driver tells a kernel's limits only once it is built. One past them gets fewer threads."""
-    sizes = dict.fromkeys(value.type.size for graph in partition.walk() for value in graph.values())
-    for size in sizes:
-        if bounds(size)[1] > MAX_ELEMENTS:
-            partition.guards[Guard(MAX_ELEMENTS, size, False, "the largest opencl tensor")] = None
-    target, tuner = context.runtime.target, Tuner(context)
-    while target.threads:
+    """Kernels that turn out to be past the device's limits are made again, smaller."""
+    _guard_sizes(partition)
+    target, device, tuner = context.runtime.target, context.runtime.device, Tuner(context)
+    nodes = GpuContext.max_fused_nodes
+    while target.threads and nodes:
         make_context = partial(
-            GpuContext, operators=operators_for(target), target=target, choose_tile=tuner.choose
+            GpuContext,
+            operators=operators_for(target),
+            max_fused_nodes=nodes,
+            target=target,
+            choose_tile=tuner.choose,
         )
         program, kernels = lower_partition(
             partition.copy(), context.evaluate, make_context, context.weights
         )
         code = write_kernels(kernels.values(), target)
+        if any(x.argument_bytes > target.argument_bytes for x in code.interfaces.values()):
+            nodes //= 2
+            continue
         table = LaunchTable.of(program, code.interfaces, context.planner)
+        arrays = program.constants, *program.weights.values()
+        largest = max(table.fixed_arena_bytes, *(array.nbytes for array in arrays))
+        if largest > device.max_buffer_bytes:
+            return OptimizationViews.refused(device.lacks_room_for(largest))
         workload = Workload(program, table, code, context)
-        if not code.oversized(context.runtime.device, workload.built):
+        if not code.oversized(device, workload.built):
             return OptimizationViews.whole(workload)
         target = replace(target, threads=target.threads // 2)
-    return OptimizationViews.refused("needs more local memory than the device has")
+    return OptimizationViews.refused("needs more local memory or arguments than the device allows")
+
+
+def _guard_sizes(partition: Graph) -> None:
+    sizes = (value.type.size for graph in partition.walk() for value in graph.values())
+    for size in dict.fromkeys(sizes):
+        if bounds(size)[1] > MAX_ELEMENTS:
+            partition.guards[Guard(MAX_ELEMENTS, size, False, "the largest opencl tensor")] = None

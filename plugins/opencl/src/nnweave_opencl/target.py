@@ -11,6 +11,8 @@ class Target:
     threads: int
     """The most in a work-group; a power of two."""
     local_bytes: int
+    argument_bytes: int
+    """Of all arguments of a kernel."""
     compute_units: int
     has_float64: bool
     divides_exactly: bool

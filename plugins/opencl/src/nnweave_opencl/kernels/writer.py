@@ -186,6 +186,7 @@ class Writer(KernelWriter):
             *["int4 turns"] * counts,
             *["volatile global int *status"] * self._may_fail,
         ]
+        size = 8 * (self._words + len(arguments)) + 16 * counts  # which are aligned to 16 bytes
         lines = [
             f"struct {symbol}_parameters {{ long words[{self._words + 1}]; }};",
             f"kernel __attribute__((reqd_work_group_size({self.threads}, 1, 1)))",
@@ -194,7 +195,7 @@ class Writer(KernelWriter):
             *self.emitter.lines,
             "}\n",
         ]
-        return "\n".join(lines), Interface(self.threads, counts, self._may_fail)
+        return "\n".join(lines), Interface(self.threads, counts, self._may_fail, size)
 
     def _named(self, dtype: DType, expression: str) -> Register:
         return Register(self, (self.emitter.pure(c_type(dtype), expression),), dtype)

@@ -7,7 +7,7 @@ from nnweave.ir import Node, bounds, float64
 from nnweave_opencl.lowering.operators import operators_for
 from nnweave_opencl.target import Target
 
-MAX_ELEMENTS = 2**31 - 2**24
+MAX_ELEMENTS = 2**31 - 2**27
 """Kernels count in int32, and their last tile or run may reach past a tensor's end."""
 
 

@@ -87,6 +87,9 @@ class Device(IDevice):
         place["byte_count"] = source.nbytes
         return self._transfer("copy", target.buffer, source.buffer, place)
 
+    def lacks_room_for(self, size: int) -> str:
+        return f"needs a buffer of {size:,} bytes, but {self.name} allows {self.max_buffer_bytes:,}"
+
     def weight(self, array: Array) -> _Weight:
         """The device's one copy of an array that never changes, for as long as someone keeps it."""
         if (weight := self._weights.get(id(array))) is None:

@@ -54,6 +54,7 @@ def target_of(card: cl.Device, family: Family) -> Target:
         family,
         threads=1 << most.bit_length() - 1,
         local_bytes=card.local_mem_size,
+        argument_bytes=card.max_parameter_size,
         compute_units=card.max_compute_units,
         has_float64="cl_khr_fp64" in card.extensions.split(),
         divides_exactly=bool(card.single_fp_config & exact),

@@ -21,11 +21,13 @@ from nnweave.compiler import (
     launches,
 )
 from nnweave.ir import Array, Bindings
-from nnweave_opencl.runtime.device import Device
+from nnweave_opencl.runtime.device import Device, Event
 from nnweave_opencl.runtime.programs import Code
 from nnweave_opencl.runtime.table import LaunchTable
 
-TURNS_PER_CHECK = 256
+LAUNCHES_AHEAD = 2048
+"""A long loop stays within twice this of the device, so that a timeout leaves little queued."""
+WAIT_SECONDS = 0.02
 NO_FAILURE = np.zeros(1, np.int32)
 
 
@@ -123,29 +125,34 @@ class Launcher:
         return Slot(kernel, (interface.threads,), following * interface.takes_turns, launch)
 
 
-def enqueue(
-    queue: cl.CommandQueue,
-    steps: Sequence[Step],
-    log: Log | None,
-    turns: tuple[int, ...] = (0,) * (FIRST_TENSOR - FIRST_COUNTER),
-) -> cl.Event | None:
+def enqueue(queue: cl.CommandQueue, steps: Sequence[Step], log: Log | None) -> cl.Event | None:
     """Gives the last event."""
-    event, launch = None, cl.enqueue_nd_range_kernel
-    for step in steps:
-        if isinstance(step, Repeat):
-            depth = step.counter - FIRST_COUNTER
-            for turn in range(step.turns):
-                counters = (*turns[:depth], turn, *turns[depth + 1 :])
-                event = enqueue(queue, step.body, log, counters) or event
-                if turn % TURNS_PER_CHECK == TURNS_PER_CHECK - 1:
-                    checkpoint()
-            continue
-        (kernel, group, turns_argument, described), grid = step
-        if turns_argument:
-            kernel.set_arg(turns_argument, pack("4i", *turns))
+    event, earlier, launch = None, None, cl.enqueue_nd_range_kernel
+    for number, ((kernel, group, _, described), grid) in enumerate(_unrolled(steps), 1):
         if log is None:
             event = launch(queue, kernel, grid, group)
         else:
             now, event = perf_counter_ns(), launch(queue, kernel, grid, group)
             log.append((described, event, now))
+        if number % LAUNCHES_AHEAD == 0:
+            checkpoint()
+            while earlier and not earlier.is_done():
+                earlier.wait(WAIT_SECONDS)
+                checkpoint()
+            earlier = Event(event)
     return event
+
+
+def _unrolled(
+    steps: Sequence[Step], turns: tuple[int, ...] = (0,) * (FIRST_TENSOR - FIRST_COUNTER)
+) -> Iterator[tuple[Slot, tuple[int]]]:
+    """Each launch in turn, with its loop counters set."""
+    for step in steps:
+        if isinstance(step, Repeat):
+            depth = step.counter - FIRST_COUNTER
+            for turn in range(step.turns if step.body else 0):
+                yield from _unrolled(step.body, (*turns[:depth], turn, *turns[depth + 1 :]))
+        else:
+            if (slot := step[0]).turns_argument:
+                slot.kernel.set_arg(slot.turns_argument, pack("4i", *turns))
+            yield step

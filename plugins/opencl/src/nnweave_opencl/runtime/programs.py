@@ -18,6 +18,7 @@ class Interface(NamedTuple):
     threads: int
     takes_turns: bool
     takes_status: bool
+    argument_bytes: int
 
 
 class Code(NamedTuple):

@@ -40,6 +40,11 @@ class LaunchTable(NamedTuple):
     totals: Array
     """The bytes of the arena and of the size tables."""
 
+    @property
+    def fixed_arena_bytes(self) -> int:
+        """0 if it depends on the shape."""
+        return int(self.initial[self.totals[0]])
+
     @staticmethod
     def of(
         program: LaunchList, interfaces: Mapping[str, Interface], planner: Planner

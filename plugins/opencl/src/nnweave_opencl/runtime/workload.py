@@ -18,7 +18,7 @@ from nnweave.backend import (
     StepProfile,
 )
 from nnweave.compiler import ARENA, FIRST_TENSOR, LaunchList
-from nnweave.errors import ExecutionError
+from nnweave.errors import ExecutionError, LimitError
 from nnweave.ir import Array, Bindings, int64, uint8
 from nnweave.lazy import cached_property
 from nnweave_opencl.runtime.device import Event
@@ -62,6 +62,10 @@ class Executable(IDeviceExecutable):
         self._workload, self._sizes, table = workload, sizes, workload.table
         self._numbers = numbers = np.array(table.sizes.run(table.initial, sizes.values), int64)
         self.scratch_bytes, table_bytes = numbers[table.totals].tolist()
+        if self.scratch_bytes > (device := workload.context.runtime.device).max_buffer_bytes:
+            raise LimitError(
+                f"with these inputs, opencl {device.lacks_room_for(self.scratch_bytes)}"
+            )
         self._tables = np.zeros(table_bytes, uint8)
         functions = workload.program.tables.values()
         for function, offset in zip(functions, numbers[table.table_offsets], strict=True):

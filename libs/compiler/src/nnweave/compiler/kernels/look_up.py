@@ -41,9 +41,9 @@ class PanelLookUp(Kernel):
         layout, (*leading, depth) = self.layout, k.sizes(self.space)
         with k.each_item(leading) as position:
             index = checked_index(k, k.start(self.indices, position)[0].astype(int64), self.rows)
-            index = index.astype(k.index_dtype)
             panel = k.start(self.table) + index // layout.width * layout.panel_bytes
-            channel, row = index % layout.width, k.start(self.result, position)
+            channel = (index % layout.width).astype(k.index_dtype)
+            row = k.start(self.result, position)
             stride = k.size(self.result.strides[-1])
             if layout.floats and layout.width == 1:
                 reader = PanelReader(layout, self.lanes, self.converts_halves)

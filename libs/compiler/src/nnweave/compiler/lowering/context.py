@@ -39,6 +39,8 @@ class Context(ABC):
     outputs: Sequence[View]
     estimate: Estimate
     assets: Assets
+    max_fused_nodes: int = 64
+    """In one kernel. Each may add to its parameters."""
     counter: int = FIRST_COUNTER
     """The first loop counter that is free."""
     conditions: tuple[tuple[Access, bool], ...] = ()
@@ -71,7 +73,7 @@ class Context(ABC):
 
     def lower_graph(self) -> None:
         """Add the launches of a graph that the rules have rewritten."""
-        self.launch_groups(fuse(self.graph, self.operators.fusion_of))
+        self.launch_groups(fuse(self.graph, self.operators.fusion_of, self.max_fused_nodes))
         for value, view in zip(self.graph.outputs, self.outputs, strict=True):
             self.nodes = [value.producer] if value.producer else []
             self.copy(value, self.view_of(value), view)

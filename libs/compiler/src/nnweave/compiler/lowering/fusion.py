@@ -8,7 +8,6 @@ from nnweave.compiler.rules.private_ops import VIEWS, FusedGather, SubtractZeroP
 from nnweave.ir import Graph, Node, Value
 from nnweave.lazy import dataclass
 
-MAX_NODES = 64
 MAX_DECODING_NODES = 2
 """A `SubtractZeroPoint` and its scaling."""
 
@@ -49,7 +48,7 @@ class Group:
         ]
 
 
-def fuse(graph: Graph, fusion_of: Callable[[Node], Fusion]) -> list[Group]:
+def fuse(graph: Graph, fusion_of: Callable[[Node], Fusion], most_nodes: int) -> list[Group]:
     """The groups in an order in which they can run. Views belong to none."""
     groups: list[Group] = []
     writers: dict[Value, Group] = {}
@@ -60,7 +59,11 @@ def fuse(graph: Graph, fusion_of: Callable[[Node], Fusion]) -> list[Group]:
                 writer.is_read = True
             continue
         sources = list(dict.fromkeys(writers[value] for value in node.inputs if value in writers))
-        joinable = [group for group in sources if _can_join(node, group, writers)]
+        joinable = [
+            group
+            for group in sources
+            if len(group.nodes) < most_nodes and _can_join(node, group, writers)
+        ]
         # Only the source that runs last finds all the node's inputs ready.
         latest = max(sources, key=lambda group: group.position, default=None)
         if latest and latest in joinable:
@@ -72,7 +75,7 @@ def fuse(graph: Graph, fusion_of: Callable[[Node], Fusion]) -> list[Group]:
             groups.append(target)
         for source in sources:
             if source is not target:
-                moves_whole = source in joinable and _can_move(source, target)
+                moves_whole = source in joinable and _can_move(source, target, most_nodes)
                 moved = source.nodes if moves_whole else _decoding(node, source)
                 target.nodes += moved
                 writers.update((member.output, target) for member in moved)
@@ -109,7 +112,7 @@ def _can_join(node: Node, group: Group, writers: dict[Value, Group]) -> bool:
     """Whether each of the node's results needs only the group's results at the same position."""
     if not (isinstance(node.op, ops.Elementwise) and group.takes_epilogue):
         return False
-    if len(group.nodes) >= MAX_NODES or group.head.output.shape != node.output.shape:
+    if group.head.output.shape != node.output.shape:
         return False
     from_memory = [value for value in node.inputs if isinstance(value.op, VIEWS)]
     if isinstance(node.op, FusedGather):
@@ -117,7 +120,7 @@ def _can_join(node: Node, group: Group, writers: dict[Value, Group]) -> bool:
     return all(writers.get(value) is not group for value in from_memory)
 
 
-def _can_move(group: Group, target: Group) -> bool:
+def _can_move(group: Group, target: Group, most_nodes: int) -> bool:
     """Whether all of `group` can wait and run as a part of `target`."""
-    fits = len(group.nodes) + len(target.nodes) < MAX_NODES
+    fits = len(group.nodes) + len(target.nodes) < most_nodes
     return fits and not group.is_read and isinstance(group.head.op, ops.Elementwise)
