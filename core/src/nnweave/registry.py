@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import inspect
+import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import field
+from functools import partial
 from types import ModuleType
 from typing import Any, Literal
 
@@ -33,6 +35,9 @@ KINDS = (
     "planners",
     "tensor_managers",
 )
+
+_discovered: set[str] = set()
+"""The plugins' modules that were imported only to ask for their offers."""
 
 
 @dataclass(frozen=True)
@@ -101,7 +106,7 @@ class Registry:
     def packages_at_work(self) -> list[str]:
         """Those of which more has been imported than their entry points, as by another plugin."""
         points = self.installed.values()
-        return [x.package for x in points if {*modules_in(x.package)} - {x.module}]
+        return [x.package for x in points if {*modules_in(x.package)} - {x.module} - _discovered]
 
     def _discover(self, allowed: Sequence[str] | None) -> None:
         points = sorted(entry_points(GROUP), key=lambda point: point.name)
@@ -112,7 +117,7 @@ class Registry:
         for point in points:
             self.installed[len(self.plugins)] = point
             if allowed is None or point.name in allowed:
-                self._add(point.name, point.load)
+                self._add(point.name, partial(_load, point))
             else:
                 cause = "the option `plugins` leaves it out"
                 self.plugins.append(PluginStatus(point.name, state="disabled", cause=cause))
@@ -160,6 +165,13 @@ class Registry:
         if repeated:
             return PluginStatus(name, state="duplicate", cause="; ".join(repeated), offers=accepted)
         return PluginStatus(name, offers=accepted)
+
+
+def _load(point: EntryPoint) -> object:
+    count = len(sys.modules)
+    plugin = point.load()
+    _discovered.update(x for x in list(sys.modules)[count:] if x.startswith(f"{point.package}."))
+    return plugin
 
 
 def _by_name(answer: Any) -> dict[str, Any]:

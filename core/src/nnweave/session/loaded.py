@@ -75,7 +75,7 @@ class LoadedModel:
                     for backend in self.compiler.backends:
                         if backend.required or backend.id in self.config.allocators:
                             backend.open()
-                    self.store = self._files and open_store(self.compiler, self.recipe, self._files)
+                    self.store = open_store(self.compiler, self.recipe, self._files)
                     self._read_edges()
                 yield self
             for backend in self.compiler.backends:
