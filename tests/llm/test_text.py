@@ -206,6 +206,8 @@ def doubling(step):
         "{% macro f(n) %}{{ f(n - 1) ~ f(n - 1) if n }}{% endmacro %}{{ f(60) }}",
         *(doubling(f"{{% set n.x = {x} %}}") for x in ("n.x ~ n.x", "n.x + n.x", "[n.x, n.x]")),
         doubling("{% set n.x %}{{ n.x }}{{ n.x }}{% endset %}"),
+        "{{ range(99999) | select('in', [-1] * 99999) | list }}",
+        "{{ ('b' * 10**6).strip('a' * 10**6 + 'b') }}",
         *("{{ 'a' * 10**11 }}", "{{ [0] * 10**11 }}", "{{ (9**200)**200 }}"),
         *("{{ '%99999999999s' % 1 }}", "{{ '{:{}}'.format(1, 10**11) }}"),
         *("{{ 'a\nb' | indent(10**11) }}", "{{ [[1]] | tojson(indent=10**11) }}"),

@@ -107,6 +107,10 @@ class LanguageModel:
         **options: Unpack[GenerationOptions],
     ) -> Generation:
         """Reply to a conversation. `variables` are for the chat template, such as `tools`."""
+        if not isinstance(variables, Mapping | None) or "messages" in (variables or ()):
+            raise ConfigError(
+                f"variables must map other names than messages, not {variables!r:.60}"
+            )
         tokens = self.tokenizer.encode_chat(messages, **variables or {})
         return self.generate(tokens, sequence=sequence, **options)
 

@@ -32,14 +32,12 @@ class ChatTemplate:
         given = {"add_generation_prompt": True, **variables, "messages": _checked(messages)}
         try:
             everything = json.dumps(given, ensure_ascii=False)
+            escape = _unused_character(everything + self._source)
+            escaped = self._escaped(given, escape)
         except (TypeError, ValueError, RecursionError) as error:
             raise InputError(f"a conversation must be made of JSON's types: {error}") from error
-        used = {*everything, *self._source}
-        escape = next((x for x in map(chr, _ESCAPES) if x not in used), None)
-        if escape is None:
-            raise InputError("the conversation uses every rare ideograph, so it cannot be escaped")
         context = {"raise_exception": _refuse, "strftime_now": _now, **self._variables}
-        return self._render(context | self._escaped(given, escape), len(everything)), escape
+        return self._render(context | escaped, len(everything)), escape
 
     def _escaped(self, data: Any, escape: str) -> Any:
         if isinstance(data, dict):
@@ -55,6 +53,14 @@ class ChatTemplate:
         starts.update(found.start() for found in self._special.finditer(data))
         cuts = itertools.pairwise([0, *sorted(starts), len(data)])
         return escape.join(data[start:stop] for start, stop in cuts)
+
+
+def _unused_character(text: str) -> str:
+    used = set(text)
+    for character in map(chr, _ESCAPES):
+        if character not in used:
+            return character
+    raise InputError("the conversation uses every rare ideograph, so it cannot be escaped")
 
 
 def _checked(messages: Iterable[Mapping[str, Any]]) -> list[dict[str, Any]]:

@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Set, Sized, ValuesView
 from contextvars import ContextVar, copy_context
 from functools import wraps
+from types import GeneratorType
 from typing import Any, ClassVar
 
 from jinja2 import nodes, pass_context
@@ -36,6 +37,9 @@ _FILTERS = """
 """.split()  # noqa: SIM905
 _GROWING_METHODS = {"center", "expandtabs", "format_map", "ljust", "rjust", "to_bytes", "translate"}
 _GROWING_METHODS |= {"zfill", "fromkeys", "encode"}
+_SEARCHES = "lstrip", "rfind", "rindex", "rpartition", "rsplit", "rstrip", "strip", "trim"
+"""Their time can be the product of the lengths of the text and the pattern."""
+_LONG_PATTERN = 64
 
 
 class _Budget:
@@ -73,7 +77,7 @@ _budget: ContextVar[_Budget] = ContextVar("budget")
 
 
 def _charge_ahead(name: str, arguments: Iterable[Any]) -> None:
-    """For the operations whose result can be as large as the product of their arguments."""
+    """For the operations whose cost can be the product of their arguments."""
     budget, arguments = _budget.get(), list(arguments)
     texts = [x for x in arguments if isinstance(x, str)]
     numbers = [x for x in arguments if isinstance(x, int)]
@@ -83,6 +87,8 @@ def _charge_ahead(name: str, arguments: Iterable[Any]) -> None:
     elif name == "replace":
         text, old, new = map(str, arguments[:3])
         budget.spend(text.count(old) * len(new))
+    elif name in _SEARCHES and len(texts) > 1:
+        budget.spend(len(texts[0]) * (len(texts[1]) // _LONG_PATTERN))
     elif name == "join":
         budget.spend(len(arguments[0]) * sum(sizes[1:]))
     elif name in ("indent", "tojson"):
@@ -102,14 +108,14 @@ def _charged(_context: Context, value: Any) -> Any:
 
 
 @pass_context
-def _timed(_context: Context, items: Iterable[Any]) -> Iterator[Any]:
+def _timed(_context: Context | None, items: Iterable[Any]) -> Iterator[Any]:
     for item in items:
         _budget.get().spend(_ITEM_COST)
         yield item
 
 
 class _Metering(NodeTransformer):
-    _MAKERS = nodes.BinExpr, nodes.Call, nodes.Concat, nodes.Dict, nodes.Filter, nodes.List
+    _MAKERS = nodes.BinExpr, nodes.Call, nodes.Compare, nodes.Concat, nodes.Dict, nodes.List
 
     def generic_visit(self, node: nodes.Node, *args: Any, **kwargs: Any) -> nodes.Node:
         node = super().generic_visit(node)
@@ -151,6 +157,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
         )
         allowed = {name: self.filters[name] for name in _FILTERS} | filters
         self.filters = {name: _metered(name, function) for name, function in allowed.items()}
+        self.tests = {name: _metered(name, function) for name, function in self.tests.items()}
         self.filters |= {"_charged": _charged, "_timed": _timed}
         del self.globals["lipsum"]
 
@@ -176,7 +183,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
             given = [*args, *(x for name, x in kwargs.items() if not name.startswith("_"))]
             if method.__name__ == "join":
                 _charge_ahead("join", [*given, text])
-            elif method.__name__ in ("replace", "format"):
+            elif method.__name__ in ("replace", "format", *_SEARCHES):
                 _charge_ahead(method.__name__, [text, *given])
         return super().call(context, function, *args, **kwargs)
 
@@ -192,18 +199,18 @@ def _listed(value: Any) -> Any:
 
 
 def _metered(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
-    """`map` calls filters too, so each one charges for itself."""
+    """`map` and `select` call filters and tests too, so each one charges for itself."""
     skipped = int(hasattr(function, "jinja_pass_arg"))
 
     @wraps(function)
     def metered(*args: Any, **kwargs: Any) -> Any:
-        if name in ("format", "indent", "join", "replace", "tojson"):
+        if name in ("format", "indent", "join", "replace", "tojson", "trim"):
             args = tuple(map(_listed, args))
             named = [kwargs[key] for key in sorted(kwargs, key=lambda key: key != "old")]
             _charge_ahead(name, [*args[skipped:], *named])
         result = function(*args, **kwargs)
         _budget.get().charge(result)
-        return result
+        return _timed(None, result) if isinstance(result, GeneratorType) else result
 
     return metered
 
