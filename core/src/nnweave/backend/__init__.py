@@ -7,6 +7,7 @@ from nnweave.backend.context import (
     IRuntimeContext,
     IWeightStore,
     ModelContext,
+    Precision,
 )
 from nnweave.backend.contract import (
     API_VERSION,
@@ -74,6 +75,7 @@ __all__ = [
     "ModelContext",
     "OptimizationViews",
     "PlacedTensor",
+    "Precision",
     "Refusal",
     "StepProfile",
     "Substitution",

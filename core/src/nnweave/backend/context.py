@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol, TypeAlias
 
 from nnweave.backend.device import DeviceTensor, IDevice
 from nnweave.backend.memory import IAllocator
@@ -13,6 +13,8 @@ from nnweave.ir import Array, Bindings, Evaluator, Graph
 from nnweave.lazy import dataclass
 from nnweave.limits import Limits
 from nnweave.memory import Planner
+
+Precision: TypeAlias = Literal["full", "fast"]
 
 
 class IRuntimeContext:
@@ -99,6 +101,8 @@ class ModelContext:
     options: Any
     """A validated instance of the backend's `options_type`."""
     threads: int
+    precision: Precision
+    """With "fast", float32 operators may compute in 16 bits. Cache keys already cover it."""
     limits: Limits
     evaluate: Evaluator
     compile: Callable[[Graph], IProgram]

@@ -90,7 +90,7 @@ def _is_plainly_valid(name: str, value: object) -> bool:
             return callable(value)
         case "cache_dir", Path() | str():
             return True
-        case "executor", str():
+        case ("executor", str()) | ("precision", "full" | "fast"):
             return True
     return name in ("strict", "float_io", "cache") and isinstance(value, bool)
 

@@ -7,7 +7,7 @@ from dataclasses import field, fields
 from pathlib import Path
 from typing import Any, Literal
 
-from nnweave.backend import IAllocator
+from nnweave.backend import IAllocator, Precision
 from nnweave.custom import CustomOperator
 from nnweave.lazy import dataclass
 from nnweave.limits import Limits
@@ -55,6 +55,8 @@ class Options:
     protected: bool = False
     """Compute only on backends that keep their memory protected."""
     threads: int = field(default_factory=usable_cores)
+    precision: Precision = "full"
+    """With "fast", backends may trade the last digits of float32 results for speed."""
     timeout: float | None = None
     """Seconds after which a run fails."""
     float_io: bool = False

@@ -200,6 +200,7 @@ def activate(
             name=name,
             options=options,
             threads=config.threads,
+            precision=config.precision,
             limits=config.limits,
             evaluate=reference.evaluate,
             compile=compile_body,

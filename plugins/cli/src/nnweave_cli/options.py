@@ -27,6 +27,7 @@ __all__ = [
     "image_options",
     "json_option",
     "model_options",
+    "precision_option",
     "rate_option",
 ]
 
@@ -165,6 +166,11 @@ shape_option = click.option(
 float_io_option = click.option(
     "--float-io", is_flag=True, help="Floats in and out of a quantized model."
 )
+precision_option = click.option(
+    "--precision",
+    type=click.Choice(["full", "fast"]),
+    help="fast trades the last digits of floats for speed. Default: full.",
+)
 
 
 def graph_options(command: Function) -> Function:
@@ -199,7 +205,7 @@ def run_options(command: Function) -> Function:
 
     @wraps(command)
     def gather(option: Any, **others: Any) -> Any:
-        options = _take(others, "backends", "threads", "executor", "strict")
+        options = _take(others, "backends", "threads", "precision", "executor", "strict")
         for backend, key, value in option:
             options.setdefault("backend_options", {}).setdefault(backend, {})[key] = value
         return command(options=options, **others)
@@ -213,6 +219,7 @@ def run_options(command: Function) -> Function:
             help="Backends in order of preference.",
         ),
         click.option("--threads", type=click.IntRange(1), metavar="N", help="Threads for a run."),
+        precision_option,
         click.option(
             "--executor", metavar="NAME", help="linear, dataflow, parallel or a plugin's."
         ),

@@ -24,7 +24,13 @@ def compile_partition(partition: Graph, context: ModelContext) -> Workload:
             objects.request(kernel.symbol, partial(write_kernel, kernel, target))
 
         program, _ = compile_graph(
-            partition, target, context.evaluate, context.options.winograd, context.weights, request
+            partition,
+            target,
+            context.evaluate,
+            context.options.winograd,
+            context.precision,
+            context.weights,
+            request,
         )
         workload = Workload(program, {}, context, broadcasts)  # while the last kernels compile
         workload.objects |= objects.finish()

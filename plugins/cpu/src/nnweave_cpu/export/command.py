@@ -6,9 +6,10 @@ from typing import Any
 
 import click
 
+from nnweave.backend import Precision
 from nnweave_cli.console import note, printable, size
 from nnweave_cli.files import check_target
-from nnweave_cli.options import ModelChoice, graph_options
+from nnweave_cli.options import ModelChoice, graph_options, precision_option
 from nnweave_cpu.export.exporter import export
 
 _FILE_SUFFIXES = ".o", ".obj", ".h", ".c", ".a", ".lib", ".so", ".dll", ".dylib", ".wasm", ".zip"
@@ -53,6 +54,7 @@ def _constants(
     default=True,
     help="Whether float convolutions may use Winograd's algorithm. Default: they may.",
 )
+@precision_option
 @click.option(
     "-o",
     "--output",
@@ -70,6 +72,7 @@ def command(
     outputs: tuple[str, ...],
     constants: dict[str, Any],
     winograd: bool,
+    precision: Precision | None,
     folder: Path,
 ) -> None:
     """Compile MODEL to NAME.o and NAME.h, with an example main.c, for a device with no Python."""
@@ -84,6 +87,7 @@ def command(
         constants=constants,
         outputs=outputs or None,
         winograd=winograd,
+        precision=precision,
         **model.options,
     )
     interface = exported.interface

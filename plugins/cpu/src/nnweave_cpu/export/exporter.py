@@ -8,6 +8,7 @@ from pathlib import Path
 from numpy.typing import ArrayLike
 
 from nnweave import ImportedGraph, Model, Runtime
+from nnweave.backend import Precision
 from nnweave.errors import Error, LimitError
 from nnweave.files import write_atomically
 from nnweave.formats import spec_of
@@ -70,6 +71,7 @@ def export(
     outputs: Sequence[str] | None = None,
     signature: str | None = None,
     float_io: bool = False,
+    precision: Precision | None = None,
     winograd: bool = True,
     runtime: Runtime | None = None,
 ) -> Export:
@@ -80,23 +82,29 @@ def export(
     """
     machine = find_target(target, cpu)
     runtime = runtime or Runtime()
+    precision = runtime.config.with_options(precision=precision).precision
     path = Path(model if isinstance(model, str | os.PathLike) else "model")
     name = library_name(name, path.stem)
     parsed = runtime.open(model, signature=signature, standalone=True)
     with naming(path.name):
         fixed = WithConstants(parsed, constants or {})
         imported = trace_fixed(fixed, runtime, shapes, outputs, float_io)
-        return _compile(imported, name, machine, runtime.evaluate, winograd)
+        return _compile(imported, name, machine, runtime.evaluate, winograd, precision)
 
 
 def _compile(
-    imported: ImportedGraph, name: str, target: Target, evaluate: Evaluator, winograd: bool
+    imported: ImportedGraph,
+    name: str,
+    target: Target,
+    evaluate: Evaluator,
+    winograd: bool,
+    precision: Precision,
 ) -> Export:
     check_operators(imported)
     graph = imported.graph
     inputs = tuple(map(spec_of, imported.input_names, graph.inputs))
     outputs = tuple(map(spec_of, imported.output_names, graph.outputs))
-    program, kernels = compile_graph(graph, target, evaluate, winograd)
+    program, kernels = compile_graph(graph, target, evaluate, winograd, precision)
     schedule = program.schedule(Bindings({}), interval_colouring)
     writer = ObjectWriter(name, target, schedule, kernels, graph.states)
     size = schedule.constants.nbytes + schedule.tables.nbytes + writer.arena.size

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import field
 
+from nnweave.backend import Precision
 from nnweave.compiler import Access, Encoding
 from nnweave.compiler.kernels import FusedExpression, Kernel, KernelSignature
 from nnweave.compiler.lowering import Context, Group
@@ -22,6 +23,7 @@ class CpuContext(Context):
     target: Target
     winograd: bool
     """Whether float convolutions may use it. Integer ones are exact, and always may."""
+    precision: Precision
     on_kernel: Callable[[KernelSignature], None]
     """Sees each new kernel at once, so that it can compile while the rest is lowered."""
     operands: dict[Hashable, Access] = field(init=False, default_factory=dict)

@@ -76,7 +76,8 @@ def command(
         data, other = Path(other), None
     tested = open_model(replace(model, path=other or model.path))
     if against or not other:
-        model = replace(model, options={**model.options, "backends": against or ["builtin"]})
+        plain = {"backends": against or ["builtin"], "precision": "full"}
+        model = replace(model, options={**model.options, **plain})
     reference = open_model(model)
     dataset = Dataset(data, images=images, rate=rate, continuous=continuous) if data else None
     if html:
