@@ -107,7 +107,7 @@ class _Band:
         self.root = self.of.scope(k, self.lanes).at_leading(matrix)
         self.depth = round_up(k.size(self.of.width), self.tiling.lanes)
         sizes: list[Index] = kernel.rooms(k.size)[:-1]
-        rooms = accumulate(sizes, Pointer.__add__, initial=k.local.view(float32))
+        rooms: list[Pointer] = [k.local.view(float32) + start for start in (0, *accumulate(sizes))]
         windows, self.queries, self.scores, self.tallies, self.packed = rooms
         self.windows = windows.view(int64)
         self.largest_query = k.variable(k.constant(0, int32, self.tiling.lanes))
