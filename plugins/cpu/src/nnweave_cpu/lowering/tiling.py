@@ -17,7 +17,7 @@ MIN_ITEMS = 16
 """Enough pieces for threads to share."""
 MAX_PREFETCHERS = 4
 """How many tiles share the fetching of the next panel; more would not finish it on short inputs."""
-VARIANT_COST = 0.01
+VARIANT_COST = 0.02
 """What each shape of tile adds to a product's cost, as more code to compile and fetch."""
 
 
