@@ -59,7 +59,8 @@ def _first_weights(weights: Array) -> Array:
     count = min(_SAMPLED_WEIGHTS, weights.size // len(weights))
     if weights.ndim == 1:
         return weights[:, np.newaxis]
-    return weights[:, *np.unravel_index(np.arange(count), weights.shape[1:])]
+    channels = np.arange(len(weights))[:, np.newaxis]
+    return weights[channels, *np.unravel_index(np.arange(count), weights.shape[1:])]
 
 
 def bodies_before_edges(root: Graph) -> set[Graph]:
