@@ -46,7 +46,7 @@ class DirectCalls:
         self._repeated: BoundShapes | None = None
         self._repeats, self._repeats_needed = 0, REPEATS_BEFORE_DIRECT
         self._words = np.full(1 + MAX_RANK * len(self._names), -1, np.int64)
-        self.note = memoryview(self._words)
+        self.note = self._words.data
         """See `DirectCall`. A run that takes another way starts it with -1."""
 
     def after(self, bound: BoundShapes, fallback: Run) -> Run | None:
