@@ -32,4 +32,4 @@ def test_what_nnweave_compile_prepares_serves_every_length(style, tmp_path):
     command = [sys.executable, "-c", PROGRAM, path, cache]
     modules = set(subprocess.check_output(command, text=True).split())
     assert "nnweave_llm.sequence" in modules
-    assert not modules & {"gguf", "jinja2", "nnweave.passes", "nnweave_onnx.model", "tokenizers"}
+    assert not modules & {"gguf", "jinja2", "nnweave.ops", "nnweave_onnx.model", "tokenizers"}

@@ -46,6 +46,11 @@ class SizeFunction:
         return array.astype(self.type.dtype).reshape(sizes.shape(self.type.shape))
 
 
+def sizes_as_array(*sizes: int) -> Array:
+    """A `compute` that cached programs name. Here, it costs a warm load no import of the rules."""
+    return np.array(sizes)
+
+
 @dataclass(frozen=True)
 class Launch:
     """One kernel with its parameters, in terms of dynamic dimensions."""

@@ -6,7 +6,7 @@ from functools import partial, reduce
 import numpy as np
 
 from nnweave import compose, ops
-from nnweave.compiler.program import Ramp
+from nnweave.compiler.program import Ramp, sizes_as_array
 from nnweave.compiler.rules.private_ops import FusedGather, size_table
 from nnweave.compiler.rules.quantized import store, subtract_zero_point
 from nnweave.ir import Array, Builder, Dim, DType, Node, Shape, Value, rewrite
@@ -169,14 +169,10 @@ def gather_taps(b: Builder, node: Node) -> Value:
     return store(b, result, x.type) if x.quant else result
 
 
-def _as_array(*sizes: int) -> Array:
-    return np.array(sizes)
-
-
 @rewrite(ops.DimValues, ops.Iota)
 def tabulate_sizes(b: Builder, node: Node) -> Value:
     y = node.output
     if isinstance(node.op, ops.DimValues):
         ramps = [Ramp(dim, 0, 1) for dim in node.op.values]
-        return size_table(b, _as_array, node.op.values, y.dtype, y.shape, ramps)
+        return size_table(b, sizes_as_array, node.op.values, y.dtype, y.shape, ramps)
     return size_table(b, np.arange, y.shape, y.dtype, y.shape, [Ramp(0, 1, y.shape[0])])
