@@ -60,7 +60,7 @@ def _first_weights(weights: Array) -> Array:
     if weights.ndim == 1:
         return weights[:, np.newaxis]
     channels = np.arange(len(weights))[:, np.newaxis]
-    return weights[channels, *np.unravel_index(np.arange(count), weights.shape[1:])]
+    return np.asarray(weights[channels, *np.unravel_index(np.arange(count), weights.shape[1:])])
 
 
 def bodies_before_edges(root: Graph) -> set[Graph]:

@@ -23,6 +23,8 @@ CHAINS = 8
 MAX_UNROLL = 4
 LONG_STEP = 16
 """So many multiplies hide a loop's own instructions, and unrolling only makes more to compile."""
+SHORT_RUN = 8
+"""An inner loop of so few steps is unrolled all the same, as starting and ending it is slow."""
 _GAP_BITS = -(2**31)
 
 
@@ -80,7 +82,9 @@ def multiply(
         initial = _paired(initial)
         counts = [2] * len(initial)  # such weights are always packed, so whole vectors are there
     height, width = ceil_div(len(rows), dot.rows), len(counts)
-    if height * width >= LONG_STEP and not k.isa.by_lane:
+    run = reduction.loops[-1].extent
+    is_short = isinstance(run, int) and run <= SHORT_RUN
+    if height * width >= LONG_STEP and not (k.isa.by_lane or is_short):
         unroll = 1
     unroll, copies = _unrolling(reduction, height * width, unroll)
 
