@@ -24,7 +24,9 @@ def run(op, *arrays):
 
 def numbers():
     rng = np.random.default_rng(0)
-    sizes = np.concatenate([np.geomspace(1e-44, 3e38, 4000), rng.uniform(0, 110, 8000)])
+    near_one = 1 + np.arange(-40, 40) * 2.0**-24
+    spread = np.geomspace(1e-44, 3.4e38, 4000), rng.uniform(0, 110, 8000), rng.uniform(0, 2, 8000)
+    sizes = np.concatenate([*spread, near_one, np.arange(200) * math.pi / 2])
     return np.concatenate([sizes, -sizes, [0, math.inf, -math.inf, math.nan]]).astype(np.float32)
 
 
@@ -38,6 +40,15 @@ def numbers():
         (ops.Sigmoid(), lambda x: 1 / (1 + np.exp(-x)), TINY),
         (ops.Softplus(), lambda x: np.logaddexp(x, 0), 2 * TINY),
         (ops.Elu(), lambda x: np.where(x < 0, np.expm1(x), x), TINY),
+        (ops.Tan(), np.tan, 0),
+        (ops.Asin(), np.arcsin, 0),
+        (ops.Acos(), np.arccos, 0),
+        (ops.Atan(), np.arctan, 0),
+        (ops.Sinh(), np.sinh, 0),
+        (ops.Cosh(), np.cosh, 0),
+        (ops.Asinh(), np.arcsinh, 0),
+        (ops.Acosh(), np.arccosh, 0),
+        (ops.Atanh(), np.arctanh, 0),
         # Near a zero of a sine, only the absolute error can be small.
         (ops.Sin(), np.sin, 1e-7),
         (ops.Cos(), np.cos, 1e-7),
@@ -49,6 +60,30 @@ def test_function(op, exact, floor):
     with np.errstate(all="ignore"):
         expected = exact(x.astype(np.float64)).astype(np.float32)
     np.testing.assert_allclose(run(op, x), expected, rtol=ULPS * 2.0**-24, atol=floor)
+
+
+@pytest.mark.parametrize(
+    "op",
+    [ops.Sin(), ops.Tan(), ops.Asin(), ops.Atan(), ops.Sinh(), ops.Asinh(), ops.Atanh()],
+    ids=str,
+)
+def test_an_odd_function_keeps_the_sign_of_zero(op):
+    assert list(np.signbit(run(op, np.array([0.0, -0.0], np.float32)))) == [False, True]
+
+
+@pytest.mark.parametrize(
+    ("op", "exact", "ulps"),
+    [(ops.Atan2(), np.arctan2, ULPS), (ops.Rem(), np.fmod, 0), (ops.FloorMod(), np.mod, 0)],
+    ids=lambda value: getattr(value, "kind", ""),
+)
+def test_function_of_two(op, exact, ulps):
+    special = np.array([0, -0.0, 1, -1, 3, 1e-45, 3.4e38, math.inf, -math.inf, math.nan], "f")
+    a, b = np.concatenate([special, numbers()[::67]])[:, None], np.append(special, numbers()[::89])
+    with np.errstate(all="ignore"):
+        expected = exact(a.astype(np.float64), b).astype(np.float32)
+    found = run(op, a, b)
+    np.testing.assert_allclose(found, expected, rtol=ulps * 2.0**-24, atol=ulps and TINY)
+    assert np.all((np.signbit(found) == np.signbit(expected)) | np.isnan(expected))
 
 
 def test_power():

@@ -42,7 +42,7 @@ class Writer(KernelWriter):
     emitter: OpenClEmitter
 
     def __init__(self, signature: KernelSignature, target: Target) -> None:
-        in_place_of_float64 = () if target.has_float64 else ("sin", "cos", "pow")
+        in_place_of_float64 = () if target.has_float64 else ("sin", "cos", "pow", "fmod")
         builtins = {"rint", "floor", "fmin", "fmax", *in_place_of_float64}
         super().__init__(OpenClEmitter(target.family.muladd, builtins))
         self._signature, self._unrolls = signature, target.family.unrolls

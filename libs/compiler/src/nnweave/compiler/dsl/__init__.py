@@ -3,7 +3,7 @@
 Running a kernel's Python code writes it through an `Emitter`, which each backend supplies.
 """
 
-from nnweave.compiler.dsl import mathlib, numeric
+from nnweave.compiler.dsl import mathlib, numeric, trigonometry
 from nnweave.compiler.dsl.emitter import Emitter, Handle, Typed
 from nnweave.compiler.dsl.pointers import Pointer
 from nnweave.compiler.dsl.registers import Function, Index, Register, Truth, Variable, may_hold
@@ -21,4 +21,5 @@ __all__ = [
     "mathlib",
     "may_hold",
     "numeric",
+    "trigonometry",
 ]

@@ -86,7 +86,7 @@ class Emitter(ABC):
 
         `rint` and `floor`; `round_to_int32`, which is `rint` as an integer; `minimum` and
         `maximum`, which give NaN if an operand is NaN; `fmin` and `fmax`, which give the other.
-        A target without float64 must offer `sin`, `cos` and `pow`, which `mathlib` computes in it.
+        A target without float64 must offer `sin`, `cos`, `pow` and `fmod`, which would use it.
         """
         return False
 

@@ -11,9 +11,12 @@ from nnweave.compiler.dsl.numeric import (
     any_lane,
     builtin,
     clamp,
+    floor,
     has_builtin,
     muladd,
+    polynomial,
     rint,
+    sqrt,
     with_sign,
 )
 from nnweave.compiler.dsl.registers import Register
@@ -21,20 +24,17 @@ from nnweave.ir.types import float32, float64, int32, int64
 
 _LN2_HIGH = 0.693359375  # few bits, so that its multiples are exact
 _LN2_LOW = math.log(2) - _LN2_HIGH
-_PI_LOW = math.sin(math.pi)  # what float64 misses of pi
-_TURNS_PER_RADIAN = (0x517CC1, 0xB72722, 0x0A94FE, 0x13ABE8, 0xFA9A6E, 0xE06DB1, 0x4ACC9E)
-"""The binary digits of 1 / pi."""
 _EXPONENT_ROUNDER = 1.5 * 2**23 + 127
 _WIDE_EXPONENT_ROUNDER = 1.5 * 2**52 + 1023
 
 # Taylor series, to about 1e-11.
 _WIDE_LOG = tuple(2 / n for n in range(1, 15, 2))
 _WIDE_EXP = tuple(1 / math.factorial(n) for n in range(10))
+_SINH = tuple(1 / math.factorial(n) for n in range(1, 15, 2))
 
 _EXPM1_TAIL = (0.499999982, 0.166665435, 0.0416672004, 0.00836653815, 0.00138825181)
 _EXP2 = (1.0, 0.693146978, 0.24022242, 0.0555073377, 0.00967151753, 0.00132647352)
 _LOG_TAIL = (0.666667767, 0.399775026, 0.298728681)
-_SIN_TAIL = (-0.166666596, 0.00833306625, -0.000198096029, 2.60578066e-06)
 _TANH = (
     (0.999999979, 0.133797199, 0.00349403684, 2.05835166e-05, 1.33191168e-08),
     (1.0, 0.467130351, 0.025871082, 0.000328309647, 7.76203869e-07),
@@ -46,10 +46,11 @@ _ERF = (
 )
 
 
-def exp(x: Register) -> Register:
-    biased, tail = _split_exponent(clamp(x, -104, 89))
+def exp(x: Register, doublings: int = 0) -> Register:
+    """`e ** x * 2 ** doublings`, where the last is 0 or -1."""
+    biased, tail = _split_exponent(clamp(x, -104, 90))
     # Two factors reach both infinity and the subnormals.
-    exponent = (biased << 10 >> 10) + 127
+    exponent = (biased << 10 >> 10) + (127 + doublings)
     half = exponent >> 1
     return (tail + 1) * _power_of_two(half) * _power_of_two(exponent - half)
 
@@ -66,7 +67,7 @@ def softmax_weight(x: Register, beta: float) -> Register:
     rate = beta / math.log(2)
     shifted = muladd(x, rate, _EXPONENT_ROUNDER)
     rest = muladd(x, rate, _EXPONENT_ROUNDER - shifted)
-    weight = _polynomial(rest, _EXP2) * _power_of_two(shifted.view(int32))
+    weight = polynomial(rest, _EXP2) * _power_of_two(shifted.view(int32))
     return x.k.select(x < -87.3 / beta, 0, weight)
 
 
@@ -80,19 +81,23 @@ def expm1(x: Register) -> Register:
 def sigmoid(x: Register) -> Register:
     # At the upper bound the power of two is infinite, which makes the result exactly zero.
     biased, rest = _reduce_exponent(clamp(-x, -87, 88.8))
-    return 1.0 / muladd(_polynomial(rest, (1, 1, *_EXPM1_TAIL)), _power_of_two(biased), 1)
+    return 1.0 / muladd(polynomial(rest, (1, 1, *_EXPM1_TAIL)), _power_of_two(biased), 1)
 
 
 def softplus(x: Register) -> Register:
-    small = exp_of_negative(-absolute(x))
-    whole = small + 1
-    return clamp(x, 0, None) + (log(whole) + (small - (whole - 1)) / whole)
+    return clamp(x, 0, None) + log1p(exp_of_negative(-absolute(x)))
+
+
+def log1p(x: Register) -> Register:
+    """`log(1 + x)` for a finite `x >= 0`. The second term is what rounding took from the sum."""
+    whole = x + 1
+    return log(whole) + (x - (whole - 1)) / whole
 
 
 def log(x: Register) -> Register:
     exponent, mantissa = _split_float(x)
     s = (mantissa - 1) / (mantissa + 1)
-    tail = muladd(s * s * s, _polynomial(s * s, _LOG_TAIL), s + s)
+    tail = muladd(s * s * s, polynomial(s * s, _LOG_TAIL), s + s)
     result = muladd(exponent, _LN2_HIGH, muladd(exponent, _LN2_LOW, tail))
     return _with_log_limits(x, result)
 
@@ -104,11 +109,11 @@ def power(a: Register, b: Register) -> Register:
     k, size = a.k, absolute(a)
     exponent, mantissa = (part.astype(float64) for part in _split_float(size))
     s = (mantissa - 1) / (mantissa + 1)
-    logarithm = muladd(exponent, math.log(2), s * _polynomial(s * s, _WIDE_LOG))
+    logarithm = muladd(exponent, math.log(2), s * polynomial(s * s, _WIDE_LOG))
     product = clamp(_with_log_limits(size.astype(float64), logarithm) * b.astype(float64), -105, 89)
     shifted = muladd(product, 1 / math.log(2), _WIDE_EXPONENT_ROUNDER)
     rest = muladd(shifted - _WIDE_EXPONENT_ROUNDER, -math.log(2), product)
-    magnitude = _polynomial(rest, _WIDE_EXP) * (shifted.view(int64) << 52).view(float64)
+    magnitude = polynomial(rest, _WIDE_EXP) * (shifted.view(int64) << 52).view(float64)
     whole, odd = rint(b).equals(b), ~rint(b * 0.5).equals(b * 0.5)
     result = k.select(size.equals(1) & ~b.is_nan(), 1, magnitude.astype(float32))
     result = k.select(whole & odd, with_sign(result, a), result)
@@ -118,6 +123,49 @@ def power(a: Register, b: Register) -> Register:
 
 def tanh(x: Register) -> Register:
     return _saturating_rational(x, 9.0, *_TANH)
+
+
+def sinh(x: Register) -> Register:
+    size = absolute(x)
+    half = exp(size, doublings=-1)
+    series = size * polynomial(size * size, _SINH)
+    return with_sign(x.k.select(size < 1, series, half - 0.25 / half), x)
+
+
+def cosh(x: Register) -> Register:
+    half = exp(absolute(x), doublings=-1)
+    return half + 0.25 / half
+
+
+def asinh(x: Register) -> Register:
+    size, square = absolute(x), x * x
+    return with_sign(_area(size, size + square / (sqrt(square + 1) + 1)), x)
+
+
+def acosh(x: Register) -> Register:
+    excess = x - 1
+    return x.k.select(x < 1, math.nan, _area(x, excess + sqrt(excess * (x + 1))))
+
+
+def atanh(x: Register) -> Register:
+    size = absolute(x)
+    beyond = x.k.select(size.equals(1), x.like(math.inf), math.nan)
+    return with_sign(x.k.select(size < 1, log1p((size + size) / (1 - size)) * 0.5, beyond), x)
+
+
+def remainder(a: Register, b: Register) -> Register:
+    """C's `fmod`, which is exact: long division in float64, 24 bits of the quotient at a time."""
+    if has_builtin("fmod", a):
+        return builtin("fmod", a, b)
+    k, divisor = a.k, absolute(b).astype(float64)
+    is_defined = (absolute(a) < math.inf) & (absolute(b) > 0)
+    rest = k.variable(k.select(is_defined, absolute(a), math.nan).astype(float64))
+    with k.loop_while(lambda: any_lane(rest.value >= divisor)):
+        surplus = k.maximum(rest.value / divisor * 2.0**-24, 1)
+        step = divisor * (surplus.view(int64) >> 52 << 52).view(float64)
+        less = rest.value - floor(rest.value / step) * step
+        rest.value = k.select(rest.value >= divisor, less, rest.value)
+    return with_sign(rest.value.astype(float32), a)
 
 
 def erf(x: Register) -> Register:
@@ -131,23 +179,15 @@ def normal_cdf(x: Register) -> Register:
     denominator = [c / 2**n for n, c in enumerate(_ERF[1])]
     bounded = clamp(x, -limit, limit)
     square = bounded * bounded
-    ratio = _polynomial(square, numerator) / _polynomial(square, denominator)
+    ratio = polynomial(square, numerator) / polynomial(square, denominator)
     return x.k.select(x < -limit, 0, muladd(bounded, ratio, 0.5))
 
 
-def sin(x: Register) -> Register:
-    return builtin("sin", x) if has_builtin("sin", x) else _shifted_sine(x, 0.0)
-
-
-def cos(x: Register) -> Register:
-    return builtin("cos", x) if has_builtin("cos", x) else _shifted_sine(x, 0.5)
-
-
-def _polynomial(x: Register, coefficients: Sequence[float]) -> Register:
-    total = x.like(coefficients[-1])
-    for coefficient in coefficients[-2::-1]:
-        total = muladd(total, x, coefficient)
-    return total
+def _area(x: Register, excess: Register) -> Register:
+    """`log1p(excess)`, where `excess` tends to `2 * x` and may have overflowed on its way."""
+    k, is_huge = x.k, x > 2.0**25
+    finite = log1p(k.select(is_huge, x, excess)) + k.select(is_huge, x.like(math.log(2)), 0)
+    return k.select(x < math.inf, finite, x)
 
 
 def _reduce_exponent(x: Register) -> tuple[Register, Register]:
@@ -160,7 +200,7 @@ def _reduce_exponent(x: Register) -> tuple[Register, Register]:
 def _split_exponent(x: Register) -> tuple[Register, Register]:
     """As `_reduce_exponent`, but with `exp(r) - 1`."""
     biased, rest = _reduce_exponent(x)
-    return biased, muladd(rest * rest, _polynomial(rest, _EXPM1_TAIL), rest)
+    return biased, muladd(rest * rest, polynomial(rest, _EXPM1_TAIL), rest)
 
 
 def _power_of_two(biased: Register) -> Register:
@@ -189,30 +229,5 @@ def _saturating_rational(
     """An odd function that is 1 from `limit` on."""
     size = absolute(x)
     square = size * size
-    ratio = size * _polynomial(square, numerator) / _polynomial(square, denominator)
+    ratio = size * polynomial(square, numerator) / polynomial(square, denominator)
     return with_sign(x.k.select(size >= limit, 1, clamp(ratio, None, 1)), x)
-
-
-def _shifted_sine(x: Register, half_turns: float) -> Register:
-    """`sin(x + half_turns * pi)`, with the argument reduced in float64."""
-    wide = _within_a_few_turns(x)
-    shifted = wide * (1 / math.pi) + half_turns + 1.5 * 2**52
-    turns = shifted - 1.5 * 2**52 - half_turns
-    rest = muladd(turns, -_PI_LOW, muladd(turns, -math.pi, wide)).astype(float32)
-    rest = clamp(rest, -1.571, 1.571)
-    sine = muladd(rest * rest * rest, _polynomial(rest * rest, _SIN_TAIL), rest)
-    return (sine.view(int32) ^ (shifted.view(int64).astype(int32) << 31)).view(float32)
-
-
-def _within_a_few_turns(x: Register) -> Register:
-    """`x` in float64, less whole turns if it is too large for float64's pi to take them off."""
-    k, huge = x.k, absolute(x) > 2.0**24
-    wide = k.variable(x.astype(float64))
-    with k.when(any_lane(huge)):
-        # A piece of 24 bits times a float32 is exact, and so is dropping the whole part.
-        turns = wide.value.like(0)
-        for n, piece in enumerate(_TURNS_PER_RADIAN, 1):
-            part = wide.value * (piece / 2.0 ** (24 * n + 1))
-            turns += part - rint(part)
-        wide.value = k.select(huge, turns * (2 * math.pi), wide.value)
-    return wide.value

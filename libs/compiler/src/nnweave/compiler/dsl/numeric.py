@@ -17,6 +17,14 @@ def muladd(a: Register, b: Operand, c: Operand) -> Register:
     return builtin("muladd", a, b, c) if a.dtype.kind == "f" else a * b + c
 
 
+def polynomial(x: Register, coefficients: Sequence[float]) -> Register:
+    """The lowest power comes first."""
+    total = x.like(coefficients[-1])
+    for coefficient in coefficients[-2::-1]:
+        total = muladd(total, x, coefficient)
+    return total
+
+
 def sqrt(x: Register) -> Register:
     return builtin("sqrt", x)
 

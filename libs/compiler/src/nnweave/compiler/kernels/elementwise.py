@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from nnweave import ops
-from nnweave.compiler.dsl import mathlib, numeric
+from nnweave.compiler.dsl import mathlib, numeric, trigonometry
 from nnweave.compiler.dsl.registers import Register
 from nnweave.ir import DType, Operator, operator
 from nnweave.ir.types import float16, float32, int32
@@ -72,7 +72,15 @@ def _quotient(a: Register, b: Register) -> Register:
 
 
 def _remainder(a: Register, b: Register) -> Register:
+    if a.dtype.kind == "f":
+        return mathlib.remainder(a, b)
     return a.k.select(b.equals(0), 0, a - _quotient(a, b) * b)
+
+
+def _floor_remainder(a: Register, b: Register) -> Register:
+    rest = _remainder(a, b)
+    floored = a.k.select(~rest.equals(0) & ((a < 0) ^ (b < 0)), rest + b, rest)
+    return numeric.with_sign(floored, b) if a.dtype.kind == "f" else floored
 
 
 def _rounds_up(a: Register, b: Register) -> Register:
@@ -115,8 +123,8 @@ class _Code(NamedTuple):
     """Roughly the number of instructions."""
 
 
-def _for_integers(function: Callable[..., Register]) -> _Code:
-    return _Code(function, accepts=lambda dtype: dtype.kind in "iu")
+def _modular(function: Callable[..., Register]) -> _Code:
+    return _Code(function, accepts=lambda dtype: dtype.kind in "iu" or dtype == float32, cost=12)
 
 
 def _elementary(function: Callable[..., Register], *attributes: str) -> _Code:
@@ -156,12 +164,22 @@ _OPERATORS: dict[type[Operator], _Code] = {
     ops.Where: _Code(lambda condition, a, b: a.k.select(condition, a, b)),
     ops.Clip: _Code(_clip, ("low", "high")),
     ops.LeakyRelu: _Code(lambda x, slope: x.k.select(x < 0, x * slope, x), ("slope",)),
-    ops.Rem: _for_integers(_remainder),
-    ops.FloorMod: _for_integers(lambda a, b: _remainder(a, b) + a.k.select(_rounds_up(a, b), b, 0)),
+    ops.Rem: _modular(_remainder),
+    ops.FloorMod: _modular(_floor_remainder),
     ops.Exp: _elementary(mathlib.exp),
     ops.Log: _elementary(mathlib.log),
-    ops.Sin: _elementary(mathlib.sin),
-    ops.Cos: _elementary(mathlib.cos),
+    ops.Sin: _elementary(trigonometry.sin),
+    ops.Cos: _elementary(trigonometry.cos),
+    ops.Tan: _elementary(trigonometry.tan),
+    ops.Asin: _elementary(trigonometry.asin),
+    ops.Acos: _elementary(trigonometry.acos),
+    ops.Atan: _elementary(trigonometry.atan),
+    ops.Atan2: _elementary(trigonometry.atan2),
+    ops.Sinh: _elementary(mathlib.sinh),
+    ops.Cosh: _elementary(mathlib.cosh),
+    ops.Asinh: _elementary(mathlib.asinh),
+    ops.Acosh: _elementary(mathlib.acosh),
+    ops.Atanh: _elementary(mathlib.atanh),
     ops.Tanh: _elementary(mathlib.tanh),
     ops.Erf: _elementary(mathlib.erf),
     ops.Sigmoid: _elementary(mathlib.sigmoid),
