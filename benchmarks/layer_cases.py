@@ -62,9 +62,22 @@ TOKENS, LOGITS, SCORES = (1, 128, 768), (1, 32000), (12, 128, 128)
 EARLY, LATE = (1, 64, 112, 112), (1, 512, 14, 14)
 
 # Element-wise
-for kind in "Relu Sigmoid Tanh Gelu Erf Exp Softplus Mish HardSwish Elu Sin Round".split():
+for kind in [
+    "Relu",
+    "Sigmoid",
+    "Tanh",
+    "Gelu",
+    "Erf",
+    "Exp",
+    "Softplus",
+    "Mish",
+    "HardSwish",
+    "Elu",
+    "Sin",
+    "Round",
+]:
     layer(kind, x(*TOKENS))
-for kind in "Tan Asin Acos Atan Sinh Cosh Asinh Atanh".split():
+for kind in ["Tan", "Asin", "Acos", "Atan", "Sinh", "Cosh", "Asinh", "Atanh"]:
     layer(kind, unit(*TOKENS))
 for kind in ("Log", "Sqrt", "Reciprocal"):
     layer(kind, positive(*TOKENS))
