@@ -64,10 +64,11 @@ def sentencepiece(scores):
 SENTENCEPIECE = sentencepiece([-2.0, -1.0, -3.0, -4.0, -5.0, -6.0, -9.0, -9.0, -9.0])
 
 
-@pytest.mark.parametrize("name", ["sentencepiece", *PRE_TOKENIZERS])
+@pytest.mark.parametrize("name", ["sentencepiece", "tied scores", *PRE_TOKENIZERS])
 def test_ids_agree_with_llama_cpp(name, tokenizer_of, tmp_path):
     llama_cpp = pytest.importorskip("llama_cpp", reason="llama-cpp-python is not installed")
-    settings = SENTENCEPIECE if name == "sentencepiece" else every_pair() | {"pre": name}
+    scored = {"sentencepiece": SENTENCEPIECE, "tied scores": sentencepiece([])}
+    settings = scored.get(name) or every_pair() | {"pre": name}
     tokenizer = tokenizer_of(**settings)
     peer = llama_cpp.Llama(str(tmp_path / "m.gguf"), vocab_only=True, verbose=False)
     assert tokenizer.encode("") == peer.tokenize(b"")

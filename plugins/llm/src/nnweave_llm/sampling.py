@@ -81,7 +81,7 @@ def _greatest(logits: Array, count: int) -> Array:
     """The positions of that many. The greatest of a sample rule out most others beforehand."""
     sample = logits[:: max(len(logits) // (count * _BLOCK), 1)]
     near = np.flatnonzero(logits >= np.partition(sample, -count)[-count])
-    return near[logits[near] >= np.partition(logits[near], -count)[-count]]
+    return np.extract(logits[near] >= np.partition(logits[near], -count)[-count], near)
 
 
 def _draw(weights: Array, fraction: float) -> int:

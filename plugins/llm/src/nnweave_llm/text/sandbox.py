@@ -157,7 +157,8 @@ class Sandbox(ImmutableSandboxedEnvironment):
         )
         allowed = {name: self.filters[name] for name in _FILTERS} | filters
         self.filters = {name: _metered(name, function) for name, function in allowed.items()}
-        self.tests = {name: _metered(name, function) for name, function in self.tests.items()}
+        tests: dict[str, Any] = self.tests
+        self.tests = {name: _metered(name, function) for name, function in tests.items()}
         self.filters |= {"_charged": _charged, "_timed": _timed}
         del self.globals["lipsum"]
 

@@ -1,7 +1,7 @@
 """SentencePiece's byte-pair encoding, which merges by the scores of the tokens.
 
 The `tokenizers` package merges by a strict ranking of pairs. That splits text otherwise where
-scores tie, as they do for Llama's runs of spaces.
+scores tie, as they all do in some converted files.
 """
 
 import heapq
