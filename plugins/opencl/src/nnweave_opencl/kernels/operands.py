@@ -4,9 +4,8 @@ Fetching and decoding are apart, so that a kernel can compute while its loads ar
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import Protocol
 
 from nnweave.compiler import Access, Walk
 from nnweave.compiler.dsl import Index, Register, Truth
@@ -17,8 +16,13 @@ from nnweave_opencl.kernels.writer import Writer
 
 PACK = 4
 
-Fetch: TypeAlias = Callable[[Index, Truth], list[Register]]
-"""Gives one line's pack at a step as it is stored, or that of zeros if the step is not valid."""
+
+class Fetch(Protocol):
+    def __call__(self, step: Index, is_valid: Truth, within: int | None = None) -> Register:
+        """One line's pack at a step as it is stored, or that of zeros if it is not valid.
+
+        With `within`, the step starts a burst, and the pack is that many steps further.
+        """
 
 
 @dataclass(frozen=True)
@@ -40,8 +44,8 @@ class Operand(ABC):
     @abstractmethod
     def line(self, k: Writer, batch: Index, line: Index) -> Fetch: ...
 
-    def decode(self, stored: Sequence[Register], dtype: DType) -> Register:
-        value = stored[0].astype(dtype)
+    def decode(self, stored: Register, dtype: DType) -> Register:
+        value = stored.astype(dtype)
         return value - self.zero if self.zero else value
 
 
@@ -61,15 +65,21 @@ class Matrix(Operand):
         start = k.walk(k.walk(k.base(self.access), batch, self.batches), line, self.lines)
         depth, stride = self.depth
 
-        def fetch(step: Index, is_valid: Truth) -> list[Register]:
-            first = k.advance(start, step, self.pack_stride)
+        def fetch(step: Index, is_valid: Truth, within: int | None = None) -> Register:
+            first = k.advance(
+                k.advance(start, step, self.pack_stride), within or 0, self.pack_stride
+            )
             if self.is_aligned:
-                return [k.load_if(is_valid, first, PACK, self.zero)]
+                return k.load_if(is_valid, first, PACK, self.zero)
             numbers = []
             for n in range(PACK):
-                exists = is_valid if depth % PACK == 0 else step * PACK + n < k.size(depth)
+                exists = (
+                    is_valid
+                    if depth % PACK == 0
+                    else (step + (within or 0)) * PACK + n < k.size(depth)
+                )
                 numbers.append(k.load_if(exists, k.advance(first, n, stride), 1, self.zero))
-            return [k.vector(numbers)]
+            return k.vector(numbers)
 
         return fetch
 
@@ -104,12 +114,13 @@ class Patches(Operand):
                 offset += tap * slide.dilation * stride
             return k.load_if(is_inside, start + (origin + offset), lanes, self.zero)
 
-        def fetch(step: Index, is_valid: Truth) -> list[Register]:
+        def fetch(step: Index, is_valid: Truth, within: int | None = None) -> Register:
+            step += within or 0
             if self.is_aligned:
-                return [load(step, PACK, is_valid)]
+                return load(step, PACK, is_valid)
             depth = window[0] * window[1] * self.channels
             indices = [step * PACK + n for n in range(PACK)]
-            return [k.vector([load(index, 1, index < depth) for index in indices])]
+            return k.vector([load(index, 1, index < depth) for index in indices])
 
         return fetch
 
@@ -133,10 +144,16 @@ class Panels(Operand):
         number, channel = k.divmod(line, layout.width)
         panel = k.base(self.access) + number.astype(int64) * layout.panel_bytes
 
-        def fetch(step: Index, is_valid: Truth) -> list[Register]:
+        def fetch(step: Index, is_valid: Truth, within: int | None = None) -> Register:
             index, quad = k.divmod(k.select(is_valid, step, 0), self.burst)
             run = reader.run(panel, index)
-            weights = k.vector(list(run.weights(channel, quad, run.parameters(channel))))
-            return [k.select(is_valid, weights, 0)]
+            weights = k.vector(
+                list(
+                    run.weights(
+                        channel, quad if within is None else within, run.parameters(channel)
+                    )
+                )
+            )
+            return k.select(is_valid, weights, 0)
 
         return fetch

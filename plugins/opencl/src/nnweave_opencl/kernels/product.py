@@ -104,19 +104,22 @@ class Product(GpuKernel):
         ]
         burst = self.right.burst
         stride = burst * self.tile.slices
-        with (
-            k.loop(steps, step=stride, unroll=max(DIRECT_UNROLL // burst, 1)) as first,
-            k.loop(burst, unroll=burst) as within,
-        ):
-            start = first + part * burst
-            step = start + within
-            is_whole = isinstance(steps, int) and steps % burst == 0
-            is_valid = _is_before(start if is_whole else step, steps, stride)
+
+        def add(step: Index, is_valid: Truth, within: int | None = None) -> None:
             left, right = (
-                [side.operand.decode(fetch(step, is_valid), self.dtype) for fetch in mine]
+                [side.operand.decode(fetch(step, is_valid, within), self.dtype) for fetch in mine]
                 for side, mine in zip(sides, fetches, strict=True)
             )
             _accumulate(sums, left, right)
+
+        with k.loop(steps, step=stride, unroll=max(DIRECT_UNROLL // burst, 1)) as first:
+            step = first + part * burst
+            if burst == 1:  # without a branch, the loads of several turns can start together
+                add(step, _is_before(step, steps, stride))
+            else:
+                with k.when(_is_before(step, steps, stride)):
+                    for within in range(burst):
+                        add(step, _is_before(step + within, steps, burst), within)
 
     def _sum_in_stages(
         self,
@@ -183,7 +186,7 @@ class _Stage:
                 step, line = k.divmod(index, side.lines)
             exists = first + tile.threads <= packs or index < packs
             fetch = side.operand.line(k, side.batch, k.minimum(side.first + line, side.last))
-            held = [k.variable(stored) for stored in fetch(step, (step < steps) & exists)]
+            held = k.variable(fetch(step, (step < steps) & exists))
             self._shares.append((fetch, line, step, exists, held))
 
     def pack(self, step: Index, line: Index) -> Pointer:
@@ -192,15 +195,12 @@ class _Stage:
 
     def fetch(self, first: Index) -> None:
         for fetch, _, step, exists, held in self._shares:
-            stored = fetch(first + step, (first + step < self._steps) & exists)
-            for variable, value in zip(held, stored, strict=True):
-                variable.value = value
+            held.value = fetch(first + step, (first + step < self._steps) & exists)
 
     def publish(self, dtype: DType) -> None:
         for _, line, step, exists, held in self._shares:
             with self._k.when(exists):
-                stored = [variable.value for variable in held]
-                self.pack(step, line).store(self._side.operand.decode(stored, dtype))
+                self.pack(step, line).store(self._side.operand.decode(held.value, dtype))
 
 
 def _accumulate(sums: list[list[Variable]], left: list[Register], right: list[Register]) -> None:
