@@ -247,3 +247,17 @@ def test_a_timeout_ends_a_long_loop_and_the_session_goes_on():
     with pytest.raises(nnweave.Error, match="time"):
         session.run(np.ones((20_000_000, 1), float32), timeout=0.2)
     assert session.run(np.ones((5, 1), float32))["y"] == 6
+
+
+@needs_driver
+def test_fast_precision_rounds_only_the_weights_and_keeps_their_range(builds):
+    channels = np.float32([1, 1e-20, 1e20, 0] * 64)[:, None]
+    w, x = (RNG.standard_normal(shape, np.float32) for shape in ((256, 256), (1, 256)))
+    w, x = w * channels, x * 1e6
+    source = model(
+        lambda b, x: compose.fully_connected(b, x, b.constant(w)), TensorType(float32, x.shape)
+    )
+    found = load(source, precision="fast", cache=False, strict=True).run(x)["y"]
+    bound = np.abs(x) @ np.abs(w).T * 2**-11  # half a step of float16 in each weight
+    assert (np.abs(found - x @ w.T) <= bound).all()
+    assert "= from_half(" in builds[0].source

@@ -26,6 +26,7 @@ def compile_partition(partition: Graph, context: ModelContext) -> OptimizationVi
             operators=operators_for(target),
             max_fused_nodes=nodes,
             target=target,
+            precision=context.precision,
             choose_tile=tuner.choose,
         )
         program, kernels = lower_partition(

@@ -13,8 +13,10 @@ from nnweave.backend import (
     ModelContext,
     OptimizationViews,
 )
+from nnweave.errors import BackendUnavailable
 from nnweave.ir import Graph
 from nnweave.lazy import dataclass
+from nnweave_opencl import NO_DRIVER
 
 
 @dataclass(frozen=True)
@@ -42,8 +44,10 @@ class OpenClBackend(IBackend):
     options_type = OpenClOptions
 
     def create_runtime_context(self, options: Any) -> IRuntimeContext:
-        from nnweave_opencl.runtime.discovery import Choice
-
+        try:
+            from nnweave_opencl.runtime.discovery import Choice
+        except ImportError as error:  # on Windows, pyopencl needs a library of the driver's
+            raise BackendUnavailable(f"{NO_DRIVER} ({error})") from error
         return Choice(options.device, options.family)
 
     def create_profiling_context(self, context: ModelContext) -> IProfilingContext:

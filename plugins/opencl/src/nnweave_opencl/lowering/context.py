@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from nnweave.backend import Precision
 from nnweave.compiler import merge_axes
 from nnweave.compiler.kernels import FusedExpression, Kernel
 from nnweave.compiler.lowering import Context
@@ -17,6 +18,7 @@ from nnweave_opencl.target import Target
 @dataclass(eq=False, kw_only=True)
 class GpuContext(Context):
     target: Target
+    precision: Precision
     choose_tile: Callable[["GpuContext", Product, int], Tile]
     """For a product with about so many rows."""
 

@@ -38,6 +38,7 @@ from nnweave_opencl.lowering.attention import (
     lower_attention,
 )
 from nnweave_opencl.lowering.context import GpuContext
+from nnweave_opencl.lowering.halves import halving_rule
 from nnweave_opencl.lowering.linear import (
     lower_convolution,
     lower_fully_connected,
@@ -55,7 +56,7 @@ from nnweave_opencl.lowering.windows import lower_pool
 from nnweave_opencl.target import Target
 
 _EPILOGUE = Fusion(takes_epilogue=True)
-_WEIGHTED_RULES = (scale_after_product, add_computed_bias, split_requantization)
+_WEIGHTED_RULES = (scale_after_product, halving_rule, add_computed_bias, split_requantization)
 _SOFTMAX_RULES = (softmax_on_last_axis, spell_softmax)
 
 

@@ -8,14 +8,10 @@ import pyopencl as cl
 from nnweave.backend import IRuntimeContext
 from nnweave.concurrency import fork_safe_lock
 from nnweave.errors import BackendUnavailable
+from nnweave_opencl import NO_DRIVER
 from nnweave_opencl.families import CPU, DESKTOP, FAMILIES, Family
 from nnweave_opencl.runtime.device import Device
 from nnweave_opencl.target import Target
-
-_NO_DRIVER = (
-    "no OpenCL 1.2 device was found; install your GPU's driver (on Debian: nvidia-opencl-icd, "
-    "intel-opencl-icd or mesa-opencl-icd), or pocl-opencl-icd to try it on the processor"
-)
 
 _started_in = os.getpid()
 """The process that imported this module, and so started the drivers."""
@@ -71,10 +67,10 @@ def _usable_devices() -> list[cl.Device]:
     try:
         platforms = cl.get_platforms()
     except cl.Error as error:
-        raise BackendUnavailable(_NO_DRIVER) from error
+        raise BackendUnavailable(NO_DRIVER) from error
     cards = [card for platform in platforms for card in platform.get_devices() if _suits(card)]
     if not cards:
-        raise BackendUnavailable(_NO_DRIVER)
+        raise BackendUnavailable(NO_DRIVER)
     return sorted(cards, key=lambda card: (not _is_gpu(card), card.host_unified_memory))
 
 
