@@ -193,6 +193,7 @@ def test_maps_and_serial_kernels(check):
         (FLOAT, (3, 12), chain(off_by_one, apply(ops.Gelu()))),
         (INT8, (33, 4), apply(ops.Sigmoid(quant=cases.Quantization.of(1 / 256, -128)))),
         (FLOAT, (2, 3, 4, 5), from_planes),
+        (FLOAT, (2, 16), lambda d, x: compose.cut(d.b, x, {1: (1, 8, 2)})),
         (INT8, (5, 4), cases.indexed(ops.Gather)),
         (FLOAT, (4, 3, 5), cases.indexed(ops.ScatterND)),
         (INT8, (5, 7), cases.indexed(ops.ScatterElements)),

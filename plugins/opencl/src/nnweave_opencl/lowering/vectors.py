@@ -19,7 +19,7 @@ def is_aligned(access: Access, moves: Iterable[Dim]) -> bool:
 
 
 def lanes_for(size: Dim, expression: FusedExpression | None, *tensors: Access) -> int:
-    """For a last axis of this size. A tensor that is not dense along it is read lane by lane."""
+    """For a last axis of this size. Each tensor must be dense or constant along it."""
     uses: list[tuple[Access, tuple[Dim, ...]]] = [(access, ()) for access in tensors]
     for step in expression.steps if expression else ():
         if step.access:
@@ -27,7 +27,8 @@ def lanes_for(size: Dim, expression: FusedExpression | None, *tensors: Access) -
                 (step.access, step.action.index_strides if isinstance(step.action, Load) else ())
             )
     fits = size % LANES == 0 and all(
-        access.strides[-1] != 1 or is_aligned(access, (*access.strides[:-1], *moves))
+        access.strides[-1] == 0
+        or (access.strides[-1] == 1 and is_aligned(access, (*access.strides[:-1], *moves)))
         for access, moves in uses
     )
     return LANES if fits else 1
