@@ -4,6 +4,7 @@ import _thread
 import gc
 import threading
 import time
+import weakref
 from functools import partial
 
 import pytest
@@ -46,6 +47,22 @@ def test_leaving_waits_for_the_running_job_and_drops_the_rest():
         background.submit(2, lambda: done.append("second"))
         began.wait()
     assert done == ["first"]
+
+
+@pytest.mark.parametrize("has_aged", [False, True])
+def test_cycles_made_meanwhile_are_freed(has_aged):
+    class Cycle:
+        def __init__(self):
+            self.itself = self
+
+    with rare_collections() as collect:
+        cycle = Cycle()
+        if has_aged:
+            gc.collect()
+        reference = weakref.ref(cycle)
+        del cycle
+        collect()
+        assert reference() is None
 
 
 @pytest.mark.parametrize("threshold", [0, 700, 10**7])

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
@@ -89,12 +88,12 @@ class LoadedModel:
         """Around each compilation: shows progress, and then frees the weights of a large model."""
         warn_if_shipped(self.name, self.config, self.store)
         progress = self.config.progress
-        with rare_collections():
+        with rare_collections() as collect:
             with progress(f"preparing {self.name}") if progress else nullcontext():
                 yield
             if self.compiler.traced_bytes > COLLECT_ABOVE_BYTES:
                 self._release_files()
-                gc.collect()  # graphs are cyclic, so nothing else frees the original weights
+                collect()  # graphs are cyclic, so nothing else frees the original weights
 
     def with_recipe(self, recipe: Recipe) -> LoadedModel:
         """Another signature of the same files, as they were when this one was loaded."""
