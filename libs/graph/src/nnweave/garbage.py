@@ -31,10 +31,10 @@ def rare_collections() -> Iterator[Callable[[], None]]:
 
 
 @contextmanager
-def long_lived() -> Iterator[Callable[[], None]]:
+def long_lived() -> Iterator[None]:
     """For imports, whose objects go straight to the oldest generation, without being searched."""
     with rare_collections():
-        yield collect
+        yield
         if not gc.get_freeze_count():  # or the application's frozen objects would thaw
             gc.freeze()
             gc.unfreeze()
