@@ -124,7 +124,7 @@ class BlockInPlace(Block):
                     factor = (query + column).load(lanes)
                     for key, total in zip(loaded, totals, strict=True):
                         total.value = numeric.muladd(key, factor, total.value)
-            folded = _sum_of_each([total.value for totals in sums for total in totals])
+            folded = numeric.sum_of_each([total.value for totals in sums for total in totals])
             for r, row in enumerate(scores):
                 vector, lane = divmod(r * together, lanes)
                 (row + index).store(folded[vector].shuffle(range(lane, lane + together)))
@@ -152,16 +152,6 @@ class BlockInPlace(Block):
         if width > MAX_UNROLLED * lanes:
             return self._k.strips(width, lanes)
         return zip(range(0, width, lanes), lanes_in_use(width, lanes), strict=True)
-
-
-def _sum_of_each(vectors: Sequence[Register]) -> Sequence[Register]:
-    """Vectors whose first lanes are the sums of these."""
-    lanes = vectors[0].lanes
-    for _ in range(lanes.bit_length() - 1):
-        pairs = zip(vectors[::2], [*vectors[1::2], vectors[-1]], strict=False)
-        even, odd = range(0, 2 * lanes, 2), range(1, 2 * lanes, 2)
-        vectors = [a.shuffle(even, b) + a.shuffle(odd, b) for a, b in pairs]
-    return vectors
 
 
 class Held:

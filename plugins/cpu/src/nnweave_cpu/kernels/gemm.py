@@ -1,6 +1,8 @@
 """Matrix products and dense convolutions, with an epilogue as their epilogue."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import TypeAlias
 
 from nnweave.compiler import Access
 from nnweave.compiler.dsl import Index, Pointer, Register, may_hold
@@ -13,11 +15,14 @@ from nnweave_cpu.kernels.tile import (
     Prefetch,
     Reduction,
     Repeats,
+    Sums,
     multiply,
     without_gaps,
 )
 from nnweave_cpu.kernels.writer import Writer, lanes_in_use
 from nnweave_cpu.llvm import primitives
+
+Span: TypeAlias = tuple[Index, Index]
 
 MAIN_UNROLL = 3
 """Steps per turn of the tallest tile's loop, where multiplies do not go by lane."""
@@ -53,7 +58,7 @@ class Excess:
 
 
 @dataclass(frozen=True)
-class _Panel:
+class Panel:
     """The columns that a tile covers, in one line of matrices."""
 
     line: Sequence[Index]
@@ -136,24 +141,27 @@ class Gemm(Kernel):
             bottom = k.minimum(top + tiling.chunk, rows)
             left = first_panel * tiling.panel
             right = k.minimum(left + tiling.panel, columns) if tiling.by_panel else columns
-            for panel in self._panels(k, line, left, right):
-                self._emit_panel(k, scope, panel, top, bottom)
+            self.emit_item(k, scope, line, (top, bottom), (left, right))
+
+    def emit_item(
+        self, k: Writer, scope: Scope, line: Sequence[Index], rows: Span, columns: Span
+    ) -> None:
+        for panel in self._panels(k, line, *columns):
+            self._emit_panel(k, scope, panel, *rows)
 
     def _panels(
         self, k: Writer, line: Sequence[Index], left: Index, right: Index
-    ) -> Iterator[_Panel]:
+    ) -> Iterator[Panel]:
         """Whole panels, then the rest: one vector at a time if its width is not known."""
         lanes, columns = self.tiling.lanes, k.size(self.space[-1])
         for column, count in k.strips(right, self.tiling.panel, start=left, extent=columns):
             if isinstance(count, int):
-                yield _Panel(line, column, lanes_in_use(count, lanes))
+                yield Panel(line, column, lanes_in_use(count, lanes))
             else:
                 with k.loop(right, start=column, step=lanes) as start:
-                    yield _Panel(line, start, [k.minimum(right - start, lanes)])
+                    yield Panel(line, start, [k.minimum(right - start, lanes)])
 
-    def _emit_panel(
-        self, k: Writer, scope: Scope, panel: _Panel, top: Index, bottom: Index
-    ) -> None:
+    def _emit_panel(self, k: Writer, scope: Scope, panel: Panel, top: Index, bottom: Index) -> None:
         tiling = self.tiling
         row_axis, vectors = len(panel.line), len(panel.counts)
         weights = k.start(self.weights, panel.corner)
@@ -171,19 +179,20 @@ class Gemm(Kernel):
                 rows = [k.advance(first, r, self.activations.strides[-2]) for r in range(height)]
                 if not k.isa.fits(self.reduction.dot, height + 1, vectors):
                     primitives.vacate_registers(k)
-                sums = multiply(
+                multiplied = partial(
+                    multiply,
                     k,
                     self.reduction,
                     rows,
                     weights,
-                    counts=[tiling.lanes] * vectors if self.packed else panel.counts,
-                    initial=self._initial(k, panel),
+                    [tiling.lanes] * vectors if self.packed else panel.counts,
                     unroll=MAX_UNROLL if k.isa.by_lane else unroll,
                     prefetch=self._prefetch(k, weights, (row - top) // height) if is_main else None,
                     repeats=repeats,
                 )
+                sums = self.sums(k, panel, row, multiplied)
                 if self.has_gaps:
-                    initial = self._initial(k, panel)
+                    initial = self.biases(k, panel)
                     sums = without_gaps(k, sums, self.reduction, rows, weights, initial)
                 if self._has_slight_epilogue and height > 1:
                     finish_rows(k, scope.shift(row_axis, row), sums, panel.counts, height)
@@ -191,14 +200,20 @@ class Gemm(Kernel):
                     finish_tile(k, scope.shift(row_axis, row), sums, panel.counts)
             start = stop
 
-    def _initial(self, k: Writer, panel: _Panel) -> list[Register]:
+    def sums(
+        self, k: Writer, panel: Panel, row: Index, multiplied: Callable[[Sequence[Register]], Sums]
+    ) -> Sums:
+        """The tile at this row. `multiplied` adds its products to a row of initial values."""
+        return multiplied(self.biases(k, panel))
+
+    def biases(self, k: Writer, panel: Panel) -> list[Register]:
         lanes, vectors = self.tiling.lanes, len(panel.counts)
         if self.bias is None:
             return [k.constant(0, self.reduction.dot.accumulator, lanes)] * vectors
         bias = k.start(self.bias, panel.corner)
         return [(bias + v * lanes).load(lanes) for v in range(vectors)]
 
-    def _repeats(self, k: Writer, panel: _Panel) -> Repeats | None:
+    def _repeats(self, k: Writer, panel: Panel) -> Repeats | None:
         place = [*panel.line, 0, panel.column // self.tiling.panel]
         if self.excess is None:
             return None

@@ -10,6 +10,8 @@ from nnweave.lazy import cached_property, dataclass
 
 _POINTS = (0.0, 1.0, -1.0, 2.0, -2.0, 0.5, -0.5)
 MAX_SIZE = len(_POINTS) + 1
+_QUIET_POINTS = (0.0, 0.625, -0.625, 1.5, -1.5)
+"""For a size of 6. They take more multiplications, and amplify errors a third less."""
 
 
 @dataclass(frozen=True)
@@ -18,6 +20,8 @@ class Transform:
 
     outputs: int
     taps: int
+    is_quiet: bool = False
+    """Whether small rounding errors matter more than a cheap transform."""
 
     @property
     def size(self) -> int:
@@ -26,14 +30,14 @@ class Transform:
     @cached_property
     def for_filter(self) -> Array:
         """G. It takes all the divisions, since it is applied only once."""
-        points = np.array(_POINTS[: self.size - 1])
+        points = np.array(self._points)
         spans = [np.prod(point - np.delete(points, i)) for i, point in enumerate(points)]
         return np.asarray(self._powers(self.taps) / np.array([*spans, 1.0])[:, None])
 
     @cached_property
     def for_input(self) -> Array:
         """B: the polynomials that vanish at all points but one, and at all."""
-        points = _POINTS[: self.size - 1]
+        points = self._points
         roots = [points[:i] + points[i + 1 :] for i in range(self.size)]
         rows = [np.atleast_1d(np.poly(row))[::-1] for row in roots]
         return np.array([np.pad(row, (0, self.size - len(row))) for row in rows])
@@ -42,6 +46,16 @@ class Transform:
     def for_output(self) -> Array:
         """A."""
         return self._powers(self.outputs).T
+
+    @cached_property
+    def amplification(self) -> float:
+        """The relative error of a result over that of the products, for uncorrelated numbers."""
+        variances = (self.for_filter**2).sum(1) * (self.for_input**2).sum(1) / self.taps
+        return float(np.sqrt((self.for_output**2 @ variances).mean()))
+
+    @property
+    def _points(self) -> tuple[float, ...]:
+        return _QUIET_POINTS if self.is_quiet and self.size == 6 else _POINTS[: self.size - 1]
 
     @property
     def recovery_points(self) -> list[int]:
@@ -77,7 +91,7 @@ class Transform:
 
     def _powers(self, count: int) -> Array:
         """A row for each point, and a last one for infinity."""
-        finite = np.vander(_POINTS[: self.size - 1], count, increasing=True)
+        finite = np.vander(self._points, count, increasing=True)
         return np.vstack([finite, np.eye(count)[-1]])
 
 

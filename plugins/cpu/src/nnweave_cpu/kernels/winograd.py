@@ -29,6 +29,8 @@ class Blocking:
     vectors: int
     block: int
     """Image tiles per item; a multiple of `height`."""
+    is_rounded: bool = False
+    """Whether a float layer's products are in int16."""
 
     @property
     def points(self) -> int:
@@ -114,7 +116,7 @@ class Winograd(Kernel):
         rows, columns = ceil_div(height, down), ceil_div(width, across)
         tiles = batch * rows * columns
         spread = k.local.view(self.dot.activation)
-        products = (spread + blocking.points * self._spread_plane).view(self.dot.accumulator)
+        products = (spread + blocking.points * self._spread_plane).view(self.bias.dtype)
         root = Scope(k, self.epilogue, len(self.space), self.lanes)
         spread_block = k.variable(-1)  # which the next panels of that block need not spread again
 
@@ -130,7 +132,7 @@ class Winograd(Kernel):
             with k.when(~spread_block.value.equals(block)), k.loop(rounded) as t:
                 spread_block.value = block
                 source = k.start(self.image, corner(k.minimum(first + t, tiles - 1)))
-                self._spread_tile(k, source, spread + t * self._row)
+                self._spread_tile(k, source, spread, t)
             self._multiply(k, spread, panel, rounded, products)
             right = k.minimum(left + self._panel, channels)
             with k.loop(count) as t:
@@ -139,10 +141,15 @@ class Winograd(Kernel):
                     at = products + t * self._panel + (channel - left)
                     self._gather_tile(k, at, root, position, channel, used)
 
-    def _spread_tile(self, k: Writer, source: Pointer, target: Pointer) -> None:
+    def _spread_tile(self, k: Writer, source: Pointer, spread: Pointer, tile: Index) -> None:
+        lanes = self.lanes * self.dot.group
+        self._transform_tile(k, source, spread + tile * self._row, self._spread_plane, lanes)
+
+    def _transform_tile(
+        self, k: Writer, source: Pointer, target: Pointer, plane_size: int, lanes: int
+    ) -> None:
         """Transform one tile of the image across, then down, into a plane for each point."""
         down, across = self.blocking.down, self.blocking.across
-        lanes = self.lanes * self.dot.group
         _, row_stride, column_stride, _ = self.image.strides
         # Several vectors at a time, so that every pass uses whole cache lines.
         width = min(_SPREAD_VECTORS * lanes, self._row)
@@ -160,9 +167,9 @@ class Winograd(Kernel):
             with k.loop(across.size) as column, k.loop(channels, step=lanes) as channel:
                 top = half + column * (down.size * width) + channel
                 values = down.spread([(top + y * width).load(lanes) for y in range(down.size)])
-                plane = target + first + channel + column * (down.size * self._spread_plane)
+                plane = target + first + channel + column * (down.size * plane_size)
                 for row, value in enumerate(values):
-                    (plane + row * self._spread_plane).store(value)
+                    (plane + row * plane_size).store(value)
 
     def _multiply(
         self, k: Writer, spread: Pointer, panel: Index, tiles: Index, products: Pointer
@@ -187,9 +194,13 @@ class Winograd(Kernel):
                 prefetch=Prefetch(following + t // blocking.height * (steps * ahead), ahead),
             )
             target = products + point * self._product_plane + t * self._panel
-            for r, row in enumerate(sums):
+            for r, row in enumerate(self._products(k, sums, panel, point, t)):
                 for v, total in enumerate(row):
                     (target + (r * self._panel + v * lanes)).store(total)
+
+    def _products(self, k: Writer, sums: Sums, panel: Index, point: Index, tile: Index) -> Sums:
+        """What is kept of the sums of the register tile that starts at this image tile."""
+        return sums
 
     def _gather_tile(
         self,
@@ -223,7 +234,7 @@ class Winograd(Kernel):
             return across.gather([place(row, x).load(lanes) for x in range(across.size)])
 
         if self.direct:
-            check = TileCheck(k, lanes)
+            check = TileCheck(k, lanes, self.blocking.is_rounded)
             with k.loop(rows) as row:
                 for x, total in enumerate(gather_row(row)):
                     check.take(total, is_present(x))
@@ -249,6 +260,10 @@ class Winograd(Kernel):
     def _convolve_directly(self, k: Writer, corner: Sequence[Index], channel: Index) -> Sums:
         assert self.direct
         lane = channel % self._panel
-        weights = k.start(self.weights) + (channel - lane) * (self.blocking.points * self.depth)
+        weights = self._filter(k, channel - lane)
         source = k.start(self.image, corner)
         return self.direct.convolve(k, source, self.image, weights + lane, self._panel, self.lanes)
+
+    def _filter(self, k: Writer, first_channel: Index) -> Pointer:
+        """What `direct` reads for a panel."""
+        return k.start(self.weights) + first_channel * (self.blocking.points * self.depth)

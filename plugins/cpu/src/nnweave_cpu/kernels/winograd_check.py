@@ -17,13 +17,15 @@ from nnweave_cpu.kernels.writer import Writer
 
 NOISE = 2.0**-14
 """A result below this share of its tile's total magnitude may be nothing but rounding error."""
+ROUNDED_NOISE = 2.0**-10
+"""The same where the products are in int16."""
 
 
 class TileCheck:
     """Watches the results of one tile, for one vector of channels."""
 
-    def __init__(self, k: Writer, lanes: int) -> None:
-        self._k = k
+    def __init__(self, k: Writer, lanes: int, is_rounded: bool) -> None:
+        self._k, self._noise = k, ROUNDED_NOISE if is_rounded else NOISE
         self._total = k.variable(k.constant(0, float32, lanes))
         self._least = k.variable(k.constant(math.inf, float32, lanes))
 
@@ -38,7 +40,7 @@ class TileCheck:
         One channel often has such a result by chance. A window of zeros gives one to all.
         """
         least = numeric.across(self._least.value, self._k.maximum)
-        return numeric.any_lane(~(self._total.value * NOISE - least <= 0))
+        return numeric.any_lane(~(self._total.value * self._noise - least <= 0))
 
 
 @dataclass(frozen=True)
@@ -55,8 +57,11 @@ class DirectTile:
     """Both as in the model, before the strides were moved into the channels."""
     depth: int
     """Input channels, likewise."""
-    recovery: Access
-    """For each tap, the Kronecker product of its rows of `Transform.for_recovery`."""
+    recovery: Access | None
+    """For each tap, the Kronecker product of its rows of `Transform.for_recovery`.
+
+    With `None`, the weights are the taps themselves.
+    """
 
     def convolve(
         self, k: Writer, corner: Pointer, image: Access, weights: Pointer, panel: int, lanes: int
@@ -78,13 +83,17 @@ class DirectTile:
         sums = [[k.variable(zero) for _ in range(across.outputs)] for _ in range(down.outputs)]
         with k.loop(math.prod(self.window)) as tap:
             i, j = k.position(tap, self.window)
-            factors = k.start(self.recovery, [tap])
+            factors = k.start(self.recovery, [tap]) if self.recovery else None
             first = (i % step_down * step_across + j % step_across) * self.depth
             with k.loop(first + self.depth, start=first) as channel:
                 transformed, weight = weights + channel * panel, zero
-                for n, point in enumerate(points):
-                    part = (transformed + point * point_stride).load(lanes)
-                    weight = numeric.muladd(part, factors[n], weight)
+                if factors is None:
+                    place = j // step_across * down.taps + i // step_down
+                    weight = (transformed + place * point_stride).load(lanes)
+                else:
+                    for n, point in enumerate(points):
+                        part = (transformed + point * point_stride).load(lanes)
+                        weight = numeric.muladd(part, factors[n], weight)
                 pixel = moved(corner + channel, i // step_down, j // step_across)
                 for y, row in enumerate(sums):
                     for x, total in enumerate(row):

@@ -18,6 +18,7 @@ from nnweave_cpu.lowering.context import CpuContext
 from nnweave_cpu.lowering.estimates import FAR_BYTES
 from nnweave_cpu.lowering.packing import split_excess, storage_dtype, tiled
 from nnweave_cpu.lowering.private_ops import WidenedConv
+from nnweave_cpu.lowering.rounded_products import lower_rounded
 from nnweave_cpu.lowering.tiling import ProductSize, choose_tiling
 
 MANY_ROWS = 192
@@ -172,6 +173,10 @@ def _with_packed_weights(c: CpuContext, node: Node, work: _Product) -> Gemm:
     steps = runs * run_steps
 
     work, group_strides = _as_rows(work, (1, *[0] * (len(work.space) - 1)))
+    if rounded := lower_rounded(
+        c, node, work.space, work.activations, work.loops, values, work.epilogue
+    ):
+        return rounded
     has_gaps, rows = isinstance(node.op, WidenedConv), c.estimate(product(work.space[:-1]))
     stored = dot.weight if has_gaps else storage_dtype(values, dot, rows, c.target)
     size = ProductSize.of(work.space, steps, c.estimate)

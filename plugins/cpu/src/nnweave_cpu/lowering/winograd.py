@@ -1,12 +1,15 @@
 """Lowers Winograd's convolution, transforming and packing its filter."""
 
 import math
+from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 
-from nnweave.compiler import Encoding
+from nnweave.compiler import Encoding, Walk
 from nnweave.compiler.lowering import Group, real_weights
 from nnweave.ir import float32, float64
+from nnweave_cpu.kernels.rounded_winograd import RoundedWinograd
 from nnweave_cpu.kernels.winograd import Winograd
 from nnweave_cpu.kernels.winograd_check import DirectTile
 from nnweave_cpu.lowering.arithmetic import choose_dot
@@ -14,6 +17,7 @@ from nnweave_cpu.lowering.context import CpuContext
 from nnweave_cpu.lowering.linear import activations
 from nnweave_cpu.lowering.packing import tiled
 from nnweave_cpu.lowering.private_ops import WinogradConv
+from nnweave_cpu.lowering.rounding import RoundedWeights
 
 
 def lower_winograd(c: CpuContext, group: Group) -> Winograd:
@@ -34,8 +38,19 @@ def lower_winograd(c: CpuContext, group: Group) -> Winograd:
     by_point = (matrix.astype(float64 if x.quant else float32) @ taps).astype(
         dot.weight, copy=False
     )
-    packed = tiled(by_point[np.newaxis], lanes * op.blocking.vectors, dot.group)
-    return Winograd(
+    panel, epilogue = lanes * op.blocking.vectors, c.epilogue(group, Encoding(dot.accumulator))
+    kind: Callable[..., Winograd] = Winograd
+    if op.blocking.is_rounded:
+        dot, rounded = c.target.isa.dots[-1], RoundedWeights.of(by_point)
+        by_point, scales = rounded.levels, rounded.scales[np.newaxis, ..., np.newaxis]
+        kind = partial(
+            RoundedWinograd,
+            rounding=rounded.row_rounding(c, (Walk(depth, 1),)),
+            column_scales=c.constant(tiled(scales, panel, 1)).access,
+            filter=c.constant(tiled(taps[np.newaxis].astype(float32), panel, 1)).access,
+        )
+    packed = tiled(by_point[np.newaxis], panel, dot.group)
+    return kind(
         space=node.output.shape,
         image=image.access,
         depth=depth,
@@ -45,7 +60,7 @@ def lower_winograd(c: CpuContext, group: Group) -> Winograd:
         shift=shift,
         lanes=lanes,
         blocking=op.blocking,
-        epilogue=c.epilogue(group, Encoding(dot.accumulator)),
+        epilogue=epilogue,
         direct=None if x.quant else _direct_tile(c, op, depth),
     )
 
@@ -56,5 +71,6 @@ def _direct_tile(c: CpuContext, op: WinogradConv, depth: int) -> DirectTile:
         transform.for_recovery[np.arange(taps) // stride]
         for transform, taps, stride in zip((down, across), op.window, op.strides, strict=True)
     )
-    recovery = c.constant(np.kron(rows, columns).astype(float32)).access
+    factors = np.kron(rows, columns).astype(float32)
+    recovery = None if op.blocking.is_rounded else c.constant(factors).access
     return DirectTile(down, across, op.window, op.strides, depth // math.prod(op.strides), recovery)

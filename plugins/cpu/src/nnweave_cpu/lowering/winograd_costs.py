@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import lru_cache
 
 from nnweave import ops
@@ -14,6 +15,14 @@ from nnweave_cpu.kernels.transforms import MAX_SIZE, Transform
 from nnweave_cpu.kernels.winograd import Blocking
 from nnweave_cpu.lowering.arithmetic import choose_dot
 from nnweave_cpu.lowering.estimates import FAR_BYTES, fetch_cycles, tile_cycles, tiles
+from nnweave_cpu.lowering.rounding import (
+    MAX_DEPTH,
+    MIN_GAIN,
+    RESCALING_CYCLES,
+    product_cycles,
+    rounding_cycles,
+)
+from nnweave_cpu.lowering.tiling import ProductSize
 
 MAX_POINTS = 49
 """Rounding errors grow with the points; up to here they stay near 1e-5 of the largest sum."""
@@ -33,12 +42,27 @@ class _Layer:
     depth: int
     channels: int
     dot: Dot
+    is_rounded: bool = False
 
 
-def best_blocking(node: Node, isa: Isa, estimate: Estimate, min_gain: float) -> Blocking | None:
-    """The fastest way, if it is `min_gain` times as fast as the direct convolution."""
-    cycles, blocking = _best_option(_typical_layer(node, isa, estimate), isa)
-    return blocking if cycles * min_gain <= _direct_cycles(node, isa, estimate) else None
+def best_blocking(
+    node: Node, isa: Isa, estimate: Estimate, min_gain: float, pairs: Dot | None = None
+) -> Blocking | None:
+    """The fastest way, if it is `min_gain` times as fast as the direct convolution.
+
+    Both may use `pairs`, the product of a float layer that is rounded to int16.
+    """
+    layer = _typical_layer(node, isa, estimate)
+    cycles, blocking = _best_option(layer, isa)
+    direct = _direct_cycles(node, isa, estimate)
+    if pairs:
+        rounded, other = _best_option(replace(layer, dot=pairs, is_rounded=True), isa)
+        if rounded * MIN_GAIN < cycles:
+            cycles, blocking = rounded, other
+        _, height, width, depth = node.inputs[1].type.static_shape
+        size = ProductSize.of(node.output.shape, 0, estimate)
+        direct = min(direct, product_cycles(isa, pairs, size, height, width * depth) * MIN_GAIN)
+    return blocking if cycles * min_gain <= direct else None
 
 
 @lru_cache(256)
@@ -77,12 +101,16 @@ def _options(layer: _Layer, isa: Isa) -> Iterator[tuple[float, Blocking]]:
     """Each way to run the layer, with its estimated cycles."""
     dot = layer.dot
     vectors, steps = ceil_div(layer.channels, isa.lanes), ceil_div(layer.depth, dot.group)
+    transformed_depth = layer.depth if layer.is_rounded else steps
     for down, across in _transform_pairs(layer):
         points = down.size * across.size
         rows, columns = layer.size
         image_tiles = layer.batch * ceil_div(rows, down.outputs) * ceil_div(columns, across.outputs)
-        transformed_vectors = image_tiles * (ceil_div(steps, isa.lanes) + vectors)
+        transformed_vectors = image_tiles * (ceil_div(transformed_depth, isa.lanes) + vectors)
         transforming = transformed_vectors * _transform_cycles(down, across)
+        if layer.is_rounded:
+            rescaling = points * vectors * RESCALING_CYCLES
+            transforming += image_tiles * (rounding_cycles(isa, points, 1, layer.depth) + rescaling)
         tiles_in_cache = FAR_BYTES // (points * layer.depth * dot.activation.itemsize)
         largest_block = min(max(tiles_in_cache, MIN_BLOCK), 2 * MIN_BLOCK)
 
@@ -95,24 +123,28 @@ def _options(layer: _Layer, isa: Isa) -> Iterator[tuple[float, Blocking]]:
             cycles = transforming + max(multiplying, fetching) + min(multiplying, fetching) / 2
             blocks = ceil_div(bands, largest_block // height)
             block = ceil_div(bands, blocks) * height
-            yield cycles, Blocking(down, across, height, width, block)
+            yield cycles, Blocking(down, across, height, width, block, layer.is_rounded)
 
 
 def _transform_pairs(layer: _Layer) -> Iterator[tuple[Transform, Transform]]:
     """The transforms down and across that are accurate enough together."""
-    for down, across in itertools.product(*(_transforms(n, layer.dot) for n in layer.window)):
+    for down, across in itertools.product(*(_transforms(n, layer) for n in layer.window)):
         points = down.size * across.size
         has_largest = MAX_SIZE in (down.size, across.size)  # which serves only 1-D filters
-        if points <= (MAX_SIZE if has_largest else MAX_POINTS):
+        noise = layer.depth * (down.amplification * across.amplification) ** 2
+        is_accurate = not layer.is_rounded or noise <= MAX_DEPTH  # as the longest direct sum is
+        if is_accurate and points <= (MAX_SIZE if has_largest else MAX_POINTS):
             yield down, across
 
 
-def _transforms(taps: int, dot: Dot) -> list[Transform]:
+def _transforms(taps: int, layer: _Layer) -> list[Transform]:
     if taps == 1:
         return [Transform(outputs=1, taps=1)]
-    if dot.accumulator.kind != "f":  # only this one keeps integers small
+    if (
+        layer.dot.accumulator.kind != "f" and not layer.is_rounded
+    ):  # only this one keeps integers small
         return [Transform(outputs=2, taps=3)] if taps == 3 else []
-    return [Transform(outputs, taps) for outputs in range(2, MAX_SIZE - taps + 2)]
+    return [Transform(outputs, taps, layer.is_rounded) for outputs in range(2, MAX_SIZE - taps + 2)]
 
 
 def _transform_cycles(down: Transform, across: Transform) -> float:

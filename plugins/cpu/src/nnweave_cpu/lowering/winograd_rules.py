@@ -26,6 +26,7 @@ from nnweave.passes import has_one_signed_channel, sum_meets_edge
 from nnweave_cpu.kernels.winograd import Blocking
 from nnweave_cpu.lowering.context import CpuContext
 from nnweave_cpu.lowering.private_ops import WidenedConv, WinogradConv
+from nnweave_cpu.lowering.rounding import rounding_dot
 from nnweave_cpu.lowering.winograd_costs import best_blocking
 
 MIN_GAIN = 1.2
@@ -47,7 +48,8 @@ def winograd_rule(c: CpuContext) -> Rule:
         is_dilated = op.dilations != (1, 1)
         if op.strides != (1, 1) and (x.quant or is_dilated):
             return None
-        blocking = best_blocking(node, isa, estimate, MIN_DILATED_GAIN if is_dilated else MIN_GAIN)
+        gain = MIN_DILATED_GAIN if is_dilated else MIN_GAIN
+        blocking = best_blocking(node, isa, estimate, gain, rounding_dot(c, node))
         if blocking is None:
             return None
         return _by_phases(b, node) if is_dilated else _on_whole_tiles(b, node, blocking)

@@ -110,6 +110,16 @@ def across(x: Register, combine: Callable[[Register, Register], Register]) -> Re
     return x
 
 
+def sum_of_each(vectors: Sequence[Register]) -> Sequence[Register]:
+    """Vectors whose first lanes are the sums of these."""
+    lanes = vectors[0].lanes
+    for _ in range(lanes.bit_length() - 1):
+        pairs = zip(vectors[::2], [*vectors[1::2], vectors[-1]], strict=False)
+        even, odd = range(0, 2 * lanes, 2), range(1, 2 * lanes, 2)
+        vectors = [a.shuffle(even, b) + a.shuffle(odd, b) for a, b in pairs]
+    return vectors
+
+
 def transposed(rows: Sequence[Register]) -> list[Register]:
     """The columns of a square, by swapping ever smaller blocks across its diagonal."""
     lines, lanes = list(rows), len(rows)

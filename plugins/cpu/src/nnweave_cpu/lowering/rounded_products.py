@@ -1,0 +1,85 @@
+"""Lowers a float product with constant weights to `RoundedGemm`, where that is faster."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from nnweave import ops
+from nnweave.compiler import Access, Encoding, Local, Walk, fresh_view, round_up
+from nnweave.compiler.kernels import FusedExpression
+from nnweave.ir import Array, Node, Shape, ceil_div, float32, int16
+from nnweave_cpu.kernels.rounded_gemm import OWN_ROWS, OWN_SCALES, RoundedGemm
+from nnweave_cpu.kernels.rounding import RoundRows, RowRounding
+from nnweave_cpu.kernels.tile import Reduction
+from nnweave_cpu.lowering.arithmetic import choose_dot
+from nnweave_cpu.lowering.context import CpuContext
+from nnweave_cpu.lowering.packing import tiled
+from nnweave_cpu.lowering.rounding import MIN_GAIN, RoundedWeights, product_cycles, rounding_dot
+from nnweave_cpu.lowering.tiling import ProductSize, choose_tiling
+
+
+def lower_rounded(
+    c: CpuContext,
+    node: Node,
+    space: Shape,
+    floats: Access,
+    loops: tuple[Walk, ...],
+    weights: Array,
+    epilogue: FusedExpression,
+) -> RoundedGemm | None:
+    """`space` is `[..., rows, columns]`, and `weights` are `[groups, columns, runs, run]`."""
+    isa, bias = c.target.isa, node.inputs[2].data
+    groups, columns, runs, run = weights.shape
+    if groups > 1 or loops[-1].stride != 1 or not (dot := rounding_dot(c, node)):
+        return None
+    steps = runs * ceil_div(run, dot.group)
+    size = ProductSize.of(space, steps, c.estimate)
+    in_floats = product_cycles(isa, choose_dot(node, isa), size, runs, run)
+    is_minor = c.is_minor(2 * weights.size * size.lines * size.rows)
+    if is_minor or product_cycles(isa, dot, size, runs, run) * MIN_GAIN > in_floats:
+        return None
+
+    is_shared = c.assets.store is not None and c.assets.store.shares(weights.size * int16.itemsize)
+    one_layout = is_shared and isinstance(node.op, ops.FullyConnected)
+    tiling = choose_tiling(isa, dot, size, int16.itemsize, one_layout)
+    rounded = RoundedWeights.of(weights.reshape(columns, -1))
+    rounding, same = rounded.row_rounding(c, loops), (0,) * (len(space) - 2)
+    if tiling.by_panel and not isinstance(floats.address, Local):
+        rows, row_scales = _round_first(c, space[:-1], floats, rounding)
+    else:
+        tiling = replace(tiling, by_panel=False)
+        rows = Access(OWN_ROWS, int16, (*same, rounding.room, 0))
+        row_scales = Access(OWN_SCALES, float32, (*same, 1))
+
+    def by_column(array: Array, stride: int) -> Access:
+        return c.constant(array).access.with_strides((*same, 0, stride))
+
+    assert bias is not None
+    padding = (0, -columns % isa.lanes)
+    levels = tiled(rounded.levels.reshape(weights.shape), tiling.panel, dot.group)
+    return RoundedGemm(
+        space=space,
+        activations=rows,
+        weights=by_column(levels, rounding.depth),
+        bias=by_column(np.pad(bias, padding), 1),
+        reduction=Reduction(dot, (Walk(steps, dot.group),), tiling.panel * dot.group),
+        tiling=tiling,
+        epilogue=epilogue,
+        packed=True,
+        floats=floats,
+        rounding=rounding,
+        row_scales=row_scales,
+        column_scales=by_column(np.pad(rounded.scales, padding), 1),
+    )
+
+
+def _round_first(
+    c: CpuContext, space: Shape, floats: Access, rounding: RowRounding
+) -> tuple[Access, Access]:
+    """In a kernel of its own, as many items will read each row. Gives the rows and their scales."""
+    rows = fresh_view(Encoding(int16), (*space, rounding.room)).access
+    scales = fresh_view(
+        Encoding(float32), (*space[:-1], round_up(space[-1], rounding.lanes))
+    ).access
+    c.launch(RoundRows(space, floats, rows, scales, rounding))
+    return rows, scales

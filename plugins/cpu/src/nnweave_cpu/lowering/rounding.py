@@ -1,0 +1,112 @@
+"""For `precision="fast"`: which float products may run in int16, and their rounded weights."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from nnweave.compiler import Walk
+from nnweave.compiler.lowering import real_weights
+from nnweave.ir import Array, Node, ceil_div, float32, int16
+from nnweave.passes import sum_meets_edge
+from nnweave_cpu.isa import Dot, Isa
+from nnweave_cpu.kernels.rounding import RowRounding
+from nnweave_cpu.lowering.context import CpuContext
+from nnweave_cpu.lowering.estimates import fetch_cycles
+from nnweave_cpu.lowering.private_ops import WidenedConv
+from nnweave_cpu.lowering.tiling import ProductSize
+
+MAX_DEPTH = 1 << 14
+"""A sum of n products is off by about 1e-5 * sqrt(n) of its size."""
+MIN_GAIN = 1.1
+"""Less is within the cost model's error."""
+RESCALING_CYCLES = 1.25
+"""For a vector of results."""
+MAX_ZEROS = 0.25
+SAMPLED_CHANNELS = 64
+
+
+def rounding_dot(c: CpuContext, node: Node) -> Dot | None:
+    """The product of int16 pairs, if this layer may use it."""
+    x, w, _ = node.inputs
+    dot = c.target.isa.dots[-1]
+    is_native = dot.group == 2 and c.target.architecture in ("x86_64", "wasm32")
+    if c.precision == "full" or not is_native or x.dtype != float32 or w.data is None:
+        return None
+    if isinstance(node.op, WidenedConv) or not 0 < math.prod(w.data.shape[1:]) <= MAX_DEPTH:
+        return None
+    if sum_meets_edge(node.output) or _picks_inputs(real_weights(w, SAMPLED_CHANNELS)):
+        return None
+    return dot if np.isfinite(w.data).all() else None
+
+
+def _picks_inputs(weights: Array) -> bool:
+    """Whether channels ignore many of the inputs that others use, as in a selection or a one-hot.
+
+    An outlier in a row would then coarsen results that do not depend on it.
+    """
+    is_used = weights.reshape(len(weights), -1) != 0
+    alive = is_used.any(1).sum() * is_used.any(0).sum()
+    return bool(is_used.sum() <= (1 - MAX_ZEROS) * alive)
+
+
+def rounding_cycles(isa: Isa, rows: int, runs: int, run: int) -> float:
+    """For so many rows that are rounded together."""
+    return rows * (runs * (ceil_div(run, isa.lanes) * 2.5 + 1) + 3) + ceil_div(rows, isa.lanes) * 60
+
+
+def product_cycles(isa: Isa, dot: Dot, size: ProductSize, runs: int, run: int) -> float:
+    """In floats, or in int16 with all that this adds."""
+    steps = runs * ceil_div(run, dot.group)
+    vectors = size.lines * size.rows * ceil_div(size.columns, isa.lanes)
+    fetching = fetch_cycles(size.columns * runs * run * dot.weight.itemsize)
+    cycles = max(vectors * steps * dot.cycles, fetching)
+    if dot.weight == int16:
+        cycles += vectors * RESCALING_CYCLES + size.lines * rounding_cycles(
+            isa, size.rows, runs, run
+        )
+    return cycles
+
+
+class RoundedWeights(NamedTuple):
+    """The weights are `levels * scales * factors`."""
+
+    levels: Array
+    scales: Array
+    """For each sum: the last axis of the weights is gone."""
+    factors: Array
+    """For each input. The activations take these, so that a large one with small weights, such as
+    a feature in other units, does not drown the rest of its row."""
+
+    @classmethod
+    def of(cls, weights: Array) -> "RoundedWeights":
+        """The last axis is the one that is summed."""
+        depth = weights.shape[-1]
+        rows = weights.reshape(-1, depth).astype(float32)
+        scales = _divide(rows, _floored(np.abs(rows).max(1, keepdims=True), 2.0**-60))
+        factors = _divide(rows, _floored(np.abs(rows).max(0), 2.0**-30))
+        limit = 2**16 - 32 - math.sqrt(depth)  # less what rounding may add to the norm
+        norms = np.sqrt(np.einsum("ij,ij->i", rows, rows))[:, np.newaxis]
+        # A row's largest weight is now at most 1.
+        scales *= _divide(rows, np.maximum(norms / limit, 1 / (2**15 - 1)))
+        levels = np.rint(rows).astype(int16)
+        # A weight of 0 would turn an infinity into NaN.
+        np.copyto(levels, np.sign(rows), casting="unsafe", where=levels == 0)
+        return cls(levels.reshape(weights.shape), scales.reshape(weights.shape[:-1]), factors)
+
+    def row_rounding(self, c: CpuContext, loops: tuple[Walk, ...]) -> RowRounding:
+        """For the activations, which `loops` visit."""
+        lanes, run = c.target.isa.lanes, c.estimate(loops[-1].extent)
+        factors = np.pad(self.factors.reshape(-1, run), ((0, 0), (0, run % 2)))
+        return RowRounding(loops, c.constant(np.pad(factors.ravel(), (0, lanes))).access, lanes)
+
+
+def _floored(sizes: Array, share: float) -> Array:
+    """Dead channels have tiny weights, whose scales would lead to slow subnormal numbers."""
+    return np.where(sizes == 0, 0, np.maximum(sizes, sizes.max() * share))
+
+
+def _divide(values: Array, divisors: Array) -> Array:
+    """In place; zeros stay. Gives the divisors."""
+    values /= np.where(divisors == 0, 1, divisors)
+    return divisors
