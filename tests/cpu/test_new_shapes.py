@@ -160,6 +160,15 @@ def test_each_outcome_of_a_branch_is_compiled_once_and_cached(saved, compiled, t
         assert len(compiled) == 3  # with that for the first shape
 
 
+@pytest.mark.parametrize("kind", ["And", "Or", "Xor", "Not"])
+def test_a_branch_may_test_the_bits_of_a_size(saved, kind):
+    operands = "length" if kind == "Not" else "length, one"
+    test = f"bits = Bitwise{kind}({operands})  rest = Mod(bits, nine)  short = Equal(one, rest)"
+    path = saved(BRANCH.replace("short = Less(length, nine)", test))
+    inputs = [np.ones((1, length, 4), np.float32) for length in (1, 2, 3, 7, 10, 11)]
+    assert_agrees(nnweave.load(path, backends=["builtin"]), path, inputs)
+
+
 def test_a_merged_decoder_compiles_nothing_after_its_load(saved, compiled):
     session = nnweave.load(saved(MERGED), cache=False)
     assert len(compiled) == 2

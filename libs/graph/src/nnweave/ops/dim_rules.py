@@ -118,6 +118,8 @@ def _elementwise(
 ) -> Array | None:
     if not (function := (_CONDITIONS if as_condition else _ELEMENTWISE).get(type(op))):
         return None
+    if isinstance(op, Not | And | Or | Xor) and node.output.dtype.kind != "b":
+        return None  # on integers they are bitwise
     try:
         return np.array(np.frompyfunc(function, len(operands), 1)(*operands), object)
     except _Undecided:
