@@ -156,6 +156,16 @@ def test_a_near_miss_stays_as_it_is(name):
     assert_same(ours(model, feeds, backends=["cpu"]), peer(model, feeds), TOLERANCE)
 
 
+@pytest.mark.parametrize(("first", "second"), [((6,), (3, 2)), ((2, 3), (6, 1)), ((1, 1), ())])
+def test_the_second_product_may_group_the_heads_otherwise(first, second):
+    d = Draft(evaluate, "regrouped", "varied")
+    shapes = (*first, 3, 4), (*first[:-1], 1, 4, 16), (*second[:-1], *[1][: len(second)], 16, 5)
+    query, key, value = (d.input(TensorType(float32, shape), special=False) for shape in shapes)
+    weights = d.b.add(ops.Softmax(query.rank - 1), d.b.add(ops.MatMul(), query, key))
+    weights = compose.reshape_to(d.b, weights, (*second, 3, 16))
+    assert Rig("cpu").check(d.finish([d.b.add(ops.MatMul(), weights, value)])) is None
+
+
 def fused_operators():
     rng = np.random.default_rng(1)
     q, k, v = (noise(rng, 2, 40, 16 * heads) for heads in (4, 2, 2))

@@ -98,7 +98,11 @@ def _fused(b: Builder, chain: ScoreChain, value: Value, result_matrices: Shape) 
     query, key = _turned(b, query, is_turned), _turned(b, key, not is_turned)
     # Exporters merge the batch with the heads for the products, and part them for the mask.
     *outer, heads, queries, keys = (1, *max((link.shape for link in chain.links), key=len))
-    share, key, value = _shared(b, heads, key, value)
+    share, few_keys, few_values = _shared(b, heads, key, value)
+    if all(last % share == 0 for last in (heads, *first.shape[-3:-2], *result_matrices[-1:])):
+        key, value = few_keys, few_values
+    else:  # a reshape between the products parts the heads that share
+        share = 1
     matrices = (*outer, heads // share)
     steps = ScoreSteps(b, (*matrices, share, queries, keys))
     fused = FusedAttention(
@@ -139,11 +143,11 @@ def _unscaled(b: Builder, x: Value, most: int = MAX_VIEWS) -> tuple[Value, float
 
 def _shared(b: Builder, heads: Dim, key: Value, value: Value) -> tuple[int, Value, Value]:
     """How many heads in a row have the same keys and values, and those without the repeats."""
-    if key.rank > 2:
+    if min(key.rank, value.rank) > 2:
         if key.shape[-3] == value.shape[-3] == 1 and isinstance(heads, int):
             return heads, key, value
         (share, few_keys), (other, few_values) = (_unrepeated(b, x, -3) for x in (key, value))
-        if share == other and heads % share == 0:
+        if share == other:
             return share, few_keys, few_values
     return 1, key, value
 
