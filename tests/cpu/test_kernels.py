@@ -6,6 +6,7 @@ The instruction sets that this machine lacks run under qemu or Bochs.
 import inspect
 import re
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -27,6 +28,7 @@ from nnweave_cpu.lowering.operators import OPERATORS
 from nnweave_cpu.runtime.codegen import assembly
 from tests.support.corpus import corpus_file, sample_inputs
 from tests.support.exports import fixed_shapes
+from tests.support.fast_cases import FAST_CASES
 from tests.support.fences import run_fenced
 from tests.support.kernel_cases import CASES, FLOAT, INT8, Case, conv, dense
 from tests.support.kernel_sweeps import around_vectors, at_every_size, with_wild_indices
@@ -171,6 +173,8 @@ def test_the_cases_reach_every_kernel():
 
     target = find_target("x86_64", "avx2")
     programs = [compile_graph(case.sample(evaluate).graph, target, evaluate) for case in CASES]
+    fast = partial(compile_graph, target=target, evaluate=evaluate, precision="fast")
+    programs += [fast(case.sample(evaluate).graph) for case in FAST_CASES]
     reached = {type(signature.kernel) for _, kernels in programs for signature in kernels.values()}
     shipped = {kind for kind in concrete(Kernel) if kind.__module__.startswith("nnweave")}
     missed = {kind.__name__ for kind in shipped - reached}

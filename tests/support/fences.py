@@ -37,9 +37,9 @@ NOT_RUN = -1
 Step = IntEnum("Step", "END PROTECT ADDRESS COUNT CALL", start=0)
 
 
-def run_fenced(samples, machine, folder, placements=PLACEMENTS):
+def run_fenced(samples, machine, folder, placements=PLACEMENTS, precision="full"):
     """For each feed of each sample, the outputs at each placement, all from one process."""
-    script = _Script(machine)
+    script = _Script(machine, precision)
     runs = [script.add(sample, placements) for sample in samples]
     words, memory = script.follow(folder)
     return [[[run.results(words, memory) for run in feed] for feed in sample] for sample in runs]
@@ -61,12 +61,14 @@ class _Run:
 
 
 class _Script:
-    def __init__(self, machine):
-        self._machine, self._kernels = machine, {}
+    def __init__(self, machine, precision):
+        self._machine, self._precision, self._kernels = machine, precision, {}
         self._words, self._memory = [0], bytearray()
 
     def add(self, sample, placements):
-        program, kernels = compile_graph(sample.graph.copy(), self._machine.target, evaluate)
+        program, kernels = compile_graph(
+            sample.graph.copy(), self._machine.target, evaluate, precision=self._precision
+        )
         self._kernels |= kernels
         runs = []
         for feed in sample.feeds:

@@ -49,9 +49,9 @@ class Transform:
 
     @cached_property
     def amplification(self) -> float:
-        """The relative error of a result over that of the products, for uncorrelated numbers."""
+        """How much the products' relative error grows at the worst result, for random numbers."""
         variances = (self.for_filter**2).sum(1) * (self.for_input**2).sum(1) / self.taps
-        return float(np.sqrt((self.for_output**2 @ variances).mean()))
+        return float(np.sqrt((self.for_output**2 @ variances).max()))
 
     @property
     def _points(self) -> tuple[float, ...]:
