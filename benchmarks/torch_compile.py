@@ -37,10 +37,8 @@ def race(name, config, x):
     rounds = [[seconds(function, x) for function in contenders] for _ in range(ROUNDS)]
     own, *peers = map(min, zip(*rounds, strict=True))
     ratios = [peer / own for peer in peers]
-    print(
-        f"{name:12} {own * 1e3:6.1f} ms  eager {ratios[0]:.2f}  Inductor {ratios[1]:.2f}  error {error:.0e}",
-        flush=True,
-    )
+    shown = "eager {:.2f}  Inductor {:.2f}".format(*ratios)
+    print(f"{name:12} {own * 1e3:6.1f} ms  {shown}  error {error:.0e}", flush=True)
     return min(ratios)
 
 
