@@ -2,6 +2,7 @@
 
 import pickle
 import tracemalloc
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -236,3 +237,36 @@ def test_another_batch_needs_a_reset():
 def test_a_bad_pair_is_named(options, complaint):
     with pytest.raises(ConfigError, match=complaint):
         nnweave.load(model(APPENDING), **options)
+
+
+@pytest.mark.parametrize("batch", ["?", 1])
+def test_an_unnamed_batch_is_not_taken_for_a_cache(batch):
+    file = model(f"""g (float[{batch}, 2] x, float[?, 2] past) => (float[?, 2] y,
+        float[?, 2] present) {{ present = Add (past, x) y = Neg (present) }}""")
+    with pytest.raises(ConfigError, match=r'axis 0 of "past".*never grows'):
+        nnweave.load(file, states=PAIR).run(np.ones((1, 2), "f"))
+    session = nnweave.load(file, states=PAIR, shapes={"x": ("B", 2), "past": ("B", 2)})
+    assert [session.run(np.ones((1, 2), "f"))["y"].min() for _ in range(2)] == [-1, -2]
+
+
+def test_a_growing_state_with_an_input_that_has_a_default():
+    text = """g (float[N] x, float[P] past, float gain) => (float[T] y, float[T] present)
+        <float gain = {2}> { new = Mul (x, gain) present = Concat <axis = 0> (past, new)
+        y = Abs (present) }"""
+    session, gains = nnweave.load(model(text), states=PAIR), [2, 3, 4, 2, 2, 5, 6]
+    assert session.run(np.ones(0, "f"))["y"].size == 0
+    for count, gain in enumerate(gains, 1):
+        feed = {"x": np.ones(1, "f")} | ({} if gain == 2 else {"gain": np.float32(gain)})
+        assert session.run(feed)["y"].tolist() == gains[:count]
+    with pytest.raises(InputError, match='no input "gains"'):
+        session.run(feed | {"gains": 1.0})
+
+
+def test_giving_an_input_that_has_a_default_leaves_no_cycle():
+    text = "g (float[N] x, float gain) => (float[N] y) <float gain = {2}> { y = Mul (x, gain) }"
+    session, gain = nnweave.load(model(text)), np.array(3, "f")
+    session.run({"x": [1.0], "gain": gain})
+    reference = weakref.ref(x := np.ones(1, "f"))
+    session.run({"x": x, "gain": gain})
+    del x
+    assert reference() is None

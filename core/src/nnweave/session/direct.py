@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
+from weakref import WeakSet
 
 import numpy as np
 
 from nnweave.arguments import holds_object
 from nnweave.backend import DirectCall, IWorkload
 from nnweave.concurrency import fork_safe_lock
+from nnweave.execution.program import Program
 from nnweave.ir import Bindings, State
 from nnweave.ir.dims import symbols_of
 from nnweave.session.compiler import Specialization
@@ -42,6 +44,7 @@ class DirectCalls:
         self._names, self._states = tuple(spec.name for spec in model.inputs), states
         self._chained: tuple[tuple[Specialization, list[str]], ...] = ()
         """Each with its symbols' names."""
+        self._asked: WeakSet[Program] = WeakSet()
         self._lock = fork_safe_lock()
         self._repeated: BoundShapes | None = None
         self._repeats, self._repeats_needed = 0, REPEATS_BEFORE_DIRECT
@@ -51,33 +54,33 @@ class DirectCalls:
 
     def after(self, bound: BoundShapes, fallback: Run) -> Run | None:
         """A new chain, if this call changes it: its shapes are the first, or come often."""
-        specialization, previous = bound.specialization, self._repeated
-        self._repeats = self._repeats + 1 if bound is previous else 1
-        self._repeated = bound
-        if not self._is_allowed or any(specialization is known for known, _ in self._chained):
-            return None
-        is_new = previous is None or specialization is not previous.specialization
-        is_wanted = is_new and not (self._chained and is_fixed(specialization.signature))
-        if is_wanted and (chain := self.extended(specialization, fallback)):
-            return chain
-        if previous is None:
-            self._repeats = MAX_REPEATS_BEFORE_DIRECT  # so that more such calls do not ask again
-        elif self._repeats == self._repeats_needed:
+        if bound is (previous := self._repeated):
+            self._repeats += 1
+            if self._repeats != self._repeats_needed or not self._lacks(bound.specialization):
+                return None
             self._repeats_needed = min(2 * self._repeats_needed, MAX_REPEATS_BEFORE_DIRECT)
-        else:
+            return self._ending_in(bound, fallback)
+        self._repeated, self._repeats, specialization = bound, 1, bound.specialization
+        if previous and specialization is previous.specialization:
             return None
-        last = self._for_shape(bound, fallback)
-        return last and self._chain(last)
+        if chain := self.extended(specialization, fallback):
+            return chain
+        is_first = previous is None and self._lacks(specialization)
+        return self._ending_in(bound, fallback) if is_first else None
 
     def extended(self, specialization: Specialization, fallback: Run) -> Run | None:
         """A new chain with all sizes of this specialization too, if its backend offers that."""
-        symbols = sorted(symbols_of(dim for shape in specialization.signature for dim in shape))
+        if not self._is_allowed or specialization.program in self._asked:
+            return None
         with self._lock:
-            number = len(self._chained)
-            may_add = self._is_allowed and number < MAX_CHAINED
-            if not (last := may_add and self._for_all(specialization, number, fallback)):
+            self._asked.add(specialization.program)
+            number, signature = len(self._chained), specialization.signature
+            if number == MAX_CHAINED or (number and is_fixed(signature)):
+                return None
+            if not (last := self._for_all(specialization, number, fallback)):
                 return None
             chain = self._chain(last)
+            symbols = sorted(symbols_of(dim for shape in signature for dim in shape))
             self._chained += ((specialization, symbols),)
             return chain
 
@@ -87,6 +90,14 @@ class DirectCalls:
             return None
         specialization, symbols = self._chained[number]
         return specialization, dict(zip(symbols, self.note[1:], strict=False))
+
+    def _lacks(self, specialization: Specialization) -> bool:
+        return self._is_allowed and all(specialization is not known for known, _ in self._chained)
+
+    def _ending_in(self, bound: BoundShapes, fallback: Run) -> Run | None:
+        self._repeats = MAX_REPEATS_BEFORE_DIRECT  # so that more such calls do not ask again
+        last = self._for_shape(bound, fallback)
+        return last and self._chain(last)
 
     def _chain(self, last: Run) -> Run:
         for number, (specialization, _) in reversed([*enumerate(self._chained)]):
@@ -122,12 +133,13 @@ class DirectCalls:
     def _for_shape(self, bound: BoundShapes, fallback: Run) -> Run | None:
         specialization = bound.specialization
         program, states = specialization.program, specialization.states
+        if any(state.axis is not None for state in states):
+            return None  # the last link leaves no note, from which their next length comes
         if is_fixed(specialization.signature) and (
             run := self._for_all(specialization, -1, fallback)
         ):
             return run
-        is_plain = not (bound.plan.stage.overwritten or any(s.axis is not None for s in states))
-        if not (is_plain and len(bound.plan.steps) == 1 and program.sole_job()):
+        if bound.plan.stage.overwritten or len(bound.plan.steps) != 1 or not program.sole_job():
             return None
         call = self._call(specialization, states, Bindings(bound.values), fallback)
         return call and bound.plan.steps[0].executable.direct_call(call)

@@ -100,9 +100,10 @@ class LoadedModel:
         assert self._files
         return LoadedModel(self._files, recipe, self.config, self.runtime)
 
-    def has_defaults_for(self, names: Sequence[str]) -> bool:
+    def optional_inputs(self) -> Sequence[str]:
+        """Those with defaults, which a call may give all the same."""
         with self.lock, naming(self.name):
-            return bool(self._files) and set(names) <= {*self._as_stored().optional_inputs}
+            return self._as_stored().optional_inputs if self._files else ()
 
     def count_observed(self, session: object, observed: bool) -> None:
         """Keep the backends' profiling on while this session or a clone has observers."""

@@ -11,9 +11,10 @@ from numpy import empty, ndarray
 
 from nnweave.arguments import UnknownInputs, output_buffers, to_arrays
 from nnweave.backend import DeviceTensor, IDevice
-from nnweave.errors import ConfigError, Error, ExecutionError
+from nnweave.errors import ConfigError, Error, ExecutionError, InputError
 from nnweave.execution.context import current_run, run_context
 from nnweave.execution.jobs import Slot
+from nnweave.hints import unknown
 from nnweave.importing import named
 from nnweave.ir import Array, Bindings
 from nnweave.observer import IExecutionObserver
@@ -22,6 +23,7 @@ from nnweave.session.direct import DirectCalls, Run
 from nnweave.session.specializer import BoundShapes, Specializer
 from nnweave.session.states import States
 from nnweave.shape_signatures import GuardFailure
+from nnweave.state_pairs import LENGTH_INPUT
 
 PICKLE_VERSION = 2
 
@@ -70,17 +72,15 @@ class Runner:
                 into = output_buffers(bound.output_names, into, on_device, on_host)
             is_plain = not (self._observers or seconds) and into is None
             self._direct.note[0] = -1
-            if is_plain and (direct := self._direct.after(bound, self._fallback)):
-                self._use(direct)
-                if not isinstance(self, GrowingRunner):
-                    return direct(*arrays)
+            direct = is_plain and self._direct.after(bound, self._fallback)
+            if direct and self._use(direct):
+                return direct(*arrays)
             # A run that another session's custom operator makes must not reach its observers.
             if seconds or current_run.get():
                 return run_context(seconds).run(self._execute, bound, arrays, watching, into)
             return self._execute(bound, arrays, watching, into)
         except UnknownInputs as error:
-            if not (runner := self._feeding(error.names)):
-                raise named(model.name, error) from None
+            runner = self._feeding(error)
         except Error as error:
             raise named(model.name, error) from error.__cause__
         except MemoryError as error:
@@ -88,21 +88,18 @@ class Runner:
         options: Any = {"observers": observers, "into": into, "on_device": on_device}
         return runner.run(*arrays, timeout=timeout, **options)
 
-    def _feeding(self, names: tuple[str, ...]) -> Runner | None:
-        """For calls that also give these inputs, if the model has defaults for them all."""
-        if names not in self._fed and self.model.has_defaults_for(names):
-            with self.model.with_recipe(self.model.recipe._replace(fed=names)).loading() as model:
-                specializer = Specializer(model, self.specializer.probers)
-            self._fed[names] = Runner(specializer, self._observers, self._states, lambda *_: None)
-        return self._fed.get(names)
+    _fallback: Any = run
+    """Takes the calls that no direct call can."""
 
     def go_direct(self) -> None:
         """Install the backend's own entries for what was compiled at load."""
         specializer = self.specializer
-        if bound := specializer.bound_as_declared:
-            self._use(self._direct.after(bound, self._fallback))
+        bound = specializer.bound_as_declared
+        if bound and (direct := self._direct.after(bound, self._fallback)):
+            self._use(direct)
         for specialization in specializer.dynamic_at_load:
-            self._use(self._direct.extended(specialization, self._fallback))
+            if direct := self._direct.extended(specialization, self._fallback):
+                self._use(direct)
 
     def caught_up(self) -> Specializer:
         """The specializer, once it knows of the latest shapes that a direct call took."""
@@ -112,19 +109,30 @@ class Runner:
                 self.specializer.bind(*latest)
         return self.specializer
 
-    @property
-    def _fallback(self) -> Run:
-        return self.run
-
-    def _use(self, direct: Run | None) -> None:
-        if direct:
-            self._install(self, direct)
-
     def __reduce__(self) -> tuple[Any, ...]:
         """It comes back as a whole session."""
         model = self.model
         parts = model.portable(), model.recipe, model.config.portable()
         return model.runtime.unpickle, (*parts, PICKLE_VERSION, self._states)
+
+    def _use(self, direct: Run) -> bool:
+        """Says whether it takes the arguments of `run`."""
+        self._install(self, direct)
+        return True
+
+    def _feeding(self, error: UnknownInputs) -> Runner:
+        """For calls that also give these inputs. Raises unless the model has defaults for all."""
+        names, model = error.names, self.model
+        if names not in self._fed:
+            known = [*(spec.name for spec in model.callers_inputs), *model.optional_inputs()]
+            if wrong := [name for name in names if name not in known]:
+                raise named(model.name, InputError(unknown("input", wrong[0], known))) from None
+            with model.with_recipe(model.recipe._replace(fed=names)).loading() as fed:
+                specializer = Specializer(fed, self.specializer.probers)
+            runner = type(self)(specializer, self._observers, self._states, lambda *_: None)
+            fed.count_observed(runner, bool(self._observers))
+            self._fed[names] = runner
+        return self._fed[names]
 
     def _execute(
         self,
@@ -194,42 +202,43 @@ class GrowingRunner(Runner):
     _step: Run | None = None
     """The direct call, which takes the states as arguments, and gives `None` if they do not fit."""
     _names: Sequence[str] = ()
+    _fallback = staticmethod(lambda *arrays: None)
 
     def run(self, *arrays: Any, **options: Any) -> dict[str, Any]:
-        model, states = self.model, self._states
-        is_plain = not options or all(x is None or x is False for x in options.values())
-        with states.turn:
-            length = empty(states.length + 1, model.inputs[-1].dtype)
-            if is_plain and (outputs := self._try_step(arrays, length)) is not None:
-                return outputs
-            try:
-                given = to_arrays(model.callers_inputs, arrays, model.config.limits, DeviceTensor)
-            except Error as error:
-                raise named(model.name, error) from error.__cause__
-            if is_plain and (outputs := self._try_step(given, length)) is not None:
-                return outputs
-            return super().run(*given, length, **options)
+        model = self.model
+        is_plain = all(x is None or x is False for x in options.values())
+        if is_plain and (outputs := self._try_step(arrays)) is not None:
+            return outputs
+        try:
+            given = to_arrays(model.callers_inputs, arrays, model.config.limits, DeviceTensor)
+        except UnknownInputs as error:
+            return self._feeding(error).run(*arrays, **options)
+        except Error as error:
+            raise named(model.name, error) from error.__cause__
+        if is_plain and (outputs := self._try_step(given)) is not None:
+            return outputs
+        with self._states.turn:
+            return super().run(*given, self._length(), **options)
 
-    def _try_step(self, arrays: Sequence[Any], length: Array) -> dict[str, Any] | None:
+    def _length(self) -> Array:
+        """See `LENGTH_INPUT`. Hold the states' `turn`."""
+        return empty(self._states.length + 1, LENGTH_INPUT.dtype)
+
+    def _try_step(self, arrays: Sequence[Any]) -> dict[str, Any] | None:
         if not self._step:
             return None
-        states = self._states
-        with states.lock:
-            outputs = self._step(*arrays, length, *states.buffers(self._names))
-            if outputs is None or not (latest := self._direct.latest()):
-                return None
-            next_length = latest[0].states[0].next_length
-            assert next_length is not None
-            states.set_length(Bindings(latest[1])(next_length))
+        with (states := self._states).turn, states.lock:
+            outputs = self._step(*arrays, self._length(), *states.buffers(self._names))
+            if outputs is not None:
+                latest = self._direct.latest()
+                assert latest and latest[0].states[0].next_length
+                states.set_length(Bindings(latest[1])(latest[0].states[0].next_length))
             return outputs
 
-    @property
-    def _fallback(self) -> Run:
-        return lambda *arrays: None  # type: ignore[return-value]
-
-    def _use(self, direct: Run | None) -> None:
-        if direct and (latest := self.specializer.latest):
-            self._step, self._names = direct, [state.name for state in latest.states]
+    def _use(self, direct: Run) -> bool:
+        assert self.specializer.latest
+        self._names, self._step = [state.name for state in self.specializer.latest.states], direct
+        return False
 
 
 def _checked_timeout(timeout: object) -> float:

@@ -14,7 +14,9 @@ from nnweave.model import TensorSpec
 
 
 class UnknownInputs(InputError):
-    names: tuple[str, ...]
+    def __init__(self, message: str, names: tuple[str, ...] = ()) -> None:
+        super().__init__(message)
+        self.names = names
 
 
 def to_arrays(
@@ -129,9 +131,7 @@ def _by_name(specs: Sequence[TensorSpec], argument: object) -> bool:
 def _from_mapping(specs: Sequence[TensorSpec], given: Mapping[str, Any]) -> list[Any]:
     names = [spec.name for spec in specs]
     if others := [name for name in given if name not in names]:
-        error = UnknownInputs(unknown("input", others[0], names))
-        error.names = tuple(sorted(map(str, others)))
-        raise error
+        raise UnknownInputs(unknown("input", others[0], names), tuple(sorted(map(str, others))))
     if len(given) < len(set(names)):
         missing = ", ".join(str(spec) for spec in specs if spec.name not in given)
         raise InputError(f"these inputs are missing: {missing}")

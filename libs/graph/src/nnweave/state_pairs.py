@@ -7,6 +7,7 @@ import numpy as np
 from nnweave.errors import ConfigError
 from nnweave.hints import unknown
 from nnweave.ir import Builder, Dim, Value
+from nnweave.ir.guards import presume_at_least
 from nnweave.model import ANY_RANK, IModel, TensorSpec
 
 LENGTH_INPUT = TensorSpec("(length of the state)", np.dtype(np.uint8), ("state_length_plus_1",))
@@ -56,6 +57,9 @@ class PairedModel(IModel):
         results = dict(self._model.build(b, [values[spec.name] for spec in self._model.inputs]))
         for past, present in self._pairs.items():
             b.update_state(past, results[present])
+            if (axis := self._axes[past]) is not None and all(0 not in x.shape for x in inputs):
+                with b.guarding():
+                    _check_growth(past, axis, values[past], results[present])
         return {name: y for name, y in results.items() if name not in self._pairs.values()}
 
     def _shape(self, spec: TensorSpec) -> Sequence[int | str]:
@@ -69,6 +73,16 @@ def _check_names(pairs: Mapping[str, str], model: IModel) -> None:
         for name in names:
             if name not in known:
                 raise ConfigError(f"states: {unknown(kind, name, known)}")
+
+
+def _check_growth(name: str, axis: int, past: Value, present: Value) -> None:
+    """A batch axis that the file leaves unnamed looks like a cache's, and would broadcast to 0."""
+    length = past.shape[axis]
+    if present.shape[axis] == length and not presume_at_least(length, 1, f'the state "{name}"'):
+        raise ConfigError(
+            f'states: no other input gives axis {axis} of "{name}", so it starts empty, but it '
+            "never grows; in `shapes`, give that axis a size, or the name of another input's axis"
+        )
 
 
 def _growing_axis(
