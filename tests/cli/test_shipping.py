@@ -18,6 +18,7 @@ import pytest
 import nnweave
 from nnweave.cache import CacheMissWarning
 from nnweave_cpu.platform import processor
+from nnweave_tflite import Interpreter
 from tests.core import test_weights
 from tests.core.fuzz import DIGITS, IMAGES
 from tests.support.corpus import REPOSITORY
@@ -237,3 +238,7 @@ def test_clearing_spares_running_sessions_and_the_users_files(cli, tmp_path, mon
 def test_listing_makes_no_folder(cli):
     assert cli.json("cache", "--cache-dir", "absent")["folders"] == []
     assert not Path("absent").exists()
+
+
+def test_it_serves_the_stand_in_for_litert(shipped):
+    Interpreter(DIGITS, cache_dir=shipped, progress=pytest.fail).allocate_tensors()

@@ -50,6 +50,10 @@ def test_details_are_those_of_litert(name):
     )
     np.testing.assert_equal(ours.get_input_details(), theirs.get_input_details())
     np.testing.assert_equal(ours.get_output_details(), theirs.get_output_details())
+    ours.allocate_tensors()
+    theirs.allocate_tensors()
+    shapes = [[y["shape"] for y in side.get_output_details()] for side in (ours, theirs)]
+    np.testing.assert_equal(*shapes)
     assert ours.get_signature_list() == theirs.get_signature_list()
 
 

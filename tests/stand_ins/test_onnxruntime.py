@@ -1,5 +1,6 @@
 """One suite for ONNX Runtime's interface, which the real package and the stand-in must pass."""
 
+import ctypes
 import json
 import queue
 from importlib import import_module
@@ -208,3 +209,18 @@ def test_io_binding(ort):
     binding.bind_cpu_input("x", np.ones((2, 1, 2), "f"))
     with pytest.raises(RuntimeError):
         session.run_with_iobinding(binding)
+
+
+def test_what_onnx_runtime_overlooks(ort):
+    options, gain = ort.SessionOptions(), ort.OrtValue.ortvalue_from_numpy(np.array(5, "f"))
+    for name in ("gain", "of another model"):
+        options.add_initializer(name, gain)
+    options.add_free_dimension_override_by_name("batch", 1)
+    session = ort.InferenceSession(parse(SCALING).SerializeToString(), options, provider="CPU")
+    feed = {"x": ort.OrtValue.ortvalue_from_numpy(X), "gain": None}
+    assert session.run(["y"], feed)[0].max() == 5
+
+
+def test_an_ort_value_is_dense(ort):
+    value = ort.OrtValue.ortvalue_from_numpy(np.float32([[0, 1], [2, 3]]).T)
+    assert list((ctypes.c_float * 4).from_address(value.data_ptr())) == [0, 2, 1, 3]

@@ -112,11 +112,15 @@ class OnnxFile:
 
 
 def external_tensors(model: Proto) -> list[Proto]:
+    return [tensor for tensor in stored_tensors(model) if tensor.data_location == EXTERNAL]
+
+
+def stored_tensors(model: Proto) -> list[Proto]:
     tensors = [*_graph_tensors(model.graph)]
     for function in model.functions:
         tensors += _attribute_tensors(function.attribute_proto)
         tensors += _attribute_tensors(a for node in function.node for a in node.attribute)
-    return [tensor for tensor in tensors if tensor.data_location == EXTERNAL]
+    return tensors
 
 
 def _graph_tensors(graph: Proto) -> Iterator[Proto]:

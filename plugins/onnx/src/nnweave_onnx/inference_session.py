@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import time
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -26,7 +26,11 @@ if TYPE_CHECKING:
     from nnweave_onnx.ort.values import IOBinding, OrtValue
 
 PROVIDER = "CPUExecutionProvider"
-_TUNING_KEYWORDS = ("disabled_optimizers", "enable_fallback", "read_config_from_model")
+_KEYWORDS = {
+    *("outputs", "signature", "shapes", "states"),
+    *(option.name for option in fields(nnweave.RuntimeConfig)),
+}
+"""Those of `nnweave.load`. ONNX Runtime ignores unknown ones, so programs pass some."""
 
 
 @dataclass(frozen=True)
@@ -59,7 +63,7 @@ class InferenceSession:
         self._model_path = None if is_bytes else os.fspath(path_or_bytes)  # type: ignore[arg-type]
         self._model_bytes = path_or_bytes if is_bytes else None
         self._sess_options = _own_options(sess_options)
-        options = {name: x for name, x in options.items() if name not in _TUNING_KEYWORDS}
+        options = {name: x for name, x in options.items() if name in _KEYWORDS}
         try:
             self._source = open_source(path_or_bytes)
             asked = self._obey(self._sess_options)
@@ -217,8 +221,14 @@ class InferenceSession:
             options["threads"] = given.intra_op_num_threads
         if given.enable_profiling:
             options["observers"] = ["tracing"]
-        if given._initializers:
-            options["format_options"] = {"onnx": {"initializers": dict(given._initializers)}}
+        initializers = dict(given._initializers)
+        if given._shared:  # one set of options may serve models that each have only some
+            from nnweave_onnx.file import stored_tensors
+
+            names = {tensor.name for tensor in stored_tensors(self._declarations)}
+            initializers |= {name: x for name, x in given._shared.items() if name in names}
+        if initializers:
+            options["format_options"] = {"onnx": {"initializers": initializers}}
         if given._named_sizes or given._denoted_sizes:
             from nnweave_onnx.ort.metadata import overridden_shapes
 
@@ -249,7 +259,7 @@ class InferenceSession:
 
     def _adapted(self, feed: Mapping[str, Any]) -> dict[str, Any]:
         """With what ONNX Runtime accepts beyond `Session.run`: any list, and no optional input."""
-        adapted = {name: getattr(x, "contents", x) for name, x in feed.items()}
+        adapted = {name: getattr(x, "contents", x) for name, x in feed.items() if x is not None}
         for spec, declared in zip(self.session.inputs, self._inputs_meta, strict=True):
             if declared.type.startswith("optional"):
                 adapted.setdefault(spec.name, None)
@@ -264,7 +274,7 @@ class InferenceSession:
 
     def _check_overrides(self, feed: Mapping[str, Any]) -> None:
         for name, sizes in self._fixed.items():
-            found = dict(enumerate(np.shape(feed[name]))) if name in feed else sizes
+            found = dict(enumerate(np.asarray(feed[name]).shape)) if name in feed else sizes
             if not sizes.items() <= found.items():
                 raise errors.InvalidArgument(
                     f'overrides give the axes of "{name}" the sizes {sizes}, but it has {found}'

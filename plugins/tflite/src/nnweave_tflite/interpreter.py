@@ -56,7 +56,8 @@ class Interpreter:
             self._table = TensorTable(source)
             kept = self._table.computed() if experimental_preserve_all_tensors else None
             names = list(kept.values()) if kept else None
-            self.session = nnweave.load(source, signature=FIRST_GRAPH, outputs=names, **options)
+            first = FIRST_GRAPH if self._table.signatures else None  # as `nnweave compile` has it
+            self.session = nnweave.load(source, signature=first, outputs=names, **options)
         except nnweave.Error as error:
             raise ValueError(*error.args) from error
         self._first = _Subgraph(self._table, 0, self.session, list(kept or ()))
@@ -66,8 +67,9 @@ class Interpreter:
 
     def allocate_tensors(self) -> None:
         """After a resize, it also resets the variables."""
-        if not self._is_allocated and self._table.has_variable_tensors:
+        if not self._is_allocated and self._first.has_run:
             self.reset_all_variables()
+        self._first.infer_outputs()
         self._is_allocated = True
 
     def resize_tensor_input(
@@ -182,10 +184,18 @@ class _Subgraph:
         self._given = {at: table.zeros(number, at) for at in self.inputs}
         self._results: dict[int, Array] | None = {}
         """`None` after a resize, when their shapes are unknown."""
+        self.has_run = False
 
     @cached_property
     def _session(self) -> nnweave.Session:
         return self._first.signature(self._key) if self._number else self._first
+
+    def infer_outputs(self) -> None:
+        """The file may give its outputs no shapes, or wrong ones, so take those of the session."""
+        if self._results is not None and not self.has_run:
+            for at, spec in zip(self._computed, self._session.outputs, strict=True):
+                if all(isinstance(n, int) for n in spec.shape):
+                    self._results[at] = self._table.zeros(self._number, at, spec.shape)
 
     def resize(self, index: int, shape: tuple[int, ...], strict: bool) -> bool:
         """Says whether the shape is new."""
@@ -211,7 +221,7 @@ class _Subgraph:
         old[...] = array
 
     def invoke(self) -> None:
-        self._results = self._run(self._session)
+        self._results, self.has_run = self._run(self._session), True
 
     def read(self, index: int) -> Array:
         if index in self._given:

@@ -48,10 +48,12 @@ class TensorTable:
         kept = {y for y in results if y.type_name in DTYPES} | {*first.outputs}
         return {at: tensor.name for at, tensor in enumerate(first.tensors) if tensor in kept}
 
-    def zeros(self, subgraph: int, index: int) -> Array:
+    def zeros(self, subgraph: int, index: int, shape: Sequence[Any] | None = None) -> Array:
         record = self._record(subgraph, index)
         dtype = DTYPES[record["type"]]
-        return np.full(record["shape"], b"" if dtype.hasobject else 0, dtype)
+        return np.full(
+            record["shape"] if shape is None else shape, b"" if dtype.hasobject else 0, dtype
+        )
 
     def constant(self, subgraph: int, index: int) -> Array:
         record = self._record(subgraph, index)

@@ -16,7 +16,7 @@ import nnweave
 from nnweave import TensorSpec
 from nnweave.cache import CacheMissWarning, cache_files, mark_shipped
 from nnweave.errors import ExecutionError, InputError
-from nnweave.formats import ANY_RANK, open_source
+from nnweave.formats import ANY_RANK, FIRST_GRAPH, open_source
 from nnweave.ir import Array
 from nnweave_cli.console import is_terminal, note, progress, size
 from nnweave_cli.files import ImageOptions, read_inputs
@@ -123,7 +123,9 @@ def _uses(
     samples: Sequence[str],
     states: Mapping[str, str],
 ) -> Iterator[Use]:
-    for signature in (None, *runtime.open(path).signatures):
+    signatures = runtime.open(path).signatures
+    first = [FIRST_GRAPH] if signatures else []  # as LiteRT's `Interpreter` loads it
+    for signature in (None, *signatures, *first):
         inputs = runtime.open(path, signature=signature).inputs
         specs = [spec for spec in inputs if spec.name not in states]
         arguments: dict[str, Any] = {"signature": signature, "states": states}

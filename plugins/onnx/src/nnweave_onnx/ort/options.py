@@ -86,12 +86,13 @@ class SessionOptions(_Options):
     def __init__(self) -> None:
         super().__init__()
         self._initializers: dict[str, Array] = {}
+        self._shared: dict[str, Array] = {}
         self._files: dict[str, bytes] = {}
         self._named_sizes: dict[str, int] = {}
         self._denoted_sizes: dict[str, int] = {}
 
     def add_initializer(self, name: str, value: Any) -> None:
-        self._initializers[name] = np.asarray(value)
+        self._shared[name] = np.asarray(value)
 
     def add_external_initializers(self, names: Sequence[str], values: Sequence[Any]) -> None:
         self._initializers.update(zip(names, map(np.asarray, values), strict=True))

@@ -26,7 +26,7 @@ class OrtValue:
         cls, numpy_obj: Array, /, device_type: str = "cpu", device_id: int = 0, vendor_id: int = -1
     ) -> OrtValue:
         _require_host(device_type)
-        return cls(numpy_obj)
+        return cls(np.asarray(numpy_obj, order="C"))  # as `data_ptr` promises
 
     @classmethod
     def ortvalue_from_numpy_with_onnx_type(cls, data: Array, /, onnx_element_type: int) -> OrtValue:
