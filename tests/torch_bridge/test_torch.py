@@ -83,6 +83,31 @@ def test_modules_of_one_class_keep_their_own_weights(loads):
     assert len(loads) == 2
 
 
+def test_sizes_that_the_exporter_assumes_are_checked(loads):
+    def pool(x):
+        return nn.functional.adaptive_avg_pool2d(x, (2, 3))
+
+    fast = compiled(pool, dynamic=True)
+    for size in [(8, 9), (12, 6), (8, 9)]:
+        assert_agrees(fast, pool, torch.randn(1, 2, *size))
+    assert len(loads) == 2
+
+
+def test_a_buffer_that_each_call_replaces_is_not_exported_for_ever(loads, caplog):
+    class Accumulator(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.total = nn.Buffer(torch.zeros(2))
+
+        def forward(self, x):
+            self.total = self.total + x
+            return self.total * 2
+
+    fast = compiled(Accumulator())
+    assert [int(fast(torch.ones(2))[0]) for _ in range(10)] == list(range(2, 22, 2))
+    assert len(loads) < 6
+
+
 def test_numbers_among_the_arguments_and_results():
     def function(x, count, scale):
         return x.t().repeat(count, 1) * scale, x.shape[0] + 1
@@ -99,6 +124,8 @@ def test_numbers_among_the_arguments_and_results():
         (lambda x: nn.functional.dropout(x, training=True), "random"),
         (lambda x: x.add_(1) * 2, "in place"),
         (lambda x: x.view(-1), "views"),
+        (lambda x: torch.fft.rfft(x), "complex"),
+        (lambda x: x.t().as_strided((2, 2), (1, 2)) * 2, "as_strided"),
         (lambda x: torch.linalg.cholesky(x @ x.T + torch.eye(3)), "cannot export"),
     ],
 )

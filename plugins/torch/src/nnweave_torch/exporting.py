@@ -1,7 +1,8 @@
 """Exports a graph of TorchDynamo's, whose arguments are weights, inputs and dynamic dimensions."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from functools import lru_cache
+from typing import Any, TypeAlias
 
 import torch
 from torch.export import Dim
@@ -10,6 +11,9 @@ from nnweave.errors import UnsupportedError
 from nnweave.formats import ModelSource
 from nnweave.ir import Array
 from nnweave_torch.conversion import first_cause, quietly, to_onnx
+
+Suits: TypeAlias = Callable[[tuple[int, ...]], bool]
+"""Whether an export serves these `sizes`."""
 
 
 class ExportedGraph:
@@ -20,6 +24,8 @@ class ExportedGraph:
         given = [_example(node) for node in graph.graph.find_nodes(op="placeholder")]
         self._results = [*map(_example, graph.graph.output_node().args[0])]
         _check_tensors([x for x in given if isinstance(x, torch.Tensor)], self._results)
+        if any("as_strided" in str(node.target) for node in graph.graph.nodes):
+            raise UnsupportedError("as_strided depends on how its tensor lies in memory")
         others = [at for at in range(len(given)) if at not in weights]
         self.inputs = [at for at in others if isinstance(given[at], torch.Tensor)]
         self._dynamic = {
@@ -33,15 +39,15 @@ class ExportedGraph:
         self._sizes = {at: places[str(given[at])] for at in numbers if str(given[at]) in places}
         """The arguments that are some input's size, each with that input and axis."""
         self._numbers = [at for at in numbers if at not in self._sizes]
-        self._narrowed: list[tuple[int, int]] = []
-        """The dynamic dimensions for which the exporter has assumed more than TorchDynamo."""
 
     def fixed(self, arguments: Sequence[Any]) -> list[Any]:
         """All but the weights that an export for these arguments takes as constant."""
-        sizes = [arguments[at].shape[axis] for at, axis in self._narrowed]
-        return [*(arguments[at] for at in self._numbers), *sizes]
+        return [arguments[at] for at in self._numbers]
 
-    def to_onnx(self, arguments: Sequence[Any]) -> ModelSource:
+    def sizes(self, arguments: Sequence[Any]) -> tuple[int, ...]:
+        return tuple([arguments[at].shape[axis] for at, axis in self._dynamic])
+
+    def to_onnx(self, arguments: Sequence[Any]) -> tuple[ModelSource, Suits]:
         inputs = tuple(arguments[at].detach().contiguous().clone() for at in self.inputs)
         dynamic = tuple(
             {axis: Dim.AUTO for axis in range(x.ndim) if (at, axis) in self._dynamic}
@@ -54,11 +60,9 @@ class ExportedGraph:
         except Exception as error:  # its errors share no base
             raise UnsupportedError(f"PyTorch cannot export it: {first_cause(error)}") from error
         seen = [node.meta["val"] for node in program.graph.find_nodes(op="placeholder")]
-        by_position = dict(zip(self.inputs[::-1], seen[::-1], strict=False))
-        for at, axis in self._dynamic:
-            if isinstance(by_position[at].shape[axis], int) and (at, axis) not in self._narrowed:
-                self._narrowed.append((at, axis))
-        return to_onnx(program, "<torch.compile>", allow_random=False)
+        sizes = self.sizes(dict(zip(self.inputs[::-1], seen[::-1], strict=False)))  # type: ignore[arg-type]
+        source = to_onnx(program, "<torch.compile>", allow_random=False)
+        return source, _assumptions(sizes)
 
     def results(self, outputs: Mapping[str, Array]) -> list[Any]:
         pairs = zip(outputs.values(), self._results, strict=True)
@@ -91,6 +95,17 @@ class _Bound(torch.nn.Module):
         return self.captured(*(given.get(at, x) for at, x in enumerate(self.numbers)))
 
 
+def _assumptions(sizes: Sequence[Any]) -> Suits:
+    """Both exporters may assume more than TorchDynamo has, such as that a size divides evenly."""
+    symbols = [size for size in sizes if isinstance(size, torch.SymInt)]
+    if not symbols:
+        return tuple(sizes).__eq__
+    environment = symbols[0].node.shape_env
+    guards = environment.produce_guards_expression(sizes, ignore_static=False) or "True"
+    code = compile(guards, "<guards>", "eval")
+    return lru_cache(1024)(lambda given: environment.evaluate_guards_expression(code, given))
+
+
 def _example(node: Any) -> Any:
     return node.meta["example_value"] if isinstance(node, torch.fx.Node) else node
 
@@ -102,6 +117,8 @@ def _check_tensors(given: Sequence[torch.Tensor], results: Sequence[Any]) -> Non
     for x in (*given, *computed):
         if x.device.type != "cpu" or x.layout != torch.strided or x.dtype == torch.bfloat16:
             raise UnsupportedError(f"NumPy cannot view its tensors of {x.dtype} on {x.device}")
+        if x.is_complex():
+            raise UnsupportedError("ONNX has its complex numbers as pairs of real ones")
     if torch.is_autocast_enabled("cpu"):
         raise UnsupportedError("autocast is on")
     storages = {y.untyped_storage() for y in computed}
