@@ -18,6 +18,7 @@ class TestBriefly(BackendConformance):
     operators = (ops.Quantize,)
     dtypes = ("int8",)
     networks = 1
+    test_parallel_workers = test_a_long_partition = None  # they compile the most
 
 
 @pytest.mark.slow
