@@ -83,12 +83,16 @@ class RoundedWeights(NamedTuple):
         """The last axis is the one that is summed."""
         depth = weights.shape[-1]
         rows = weights.reshape(-1, depth).astype(float32)
-        scales = _divide(rows, _floored(np.abs(rows).max(1, keepdims=True), 2.0**-60))
-        factors = _divide(rows, _floored(np.abs(rows).max(0), 2.0**-30))
+        # Dead channels have tiny weights, whose own scales would lead to slow subnormal numbers.
+        largest = np.abs(rows).max(1, keepdims=True)
+        scales = _divide(rows, np.maximum(largest, largest.max() * 2.0**-60))
+        typical = np.sqrt(np.einsum("ij,ij->j", rows, rows) / len(rows))
+        factors = _divide(rows, np.maximum(typical, 2.0**-30) * rows.any(0))
         limit = 2**16 - 32 - math.sqrt(depth)  # less what rounding may add to the norm
-        norms = np.sqrt(np.einsum("ij,ij->i", rows, rows))[:, np.newaxis]
-        # A row's largest weight is now at most 1.
-        scales *= _divide(rows, np.maximum(norms / limit, 1 / (2**15 - 1)))
+        steps = np.maximum(
+            np.sqrt(np.einsum("ij,ij->i", rows, rows)) / limit, np.abs(rows).max(1) / (2**15 - 2)
+        )
+        scales *= _divide(rows, np.maximum(steps, 2.0**-16)[:, np.newaxis])
         levels = np.rint(rows).astype(int16)
         # A weight of 0 would turn an infinity into NaN.
         np.copyto(levels, np.sign(rows), casting="unsafe", where=levels == 0)
@@ -99,11 +103,6 @@ class RoundedWeights(NamedTuple):
         lanes, run = c.target.isa.lanes, c.estimate(loops[-1].extent)
         factors = np.pad(self.factors.reshape(-1, run), ((0, 0), (0, run % 2)))
         return RowRounding(loops, c.constant(np.pad(factors.ravel(), (0, lanes))).access, lanes)
-
-
-def _floored(sizes: Array, share: float) -> Array:
-    """Dead channels have tiny weights, whose scales would lead to slow subnormal numbers."""
-    return np.where(sizes == 0, 0, np.maximum(sizes, sizes.max() * share))
 
 
 def _divide(values: Array, divisors: Array) -> Array:
