@@ -11,6 +11,7 @@ from nnweave_builtin.kernels import evaluate
 from nnweave_cpu.export import export
 from nnweave_cpu.export.c_text import library_name
 from tests.export.test_command import DIGITS
+from tests.onnx.models import MICROSOFT, Const, assert_same, noise, peer, single
 from tests.support.toolchains import HOST, STRICT, Job, call
 
 HOSTILE = [
@@ -89,6 +90,27 @@ def test_outputs_that_are_inputs_constants_scalars_or_empty(tmp_path):
     feed = [np.float32(2.5), np.zeros((0, 2), float32)]
     ((found,),) = HOST.run([Job.of(exported, [feed])], tmp_path)
     assert [y.tolist() for y in found] == [2.5, [1, 2], True, []]
+
+
+def test_packed_weights_stay_packed(tmp_path):
+    rng = np.random.default_rng(0)
+    codes, scales = rng.integers(0, 256, (256, 16, 16), np.uint8), noise(rng, 256, 16) / 128
+    sizes = {"K": 512, "N": 256, "block_size": 32, "domain": MICROSOFT}
+    case = single("MatMulNBits", noise(rng, 3, 512), Const(codes), Const(scales), **sizes)
+    assert len(agreeing_export(*case, tmp_path).code) < 2 * codes.nbytes
+
+
+def test_attention_takes_no_memory_for_its_scores(tmp_path):
+    operands = noise(np.random.default_rng(0), 3, 1, 2, 500, 8)
+    case = single("Attention", *operands, opset=23, is_causal=1)
+    assert agreeing_export(*case, tmp_path).interface.arena_bytes < 500 * 500 * 4
+
+
+def agreeing_export(onnx_model, feeds, folder):
+    exported = export(onnx_model.SerializeToString())
+    ((found,),) = HOST.run([Job.of(exported, [list(feeds.values())])], folder)
+    assert_same(found, peer(onnx_model, feeds))
+    return exported
 
 
 def test_a_failed_run_leaves_the_state_and_a_reset_restores_it(tmp_path):

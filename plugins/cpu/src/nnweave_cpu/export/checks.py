@@ -33,6 +33,10 @@ def check_operators(imported: ImportedGraph) -> None:
         )
 
 
+def is_exportable(node: Node) -> bool:
+    return _objection(node) is None
+
+
 def _objection(node: Node) -> str | None:
     if node.op.binds:
         return "a size depends on the data"

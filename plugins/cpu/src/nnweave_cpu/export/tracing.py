@@ -12,6 +12,7 @@ from nnweave.hints import unknown
 from nnweave.importing import declared_shapes, symbolic, trace
 from nnweave.ir import Array, Builder, NeedsSpecialization, Value
 from nnweave.passes import simplify
+from nnweave_cpu.export.checks import is_exportable
 
 BATCH = "batch"
 
@@ -49,7 +50,15 @@ def trace_fixed(
     pattern = [symbolic(shape) for shape in _fixed_shapes(model.inputs, shapes)]
     limits, evaluate = runtime.config.limits, runtime.evaluate
     try:
-        imported = trace(model, pattern, evaluate, limits, outputs=outputs, float_io=float_io)
+        imported = trace(
+            model,
+            pattern,
+            evaluate,
+            limits,
+            outputs=outputs,
+            float_io=float_io,
+            keeps_whole=is_exportable,
+        )
     except NeedsSpecialization as need:
         options = " ".join(
             f"--constant '{model.inputs[i].name}=VALUE'" for i in sorted(need.inputs)
