@@ -3,7 +3,7 @@
 from typing import ClassVar
 
 from nnweave import ops
-from nnweave.composites import Attention
+from nnweave.composites import Attention, LogSoftmax
 from nnweave.testing import BackendConformance
 
 COMMON = ["float32", "int8", "uint8"]
@@ -27,6 +27,8 @@ class TestCpu(BackendConformance):
         ops.Add: COMMON,
         ops.Gather: ["float32", "int64"],
         ops.ScatterND: ["float32"],
+        ops.Fft: ["float32"],
+        LogSoftmax: ["float32"],
         ops.TopK: ["float32"],
         ops.NonZero: ["bool"],
         ops.NonMaxSuppression: ["float32"],

@@ -15,11 +15,15 @@ ULPS = 8
 TINY = float(np.finfo(np.float32).tiny)
 
 
-def run(op, *arrays):
+def run_all(op, *arrays):
     b = Builder(evaluate)
     inputs = [b.input(TensorType(a.dtype, a.shape), f"x{n}") for n, a in enumerate(arrays)]
-    graph = b.finish([b.label(b.add(op, *inputs), "y")])
-    return nnweave.load(nnweave.GraphModel(graph), backends=["cpu"], strict=True).run(*arrays)["y"]
+    model = nnweave.GraphModel(b.finish(b.add_all(op, *inputs)))
+    return list(nnweave.load(model, backends=["cpu"], strict=True).run(*arrays).values())
+
+
+def run(op, *arrays):
+    return run_all(op, *arrays)[0]
 
 
 def numbers():

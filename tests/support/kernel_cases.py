@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from nnweave import compose, ops
-from nnweave.composites import Attention
+from nnweave.composites import Attention, LogSoftmax
 from nnweave.ir import Bindings, Expr, Quantization, symbol
 from nnweave.ops.window import same_pads
 from nnweave.testing import RECIPES
@@ -143,6 +143,25 @@ def greatest(d, x):
     return d.b.add_all(ops.TopK(0, 7), x)[0]
 
 
+def ranked(axis, count, largest=True):
+    """The positions, scaled into the values so that one result shows both."""
+
+    def build(d, x):
+        values, positions = d.b.add_all(ops.TopK(axis, count, largest), x)
+        return d.b.add(ops.Add(), values, d.b.add(ops.Cast(x.dtype), positions))
+
+    return build
+
+
+def by_planes(op):
+    return lambda d, x: compose.channels_first(d.b, d.b.add(op, compose.channels_last(d.b, x)))
+
+
+def spread_of(d, x):
+    axes = tuple(range(1, x.rank))
+    return d.b.add(ops.Sub(), *(d.b.add(kind(axes), x) for kind in (ops.ReduceMax, ops.ReduceMin)))
+
+
 def recurrent(d, x):
     def step(s, carried, rows):
         w, bias = (s.constant(d.numbers.normal(0, 0.3, n), np.float32) for n in ((11, 11), 11))
@@ -182,7 +201,9 @@ def packed_rows(d, x):
 
 RELU = apply(ops.Clip(0, 6))
 BOTTLENECK = residual(conv(40), RELU, depthwise(3), RELU, conv(9))
-MAX_POOL = apply(ops.MaxPool2D((3, 3), strides=(2, 2), pads=((1, 1), (1, 1))))
+POOL_BY_TWO = ops.MaxPool2D((3, 3), strides=(2, 2), pads=((1, 1), (1, 1)))
+MAX_POOL = apply(POOL_BY_TWO)
+ANTIALIASED = ops.Resize2D((3, 7), "linear", antialias=True)
 
 CASES = [
     Case("one row", "gemm", FLOAT, (1, 37), dense(131)),
@@ -242,7 +263,18 @@ CASES = [
     Case("scattered elements", "scatter", INT8, (5, 17), indexed(ops.ScatterElements)),
     Case("running sum", "cumsum", FLOAT, (N, M), apply(ops.CumSum(0, reverse=True))),
     Case("place of the greatest", "argextreme", INT8, (N, 33), apply(ops.ArgMax(1))),
-    Case("the greatest few", "topk", FLOAT, (19, N), greatest),
+    Case("the greatest few", "topk", Element(np.dtype(np.int32)), (19, N), greatest),
+    Case("a shortlist", "shortlist", FLOAT, (3, 333), ranked(1, 37, largest=False)),
+    Case("a free shortlist", "shortlist", FLOAT, (N, M), chain(repeated(1, 11), ranked(1, 9))),
+    Case("ranks in lanes", "insertion", FLOAT, (2, 19, M), ranked(1, 3)),
+    Case("places in lanes", "insertion", INT8, (5, 21), apply(ops.ArgMin(0, last=True))),
+    Case("extremes by parts", "reduceparts", FLOAT, (1, N, M), spread_of),
+    Case("a sum by parts", "reduceparts", FLOAT, (2, 16411), apply(ops.ReduceMean((1,)))),
+    Case("planes", "by planes", FLOAT, (1, 2, 19, 37), by_planes(POOL_BY_TWO)),
+    Case("free planes", "by planes", FLOAT, (2, 5, N, M), by_planes(POOL_BY_TWO)),
+    Case("antialiased", "reduceexpression", FLOAT, (1, 3, N, M), by_planes(ANTIALIASED)),
+    Case("cubic", "reduceexpression", FLOAT, (1, 5, 4, 83), apply(ops.Resize2D((3, 7), "cubic"))),
+    Case("logarithms", "logsoftmax", FLOAT, (N, 77), apply(LogSoftmax(1))),
     Case("packed by bytes", "packed gemm", FLOAT, (N, 64), packed("Q8_0", rounds=True)),
     Case("packed by floats", "packed gemm", FLOAT, (3, 41), packed("int8 by 64", rounds=False)),
     Case("packed rows", "look up", FLOAT, (N, 9), packed_rows),

@@ -6,6 +6,7 @@ from itertools import cycle, product
 import numpy as np
 
 from nnweave import compose, ops
+from nnweave.composites import LogSoftmax
 from nnweave.ir import Bindings, Builder, TensorType
 from nnweave.testing.draft import Draft, Sample
 from nnweave_builtin.kernels import evaluate
@@ -51,6 +52,13 @@ def around_vectors(lanes):
             "normalize": ([FLOAT], (3, c), k.instance_norm),
             "along rows": ([FLOAT, INT8], (c,), apply(ops.ReduceMax((2,)))),
             "across rows": ([FLOAT, INT8], (c,), apply(ops.ReduceMax((1,)))),
+            "logarithms": ([FLOAT], (c,), apply(LogSoftmax(2))),
+            "running sum": ([FLOAT], (c,), apply(ops.CumSum(1))),
+            "place": ([FLOAT, INT8], (c,), apply(ops.ArgMax(1))),
+            "ranks": ([FLOAT], (9, c), k.ranked(2, 3)),
+            "shortlist": ([FLOAT], (9 + 3 * c,), k.ranked(2, 9 + c)),
+            "planes": ([FLOAT], (9, c), k.by_planes(k.POOL_BY_TWO)),
+            "resampling": ([FLOAT], (9, c), apply(k.ANTIALIASED)),
             "transpose": ([FLOAT, INT8], (c,), apply(ops.Transpose((0, 2, 1)))),
         }
         for name, (elements, row, build) in layers.items():

@@ -53,7 +53,7 @@ class CpuBackend(IBackend):
         externally_managed_memory=True,
         caching=True,
         any_thread_count=True,
-        composites=("Attention", "PackedFullyConnected", "PackedGather"),
+        composites=("Attention", "LogSoftmax", "PackedFullyConnected", "PackedGather"),
     )
     options_type = CpuOptions
     target_options = ("isa",)

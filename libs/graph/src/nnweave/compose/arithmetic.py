@@ -50,6 +50,15 @@ def cast(b: Builder, x: Value, dtype: DTypeLike) -> Value:
     return x if x.dtype == dtype else b.add(ops.Cast(np.dtype(dtype)), x)
 
 
+def log1p(b: Builder, x: Value) -> Value:
+    """Kahan's form: dividing by the rounded `u - 1` cancels the error of rounding `u`."""
+    u = apply(b, ops.Add(), x, 1)
+    plain = b.add(ops.Log(), u)
+    ratio = b.add(ops.Div(), x, apply(b, ops.Sub(), u, 1))
+    corrected = b.add(ops.Where(), apply(b, ops.Equal(), u, 1), x, b.add(ops.Mul(), plain, ratio))
+    return b.add(ops.Where(), apply(b, ops.Less(), b.add(ops.Abs(), x), 1), corrected, plain)
+
+
 def reduce(
     b: Builder,
     kind: Callable[..., ops.Reduce],

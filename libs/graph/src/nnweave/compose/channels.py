@@ -19,6 +19,9 @@ def local_response_norm(
     squares = reshape_to(b, b.add(ops.Mul(), x, x), (product(x.shape[:-1]), 1, x.shape[-1], 1))
     mean = reshape_to(b, b.add(pool, squares), x.shape)
     base = apply(b, ops.Add(), apply(b, ops.Mul(), mean, alpha), bias)
+    if beta == 0.75:  # as in nearly every model, and far cheaper than a power
+        root = b.add(ops.Sqrt(), base)
+        return b.add(ops.Div(), x, b.add(ops.Mul(), root, b.add(ops.Sqrt(), root)))
     return b.add(ops.Mul(), x, apply(b, ops.Pow(), base, -beta))
 
 

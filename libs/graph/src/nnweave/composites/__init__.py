@@ -3,6 +3,7 @@
 from nnweave.composites.attention import Attention
 from nnweave.composites.block_formats import GGML_FORMATS, Bits, BlockFormat, Field
 from nnweave.composites.packed import PackedFullyConnected, PackedGather
+from nnweave.composites.softmax import LogSoftmax
 from nnweave.composites.weights import DecodeBlocks, DequantizeBlocks, PackedWeights, Widen
 
 __all__ = [
@@ -13,6 +14,7 @@ __all__ = [
     "DecodeBlocks",
     "DequantizeBlocks",
     "Field",
+    "LogSoftmax",
     "PackedFullyConnected",
     "PackedGather",
     "PackedWeights",

@@ -9,6 +9,7 @@ from nnweave.composites import (
     Attention,
     DecodeBlocks,
     DequantizeBlocks,
+    LogSoftmax,
     PackedFullyConnected,
     PackedGather,
     PackedWeights,
@@ -50,6 +51,13 @@ def attention(
     weights = powers / (powers.sum(3, keepdims=True) + np.exp(sink - top))
     sees_any = (is_seen & (bias != -np.inf)).any(3, keepdims=True)
     return np.where(sees_any | (not op.zero_if_masked), weights @ value, 0)
+
+
+@kernels.of(LogSoftmax)
+def log_softmax(op: LogSoftmax, call: KernelCall, x: Array) -> Any:
+    shifted = x.astype(np.float64) - x.max(op.axis, keepdims=True, initial=-np.inf)
+    total = np.logaddexp.reduce(shifted, op.axis, keepdims=True)
+    return shifted - total
 
 
 @kernels.of(Widen)

@@ -1,7 +1,7 @@
 """Sums, products and extremes over any axes."""
 
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import reduce
 
 from nnweave.compiler import Access, Walk
@@ -42,6 +42,15 @@ class LineFold:
         return numeric.across(merged, combine).astype(self._fold.dtype)
 
 
+@contextmanager
+def _nested(k: Writer, start: Pointer, loops: Iterable[Sequence[Index]]) -> Iterator[Pointer]:
+    """A loop for each count and stride."""
+    with ExitStack() as stack:
+        for count, stride in loops:
+            start += stack.enter_context(k.loop(count)) * stride
+        yield start
+
+
 @dataclass(frozen=True)
 class Reduce(Kernel):
     """`space` is that of the result; `loops` go over what is folded."""
@@ -61,12 +70,8 @@ class Reduce(Kernel):
     def cycles(self) -> Dim:
         return self.flops // self.lanes + self.items * 10
 
-    @contextmanager
-    def _outer_loops(self, k: Writer, start: Pointer) -> Iterator[Pointer]:
-        with ExitStack() as loops:
-            for count, stride in self.loops[:-1]:
-                start = k.advance(start, loops.enter_context(k.loop(k.size(count))), stride)
-            yield start
+    def _outer_loops(self, k: Writer, start: Pointer) -> AbstractContextManager[Pointer]:
+        return _nested(k, start, [k.sizes(loop) for loop in self.loops[:-1]])
 
 
 @dataclass(frozen=True)
@@ -140,3 +145,88 @@ class ReduceColumns(Reduce):
             reduce(fold.combine, (total.value for total in column)).astype(fold.dtype)
             for column in zip(*partials, strict=True)
         ]
+
+
+@dataclass(frozen=True)
+class ReduceParts(Kernel):
+    """Folds each of `parts` stretches of the first loop, in several ways at once.
+
+    An item is one stretch for one result. A target's first axis counts the stretches.
+    """
+
+    space: Shape
+    source: Access
+    loops: tuple[Walk, ...]
+    folds: tuple[Fold, ...]
+    targets: tuple[Access, ...]
+    parts: int
+    lanes: int
+
+    @property
+    def items(self) -> Dim:
+        return product(self.space) * self.parts
+
+    @property
+    def cycles(self) -> Dim:
+        return (
+            product(self.space) * product(n for n, _ in self.loops) * len(self.folds) // self.lanes
+        )
+
+    def emit(self, k: Writer) -> None:
+        loops, lanes = [k.sizes(loop) for loop in self.loops], self.lanes
+        (extent, stride), unit = loops[0], lanes if len(loops) == 1 else 1
+        stretch = ceil_div(extent, self.parts * unit) * unit
+        with k.each_item([*k.sizes(self.space), self.parts]) as (*position, part):
+            first = k.minimum(part * stretch, extent)
+            *outer, (length, step) = [k.minimum(stretch, extent - first), stride], *loops[1:]
+            totals = [k.variable(fold.identity(k, lanes)) for fold in self.folds]
+            with _nested(k, k.start(self.source, position) + first * stride, outer) as line:
+                for index, count in k.strips(length, lanes):
+                    x = (line + index * step).load(lanes, count, step)
+                    for fold, total in zip(self.folds, totals, strict=True):
+                        total.value = fold.combine(total.value, fold.neutral_past(k, x, count))
+            for fold, total, target in zip(self.folds, totals, self.targets, strict=True):
+                result = numeric.across(total.value, fold.combine).astype(fold.dtype)
+                k.start(target, [part, *position]).store(result)
+
+
+@dataclass(frozen=True)
+class ReduceExpression(Kernel):
+    """Folds an expression as it is computed. Lanes run along the last axis of the result's `space`.
+
+    The axes of `terms` are those before it, the `folded` ones, and that last. An item is a line.
+    """
+
+    space: Shape
+    folded: Shape
+    terms: FusedExpression
+    fold: Fold
+    lanes: int
+    epilogue: FusedExpression
+
+    @property
+    def items(self) -> Dim:
+        return product(self.space[:-1])
+
+    @property
+    def flops(self) -> Dim:
+        return product(self.space) * product(self.folded)
+
+    @property
+    def cycles(self) -> Dim:
+        return self.flops * self.terms.cost // 32 + self.items * 20
+
+    def emit(self, k: Writer) -> None:
+        *outer, columns = k.sizes(self.space)
+        terms = Scope(k, self.terms, len(self.space) + len(self.folded), self.lanes)
+        results = Scope(k, self.epilogue, len(self.space), self.lanes)
+        with k.each_item(outer) as position:
+            line, finished = terms.at_leading(position), results.at_leading(position)
+            for column, count in k.strips(columns, self.lanes):
+                total = k.variable(self.fold.identity(k, self.lanes))
+                scope = line.at(line.last_axis, column, count)
+                with ExitStack() as loops:
+                    for axis, extent in enumerate(k.sizes(self.folded), len(outer)):
+                        scope = scope.at(axis, loops.enter_context(k.loop(extent)))
+                    total.value = self.fold.combine(total.value, scope.compute(total.value))
+                finished.at(len(outer), column, count).finish(total.value.astype(self.fold.dtype))

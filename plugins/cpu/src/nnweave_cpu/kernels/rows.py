@@ -29,6 +29,25 @@ class Softmax(Statistic):
 
 
 @dataclass(frozen=True)
+class LogSoftmax(Statistic):
+    """The peak's own 1 is kept out of the sum, so that a result near 0 has its digits."""
+
+    def prepare(self, k: Writer, size: Index, read: Reader, fold: Folder, stride: int) -> Reader:
+        top = fold(Fold("max", float32, skip_nan=True), read)
+
+        def below_peak(index: Index, count: Index) -> Register:
+            distance = read(index, count) - top
+            return k.select(distance.equals(0), 0, mathlib.exp_of_negative(distance))
+
+        def at_peak(index: Index, count: Index) -> Register:
+            return k.select(read(index, count).equals(top), top.like(1), 0)
+
+        others, peaks = (fold(Fold("sum", float32), each) for each in (below_peak, at_peak))
+        logarithm = mathlib.log1p(others + (peaks - 1))
+        return lambda index, count: read(index, count) - top - logarithm
+
+
+@dataclass(frozen=True)
 class LineStatistic(Kernel):
     space: Shape
     source: Access

@@ -82,6 +82,18 @@ def matrix_dot(sums: Register, a: Register, w: Register) -> Register:
     return dot(sums, rows, columns, may_saturate=False)
 
 
+def compress(x: Register, mask: Register) -> Register:
+    """The int32 lanes that `mask` picks, moved to the front. The rest are unspecified."""
+    k = function_of(x)
+    if "avx512vl" in k.target.features:
+        return k.intrinsic(f"experimental.vector.compress.v{x.lanes}i32", x, x, mask, x.like(0))
+    slots, place = k.stack_array(int32, x.lanes), k.constant(0)
+    for lane in range(x.lanes):
+        slots[place] = x[lane]
+        place += mask[lane].astype(int64)
+    return slots.load(x.lanes)
+
+
 def in_order(x: Register) -> Register:
     """Keep `x` in a register, and its computation where it was written.
 

@@ -55,8 +55,8 @@ class CpuContext(Context):
 
     def launch_groups(self, groups: Sequence[Group]) -> None:
         for chain in chains(self, groups):
+            self.nodes = [node for group in chain for node in group.nodes]
             if len(chain) == 1:
                 super().launch_groups(chain)
             else:
-                self.nodes = [node for group in chain for node in group.nodes]
                 self.launch(lower_chain(self, chain, self.target.isa))

@@ -9,8 +9,6 @@ from nnweave.compiler.lowering import (
     Group,
     Operators,
     Registration,
-    lower_lines,
-    lower_scatter,
     needs_float32,
     packed_objection,
     weights_objection,
@@ -24,29 +22,40 @@ from nnweave.compiler.rules import (
     add_packed_bias,
     average_by_sum,
     convolve_by_phase,
+    fourier_objection,
     fuse_composite,
     fuse_products,
     is_depthwise,
+    is_separable,
     mean_by_sum,
     multiply_by_computed_weights,
     pad_first,
     pool_by_shifting,
     repeat_channels,
+    resample_by_axis,
     softmax_on_last_axis,
     spell_softmax,
     spell_sum,
     split_requantization,
+    transform_by_products,
 )
-from nnweave.composites import Attention, PackedFullyConnected, PackedGather
+from nnweave.composites import Attention, LogSoftmax, PackedFullyConnected, PackedGather
 from nnweave.ir import Bindings, Node, symbols_of
 from nnweave_cpu.lowering.attention import lower_attention
 from nnweave_cpu.lowering.context import CpuContext
 from nnweave_cpu.lowering.dynamic_range import dynamic_range_rule
 from nnweave_cpu.lowering.linear import lower_convolution, lower_fully_connected, lower_matmul
+from nnweave_cpu.lowering.long_reductions import lower_partial_reductions, partial_reductions_rule
 from nnweave_cpu.lowering.panels import lower_packed_gather, lower_packed_product
-from nnweave_cpu.lowering.private_ops import PaddedSelection, WinogradConv
+from nnweave_cpu.lowering.private_ops import PaddedSelection, PartialReductions, WinogradConv
 from nnweave_cpu.lowering.reductions import lower_reduction, lower_rows
-from nnweave_cpu.lowering.serial import lower_search, lower_selection
+from nnweave_cpu.lowering.serial import (
+    lower_running_sum,
+    lower_search,
+    lower_selection,
+    lower_top_k,
+    lower_vector_scatter,
+)
 from nnweave_cpu.lowering.widening import widening_rule
 from nnweave_cpu.lowering.windows import lower_depthwise, lower_pool
 from nnweave_cpu.lowering.winograd import lower_winograd
@@ -81,6 +90,10 @@ def _attention_objection(node: Node) -> str | None:
     return needs_float32(node)
 
 
+def _resize_objection(node: Node) -> str | None:
+    return None if is_separable(node) else _RESIZE.check(node)
+
+
 def _lower_any_convolution(c: CpuContext, group: Group) -> Kernel:
     return lower_depthwise(c, group) if is_depthwise(group.head) else lower_convolution(c, group)
 
@@ -105,6 +118,7 @@ _FULLY_CONNECTED_RULES = (
     split_requantization,
 )
 _SOFTMAX_RULES = (softmax_on_last_axis, spell_softmax)
+_RESIZE = COMMON_OPERATORS[ops.Resize2D]
 
 OPERATORS = Operators[CpuContext](COMMON_OPERATORS)
 OPERATORS |= {
@@ -127,20 +141,24 @@ OPERATORS |= {
     ops.AveragePool2D: Registration(rules=[average_by_sum]),
     SumPool2D: Registration(lower_pool, _POOL, [pool_by_shifting]),
     ops.ReduceMean: Registration(rules=[mean_by_sum]),
-    ops.ReduceSum: Registration(lower_reduction, _EPILOGUE, [spell_sum]),
+    ops.ReduceSum: Registration(lower_reduction, _EPILOGUE, [spell_sum, partial_reductions_rule]),
     ops.ReduceProd: Registration(lower_reduction, _EPILOGUE),
-    ops.ReduceMax: Registration(lower_reduction, _EPILOGUE),
-    ops.ReduceMin: Registration(lower_reduction, _EPILOGUE),
+    ops.ReduceMax: Registration(lower_reduction, _EPILOGUE, [partial_reductions_rule]),
+    ops.ReduceMin: Registration(lower_reduction, _EPILOGUE, [partial_reductions_rule]),
+    PartialReductions: Registration(lower_partial_reductions),
     IntegerSum: Registration(lower_reduction, _EPILOGUE),
     Float64Sum: Registration(lower_reduction, _EPILOGUE),
     ops.Softmax: Registration(lower_rows, _EPILOGUE, _SOFTMAX_RULES, needs_float32),
+    LogSoftmax: Registration(lower_rows, _EPILOGUE, [softmax_on_last_axis], needs_float32),
     ops.Normalize: Registration(lower_rows, _EPILOGUE, check=needs_float32),
     ops.ArgMax: Registration(lower_search),
     ops.ArgMin: Registration(lower_search),
-    ops.TopK: Registration(lower_lines),
-    ops.CumSum: Registration(lower_lines),
-    ops.ScatterElements: Registration(lower_scatter),
-    ops.ScatterND: Registration(lower_scatter),
+    ops.TopK: Registration(lower_top_k),
+    ops.CumSum: Registration(lower_running_sum),
+    ops.ScatterElements: Registration(lower_vector_scatter),
+    ops.ScatterND: Registration(lower_vector_scatter),
+    ops.Resize2D: Registration(rules=[resample_by_axis, *_RESIZE.rules], check=_resize_objection),
+    ops.Fft: Registration(rules=[transform_by_products], check=fourier_objection),
     # These two decide a size, so each is compiled alone, as a `PaddedSelection`.
     ops.NonZero: Registration(),
     ops.NonMaxSuppression: Registration(),

@@ -15,6 +15,7 @@ from nnweave_cpu.kernels.gemm import Gemm
 from nnweave_cpu.kernels.pipeline import ImagePipeline, Link
 from nnweave_cpu.kernels.window import Window
 from nnweave_cpu.lowering.estimates import FAR_BYTES
+from nnweave_cpu.lowering.gathered_sums import is_gathered_sum, lower_gathered_sum
 
 MIN_WIDTH = 24
 """Shorter lines would waste a tile's rows."""
@@ -28,7 +29,7 @@ def chains(c: Context, groups: Sequence[Group]) -> Iterator[list[Group]]:
     start = 0
     while start < len(groups):
         ahead = groups[start : start + MAX_STAGES + 1]
-        chain = ahead[: _count_image_stages(c, ahead)]
+        chain = ahead[: 2 if is_gathered_sum(ahead) else _count_image_stages(c, ahead)]
         yield list(chain)
         start += len(chain)
 
@@ -39,8 +40,10 @@ def _stage(c: Context, group: Group) -> Kernel:
     return kernel
 
 
-def lower_chain(c: Context, chain: list[Group], isa: Isa) -> ImagePipeline:
-    """One kernel for several groups, each of which becomes a stage."""
+def lower_chain(c: Context, chain: list[Group], isa: Isa) -> Kernel:
+    """One kernel for several groups. In a pipeline, each becomes a stage."""
+    if is_gathered_sum(chain):
+        return lower_gathered_sum(c, chain, isa)
     links = [_ring(c, isa, n, *pair) for n, pair in enumerate(pairwise(chain))]
     first, *others = (_by_lines(_stage(c, group)) for group in chain)
     stages = (first, *map(_reading_ring, others, links))

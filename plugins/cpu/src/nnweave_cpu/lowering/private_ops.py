@@ -38,3 +38,15 @@ class PaddedSelection(Operator):
     def infer(self, *inputs: TensorType) -> tuple[TensorType, TensorType]:
         searched = inputs[0 if self.non_zero else 1]
         return TensorType(int64, (searched.size, searched.rank)), TensorType(int64, ())
+
+
+@operator
+class PartialReductions(Operator):
+    """Reductions over the same axes, each in `parts` shares, which lie along a new first axis."""
+
+    folds = False
+    reductions: tuple[ops.Reduce, ...]
+    parts: int
+
+    def infer(self, x: TensorType) -> tuple[TensorType, ...]:
+        return tuple(x.with_shape((self.parts, *op.shape(x))) for op in self.reductions)

@@ -1,5 +1,6 @@
 """Lowers reductions, softmax and normalisation."""
 
+from collections.abc import Sequence
 from functools import partial
 
 import numpy as np
@@ -7,7 +8,6 @@ import numpy as np
 from nnweave import ops
 from nnweave.compiler import (
     Encoding,
-    View,
     Walk,
     fresh_view,
     merge_axes,
@@ -16,11 +16,11 @@ from nnweave.compiler import (
     permuted,
     walks,
 )
-from nnweave.compiler.kernels import Kernel, Normalize
+from nnweave.compiler.kernels import Kernel, Normalize, Statistic
 from nnweave.compiler.lowering import Group, reduction_fold
-from nnweave.ir import ceil_div, product
+from nnweave.ir import Operator, ceil_div, product
 from nnweave_cpu.kernels.reduce import ReduceColumns, ReduceLines
-from nnweave_cpu.kernels.rows import AlongRows, DownColumns, Softmax
+from nnweave_cpu.kernels.rows import AlongRows, DownColumns, LogSoftmax, Softmax
 from nnweave_cpu.lowering.context import CpuContext
 
 MAX_VECTORS = 8
@@ -48,15 +48,20 @@ def lower_reduction(c: CpuContext, group: Group) -> Kernel:
     return ReduceColumns(space, access, loops, fold, lanes, epilogue, ceil_div(vectors, blocks))
 
 
+def _statistic(op: Operator) -> Statistic:
+    if isinstance(op, ops.Normalize):
+        return Normalize(op.epsilon, op.centre)
+    return Softmax(op.beta) if isinstance(op, ops.Softmax) else LogSoftmax()
+
+
 def lower_rows(c: CpuContext, group: Group) -> Kernel:
     (x,), op = group.head.inputs, group.head.op
-    assert isinstance(op, ops.Softmax | ops.Normalize)
-    statistic = (
-        Softmax(op.beta) if isinstance(op, ops.Softmax) else Normalize(op.epsilon, op.centre)
-    )
+    statistic = _statistic(op)
     source = c.view_of(x)
     if 1 in source.strides[:-1]:
-        _store_results_like(c, group, source)
+        # A transpose brought the lines to the last axis, and another is likely to undo that.
+        order = sorted(range(x.rank), key=lambda axis: source.strides[axis] == 1)
+        store_results_in_order(c, group, order)
     epilogue = c.epilogue(group, Encoding(x.dtype))
     space, (strides, *others) = merge_leading_axes(x.shape, [source.strides, *epilogue.strides])
     access, epilogue = source.access.with_strides(strides), epilogue.with_strides(others)
@@ -79,9 +84,11 @@ def lower_rows(c: CpuContext, group: Group) -> Kernel:
     return DownColumns(arrange(space), access, statistic, lanes, epilogue.rearranged(arrange))
 
 
-def _store_results_like(c: CpuContext, group: Group, source: View) -> None:
-    """A transpose brought the lines to the last axis, and another is likely to undo that."""
-    order = sorted(range(len(source.shape)), key=lambda axis: source.strides[axis] == 1)
+def store_results_in_order(c: CpuContext, group: Group, order: Sequence[int]) -> None:
+    """Lay out a group's results with this order of axes, unless their places are already chosen."""
     for y in group.results:
+        user = y.only_user
         stored = fresh_view(c.buffers.encoding(y), permuted(y.shape, order), y.name)
+        if user and user.op == ops.Transpose(tuple(order)):
+            stored = c.buffers.homes.get(user.output, stored)
         c.buffers.homes.setdefault(y, stored.transposed(np.argsort(order).tolist()))

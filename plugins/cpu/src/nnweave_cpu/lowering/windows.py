@@ -1,9 +1,11 @@
-"""Lowers depthwise convolutions and pools to `Window`."""
+"""Lowers depthwise convolutions and pools to `Window`, or to `PlanePool` for planar images."""
+
+from functools import partial
 
 import numpy as np
 
 from nnweave import ops
-from nnweave.compiler import Access, Encoding, View
+from nnweave.compiler import Access, Encoding, Local, View, permuted
 from nnweave.compiler.kernels import Fold, FusedExpression
 from nnweave.compiler.lowering import (
     Group,
@@ -14,15 +16,20 @@ from nnweave.compiler.lowering import (
     sum_fold,
 )
 from nnweave.compiler.rules import SumPool2D
-from nnweave.ir import Dim, Value, ceil_div
+from nnweave.ir import Dim, Value, ceil_div, float32, maximum
+from nnweave_cpu.kernels.planes import PlanePool
 from nnweave_cpu.kernels.tile import CHAINS
 from nnweave_cpu.kernels.window import MAX_HELD_TAPS, Slide, Window
 from nnweave_cpu.lowering.context import CpuContext
+from nnweave_cpu.lowering.reductions import store_results_in_order
 
 MAX_PIXELS = 12
 DYNAMIC_PIXELS = 8
 TEMPORARIES = 2
 """Registers that a tile needs beside its sums and weights."""
+MAX_PLANAR_TAPS = 16
+MAX_PLANAR_STRIDE = 4
+_PLANAR = (0, 3, 1, 2)
 
 
 def lower_depthwise(c: CpuContext, group: Group) -> Window:
@@ -40,15 +47,51 @@ def lower_depthwise(c: CpuContext, group: Group) -> Window:
     return _window(c, group, image, (height, width), fold, epilogue, weights.access)
 
 
-def lower_pool(c: CpuContext, group: Group) -> Window:
+def lower_pool(c: CpuContext, group: Group) -> Window | PlanePool:
     (x,), op = group.head.inputs, group.head.op
     assert isinstance(op, ops.MaxPool2D | SumPool2D)
-    image = _image(c, x)
+    by_planes = _suits_planes(c, group)
+    if by_planes:
+        store_results_in_order(c, group, _PLANAR)
+    image = c.view_of(x) if by_planes else _image(c, x)
     if isinstance(op, SumPool2D):
         fold, epilogue = sum_fold(c, group, image, op.window[0] * op.window[1])
     else:
         fold, epilogue = extreme_fold(c, group, image, "max")
-    return _window(c, group, image, op.window, fold, epilogue)
+    if not by_planes:
+        return _window(c, group, image, op.window, fold, epilogue)
+    down, across = _slides(op, image, op.window)
+    space, lanes = permuted(group.head.output.shape, _PLANAR), c.target.isa.lanes
+    reach = (space[3] + lanes) * across.stride + across.span(1)
+    pitch = ceil_div(maximum(reach, across.pad + across.size + lanes), lanes) * lanes
+    planes = image.transposed(_PLANAR).access
+    epilogue = epilogue.rearranged(partial(permuted, order=_PLANAR))
+    return PlanePool(
+        space, planes, fold, down, across, op.pads[0] != (0, 0), pitch, lanes, epilogue
+    )
+
+
+def _suits_planes(c: CpuContext, group: Group) -> bool:
+    """Whether the image's rows are dense, and neither it nor the result is in a pipeline's ring."""
+    (x,), op = group.head.inputs, group.head.op
+    assert isinstance(op, ops.MaxPool2D | SumPool2D)
+    image, homes = c.view_of(x), map(c.buffers.homes.get, group.results)
+    return (
+        x.dtype == float32
+        and image.strides[2] == 1
+        and 0 not in x.shape
+        and c.estimate(x.shape[2]) > c.target.isa.lanes // 2
+        and max(*op.window, *op.dilations) <= MAX_PLANAR_TAPS
+        and op.strides[1] <= MAX_PLANAR_STRIDE
+        and not any(view and isinstance(view.address, Local) for view in (image, *homes))
+    )
+
+
+def _slides(op: ops.Windowed, image: View, window: tuple[int, ...]) -> list[Slide]:
+    return [
+        Slide(image.shape[1 + a], window[a], op.strides[a], op.dilations[a], op.pads[a][0])
+        for a in (0, 1)
+    ]
 
 
 def _image(c: CpuContext, x: Value) -> View:
@@ -67,13 +110,11 @@ def _window(
 ) -> Window:
     op, isa, space = group.head.op, c.target.isa, group.head.output.shape
     assert isinstance(op, ops.Windowed)
-    down, across = (
-        Slide(image.shape[1 + a], window[a], op.strides[a], op.dilations[a], op.pads[a][0])
-        for a in (0, 1)
-    )
+    down, across = _slides(op, image, window)
     if across.taps <= MAX_HELD_TAPS:
         spare_registers = isa.registers - TEMPORARIES - (across.taps if weights else 0)
-        pixels = _tile_width(space[2], most=min(max(spare_registers, 2), MAX_PIXELS))
+        most = MAX_PIXELS + 2 * (across.taps > 5)  # a long filter reads fewer columns twice
+        pixels = _tile_width(space[2], most=min(max(spare_registers, 2), most))
     else:
         pixels = _tile_width(space[2], most=CHAINS)
     lanes = isa.lanes_of(fold.dtype)

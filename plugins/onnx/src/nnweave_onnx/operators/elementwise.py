@@ -6,7 +6,7 @@ from functools import reduce
 
 import numpy as np
 
-from nnweave import ops
+from nnweave import compose, ops
 from nnweave.ir import Operator, Value, require
 from nnweave_onnx.context import Converter, Declined, NodeContext
 from nnweave_onnx.elements import Element, Tensor, convert, held_as, is_exotic, stored_as
@@ -97,15 +97,6 @@ def is_infinite(c: NodeContext, x: Value) -> Value:
     return c.apply(ops.Or(), c.apply(ops.Equal(), x, high), c.apply(ops.Equal(), x, low))
 
 
-def log1p(c: NodeContext, x: Value) -> Value:
-    """Kahan's form: dividing by the rounded `u - 1` cancels the error of rounding `u`."""
-    u = c.add(x, 1)
-    plain = c.apply(ops.Log(), u)
-    step = c.sub(u, 1)
-    corrected = c.where(c.apply(ops.Equal(), u, 1), x, c.mul(plain, c.div(x, step)))
-    return c.where(c.less(c.apply(ops.Abs(), x), 1), corrected, plain)
-
-
 def expm1(c: NodeContext, x: Value) -> Value:
     """Near zero `2t / (1 - t)` with `t = tanh(x / 2)`, which does not cancel."""
     t = c.apply(ops.Tanh(), c.mul(x, 0.5))
@@ -180,7 +171,7 @@ OPERATORS: dict[str, Converter] = {
     "IsInf": is_infinite,
     "IsNaN": lambda c, x: c.apply(ops.NotEqual(), x, x),
     "LessOrEqual": direct(ops.LessEqual),
-    "Log1p": log1p,
+    "Log1p": lambda c, x: compose.log1p(c.b, x),
     "Max": variadic(ops.Maximum()),
     "Mean": mean,
     "Min": variadic(ops.Minimum()),

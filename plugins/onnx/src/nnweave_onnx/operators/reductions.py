@@ -5,9 +5,10 @@ from collections.abc import Callable
 from typing import TypeAlias
 
 from nnweave import compose, ops
+from nnweave.composites import LogSoftmax
 from nnweave.ir import Builder, Value, product, require
 from nnweave_onnx.context import Converter, NodeContext, Results
-from nnweave_onnx.operators.elementwise import as_float, log1p
+from nnweave_onnx.operators.elementwise import as_float
 
 Axes: TypeAlias = tuple[int, ...]
 Reducer: TypeAlias = Callable[[NodeContext, Value, Axes], Value]
@@ -123,11 +124,7 @@ def softmax(c: NodeContext, x: Value, axis: int) -> Value:
 
 
 def log_softmax(c: NodeContext, x: Value, axis: int) -> Value:
-    """The peak's own 1 is kept out of the sum, so that a log-probability near 0 has its digits."""
-    shifted = c.sub(x, greatest(c, x, (axis,)))
-    peaks = c.cast(c.apply(ops.Equal(), shifted, 0), x.dtype)
-    others = total(c, c.sub(c.apply(ops.Exp(), shifted), peaks), (axis,))
-    return c.sub(shifted, log1p(c, c.add(others, c.sub(total(c, peaks, (axis,)), 1))))
+    return c.apply(LogSoftmax(axis), x)
 
 
 def hardmax(c: NodeContext, x: Value, axis: int) -> Value:

@@ -8,7 +8,7 @@ from typing import TypeAlias
 import numpy as np
 
 from nnweave import compose, ops
-from nnweave.ir import Dim, Value, maximum, product, require, require_equal
+from nnweave.ir import Dim, Value, index_dtype, maximum, product, require, require_equal
 from nnweave.ops import NO_PADS, require_shape, span
 from nnweave_onnx.context import Converter, NodeContext, require_rank, require_rank_within
 from nnweave_onnx.operators.convolutions import filter_taps
@@ -69,8 +69,8 @@ def _corners(c: NodeContext, x: Value, images: Value, axes: Sequence[_Taps]) -> 
     for corner in itertools.product(*axes):
         flat = images
         for (index, _), size in zip(corner, x.shape[2:], strict=True):
-            inside = _clamped(c, c.cast(index, np.int64), c.b.from_dims(size - 1))
-            flat = c.add(c.mul(flat, c.b.from_dims(size)), inside)
+            inside = _clamped(c, c.cast(index, flat.dtype), _number(c, size - 1, flat))
+            flat = c.add(c.mul(flat, _number(c, size, flat)), inside)
         weight = reduce(c.mul, (weight for _, weight in corner))
         yield c.mul(c.apply(ops.Gather(0), pixels, flat), compose.unsqueeze(c.b, weight, [-1]))
 
@@ -107,7 +107,8 @@ def grid_sample(c: NodeContext, x: Value, grid: Value) -> Value:
         _grid_taps(c, compose.take(c.b, grid, -1, -1 - axis), size)
         for axis, size in enumerate(x.shape[2:])
     ]
-    corners = _corners(c, c.cast(x, grid.dtype), c.positions(grid.shape[:-1], 0), axes)
+    images = c.cast(c.positions(grid.shape[:-1], 0), index_dtype(x.type.size))
+    corners = _corners(c, c.cast(x, grid.dtype), images, axes)
     return compose.channels_first(c.b, c.cast(reduce(c.add, corners), x.dtype))
 
 
@@ -173,7 +174,7 @@ def roi_align(c: NodeContext, x: Value, regions: Value, images: Value) -> Value:
     columns, has_column, column_count = _region_taps(c, left, right, width, x.shape[3], axis=3)
     exists = compose.with_rank(c.b, c.apply(ops.And(), has_row, has_column), 5)
     exists = compose.unsqueeze(c.b, exists, [-1])
-    corners = _corners(c, x, c.along(images, 0, 5), [rows, columns])
+    corners = _corners(c, x, c.along(c.cast(images, np.int64), 0, 5), [rows, columns])
     if c.keyword("mode", "avg", "max") == "max":  # of the weighted corners, as the standard has it
         greatest = reduce(partial(c.apply, ops.Maximum()), corners)
         peaks = compose.reduce(c.b, ops.ReduceMax, c.where(exists, greatest, -np.inf), _SAMPLE_AXES)

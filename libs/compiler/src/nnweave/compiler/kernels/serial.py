@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Callable
+from dataclasses import field
 from functools import reduce
 from operator import mul
 from typing import Any
@@ -12,7 +13,7 @@ from nnweave.compiler.kernels.heap import Heap
 from nnweave.compiler.kernels.kernel import Kernel
 from nnweave.compiler.kernels.writer import KernelWriter
 from nnweave.compiler.views import Access
-from nnweave.ir import Dim, Shape, int64, product
+from nnweave.ir import Dim, Shape, ceil_div, int64, product
 from nnweave.lazy import dataclass
 
 _COMBINE: dict[str, Callable[[Register, Register], Register]] = {
@@ -25,20 +26,31 @@ _COMBINE: dict[str, Callable[[Register, Register], Register]] = {
 
 
 class Line:
-    """The elements of a tensor along its last axis, at one position on the others."""
+    """The elements of a tensor along its last axis, at one position on the others.
 
-    def __init__(self, k: KernelWriter, access: Access, position: list[Index]) -> None:
+    With `lanes`, each element is a vector, of `count` lines that are neighbours on the axis before.
+    """
+
+    def __init__(
+        self,
+        k: KernelWriter,
+        access: Access,
+        position: list[Index],
+        lanes: int = 1,
+        count: Index = 1,
+    ) -> None:
         self._k, self._start, self._stride = k, k.start(access, position), access.strides[-1]
-        self.dtype = access.dtype
+        self.dtype, self._lanes, self._count = access.dtype, lanes, count
+        self._across = k.size(access.strides[-2]) if lanes > 1 else 1
 
     def vector(self, lanes: int, index: Index, count: Index) -> Register:
         return self._at(index).load(lanes, count, self._k.size(self._stride))
 
     def __getitem__(self, index: Index) -> Register:
-        return self._at(index).load()
+        return self._at(index).load(self._lanes, self._count, self._across)
 
     def __setitem__(self, index: Index, value: Register) -> None:
-        self._at(index).store(value)
+        self._at(index).store(value, self._count, self._across)
 
     def _at(self, index: Index) -> Pointer:
         return self._k.advance(self._start, index, self._stride)
@@ -50,19 +62,30 @@ class LineKernel(Kernel):
 
     space: Shape
     tensors: tuple[Access, ...]
+    lanes: int = field(default=1, kw_only=True)
+    """If more than 1, an item is so many lines side by side, each in a lane."""
 
     @property
     def items(self) -> Dim:
-        return product(self.space[:-1])
+        *outer, columns, _ = 1, *self.space
+        return product(outer) * ceil_div(columns, self.lanes)
 
     @property
     def cycles(self) -> Dim:
-        return 3 * product(self.space)
+        return 3 * product(self.space) // min(self.lanes, 16)
 
     def emit(self, k: KernelWriter) -> None:
         *outer, extent = k.sizes(self.space)
-        with k.each_item(outer) as position:
-            self.emit_line(k, extent, [Line(k, access, position) for access in self.tensors])
+        if self.lanes == 1:
+            with k.each_item(outer) as position:
+                self.emit_line(k, extent, [Line(k, access, position) for access in self.tensors])
+            return
+        lanes, columns = self.lanes, outer.pop()
+        with k.each_item([*outer, ceil_div(columns, lanes)]) as (*position, block):
+            right = k.minimum(block * lanes + lanes, columns)
+            for column, count in k.strips(right, lanes, start=block * lanes, extent=columns):
+                lines = [Line(k, a, [*position, column], lanes, count) for a in self.tensors]
+                self.emit_line(k, extent, lines)
 
     @abstractmethod
     def emit_line(self, k: Any, extent: Index, lines: list[Line]) -> None: ...
@@ -74,7 +97,7 @@ class CumSum(LineKernel):
 
     def emit_line(self, k: KernelWriter, extent: Index, lines: list[Line]) -> None:
         source, target = lines
-        total = k.variable(k.constant(0, source.dtype))
+        total = k.variable(k.constant(0, source.dtype, self.lanes))
         with k.loop(extent) as index:
             before = total.value
             total.value = before + source[index]
@@ -135,6 +158,8 @@ class Scatter(Kernel):
     combine: str
     apart: int = 0
     """How many leading axes, never the last, keep updates apart and so count items."""
+    lanes: int = 1
+    """Of the vectors in which a line of updates is applied, if one index places all of it."""
 
     @property
     def items(self) -> Dim:
@@ -142,7 +167,7 @@ class Scatter(Kernel):
 
     @property
     def cycles(self) -> Dim:
-        return 2 * product(self.space)
+        return 2 * product(self.space) // self.lanes
 
     def emit(self, k: KernelWriter) -> None:
         *outer, extent = k.sizes(self.space)
@@ -153,14 +178,18 @@ class Scatter(Kernel):
         ):
             position = [*item, *k.position(flat, outer[self.apart :])]
             line = None if along_line else self._locate(k, position)
-            with k.loop(extent) as index:
+            lanes = self.lanes if line else 1
+            steps = k.sizes([self.target.strides[-1], self.updates.strides[-1]])
+            for index, count in k.strips(extent, lanes):
                 here = [*position, index]
-                if line:
-                    place = k.advance(line, index, self.target.strides[-1])
-                else:
-                    place = self._locate(k, here)
-                old, new = place.load(), k.start(self.updates, here).load()
-                place.store(_COMBINE[self.combine](old, new))
+                place = (
+                    k.advance(line, index, self.target.strides[-1])
+                    if line
+                    else self._locate(k, here)
+                )
+                old = place.load(lanes, count, steps[0])
+                new = k.start(self.updates, here).load(lanes, count, steps[1])
+                place.store(_COMBINE[self.combine](old, new), count, steps[0])
 
     def _locate(self, k: KernelWriter, position: list[Index]) -> Pointer:
         place = k.start(self.target, position)

@@ -82,6 +82,6 @@ class KernelWriter(Function, ABC):
         if may_hold(start < whole):
             with self.loop(whole, start=start, step=width) as index:
                 yield index, width
-        if may_hold(rest > 0):
+        if width > 1 and may_hold(rest > 0):
             with self.when(whole < stop):
                 yield whole, rest

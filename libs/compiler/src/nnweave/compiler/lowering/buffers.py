@@ -76,9 +76,13 @@ class BufferAssignment:
             self._offer(x, self.homes[y].transposed(np.argsort(op.perm).tolist()))
 
     def _offer(self, value: Value, view: View | None) -> None:
-        if view and view.has_dense_rows and value.producer and value not in self.homes:
+        if not (view and value.producer) or value in self.homes:
+            return
+        if view.has_dense_rows:
             self.homes[value] = view
             self._encodings.setdefault(value, view.encoding)
+        elif isinstance(op := value.op, ops.Transpose):  # it may undo the one that follows
+            self._offer(value.operands[0], view.transposed(np.argsort(op.perm).tolist()))
 
 
 def _updates_own_copy(node: Node) -> bool:

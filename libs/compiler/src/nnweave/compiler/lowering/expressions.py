@@ -13,10 +13,10 @@ from nnweave import integer, ops
 from nnweave.compiler.kernels.elementwise import Bound, Convert, Narrow, RoundSmall, RoundToInteger
 from nnweave.compiler.kernels.expression import ExpressionStep, FusedExpression, Load, Result, Save
 from nnweave.compiler.kernels.kernel import Number
-from nnweave.compiler.rules.private_ops import FusedGather, Position, Store, SubtractZeroPoint
+from nnweave.compiler.rules.private_ops import Copy, FusedGather, Position, Store, SubtractZeroPoint
 from nnweave.compiler.views import Encoding, View
 from nnweave.ir import DType, Node, Operator, Shape, Value
-from nnweave.ir.types import float32, int32
+from nnweave.ir.types import float32, int32, uint8
 from nnweave.lazy import dataclass
 
 
@@ -27,6 +27,12 @@ class _Term:
     """Rounding waits, since storing an integer does it for free."""
     source: tuple[int, Encoding] | None = None
     """The step that it was converted from, which lets a copy skip the conversions."""
+
+
+def _is_clipped_to_fit(x: Value, dtype: DType) -> bool:
+    """Whether one clamp can do for a clip and the cast to bytes after it, with 0 for NaN."""
+    is_clip = isinstance(x.op, ops.Clip) and x.op.low == 0 <= x.op.high <= 255
+    return is_clip and x.dtype == float32 and dtype == uint8
 
 
 class ExpressionBuilder:
@@ -80,6 +86,8 @@ class ExpressionBuilder:
         match op:
             case SubtractZeroPoint():
                 return _Term(self._exact(x))
+            case Copy():
+                return self._term(x)
             case Store():
                 return self._bounded(x, op.low, op.high)
             case Position():
@@ -93,6 +101,11 @@ class ExpressionBuilder:
                 return self._decoded(bits, Encoding.of(y.type), y)
             case ops.Cast() if y.dtype == float32 and (source := self._term(x).source):
                 return _Term(self._apply(Convert(float32), float32, source[0]))
+            case ops.Cast() if _is_clipped_to_fit(x, y.dtype) and x.operands[0] in self._terms:
+                assert isinstance(x.op, ops.Clip)
+                bounded = self._bounded(x.operands[0], 0, x.op.high).step
+                whole = self._apply(Convert(int32), int32, bounded)
+                return _Term(self._apply(Narrow(y.dtype), y.dtype, whole))
         dtype = float32 if y.quant else y.dtype
         return _Term(self._apply(op, dtype, *map(self._exact, node.inputs)))
 
@@ -117,7 +130,7 @@ class ExpressionBuilder:
         term = self._term(value)
         return self._apply(RoundSmall(), float32, term.step) if term.unrounded else term.step
 
-    def _bounded(self, value: Value, low: int, high: int) -> _Term:
+    def _bounded(self, value: Value, low: float, high: float) -> _Term:
         bounds = (self._number(bound, float32) for bound in (low, high))
         return _Term(self._apply(Bound(), float32, self._exact(value), *bounds), unrounded=True)
 

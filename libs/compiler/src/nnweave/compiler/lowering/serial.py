@@ -1,8 +1,7 @@
 """Lowers running sums, top-k and scatters."""
 
 from nnweave import ops
-from nnweave.compiler.kernels.kernel import Kernel
-from nnweave.compiler.kernels.serial import CumSum, Scatter, TopK
+from nnweave.compiler.kernels.serial import CumSum, LineKernel, Scatter, TopK
 from nnweave.compiler.lowering.context import Context
 from nnweave.compiler.lowering.fusion import Group
 from nnweave.compiler.views import Access, View, merge_axes, permuted
@@ -24,7 +23,7 @@ def lines_of(c: Context, group: Group) -> tuple[Shape, tuple[Access, ...]]:
     return views[0].shape, tuple(view.access for view in views)
 
 
-def lower_lines(c: Context, group: Group) -> Kernel:
+def lower_lines(c: Context, group: Group) -> LineKernel:
     """`TopK` or `CumSum`, with an item for each line."""
     op = group.head.op
     if isinstance(op, ops.TopK):

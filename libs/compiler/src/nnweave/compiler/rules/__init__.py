@@ -6,6 +6,7 @@ from nnweave.compiler.rules.attention import (
     fuse_composite,
     fuse_products,
 )
+from nnweave.compiler.rules.fourier import fourier_objection, transform_by_products
 from nnweave.compiler.rules.linear import (
     add_computed_bias,
     add_packed_bias,
@@ -14,7 +15,7 @@ from nnweave.compiler.rules.linear import (
     pad_first,
     repeat_channels,
 )
-from nnweave.compiler.rules.private_ops import Float64Sum, IntegerSum, SumPool2D
+from nnweave.compiler.rules.private_ops import Float64Sum, FusedGather, IntegerSum, SumPool2D
 from nnweave.compiler.rules.quantized import (
     scale_after_product,
     scaled,
@@ -30,11 +31,13 @@ from nnweave.compiler.rules.reductions import (
     pool_by_shifting,
     softmax_on_last_axis,
 )
+from nnweave.compiler.rules.resampling import is_separable, resample_by_axis
 from nnweave.compiler.rules.transposed import convolve_by_phase
 
 __all__ = [
     "Float64Sum",
     "FusedAttention",
+    "FusedGather",
     "IfUndefined",
     "IntegerSum",
     "SumPool2D",
@@ -42,15 +45,18 @@ __all__ = [
     "add_packed_bias",
     "average_by_sum",
     "convolve_by_phase",
+    "fourier_objection",
     "fuse_composite",
     "fuse_products",
     "is_depthwise",
+    "is_separable",
     "mean_by_sum",
     "mean_in_float32",
     "multiply_by_computed_weights",
     "pad_first",
     "pool_by_shifting",
     "repeat_channels",
+    "resample_by_axis",
     "scale_after_product",
     "scaled",
     "softmax_on_last_axis",
@@ -58,4 +64,5 @@ __all__ = [
     "spell_sum",
     "split_requantization",
     "store",
+    "transform_by_products",
 ]

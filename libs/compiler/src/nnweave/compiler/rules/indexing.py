@@ -7,15 +7,17 @@ import numpy as np
 
 from nnweave import compose, ops
 from nnweave.compiler.program import Ramp, sizes_as_array
-from nnweave.compiler.rules.private_ops import FusedGather, size_table
+from nnweave.compiler.rules.private_ops import Copy, FusedGather, size_table
 from nnweave.compiler.rules.quantized import store, subtract_zero_point
 from nnweave.ir import Array, Builder, Dim, DType, Node, Shape, Value, rewrite
-from nnweave.ir.dims import maximum
+from nnweave.ir.dims import bounds, maximum, product
 from nnweave.ir.types import float32, index_dtype
 
 RESIZE_TAPS = {"nearest": 1, "linear": 2, "cubic": 4}
 _PERIODIC = ("asymmetric", "half_pixel", "pytorch_half_pixel", "tf_half_pixel_for_nn")
 """The coordinates that, under a whole factor, treat each element as they do its neighbours."""
+_MIN_ROW = 8
+_MIN_COPIED_LINE = 32
 _MAX_REPEATS = 256
 _EXACT_IN_FLOAT32 = 2**20
 
@@ -28,6 +30,20 @@ def _gather(
     return b.add(
         FusedGather(checked), compose.reshape_to(b, x, x.shape[: len(axes)] + rest), *indices
     )
+
+
+def with_dense_rows(b: Builder, x: Value) -> Value:
+    """A transpose is only a view. If it moves the last axis, write it to memory, once."""
+    source = x.operands[0] if isinstance(x.op, ops.Reshape) else x
+    if x.quant or not isinstance(source.op, ops.Transpose) or source.op.perm[-1] == source.rank - 1:
+        return x
+    made = (user.output for user in source.users if isinstance(user.op, Copy))
+    return compose.reshape_to(b, next(made, None) or b.add(Copy(), source), x.shape)
+
+
+def _is_at_least(size: Dim, other: Dim) -> bool:
+    """Or may be, for dynamic sizes."""
+    return bounds(size - other)[1] >= 0
 
 
 def _along(size: Dim, axis: int, rank: int) -> Shape:
@@ -46,6 +62,10 @@ def gather_slices(b: Builder, node: Node) -> Value:
     before, after = x.shape[: op.axis], x.shape[op.axis + 1 :]
     lined_up = (*batch, *[1] * (op.axis - op.batch_axes), *gathered, *[1] * len(after))
     rest = (*before, *[1] * len(gathered), *after)
+    if _is_at_least(product(after), _MIN_ROW) and _is_at_least(
+        2 * indices.type.size, x.shape[op.axis]
+    ):
+        x = with_dense_rows(b, x)
     return _gather(b, x, [op.axis], rest, [compose.reshape_to(b, indices, lined_up)], checked=True)
 
 
@@ -97,18 +117,31 @@ def gather_mirrored(b: Builder, node: Node) -> Value | None:
     if op.mode == "constant":
         return None
     axes = [axis for axis, pads in enumerate(op.pads) if pads != (0, 0)]
-    indices = [
-        size_table(
-            b,
-            partial(_padded_positions, op.mode),
-            (x.shape[axis], *op.pads[axis]),
-            index_dtype(x.shape[axis]),
-            _along(node.output.shape[axis], axis, x.rank),
-            *_padded_ramps(op.mode, x.shape[axis], *op.pads[axis]),
-        )
-        for axis in axes
-    ]
+    last, width = x.rank - 1, x.shape[-1] if axes else 0
+    if last not in axes or (isinstance(width, int) and width < _MIN_COPIED_LINE):
+        return _mirrored(b, x, op, axes)
+    # A gather along the lanes goes element by element, so only the two ends take that way.
+    lines = _mirrored(b, x, op, axes[:-1]) if axes[:-1] else x
+    before, after = op.pads[last]
+    positions = _mirror_table(b, op, last, width)
+    left, right = (
+        _gather(b, lines, [last], _without(lines.shape, [last]), [part], checked=False)
+        for start, count in ((0, before), (before + width, after))
+        for part in [compose.narrow(b, positions, last, start, count)]
+    )
+    return compose.concat(b, [left, lines, right], last)
+
+
+def _mirrored(b: Builder, x: Value, op: ops.Pad, axes: Sequence[int]) -> Value:
+    indices = [_mirror_table(b, op, axis, x.shape[axis]) for axis in axes]
     return _gather(b, x, axes, _without(x.shape, axes), indices, checked=False)
+
+
+def _mirror_table(b: Builder, op: ops.Pad, axis: int, size: Dim) -> Value:
+    sizes = size, *op.pads[axis]
+    shape = _along(sum(sizes), axis, len(op.pads))
+    positions, ramps = partial(_padded_positions, op.mode), _padded_ramps(op.mode, *sizes)
+    return size_table(b, positions, sizes, index_dtype(size), shape, *ramps)
 
 
 def _tap_indices(op: ops.Resize2D, axis: int, tap: int, old: int, new: int) -> Array:
@@ -134,6 +167,17 @@ def _repeating_ramp(op: ops.Resize2D, axis: int, old: Dim, new: Dim) -> tuple[li
     return [Ramp(0, 1, new, factor)] * repeats, _EXACT_IN_FLOAT32 - new
 
 
+def is_read_by_planes(image: Value) -> bool:
+    """Whether a channels-last image is only wanted with its channels first."""
+    return bool(image.only_user and image.only_user.op == ops.Transpose((0, 3, 1, 2)))
+
+
+def shrinks(node: Node, axis: int, factor: int = 1) -> bool:
+    """Whether a resize is known to leave at most one in `factor` pixels along an axis."""
+    old, new = node.inputs[0].shape[axis], node.output.shape[axis]
+    return isinstance(old, int) and isinstance(new, int) and factor * new <= old
+
+
 @rewrite(ops.Resize2D)
 def gather_taps(b: Builder, node: Node) -> Value:
     (x,), op = node.inputs, node.op
@@ -151,9 +195,19 @@ def gather_taps(b: Builder, node: Node) -> Value:
 
     rows, columns = (tables(_tap_indices, index_dtype(x.shape[1 + a]), a) for a in (0, 1))
 
-    def pixel(row: Value, column: Value) -> Value:
-        return _gather(b, x, [1, 2], _without(x.shape, [1, 2]), [row, column], checked=False)
+    reads_rows = _is_at_least(x.shape[3], _MIN_ROW) and not is_read_by_planes(node.output)
+    image = with_dense_rows(b, x) if reads_rows and not shrinks(node, 2, factor=2) else x
 
+    def pixel(row: Value, column: Value) -> Value:
+        return _gather(b, image, [1, 2], _without(x.shape, [1, 2]), [row, column], checked=False)
+
+    if op.mode == "nearest" and is_read_by_planes(node.output) and not shrinks(node, axis=1):
+        # Lanes will follow the width, so each row is gathered once and then copied.
+        planes = compose.channels_first(b, x)
+        for axis, (table,) in ((3, columns), (2, rows)):
+            indices = compose.reshape_to(b, table, _along(table.shape[axis - 1], axis, 4))
+            planes = _gather(b, planes, [axis], _without(planes.shape, [axis]), [indices], False)
+        return compose.channels_last(b, planes)
     if op.mode == "nearest":
         return pixel(rows[0], columns[0])
     weights = [tables(_tap_weights, float32, axis) for axis in (0, 1)]

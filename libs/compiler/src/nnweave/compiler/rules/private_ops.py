@@ -50,6 +50,16 @@ class Store(ops.Elementwise):
 
 
 @operator
+class Copy(ops.Elementwise):
+    """Gives a view memory of its own, in its own order of axes."""
+
+    folds = False
+
+    def infer(self, x: TensorType) -> TensorType:
+        return x
+
+
+@operator
 class Position(ops.Elementwise):
     """A quantized number's distance from its type's least value, as int32."""
 

@@ -10,6 +10,7 @@ from nnweave import compose, integer, ops
 from nnweave.compiler.program import Ramp
 from nnweave.compiler.rules.private_ops import VIEWS, Float64Sum, IntegerSum, SumPool2D, size_table
 from nnweave.compiler.rules.quantized import scaled, store
+from nnweave.composites import LogSoftmax
 from nnweave.ir import Array, Builder, Node, Value, rewrite
 from nnweave.ir.dims import ceil_div, product
 from nnweave.ir.types import float32
@@ -112,10 +113,10 @@ def pool_by_shifting(b: Builder, node: Node) -> Value | None:
     return x
 
 
-@rewrite(ops.Softmax)
+@rewrite(ops.Softmax, LogSoftmax)
 def softmax_on_last_axis(b: Builder, node: Node) -> Value | None:
     (x,), op = node.inputs, node.op
-    assert isinstance(op, ops.Softmax)
+    assert isinstance(op, ops.Softmax | LogSoftmax)
     if x.quant or op.axis == x.rank - 1:
         return None
     moved = compose.move_axis(b, x, op.axis, -1)

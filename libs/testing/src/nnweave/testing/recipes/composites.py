@@ -12,6 +12,7 @@ from nnweave.composites import (
     Attention,
     DecodeBlocks,
     DequantizeBlocks,
+    LogSoftmax,
     PackedFullyConnected,
     PackedGather,
     PackedWeights,
@@ -36,6 +37,11 @@ from nnweave.testing.recipes.indexing import indices_below
 from nnweave.testing.recipes.table import FLOATS, Recipes
 
 recipes = Recipes()
+
+
+@recipes.of(LogSoftmax, elements=FLOATS)
+def log_softmax(d: Draft, kind: Any, x: Value) -> Value:
+    return d.b.add(LogSoftmax(d.pick(x.rank - 1, d.axis(x))), x)
 
 
 @recipes.of(Attention, elements=FLOATS, ranks=(4,), channels=True, special=False)

@@ -3,6 +3,7 @@
 import functools
 
 from nnweave import compose, ops
+from nnweave.composites import LogSoftmax
 from nnweave.ir import Value, int64, maximum, minimum, product, require
 from nnweave.ops import span
 from nnweave_tflite import rows
@@ -60,9 +61,7 @@ def softmax(call: OperatorCall, x: Value) -> Value:
 
 
 def log_softmax(call: OperatorCall, x: Value) -> Value:
-    shifted = call.apply(ops.Sub(), x, compose.reduce(call.b, ops.ReduceMax, x, [-1]))
-    total = compose.reduce(call.b, ops.ReduceSum, call.apply(ops.Exp(), shifted), [-1])
-    return call.apply(ops.Sub(), shifted, call.apply(ops.Log(), total))
+    return call.apply(LogSoftmax(x.rank - 1), x)
 
 
 def l2_normalization(call: OperatorCall, x: Value) -> Value:
