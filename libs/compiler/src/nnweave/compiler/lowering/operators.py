@@ -45,6 +45,8 @@ def _elementwise_objection(node: Node) -> str | None:
     op, x = node.op, node.inputs[-1]
     if isinstance(op, ops.Quantize | ops.Dequantize) or (x.quant and isinstance(op, ops.Unary)):
         return None
+    if x.quant and isinstance(op, ops.Atan2):
+        return "approximates angles, so its integers could differ"
     dtype = float32 if x.quant else x.dtype
     return None if elementwise.supports(op, dtype) else f"has no kernel for {op.kind} in {dtype}"
 

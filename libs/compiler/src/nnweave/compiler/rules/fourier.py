@@ -56,8 +56,8 @@ def _radices(length: int) -> list[int] | None:
 
 def _roots(steps: Array, length: int, sign: int) -> Array:
     """`exp(sign * 2j * pi * steps / length)`, exact at quarter turns."""
-    roots = np.exp(sign * 2j * np.pi * (steps % length) / length)
-    return np.where(4 * steps % length == 0, roots.round(), roots)
+    roots: Array = np.exp(sign * 2j * np.pi * (steps % length) / length)
+    return np.asarray(np.where(4 * steps % length == 0, roots.round(), roots))
 
 
 def _table(rows: int, columns: int, length: int, sign: int) -> Array:
