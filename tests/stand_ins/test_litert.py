@@ -8,7 +8,9 @@ from ai_edge_litert.interpreter import Interpreter as Peer
 
 from nnweave_tflite import Interpreter
 from tests.support.corpus import REPOSITORY, corpus_file
-from tests.tflite.test_signatures import trainable
+from tests.tflite.harness import Net, state
+from tests.tflite.programs import VECTOR
+from tests.tflite.test_signatures import assign, read, trainable, vector
 
 DIGITS = REPOSITORY / "examples/digits/digits.tflite"
 
@@ -135,3 +137,13 @@ def test_signature_runners_share_resources(litert):
         interpreter.get_signature_runner()
     with pytest.raises(ValueError, match="nput"):
         multiply(other=y)
+
+
+def test_a_model_may_have_both_kinds_of_variables(litert):
+    net = Net()
+    assign(net, "w", net.input(vector(0)))
+    net.returns(net.apply("ADD", read(net, "w"), state(3), to=VECTOR))
+    interpreter = litert.Interpreter(model_content=net.model())
+    interpreter.allocate_tensors()
+    (given,), (result,) = interpreter.get_input_details(), interpreter.get_output_details()
+    assert infer(interpreter, given, result, vector(2)).tolist() == [2] * 3

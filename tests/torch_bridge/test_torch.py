@@ -93,6 +93,14 @@ def test_sizes_that_the_exporter_assumes_are_checked(loads):
     assert len(loads) == 2
 
 
+def test_floats_that_dynamic_makes_arguments(loads, caplog):
+    module = nn.LayerNorm(4)
+    fast = compiled(module, dynamic=True)
+    for rows, module.eps in [(2, 0.5), (3, 0.5), (5, 2.0)]:
+        assert_agrees(fast, module, torch.randn(rows, 4))
+    assert (len(loads), caplog.text) == (2, "")
+
+
 def test_a_buffer_that_each_call_replaces_is_not_exported_for_ever(loads, caplog):
     class Accumulator(nn.Module):
         def __init__(self):
@@ -170,3 +178,12 @@ def test_an_exported_program_loads_from_memory_and_from_a_file(tmp_path):
         nnweave.load(tmp_path / "m.pt2")
     with pytest.raises(UnsupportedError, match="in place"):
         nnweave.load(torch.export.export(module.train(), (x,)))
+
+
+def test_a_program_whose_sizes_the_exporter_fixes_is_refused(tmp_path):
+    x, dynamic = torch.randn(1, 2, 8, 9), [{2: torch.export.Dim("height")}]
+    program = torch.export.export(nn.AdaptiveAvgPool2d((2, 3)), (x,), dynamic_shapes=dynamic)
+    torch.export.save(program, tmp_path / "m.pt2")
+    for model in (tmp_path / "m.pt2", program, program):
+        with pytest.raises(UnsupportedError, match="assumes"):
+            nnweave.load(model)

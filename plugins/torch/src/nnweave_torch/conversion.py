@@ -29,6 +29,22 @@ def read_program(data: bytes) -> ExportedProgram:
         raise ModelError(f"PyTorch cannot read it: {first_cause(error)}") from error
 
 
+def whole_to_onnx(program: ExportedProgram, name: str) -> ModelSource:
+    """For all the sizes that the program takes, of which the exporter may keep only some."""
+    given = (node.meta.get("val") for node in program.graph.find_nodes(op="placeholder"))
+    sizes = (n for x in given for n in getattr(x, "shape", ()) if isinstance(n, torch.SymInt))
+    if (environment := next((n.node.shape_env for n in sizes), None)) is None:
+        return to_onnx(program, name)
+    own = vars(environment).setdefault("nnweave_own_guards", len(environment.guards))
+    source = to_onnx(program, name)
+    if assumed := [str(x.expr) for x in environment.guards[own:] if x.expr.is_Equality]:
+        raise UnsupportedError(
+            f"PyTorch's ONNX exporter assumes {', '.join(assumed)} of its dynamic dimensions; "
+            "export it with fixed sizes there, or use torch.compile"
+        )
+    return source
+
+
 def to_onnx(program: ExportedProgram, name: str, *, allow_random: bool = True) -> ModelSource:
     if not find_spec("onnxscript"):
         raise ConfigError("PyTorch's ONNX exporter needs `pip install onnxscript`")

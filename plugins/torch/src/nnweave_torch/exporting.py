@@ -1,9 +1,11 @@
 """Exports a graph of TorchDynamo's, whose arguments are weights, inputs and dynamic dimensions."""
 
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
 from typing import Any, TypeAlias
 
+import numpy as np
 import torch
 from torch.export import Dim
 
@@ -11,6 +13,8 @@ from nnweave.errors import UnsupportedError
 from nnweave.formats import ModelSource
 from nnweave.ir import Array
 from nnweave_torch.conversion import first_cause, quietly, to_onnx
+
+_ARITHMETIC = operator.add, operator.sub, operator.mul, operator.truediv
 
 Suits: TypeAlias = Callable[[tuple[int, ...]], bool]
 """Whether an export serves these `sizes`."""
@@ -21,12 +25,15 @@ class ExportedGraph:
 
     def __init__(self, graph: torch.fx.GraphModule, weights: Sequence[int]) -> None:
         self._graph, self._weights = graph, weights
-        given = [_example(node) for node in graph.graph.find_nodes(op="placeholder")]
+        nodes = graph.graph.find_nodes(op="placeholder")
+        given = [*map(_example, nodes)]
         self._results = [*map(_example, graph.graph.output_node().args[0])]
         _check_tensors([x for x in given if isinstance(x, torch.Tensor)], self._results)
         if any("as_strided" in str(node.target) for node in graph.graph.nodes):
             raise UnsupportedError("as_strided depends on how its tensor lies in memory")
         others = [at for at in range(len(given)) if at not in weights]
+        self._floats = [at for at in others if _is_fixed_float(nodes[at])]
+        others = [at for at in others if at not in self._floats]
         self.inputs = [at for at in others if isinstance(given[at], torch.Tensor)]
         self._dynamic = {
             (at, axis): str(size)
@@ -42,7 +49,8 @@ class ExportedGraph:
 
     def fixed(self, arguments: Sequence[Any]) -> list[Any]:
         """All but the weights that an export for these arguments takes as constant."""
-        return [arguments[at] for at in self._numbers]
+        floats = [arguments[at].item() for at in self._floats]
+        return [*(arguments[at] for at in self._numbers), *floats]
 
     def sizes(self, arguments: Sequence[Any]) -> tuple[int, ...]:
         return tuple([arguments[at].shape[axis] for at, axis in self._dynamic])
@@ -53,6 +61,10 @@ class ExportedGraph:
             {axis: Dim.AUTO for axis in range(x.ndim) if (at, axis) in self._dynamic}
             for at, x in zip(self.inputs, inputs, strict=True)
         )
+        # The graph calls `item` on these, which on a tensor would be traced.
+        arguments = [
+            np.float64(x.item()) if at in self._floats else x for at, x in enumerate(arguments)
+        ]
         module = _Bound(self._graph, arguments, self._weights, self.inputs, self._sizes)
         try:
             with quietly(), torch.no_grad():
@@ -104,6 +116,22 @@ def _assumptions(sizes: Sequence[Any]) -> Suits:
     guards = environment.produce_guards_expression(sizes, ignore_static=False) or "True"
     code = compile(guards, "<guards>", "eval")
     return lru_cache(1024)(lambda given: environment.evaluate_guards_expression(code, given))
+
+
+def _is_fixed_float(node: torch.fx.Node) -> bool:
+    """TorchDynamo passes a float as a tensor. Exporters need its value for, say, an epsilon."""
+    x = _example(node)
+    is_float = isinstance(x, torch.Tensor) and x.dtype == torch.float64
+    is_number = is_float and all(user.target == "item" for user in node.users)
+    return is_number and not all(map(_is_only_operand, node.users))
+
+
+def _is_only_operand(number: torch.fx.Node) -> bool:
+    return all(
+        user.target in _ARITHMETIC
+        and (isinstance(_example(user), torch.Tensor) or _is_only_operand(user))
+        for user in number.users
+    )
 
 
 def _example(node: Any) -> Any:

@@ -19,16 +19,16 @@ class ProgramLoader(ILoader):
         export = sys.modules.get("torch.export")
         if not (export and isinstance(model, export.ExportedProgram)):
             return None
-        from nnweave_torch.conversion import to_onnx
+        from nnweave_torch.conversion import whole_to_onnx
 
-        return to_onnx(model, "<ExportedProgram>")
+        return whole_to_onnx(model, "<ExportedProgram>")
 
     def load(self, source: ModelSource, options: LoadOptions) -> IModel:
         try:
-            from nnweave_torch.conversion import read_program, to_onnx
+            from nnweave_torch.conversion import read_program, whole_to_onnx
         except ImportError as error:
             raise UnsupportedError(f"a .pt2 file needs PyTorch installed: {error}") from error
-        return options.load(to_onnx(read_program(source.data), f"{source.name}.onnx"))
+        return options.load(whole_to_onnx(read_program(source.data), f"{source.name}.onnx"))
 
 
 @hookimpl
