@@ -182,6 +182,18 @@ def test_a_merged_decoder_compiles_nothing_after_its_load(saved, compiled):
     assert len(compiled) == 2
 
 
+def test_a_shape_stays_with_the_specialization_that_first_took_it(saved):
+    session = nnweave.load(saved(MERGED.replace("[n, t]", "[1, 1]").replace("[n, p]", "[1, 3]")))
+
+    def run(length, flag):
+        session.run(np.ones((1, 1), np.float32), np.ones((1, length), np.float32), np.array([flag]))
+        return str(session.explain())
+
+    first = [run(3, flag) for flag in (False, True)]
+    assert run(4, True) not in first
+    assert [run(3, flag) for flag in (False, True)] == first
+
+
 def test_a_new_shape_runs_no_python(saved):
     session, inputs, calls = nnweave.load(saved(SENTENCE)), sentences(), []
     session.run(np.ones((5, 40, 4), np.float32))  # for a large enough arena

@@ -75,7 +75,9 @@ class DirectCalls:
         with self._lock:
             self._asked.add(specialization.program)
             number, signature = len(self._chained), specialization.signature
-            if number == MAX_CHAINED or (number and is_fixed(signature)):
+            # Only the first for its pinned values can lose its shapes to a later one.
+            is_later = _pins_of(specialization) in (_pins_of(known) for known, _ in self._chained)
+            if number == MAX_CHAINED or (is_later and is_fixed(signature)):
                 return None
             if not (last := self._for_all(specialization, number, fallback)):
                 return None
@@ -161,3 +163,7 @@ class DirectCalls:
             pinned=tuple(specialization.pinned.items()),
             input_names=self._names,
         )
+
+
+def _pins_of(specialization: Specialization) -> dict[int, bytes]:
+    return {at: x.tobytes() for at, x in specialization.pinned.items()}
