@@ -174,6 +174,16 @@ def test_truncating_cloning_pickling_and_resetting():
         session.truncate_state(6)
 
 
+def test_a_pickle_whose_buffers_are_read_only():
+    session, buffers = nnweave.load(model(APPENDING), states=PAIR), []
+    first, second = steps([4, 1])  # the first fills a buffer exactly
+    session.run(first)
+    stream = pickle.dumps(session, 5, buffer_callback=buffers.append)
+    copy = pickle.loads(stream, buffers=[bytes(buffer) for buffer in buffers])
+    copy.truncate_state(3)
+    assert_close(copy.run(second), [*expected(APPENDING, [first[:, :, :3], second])][1])
+
+
 def test_a_run_that_fails_after_appending_changes_nothing():
     text = """g (float[1, N] x, float[1, P] past, int64[1] at)
         => (float[1, 1] y, float[1, T] present)

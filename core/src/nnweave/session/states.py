@@ -44,12 +44,13 @@ class States:
     """The sessions for a file's signatures share one of these; a clone has its own."""
 
     def __init__(self, snapshot: Snapshot | None = None, caches: Caches | None = None) -> None:
+        """Both are copied, as a pickle's arrays may be read-only, or shared with others."""
         self.turn = fork_safe_lock()
         """Held, before `lock`, from reading the caches' length until a run has committed it."""
         self.lock = fork_safe_lock()
         """Held while the arrays are read or written."""
         self._values: dict[_Key, tuple[Array, Array]] = {}
-        self._caches: dict[Any, Caches] = {...: caches or Caches(0, {})}
+        self._caches: dict[Any, Caches] = {...: (caches or Caches(0, {})).trimmed()}
         """Under the key by which `overwrite` replaces them together with the other states."""
         self._resident: dict[Any, dict[_Key, DeviceTensor]] = {...: {}}
         """Likewise: the states on a device, whose arrays in `_values` are out of date."""
@@ -139,7 +140,9 @@ class States:
             overwrite(present, initial)
 
     def copy(self) -> States:
-        return States(*self._contents())
+        snapshot, caches = self._contents()
+        (copy := States(snapshot))._caches[...] = caches
+        return copy
 
     def restore(self, snapshot: Snapshot) -> None:
         arrays = [self._fixed(name, shape, x) for (name, shape, _), (_, x) in snapshot.items()]
