@@ -1,6 +1,7 @@
 """Layers with kernels or rewrites of their own, against float64 and ONNX Runtime."""
 
 import math
+from itertools import product
 
 import numpy as np
 import pytest
@@ -8,7 +9,19 @@ import pytest
 from nnweave import ops
 from nnweave.composites import LogSoftmax
 from tests.cpu.test_functions import ULPS, run_all
-from tests.onnx.models import Const, agree, floats, ints, noise, ours, single
+from tests.onnx.models import (
+    Const,
+    agree,
+    assert_same,
+    floats,
+    ints,
+    load,
+    noise,
+    ours,
+    parse,
+    peer,
+    single,
+)
 
 CPU = {"backends": ["cpu"], "strict": True, "threads": 2}
 
@@ -140,3 +153,23 @@ LAYERS = {
 def test_against_onnx_runtime(rng, name, symbolic):
     kind, operands, attributes = LAYERS[name](rng)
     agree(*single(kind, *operands, symbolic=symbolic, **attributes), **CPU)
+
+
+NESTED_LOOPS = """g (int64 n, int64 m, bool go, float[k] x) => (float[k] y) {
+    y = If(go) <else_branch = e () => (same) { same = Neg(x) }, then_branch = t () => (z) {
+        z = Loop(n, "", x) <body = outer (int64 i, bool a, float[k] v) => (bool a, w) {
+            u = Loop(m, "", v) <body = inner (int64 j, bool b, float[k] p) => (bool b, q) {
+                q = Add(p, x)
+            }>
+            w = Sin(u)
+        }>
+    }>
+}"""
+
+
+def test_loops_that_data_ends_are_compiled_also_where_they_are_not_entered(rng):
+    model = parse(NESTED_LOOPS)
+    session = load(model, **CPU)
+    for n, m, go in product((3, 0, 1), (0, 2), (True, False)):
+        feeds = {"n": np.array(n), "m": np.array(m), "go": np.array(go), "x": noise(rng, 5 + n)}
+        assert_same(list(session.run(feeds).values()), peer(model, feeds))

@@ -74,7 +74,9 @@ def test_every_operator(machine, tmp_path):
 
 
 def test_loops_branches_and_pipelines_on_arm(tmp_path):
-    cases = [case for case in CASES if case.name in ("loop", "branches", "free bottleneck")]
+    cases = [
+        case for case in CASES if case.name in ("loop", "open loop", "branches", "free bottleneck")
+    ]
     check([case.sample(evaluate) for case in cases], ARM64[0], tmp_path)
 
 

@@ -129,7 +129,8 @@ class _Script:
     def _add_calls(self, run, launches, steps, sizes):
         for launch, step in zip(launches, steps, strict=True):
             if isinstance(step, BoundLoop):
-                for turn in range(step.count):
+                # A script cannot branch, but turns after the flag has fallen do nothing.
+                for turn in range(step.count if step.flag is None else 8):
                     self._step(Step.COUNT, step.counter, turn)
                     self._add_calls(run, launch.body, step.body, sizes)
                 continue

@@ -174,6 +174,22 @@ def recurrent(d, x):
     return stacked
 
 
+def shrinking(d, x):
+    """Shrinks until all is small, and adds the number of turns."""
+
+    def is_large(s, value):
+        return compose.apply(
+            s, ops.Less(), 0.2, s.add(ops.ReduceMax((0, 1)), s.add(ops.Abs(), value))
+        )
+
+    def turn(s, carried):
+        value = compose.apply(s, ops.Mul(), compose.flip(s, carried[0], [1]), 0.125)
+        return is_large(s, value), [value, compose.apply(s, ops.Add(), carried[1], 1.0)], []
+
+    last, _ = compose.while_(d.b, is_large(d.b, x), turn, [x, d.b.constant(0, np.float32)])
+    return d.b.add(ops.Add(), *last)
+
+
 def branching(d, x):
     """Its flag is the sign of the first element, and one branch holds another."""
 
@@ -279,5 +295,6 @@ CASES = [
     Case("packed by floats", "packed gemm", FLOAT, (3, 41), packed("int8 by 64", rounds=False)),
     Case("packed rows", "look up", FLOAT, (N, 9), packed_rows),
     Case("branches", "softmax", FLOAT, (3, 11), branching),
+    Case("open loop", "reduce", FLOAT, (N, 19), shrinking),
     Case("loop", "gemm", FLOAT, (4, 2, 11), recurrent),
 ]

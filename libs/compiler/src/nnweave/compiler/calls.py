@@ -44,6 +44,8 @@ class BoundLoop:
     count: int
     counter: int
     body: Sequence["BoundLaunch | BoundLoop"]
+    flag: int | None = None
+    """The offset in the arena of a boolean. If given, the body runs again while that is true."""
 
 
 @dataclass(frozen=True)

@@ -84,6 +84,8 @@ class LaunchLoop:
     count: Dim
     counter: int
     body: Sequence["Launch | LaunchLoop"]
+    flag: Buffer | None = None
+    """A boolean in the arena. After `count` turns, the loop goes on for as long as it is true."""
 
 
 def launches(steps: Sequence[Launch | LaunchLoop]) -> Iterator[Launch]:
@@ -130,7 +132,7 @@ class LaunchList:
         )
         rows = self._numbers.evaluate(sizes, offsets)
         return LaunchSchedule(
-            [_bind(step, sizes, rows) for step in self.steps],
+            [_bind(step, sizes, rows, offsets) for step in self.steps],
             inputs,
             outputs,
             self.constants,
@@ -231,11 +233,14 @@ class _Numbers:
 
 
 def _bind(
-    step: Launch | LaunchLoop, sizes: Bindings, rows: Iterator[list[int]]
+    step: Launch | LaunchLoop,
+    sizes: Bindings,
+    rows: Iterator[list[int]],
+    offsets: Mapping[Buffer, int],
 ) -> BoundLaunch | BoundLoop:
     if isinstance(step, LaunchLoop):
-        body = [_bind(inner, sizes, rows) for inner in step.body]
-        return BoundLoop(sizes(step.count), step.counter, body)
+        body = [_bind(inner, sizes, rows, offsets) for inner in step.body]
+        return BoundLoop(sizes(step.count), step.counter, body, step.flag and offsets[step.flag])
     items, cycles, *numbers = next(rows)
     return BoundLaunch(
         step.kernel,

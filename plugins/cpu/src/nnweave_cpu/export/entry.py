@@ -18,7 +18,7 @@ from nnweave.compiler import (
 )
 from nnweave.compiler.dsl import Pointer
 from nnweave.compiler.kernels import KernelSignature
-from nnweave.ir import Array, State, int32, int64, uint8
+from nnweave.ir import Array, State, bool_, int32, int64, uint8
 from nnweave.memory import ALIGNMENT
 from nnweave_cpu.isa import Target
 from nnweave_cpu.kernels.writer import write_kernel
@@ -116,7 +116,11 @@ class ObjectWriter:
         local: Pointer,
     ) -> None:
         for step in filter(_runs, steps):
-            if isinstance(step, BoundLoop):
+            if isinstance(step, BoundLoop) and step.flag is not None:
+                flag = k.pointer(bases[ARENA], bool_) + step.flag
+                with k.loop_while(flag.load):
+                    self._write_steps(k, step.body, parameters, bases, local)
+            elif isinstance(step, BoundLoop):
                 with k.loop(step.count) as turn:
                     bases[step.counter] = turn
                     self._write_steps(k, step.body, parameters, bases, local)

@@ -9,7 +9,9 @@ from nnweave.compiler.lowering import (
     Group,
     Operators,
     Registration,
+    lower_while,
     needs_float32,
+    needs_steady_sizes,
     packed_objection,
     weights_objection,
 )
@@ -159,6 +161,7 @@ OPERATORS |= {
     ops.ScatterND: Registration(lower_vector_scatter),
     ops.Resize2D: Registration(rules=[resample_by_axis, *_RESIZE.rules], check=_resize_objection),
     ops.Fft: Registration(rules=[transform_by_products], check=fourier_objection),
+    ops.While: Registration(lower_while, check=needs_steady_sizes),
     # These two decide a size, so each is compiled alone, as a `PaddedSelection`.
     ops.NonZero: Registration(),
     ops.NonMaxSuppression: Registration(),

@@ -60,6 +60,7 @@ class LoopEnd(IntEnum):
     BODY = 2  # the place of the loop's first row
     COUNT = 3
     COUNTER = 4
+    FLAG = 5  # the offset in the arena of a boolean that asks for another turn, or -1
 
 
 class Ramp(IntEnum):

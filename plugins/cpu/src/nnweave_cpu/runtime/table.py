@@ -16,6 +16,7 @@ from nnweave.compiler import (
     SizeFunction,
     SizeProgram,
     SizeProgramBuilder,
+    SymbolicSchedule,
     Term,
     round_up,
 )
@@ -24,6 +25,8 @@ from nnweave.lazy import dataclass
 from nnweave.memory import Planner
 from nnweave_cpu.runtime.layouts import CHECKPOINT_CYCLES, RAMP_TYPES, Header, LoopEnd, Row
 
+_ASSUMED_TURNS = 4096
+"""Of a loop with a flag. It may never end, so its run must count as long and give up the GIL."""
 _CYCLES_PER_CALL = 20
 _CYCLES_PER_SHARE = 3_000
 """The least work that pays for handing it to another thread."""
@@ -72,7 +75,7 @@ def compile_table(
 ) -> TableProgram:
     b = SizeProgramBuilder()
     schedule = program.symbolic_schedule(b, planner)
-    rows = _Rows(b, schedule.rows)
+    rows = _Rows(b, schedule)
     rows.add(program.steps, 1)
     words, cycles, shares = rows.words, rows.total_cycles(), b.maximum(1, *rows.shares)
     header: dict[Header, Size] = {Header.END: len(words)}
@@ -136,8 +139,8 @@ def _ramps(b: SizeProgramBuilder, function: SizeFunction, offset: Size) -> Itera
 class _Rows:
     """The words of a table up to the end of its rows."""
 
-    def __init__(self, b: SizeProgramBuilder, numbers: Iterable[Sequence[Size]]) -> None:
-        self._b, self._numbers = b, enumerate(numbers)
+    def __init__(self, b: SizeProgramBuilder, schedule: SymbolicSchedule) -> None:
+        self._b, self._numbers, self._offsets = b, enumerate(schedule.rows), schedule.offsets
         self._threads = b.input(Header.THREADS)
         self._splits: dict[tuple[Size, Size], tuple[Size, ...]] = {}
         self._cycles: Counter[Size] = Counter()
@@ -151,11 +154,12 @@ class _Rows:
             start = len(words)
             if isinstance(step, LaunchLoop):
                 count = b.maximum(b(step.count), 0)
-                inner = self.add(step.body, repeats * count)
+                inner = self.add(step.body, repeats * (_ASSUMED_TURNS if step.flag else count))
                 # A loop without work would never come to a checkpoint.
                 count = b.if_less(0, b.maximum(0, *inner), count, 0)
                 if len(words) > start:
-                    words += (0, len(words) + len(LoopEnd), start, count, step.counter)
+                    flag = self._offsets[step.flag] if step.flag else -1
+                    words += (0, len(words) + len(LoopEnd), start, count, step.counter, flag)
                 all_items += inner
                 continue
             index, (items, cycles, *parameters) = next(self._numbers)

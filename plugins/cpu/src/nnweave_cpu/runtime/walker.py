@@ -2,7 +2,7 @@
 
 from nnweave.compiler import ARENA, CONSTANTS, FIRST_COUNTER, FIRST_TENSOR, TABLES
 from nnweave.compiler.dsl import Pointer, Register
-from nnweave.ir import int64
+from nnweave.ir import bool_, int64
 from nnweave_cpu.llvm.function import LlvmFunction, function_of
 from nnweave_cpu.llvm.system import address, helper, load_acquire
 from nnweave_cpu.platform.system_calls import nanoseconds
@@ -68,7 +68,10 @@ class _Walk:
             is_repeat = row[Row.KERNEL].equals(0)
             with k.when(is_repeat):
                 following = bases[row[LoopEnd.COUNTER]] + 1
-                again = following < row[LoopEnd.COUNT]
+                goes_on = k.variable(following < row[LoopEnd.COUNT])
+                with k.when(row[LoopEnd.FLAG] >= 0):
+                    goes_on.value |= k.pointer(bases[ARENA], bool_)[row[LoopEnd.FLAG]]
+                again = goes_on.value
                 bases[row[LoopEnd.COUNTER]] = k.select(again, following, 0)
                 place.value = k.select(again, row[LoopEnd.BODY], place.value)
             with k.when(~is_repeat & (row[Row.ITEMS] > 0)):

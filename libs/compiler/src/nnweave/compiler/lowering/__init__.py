@@ -17,10 +17,11 @@ from nnweave.compiler.lowering.arithmetic import (
     weights_objection,
 )
 from nnweave.compiler.lowering.context import Context, lower_partition
+from nnweave.compiler.lowering.control import lower_while
 from nnweave.compiler.lowering.estimates import TYPICAL_EXTENT, Estimate
 from nnweave.compiler.lowering.folds import extreme_fold, reduction_fold, sum_fold
 from nnweave.compiler.lowering.fusion import Fusion, Group
-from nnweave.compiler.lowering.operators import COMMON_OPERATORS, needs_float32
+from nnweave.compiler.lowering.operators import COMMON_OPERATORS, needs_float32, needs_steady_sizes
 from nnweave.compiler.lowering.packed_matrix import packed_objection
 from nnweave.compiler.lowering.panels import lower_look_up, place_panels
 from nnweave.compiler.lowering.registration import Operators, Registration
@@ -45,8 +46,10 @@ __all__ = [
     "lower_look_up",
     "lower_partition",
     "lower_scatter",
+    "lower_while",
     "magnitude",
     "needs_float32",
+    "needs_steady_sizes",
     "packed_objection",
     "place_panels",
     "real_weights",

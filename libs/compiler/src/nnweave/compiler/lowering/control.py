@@ -1,12 +1,14 @@
-"""Lowers loops of known length, and branches whose results have the same shapes."""
+"""Lowers loops and branches whose shapes do not depend on the way that they go."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from nnweave import ops
 from nnweave.compiler.lowering.context import Context
 from nnweave.compiler.lowering.fusion import Group
 from nnweave.compiler.program import LaunchLoop
-from nnweave.compiler.views import View, fresh_view
+from nnweave.compiler.views import Address, Encoding, View, fresh_view
+from nnweave.ir import Node, Value, bool_
 
 
 def lower_scan(c: Context, group: Group) -> None:
@@ -31,10 +33,47 @@ def lower_scan(c: Context, group: Group) -> None:
         counter=c.counter + 1,
     )
     body.lower_graph()
-    body.nodes = c.nodes
-    for value, source, target in zip(carried, following, current, strict=True):
-        body.copy(value, source, target)
+    _carry(body, c.nodes, carried, following, current)
     c.steps.append(LaunchLoop(op.steps, c.counter, body.steps))
+
+
+def lower_while(c: Context, group: Group) -> None:
+    """The flag is carried like a tensor. The body is launched at least once, so it tests it too."""
+    node, op = group.head, group.head.op
+    assert isinstance(op, ops.While)
+    condition, *operands = node.inputs
+    flag = fresh_view(Encoding(bool_), ())
+    if c.conditions:  # a loop that is not reached must still end
+        always = replace(c, conditions=())
+        always.nodes = c.nodes
+        always.fill(condition, flag, False)
+        c.steps += always.steps
+    c.copy(condition, c.view_of(condition), flag.broadcast(condition.shape))
+    views = [c.view_of(value) for value in operands]
+    current = [c.copy(y, x, c.destination(y)) for y, x in zip(node.outputs, views, strict=False)]
+    again = op.body.outputs[0]
+    targets = [*current, flag.broadcast(again.shape)]
+    following = [fresh_view(view.encoding, view.shape) for view in targets]
+    body = replace(
+        c,
+        graph=op.body,
+        inputs=[*current, *views[len(current) :]],
+        outputs=[following[-1], *following[:-1]],
+        counter=c.counter + 1,
+        conditions=(*c.conditions, (flag.access, True)),
+    )
+    body.lower_graph()
+    _carry(body, c.nodes, [*node.outputs, again], following, targets)
+    assert isinstance(flag.address, Address)
+    c.steps.append(LaunchLoop(1, c.counter, body.steps, flag.address.buffer))
+
+
+def _carry(
+    body: Context, nodes: Sequence[Node], values: Sequence[Value], new: list[View], old: list[View]
+) -> None:
+    body.nodes = nodes
+    for value, source, target in zip(values, new, old, strict=True):
+        body.copy(value, source, target)
 
 
 def lower_if(c: Context, group: Group) -> None:

@@ -34,10 +34,10 @@ def _resize_objection(node: Node) -> str | None:
     return None if op.mode == "nearest" else needs_float32(node)
 
 
-def _branch_objection(node: Node) -> str | None:
-    assert isinstance(node.op, ops.If)
-    if node.op.free or any(graph.guards for body in node.subgraphs for graph in body.walk()):
-        return "compiles branches only if their sizes do not depend on which one runs"
+def needs_steady_sizes(node: Node) -> str | None:
+    """A `check` for `If` and `While`."""
+    if node.op.binds or any(graph.guards for body in node.subgraphs for graph in body.walk()):
+        return "compiles branches and loops only if their sizes do not depend on what runs"
     return None
 
 
@@ -92,5 +92,5 @@ COMMON_OPERATORS: Mapping[type[Operator], Registration[Context]] = {
     ops.Iota: Registration(rules=[indexing.tabulate_sizes]),
     SizeTable: Registration(_lower_size_table, _EARLY),
     ops.Scan: Registration(lower_scan),
-    ops.If: Registration(lower_if, check=_branch_objection),
+    ops.If: Registration(lower_if, check=needs_steady_sizes),
 }

@@ -38,7 +38,7 @@ class LayerSupport(ILayerSupport):
                 return reason
         if (registration := self.operators.find(op)) is None:
             return f"has no kernel for {op.kind}"
-        loops += isinstance(op, ops.Scan)
+        loops += isinstance(op, ops.Scan | ops.While)
         if loops > MAX_LOOP_DEPTH:
             return f"compiles loops only {MAX_LOOP_DEPTH} deep"
         return registration.check(node) or self._body_objection(node, loops)
