@@ -1,12 +1,15 @@
 """`precision="fast"` is close to float32, and keeps the meaning of special values."""
 
+from itertools import product
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import nnweave
-from nnweave import ops
+from nnweave import compose, ops
 from nnweave.compiler import launches
+from nnweave.composites import Attention
 from nnweave.testing import assert_same, interpret
 from nnweave_builtin.kernels import evaluate
 from nnweave_cpu.export.targets import find_target
@@ -143,3 +146,38 @@ def test_integer_layers_are_unchanged():
 def test_threads_give_the_same_bits(name):
     graph, x = layer(name)
     assert_array_equal(runner(graph, threads=3)(x), runner(graph, threads=1)(x))
+
+
+def attention_of(keys=333, **window):
+    """Its one input holds the queries, keys and values of two samples."""
+    s = Sketch()
+    x = s.floats(2, 3, keys, 50)
+    parts = [compose.narrow(s, x, 1, n, 1) for n in range(3)]
+    positions = [s.constant(np.arange(keys).reshape(1, 1, -1, 1))] if window else []
+    return s.finish([s.label(s(Attention(0.3, **window), *parts, *positions), "y")]), s.feed[0]
+
+
+@pytest.mark.parametrize("window", [{}, {"after": 0}, {"before": 70, "after": 3}], ids=str)
+def test_attention_keeps_special_values_in_their_place(window):
+    graph, x = attention_of(**window)
+    assert "int16" in kernels_of(graph)
+    run, in_floats = runner(graph), runner(graph, "full")
+    clean = run(x)
+    assert_allclose(clean, exact(graph, x), atol=TOLERANCE)
+    for part, number in [*product(range(3), (np.nan, np.inf, -np.inf)), (2, 1e4), (2, -1e30)]:
+        spoilt = x.copy()
+        spoilt[0, part, 200, 7] = number
+        found = run(spoilt)
+        assert_array_equal(found[1], clean[1])
+        assert_allclose(found, in_floats(spoilt), TOLERANCE, TOLERANCE)
+    for size in np.float32([1e-33, 1e-7, 1e7, 1e30]):
+        scaled = x.copy()
+        scaled[:, 2] *= size
+        assert_allclose(run(scaled) / size, clean, atol=TOLERANCE)
+
+
+def test_later_tokens_do_not_coarsen_causal_attention():
+    graph, x = attention_of(after=0)
+    run, louder = runner(graph), x.copy()
+    louder[:, :, 100:] *= 1000
+    assert_array_equal(run(louder)[:, :, :100], run(x)[:, :, :100])

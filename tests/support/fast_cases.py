@@ -1,6 +1,18 @@
 """Graphs that reach the kernels of `precision="fast"`, at the edges of their tiles."""
 
-from tests.support.kernel_cases import FLOAT, Case, M, N, chain, conv, dense, depthwise, residual
+from tests.support.kernel_cases import (
+    FLOAT,
+    Case,
+    M,
+    N,
+    attention,
+    chain,
+    conv,
+    dense,
+    depthwise,
+    repeated,
+    residual,
+)
 
 _BLOCK = residual(conv(144), depthwise(3), conv(40))
 
@@ -14,4 +26,8 @@ FAST_CASES = [
     Case("pipeline", "int16 > depthwise", FLOAT, (2, 15, 43, 40), _BLOCK),
     Case("winograd", "winograd", FLOAT, (2, 21, 22, 71), conv(67, (3, 3))),
     Case("winograd on one axis", "winograd", FLOAT, (2, 1, 91, 96), conv(100, (1, 5))),
+    Case("attention", "attention int16", FLOAT, (2, 301, 38), attention),
+    Case(
+        "free attention", "attention int16", FLOAT, (2, M, 64), chain(repeated(1, 7, 1), attention)
+    ),
 ]

@@ -18,6 +18,7 @@ from nnweave_cpu.kernels.attention_blocks import (
     Tiling,
     greater_magnitude,
 )
+from nnweave_cpu.kernels.attention_rounded import RoundedBlock
 from nnweave_cpu.kernels.attention_rows import Operands, Split, Tally
 from nnweave_cpu.kernels.writer import Writer
 
@@ -44,7 +45,7 @@ class Attend(Kernel):
 
     @property
     def name(self) -> str:
-        return "attention"
+        return "attention int16" if self.tiling.pairs else "attention"
 
     @property
     def items(self) -> Dim:
@@ -75,12 +76,13 @@ class Attend(Kernel):
         """In floats, for the windows, the queries, the scores, the tallies and the packed block."""
         tiling, sums = self.tiling, size(self.tally.width)
         depth = round_up(size(self.operands.width), tiling.lanes)
+        rounded = RoundedBlock.room(tiling, depth, sums) if tiling.pairs else 0
         return [
             round_up(4 * tiling.band, 16),
             tiling.band * depth,
             tiling.height * tiling.score_stride,
             0 if self.split else tiling.band * (sums + self.tally.extra),
-            tiling.block * (depth + sums) if tiling.packs else 0,
+            tiling.block * (depth + sums) + rounded if tiling.packs else 0,
         ]
 
     def emit(self, k: Writer) -> None:
@@ -174,7 +176,7 @@ class _Band:
 
     def _take_block(self, held: Held, start: Index, size: Index, following: list[Index]) -> None:
         k, tiling = self.k, self.tiling
-        kind = PackedBlock if tiling.packs else BlockInPlace
+        kind = RoundedBlock if tiling.pairs else PackedBlock if tiling.packs else BlockInPlace
         block: Block = kind(k, self.of, tiling, size, [*self.matrix, start], following)
         if isinstance(block, PackedBlock):
             block.pack(self.packed, held, start, self.kernel.skips_masked)

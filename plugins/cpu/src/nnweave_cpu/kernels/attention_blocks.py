@@ -33,6 +33,8 @@ class Tiling:
     block: int
     """The keys that they take at a time."""
     packs: bool
+    pairs: Dot | None = None
+    """The product of int16s, if packed blocks are rounded."""
 
     @property
     def panel(self) -> int:
@@ -187,16 +189,21 @@ class PackedBlock(Block):
         self, queries: Sequence[Pointer], scores: Sequence[Pointer], first: Index, stop: Index
     ) -> None:
         k, lanes, panel = self._k, self._tiling.lanes, self._tiling.panel
+        for index, width in self._key_tiles(first, stop):
+            keys = self._key_panels + (index & -panel) * self._depth + (index & (panel - 1))
+            sums = self._multiply(queries, k.size(self._of.width), keys, panel, [lanes] * width)
+            for row, vectors in zip(scores, sums, strict=True):
+                for v, vector in enumerate(vectors):
+                    (row + index + v * lanes).store(vector)
+
+    def _key_tiles(self, first: Index, stop: Index) -> Iterator[tuple[Index, int]]:
+        """Loop over tiles that cover these keys: the first key of each, and its vectors."""
+        lanes, panel = self._tiling.lanes, self._tiling.panel
         # Single vectors are slower, so they take only a rest of up to half a panel.
         middle = (stop + (panel // 2 - 1)) & -panel
         for start, end, step in (first & -panel, middle, panel), (middle, stop, lanes):
-            with k.loop(end, start=start, step=step) as index:
-                keys = self._key_panels + (index & -panel) * self._depth + (index & (panel - 1))
-                counts = lanes_in_use(step, lanes)
-                sums = self._multiply(queries, k.size(self._of.width), keys, panel, counts)
-                for row, vectors in zip(scores, sums, strict=True):
-                    for v, vector in enumerate(vectors):
-                        (row + index + v * lanes).store(vector)
+            with self._k.loop(end, start=start, step=step) as index:
+                yield index, step // lanes
 
     def prefetch_next(self, row: Index, rows: Index) -> None:
         """The share of the next block that falls to the tile at this one of so many rows."""

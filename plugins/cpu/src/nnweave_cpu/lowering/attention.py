@@ -7,12 +7,13 @@ from nnweave.compiler.kernels import FusedExpression, Load, Number
 from nnweave.compiler.lowering import Group
 from nnweave.compiler.rules import FusedAttention
 from nnweave.ir import Dim, Shape, Value, ceil_div, float32, if_negative, maximum, minimum, product
-from nnweave_cpu.isa import Isa
+from nnweave_cpu.isa import Dot, Isa
 from nnweave_cpu.kernels.attention import MIN_PART, Attend
 from nnweave_cpu.kernels.attention_blocks import FLOATS, Tiling
 from nnweave_cpu.kernels.attention_rows import MergeParts, Operands, Split, Tally
 from nnweave_cpu.lowering.context import CpuContext
 from nnweave_cpu.lowering.estimates import FAR_BYTES
+from nnweave_cpu.lowering.rounding import pair_dot
 
 # Rows of an item, and keys of a block. Tuned on Zen 5 with heads of 32 to 128.
 MIN_BAND, MAX_BAND = 48, 384
@@ -21,6 +22,9 @@ STREAMED_BYTES = 8 << 10
 """Of keys at a time, and as many of values. More come more slowly from memory, on Zen 5."""
 FEW_ROWS = 12
 """From here, packing the keys pays."""
+MIN_ROUNDED = 64
+"""From so many rows and keys, rounding heads as wide to int16 pays. Narrower ones need more."""
+ROUNDED_WIDTHS = range(16, 257, 2)
 WANTED_ITEMS = 16
 """For few rows, the keys are divided until there are this many, for the threads to share."""
 
@@ -35,7 +39,7 @@ def lower_attention(c: CpuContext, group: Group) -> None:
     if is_few != 0:
         _launch_for_few_rows(c, of, is_few)
     if is_few != 1:
-        tiling = _packed_tiling(c, of)
+        tiling = _packed_tiling(c, of, _rounding_dot(c, of))
         by_query = any(strides[-2] != 0 for strides in of.scores.strides)
         skips_masked = op.is_monotone and by_query and c.estimate(of.keys) >= MAX_BLOCK // 2
         tally, bands = _tally(of, tiling), _count_bands(c, of, tiling)
@@ -87,17 +91,26 @@ def _tally(of: Operands, tiling: Tiling) -> Tally:
     return Tally(round_up(of.value_width, tiling.value_panel), tiling.lanes)
 
 
-def _packed_tiling(c: CpuContext, of: Operands) -> Tiling:
+def _rounding_dot(c: CpuContext, of: Operands) -> Dot | None:
+    widths = of.width, of.value_width
+    if not all(isinstance(n, int) and n in ROUNDED_WIDTHS for n in widths):
+        return None
+    reuse = min(map(c.estimate, (of.rows, of.keys)))
+    pays = reuse >= MIN_ROUNDED and reuse * c.estimate(sum(widths)) >= 2 * MIN_ROUNDED**2
+    return pair_dot(c) if pays else None
+
+
+def _packed_tiling(c: CpuContext, of: Operands, pairs: Dot | None = None) -> Tiling:
     isa = c.target.isa
     widest = 4 if isa.registers >= 32 else 2
     value_vectors = _least_padded(ceil_div(c.estimate(of.value_width), isa.lanes), widest)
     key_vectors = widest if c.estimate(of.keys) > 8 * isa.lanes else 2
-    height = _tallest(isa, max(key_vectors, value_vectors), 8)
+    height = _tallest(isa, max(key_vectors, value_vectors), 8, pairs or FLOATS)
     # The band's queries and tallies, and the packed block, should each stay in the second cache.
     lines = FAR_BYTES // (c.estimate(of.width + of.value_width) * float32.itemsize)
     band = max(min(lines, MAX_BAND), MIN_BLOCK) // height * height
     block = max(min(lines, MAX_BLOCK) // MIN_BLOCK, 1) * MIN_BLOCK
-    return Tiling(isa.lanes, height, key_vectors, value_vectors, band, block, packs=True)
+    return Tiling(isa.lanes, height, key_vectors, value_vectors, band, block, True, pairs)
 
 
 def _count_bands(c: CpuContext, of: Operands, tiling: Tiling) -> Dim:
@@ -111,8 +124,8 @@ def _least_padded(vectors: int, widest: int) -> int:
     return min(range(1, widest + 1), key=lambda width: ceil_div(vectors, width) * (width + 0.5))
 
 
-def _tallest(isa: Isa, vectors: int, most: int) -> int:
-    return max(height for height in range(1, most + 1) if isa.fits(FLOATS, height, vectors))
+def _tallest(isa: Isa, vectors: int, most: int, dot: Dot = FLOATS) -> int:
+    return max(height for height in range(1, most + 1) if isa.fits(dot, height, vectors))
 
 
 def _launch_for_few_rows(c: CpuContext, of: Operands, is_chosen: Dim) -> None:

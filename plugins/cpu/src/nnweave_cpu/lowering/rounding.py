@@ -26,12 +26,17 @@ MAX_ZEROS = 0.25
 SAMPLED_CHANNELS = 64
 
 
-def rounding_dot(c: CpuContext, node: Node) -> Dot | None:
-    """The product of int16 pairs, if this layer may use it."""
-    x, w, _ = node.inputs
+def pair_dot(c: CpuContext) -> Dot | None:
+    """The product of int16 pairs, if floats may use it and it has an instruction."""
     dot = c.target.isa.dots[-1]
     is_native = dot.group == 2 and c.target.architecture in ("x86_64", "wasm32")
-    if c.precision == "full" or not is_native or x.dtype != float32 or w.data is None:
+    return dot if c.precision == "fast" and is_native else None
+
+
+def rounding_dot(c: CpuContext, node: Node) -> Dot | None:
+    """`pair_dot`, if this layer may use it."""
+    x, w, _ = node.inputs
+    if not (dot := pair_dot(c)) or x.dtype != float32 or w.data is None:
         return None
     if isinstance(node.op, WidenedConv) or not 0 < math.prod(w.data.shape[1:]) <= MAX_DEPTH:
         return None
