@@ -38,7 +38,7 @@ class CrossStage(nn.Module):
 
 
 class Detector(nn.Module):
-    """Of YOLOv8n's kind and size: a backbone, a pyramid of pools, a two-way neck and three heads."""
+    """Like YOLOv8n: a backbone, a pyramid of pools, a two-way neck and three heads."""
 
     def __init__(self):
         super().__init__()

@@ -27,6 +27,7 @@ from nnweave_cpu.lowering.compiler import compile_graph
 from nnweave_cpu.lowering.operators import OPERATORS
 from nnweave_cpu.runtime.codegen import assembly
 from tests.support.corpus import corpus_file, sample_inputs
+from tests.support.crossed_cases import CROSSED_CASES, with_adders
 from tests.support.exports import fixed_shapes
 from tests.support.fast_cases import FAST_CASES
 from tests.support.fences import run_fenced
@@ -175,6 +176,8 @@ def test_the_cases_reach_every_kernel():
     programs = [compile_graph(case.sample(evaluate).graph, target, evaluate) for case in CASES]
     fast = partial(compile_graph, target=target, evaluate=evaluate, precision="fast")
     programs += [fast(case.sample(evaluate).graph) for case in FAST_CASES]
+    crossing = partial(compile_graph, target=with_adders(target), evaluate=evaluate)
+    programs += [crossing(case.sample(evaluate).graph) for case in CROSSED_CASES]
     reached = {type(signature.kernel) for _, kernels in programs for signature in kernels.values()}
     shipped = {kind for kind in concrete(Kernel) if kind.__module__.startswith("nnweave")}
     missed = {kind.__name__ for kind in shipped - reached}

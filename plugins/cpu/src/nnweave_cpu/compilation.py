@@ -9,6 +9,7 @@ from nnweave.ir import Builder, Evaluator, Graph, Node, TensorType
 from nnweave_cpu.kernels.writer import write_kernel
 from nnweave_cpu.lowering.compiler import compile_graph
 from nnweave_cpu.lowering.private_ops import PaddedSelection
+from nnweave_cpu.platform.processor import tuned
 from nnweave_cpu.runtime.library import Objects
 from nnweave_cpu.runtime.process import preparing_process
 from nnweave_cpu.selection import SelectionWorkload
@@ -25,7 +26,7 @@ def compile_partition(partition: Graph, context: ModelContext) -> Workload:
 
         program, _ = compile_graph(
             partition,
-            target,
+            tuned(target),
             context.evaluate,
             context.options.winograd,
             context.precision,

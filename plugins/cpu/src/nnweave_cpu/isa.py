@@ -1,8 +1,8 @@
-"""ExpressionStep sets as data. Kernels ask for lanes, registers and features, never for a name."""
+"""Instruction sets as data. Kernels ask for lanes, registers and features, never for a name."""
 
 from functools import partial
 
-from nnweave.ir import DType, ceil_div, int8, int16, int32, uint8
+from nnweave.ir import DType, ceil_div, float32, int8, int16, int32, uint8
 from nnweave.lazy import dataclass
 
 
@@ -21,6 +21,8 @@ class Dot:
     """Whether neighbouring products first meet in an int16, so that weights must be small."""
     rows: int = 1
     """With two, a register of sums holds a pair of rows of half as many columns."""
+    crosses: bool = False
+    """Whether two of every four steps share one multiply, as `kernels.crossed_gemm` explains."""
 
     def lanes(self, isa: "Isa") -> int:
         return isa.lanes_of(self.accumulator)
@@ -33,6 +35,20 @@ _UNSIGNED_QUADS = Dot(uint8, int8, int32, group=4)
 _SIGNED_QUADS = Dot(int8, int8, int32, group=4)
 _SIGNED_MATRICES = Dot(int8, int8, int32, group=8, rows=2)
 WIDENING = Dot(int16, int16, int32)
+CROSSED_FLOATS = Dot(float32, float32, float32, temporaries=4, cycles=0.39, crosses=True)
+
+
+@dataclass(frozen=True)
+class Core:
+    """What cost models know of a processor. Code that is tuned for one is right on any other."""
+
+    cache_bytes: int = 512 << 10
+    """Of the second level. The default is the smallest in common use."""
+    has_spare_adders: bool = False
+    """Whether vector additions leave the multipliers free."""
+
+
+_ANY_CORE = Core()
 
 
 @dataclass(frozen=True)
@@ -50,6 +66,7 @@ class Isa:
     """Whether a multiply can take one lane of a register as its factor."""
     roomy: bool = False
     """Whether its machines have cache and memory to spare for keeping integers as floats."""
+    core: Core = _ANY_CORE
 
     @property
     def vector_bytes(self) -> int:
@@ -64,6 +81,8 @@ class Isa:
         height, width = ceil_div(height, dot.rows), width * dot.rows
         # By lane all operands stay, and cores that run in order need room to load ahead.
         operands = height + width + 2 if self.by_lane else min(height, width) + 1
+        if dot.crosses:
+            operands = 2 * (width + 1)
         return height * width + operands + dot.temporaries <= self.registers
 
 

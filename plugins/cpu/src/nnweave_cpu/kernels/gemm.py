@@ -210,8 +210,12 @@ class Gemm(Kernel):
         lanes, vectors = self.tiling.lanes, len(panel.counts)
         if self.bias is None:
             return [k.constant(0, self.reduction.dot.accumulator, lanes)] * vectors
-        bias = k.start(self.bias, panel.corner)
-        return [(bias + v * lanes).load(lanes) for v in range(vectors)]
+        return self.by_column(k, panel, self.bias)
+
+    def by_column(self, k: Writer, panel: Panel, numbers: Access) -> list[Register]:
+        """The panel's part of a tensor that is padded to whole vectors."""
+        first, lanes = k.start(numbers, panel.corner), self.tiling.lanes
+        return [(first + v * lanes).load(lanes) for v in range(len(panel.counts))]
 
     def _repeats(self, k: Writer, panel: Panel) -> Repeats | None:
         place = [*panel.line, 0, panel.column // self.tiling.panel]

@@ -30,6 +30,8 @@ class ImagePipeline(Kernel):
     stages: tuple[Kernel, ...]
     links: tuple[Link, ...]
     heights: tuple[Dim, ...]
+    bands: tuple[int, ...]
+    """How many rows each stage computes together: powers of two."""
 
     @property
     def name(self) -> str:
@@ -62,26 +64,44 @@ class ImagePipeline(Kernel):
 
     def emit(self, k: Writer) -> None:
         rooms, heights = self._rooms(k), k.sizes(self.heights)
-        next_lines = [k.variable(0) for _ in self.links]
+        begin, end = k.item_range
+        next_lines = [*(k.variable(0) for _ in self.links), k.variable(begin)]
 
-        def make(stage: int, line: Index) -> None:
-            """Compute one line of a stage, after the lines that it needs of the stage before."""
+        def needs(stage: int, first: Index, stop: Index) -> tuple[Index, Index]:
+            """The lines of the stage before that these lines read."""
             kernel = self.stages[stage]
-            image, row = k.position(line, [_ANY, heights[stage]])
-            if stage > 0:
-                first, stop = row, row + 1
-                if isinstance(kernel, Window):
-                    first, stop = kernel.down.pixels_inside(k, row)
-                top, next_line = image * heights[stage - 1], next_lines[stage - 1]
-                with k.loop(top + stop, start=k.maximum(next_line.value, top + first)) as needed:
-                    make(stage - 1, needed)
-                    next_line.value = needed + 1
-                k.places[self.links[stage - 1].place] = rooms[stage - 1]
-            if stage < len(self.links):
-                link = self.links[stage]
-                slot = row & (link.lines - 1)
-                k.places[link.place] = k.advance(rooms[stage], slot, link.line_bytes)
-            k.run_items(kernel, line, line + 1)
+            if not isinstance(kernel, Window):
+                return first, stop
+            image, row = k.position(stop - 1, [_ANY, k.maximum(heights[stage], 1)])
+            top, down = image * heights[stage - 1], kernel.down
+            start, _ = down.pixels_inside(k, row + 1 - (stop - first))
+            return top + start, top + down.pixels_inside(k, row)[1]
 
-        with k.each_item([_ANY]) as (line,):
-            make(len(self.links), line)
+        ends = [end]  # past which this call needs no line of a stage
+        for stage in range(len(self.links), 0, -1):
+            ends.insert(0, needs(stage, ends[0] - 1, ends[0])[1])
+
+        def make(stage: int, first: Index, stop: Index) -> None:
+            """Compute those of these lines that are new, and the rest of the last one's band."""
+            band, next_line = self.bands[stage], next_lines[stage]
+            next_line.value = k.maximum(next_line.value, first)
+            with k.loop_while(lambda: next_line.value < stop):
+                line = next_line.value
+                count: Index = 1
+                _, row = k.position(line, [_ANY, heights[stage]])
+                if band > 1:
+                    wanted = k.maximum(ends[stage], stop) - line
+                    rows_left = k.minimum(heights[stage] - row, wanted)
+                    count = k.minimum(band - (row & (band - 1)), rows_left)
+                if stage > 0:
+                    make(stage - 1, *needs(stage, line, line + count))
+                for number in range(max(stage - 1, 0), min(stage + 1, len(self.links))):
+                    link = self.links[number]
+                    slot = row & (link.lines - 1)
+                    if isinstance(self.stages[stage], Window):  # which finds its own rows
+                        slot = slot - row if number == stage else 0
+                    k.places[link.place] = k.advance(rooms[number], slot, link.line_bytes)
+                k.run_items(self.stages[stage], line, line + count)
+                next_line.value = line + count
+
+        make(len(self.links), begin, end)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from nnweave.compiler import Access, Local, round_up
 from nnweave.compiler.dsl import Index, Pointer, Register, numeric
 from nnweave.compiler.kernels import Scope
-from nnweave.ir import Dim, bool_, float32, int16, int32, minimum, uint8
+from nnweave.ir import Dim, bool_, float32, int32, minimum, uint8
 from nnweave.lazy import dataclass
 from nnweave_cpu.kernels.epilogue import finish_tile
 from nnweave_cpu.kernels.gemm import Gemm, Panel, Span
@@ -30,7 +30,8 @@ class RoundedGemm(Gemm):
     def local_bytes(self) -> Dim:
         if self.activations.address != OWN_ROWS:
             return 0
-        return self._own_rows * (self.rounding.room * int16.itemsize + float32.itemsize)
+        row_bytes = self.rounding.room * self.rounding.dtype.itemsize
+        return self._own_rows * (row_bytes + float32.itemsize)
 
     @property
     def _own_rows(self) -> Dim:
@@ -54,7 +55,7 @@ class RoundedGemm(Gemm):
     def _round_rows(self, k: Writer, line: Sequence[Index], top: Index, bottom: Index) -> None:
         room, scales = self.rounding.room, k.local.view(float32)
         most = round_up(k.minimum(k.size(self.space[-2]), self.tiling.chunk), 32)
-        rounded = (scales + most).view(int16)
+        rounded = (scales + most).view(self.rounding.dtype)
         source = k.start(self.floats, [*line, top]), self.floats.strides[-2]
         self.rounding.round(k, bottom - top, source, (rounded, room), scales)
         k.places[OWN_SCALES] = (scales + -top).view(uint8)
@@ -65,8 +66,7 @@ class RoundedGemm(Gemm):
     ) -> Sums:
         lanes = self.tiling.lanes
         sums = multiplied([k.constant(0, int32, lanes)] * len(panel.counts))
-        scales, biases = k.start(self.column_scales) + panel.column, self.biases(k, panel)
-        across = [(scales + v * lanes).load(lanes) for v in range(len(biases))]
+        across, biases = self.by_column(k, panel, self.column_scales), self.biases(k, panel)
         down = k.start(self.row_scales, [*panel.line, row])
 
         def rescaled(totals: Sequence[Register], scale: Register) -> list[Register]:
@@ -86,19 +86,18 @@ class RoundedGemm(Gemm):
         left, right = columns
         for column, count in k.strips(right, lanes, start=left, extent=k.size(self.space[-1])):
             lane = column % panel
-            weights = k.start(self.weights) + (column - lane) * rounding.depth + 2 * lane
+            weights = k.start(self.weights) + (column - lane) * rounding.depth
             scales = (k.start(self.column_scales) + column).load(lanes)
             total = k.variable((k.start(self.bias) + column).load(lanes))
             with rounding.each_run(k, k.start(self.floats, position)) as (floats, first):  # noqa: SIM117
                 with k.loop(rounding.run) as n:
                     factor = k.start(rounding.factors)[first + n]
-                    weight = _weight_at(weights, first + n, panel, lanes) * scales * factor
+                    weight = self.weight_at(weights, first + n, lane) * scales * factor
                     total.value = numeric.muladd(weight, floats[n], total.value)
             finish_tile(k, scope.shift(len(position), column), [[total.value]], [count])
 
-
-def _weight_at(weights: Pointer, depth: Index, panel: int, lanes: int) -> Register:
-    """A vector of a panel of pairs of int16, as floats."""
-    depth = weights.k.as_register(depth)
-    pairs = (weights + (depth & -2) * panel).view(int32).load(lanes)
-    return (pairs << ((~depth & 1) * 16).astype(int32) >> 16).astype(float32)
+    def weight_at(self, first: Pointer, depth: Index, lane: Index) -> Register:
+        """A vector of the panel that starts at `first`, as floats."""
+        depth, tiling = first.k.as_register(depth), self.tiling
+        pairs = (first + (depth & -2) * tiling.panel + 2 * lane).view(int32).load(tiling.lanes)
+        return (pairs << ((~depth & 1) * 16).astype(int32) >> 16).astype(float32)

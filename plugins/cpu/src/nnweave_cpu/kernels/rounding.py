@@ -12,7 +12,7 @@ from functools import reduce
 from nnweave.compiler import Access, Walk, round_up
 from nnweave.compiler.dsl import Index, Pointer, Register, numeric
 from nnweave.compiler.kernels import Kernel
-from nnweave.ir import Dim, Shape, bool_, ceil_div, float32, int16, product, static
+from nnweave.ir import Dim, DType, Shape, bool_, ceil_div, float32, int16, product, static
 from nnweave.lazy import dataclass
 from nnweave_cpu.kernels.writer import Writer, lanes_in_use
 
@@ -35,6 +35,15 @@ class RowRounding:
     factors: Access
     """One for each place in a rounded row, which is multiplied by it first."""
     lanes: int
+
+    @property
+    def dtype(self) -> DType:
+        return int16
+
+    @property
+    def norm(self) -> float:
+        """Of a scaled row. Rounding may add to it."""
+        return 2**15 - 16 - math.sqrt(self.depth) / 2
 
     @property
     def runs(self) -> int:
@@ -74,8 +83,7 @@ class RowRounding:
         scales: Pointer,
     ) -> None:
         """Both tensors come with their rows' strides. Scales are stored as whole vectors."""
-        lanes = self.lanes
-        limit = 2**15 - 16 - math.sqrt(self.depth) / 2  # less what rounding may add to the norm
+        lanes, limit = self.lanes, self.norm
         squares, inverses = k.stack_array(float32, lanes * lanes), k.stack_array(float32, lanes)
         with k.loop(rows, step=lanes) as top:
             count = k.minimum(rows - top, lanes)
@@ -94,15 +102,13 @@ class RowRounding:
             (scales + top).store(k.select(is_fit, norm * (1 / limit), 0))
             with k.loop(count) as row:
                 rounded = k.advance(target[0], top + row, target[1])
-                self._write(k, floats(row), inverses[row].splat(lanes), rounded)
+                self.write(k, floats(row), inverses[row].splat(lanes), rounded)
             with k.when(numeric.any_lane(~is_fit)), k.loop(count) as row:  # noqa: SIM117
                 with k.when(inverses[row].equals(0)):
                     is_zero = self._is_zero(k, floats(row))
                     scales[top + row] = k.select(is_zero, k.constant(0, float32), math.nan)
 
-    def _vectors(
-        self, k: Writer, row: Pointer, most: int
-    ) -> Iterator[tuple[Index, list[Register]]]:
+    def vectors(self, k: Writer, row: Pointer, most: int) -> Iterator[tuple[Index, list[Register]]]:
         """Loop over a row times its factors, a few vectors at a time. Spare lanes are zero."""
         lanes = self.lanes
         with self.each_run(k, row) as (floats, place):
@@ -119,20 +125,20 @@ class RowRounding:
     def _squares(self, k: Writer, row: Pointer) -> Register:
         chains = _CHAINS if self.depth > 2 * _CHAINS * self.lanes else 1
         sums = [k.variable(k.constant(0, float32, self.lanes)) for _ in range(chains)]
-        for _, vectors in self._vectors(k, row, _CHAINS):
+        for _, vectors in self.vectors(k, row, _CHAINS):
             for v, x in enumerate(vectors):
                 sums[v % chains].value = numeric.muladd(x, x, sums[v % chains].value)
         return reduce(Register.__add__, (total.value for total in sums))
 
-    def _write(self, k: Writer, row: Pointer, inverse: Register, target: Pointer) -> None:
-        for place, vectors in self._vectors(k, row, _CHAINS):
+    def write(self, k: Writer, row: Pointer, inverse: Register, target: Pointer) -> None:
+        for place, vectors in self.vectors(k, row, _CHAINS):
             whole = [numeric.muladd(x, inverse, _ROUNDER).view(int16) for x in vectors]
             for v in range(0, len(whole), 2):
                 (target + place + v * self.lanes).store(_low_halves(whole[v : v + 2]))
 
     def _is_zero(self, k: Writer, row: Pointer) -> Register:
         found = k.variable(k.constant(False, bool_, self.lanes))
-        for _, (x,) in self._vectors(k, row, 1):
+        for _, (x,) in self.vectors(k, row, 1):
             found.value |= ~x.equals(0)
         return ~numeric.any_lane(found.value)
 
@@ -154,7 +160,7 @@ class RoundRows(Kernel):
 
     @property
     def name(self) -> str:
-        return "round rows to int16"
+        return f"round rows to {self.rounding.dtype}"
 
     @property
     def items(self) -> Dim:

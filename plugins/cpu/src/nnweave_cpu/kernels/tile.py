@@ -25,6 +25,8 @@ LONG_STEP = 16
 """So many multiplies hide a loop's own instructions, and unrolling only makes more to compile."""
 SHORT_RUN = 8
 """An inner loop of so few steps is unrolled all the same, as starting and ending it is slow."""
+CROSSED_TURN = 4
+"""Steps in a turn of a `Dot` that crosses: the first two share a multiply, the others do not."""
 _GAP_BITS = -(2**31)
 
 
@@ -99,7 +101,9 @@ def multiply(
                 primitives.prefetch(prefetch.start + done * prefetch.step + ahead)
         weights = k.advance(weights, done, reduction.weight_step)
         factors = _factors(k, reduction, [row + offset for row in rows], unroll)
-        for step in range(unroll):
+        if dot.crosses:
+            _accumulate_crossed(k, reduction, tiles[0], factors, weights)
+        for step in range(2 if dot.crosses else 0, unroll):
             step_weights = k.advance(weights, step, reduction.weight_step)
             _accumulate(k, reduction, tiles[step % copies], factors, step, step_weights, counts)
     if repeats:
@@ -138,6 +142,8 @@ def _unrolling(reduction: Reduction, registers: int, most: int) -> tuple[int, in
     dot, steps = reduction.dot, reduction.loops[-1].extent
     if not isinstance(steps, int):
         return 1, 1
+    if dot.crosses:
+        return CROSSED_TURN, 1
     waits_for_product = dot.accumulator.kind == "f" or not dot.temporaries
     copies = max(CHAINS // registers, 1) if waits_for_product else 1
     most = max(most, min(copies, MAX_UNROLL))
@@ -232,6 +238,24 @@ def _factors(
     if reduction.dot.rows == 2:
         return [_PairedFactors(k, reduction, rows[r : r + 2]) for r in range(0, len(rows), 2)]
     return [_Factors(k, reduction, row, steps) for row in rows]
+
+
+def _accumulate_crossed(
+    k: Writer,
+    reduction: Reduction,
+    sums: list[list[Variable]],
+    factors: Sequence[_Factors | _PairedFactors],
+    weights: Pointer,
+) -> None:
+    """Two steps with one multiply. It also adds the activations' product, and the weights'."""
+    width = reduction.dot.lanes(k.isa) * reduction.dot.group
+    steps = weights, k.advance(weights, 1, reduction.weight_step)
+    held = [[(step + v * width).load(width) for step in steps] for v in range(len(sums[0]))]
+    for row, totals in zip(factors, sums, strict=True):
+        a, b = row[0], row[1]
+        for total, (u, v) in zip(totals, held, strict=True):
+            x, y = a + v, b + u
+            total.value = primitives.in_order(primitives.dot(total.value, x, y, False), x, y)
 
 
 def _accumulate(

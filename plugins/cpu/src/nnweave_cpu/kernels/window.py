@@ -20,6 +20,9 @@ MAX_UNROLLED_TAPS = 32
 MAX_HELD_TAPS = 11
 """A row of so many weights stays in registers."""
 
+BAND = 16
+"""A tile goes down so many rows in turn, and finds most of its pixels in the nearest cache."""
+
 
 @dataclass(frozen=True)
 class Slide:
@@ -113,19 +116,25 @@ class Window(Kernel):
     def emit(self, k: Writer) -> None:
         batch, height, width, channels = k.sizes(self.space)
         root = Scope(k, self.epilogue, len(self.space), self.lanes)
-        with k.each_item([batch, height]) as (n, y):
-            scope = root.at_leading([n, y])
-            top = self.down.first_pixel(k, y)
-            rows = _Rows(k.start(self.image, [n]), top, *self.down.taps_inside(k, y))
+        with k.each_run([batch, height], BAND) as (n, first, stop):
+            image, scope = k.start(self.image, [n]), root.at(0, n)
             for tile in self._tiles(k, width):
                 for channel, count in k.strips(channels, self.lanes):
-                    sums = self._fold_tile(k, rows, tile, channel, count)
-                    corner = scope.shift(2, tile.x).shift(3, channel)
-                    if tile.is_inside or isinstance(width - tile.x, int):
-                        finish_tile(k, corner, sums, [count])
-                    else:
-                        pixels = k.minimum(width - tile.x, tile.pixels)
-                        finish_rows(k, corner, sums, [count], rows=pixels)
+                    columns = scope.shift(2, tile.x).shift(3, channel)
+                    with k.loop(stop, start=first) as y:
+                        top = self.down.first_pixel(k, y)
+                        rows = _Rows(image, top, *self.down.taps_inside(k, y))
+                        sums = self._fold_tile(k, rows, tile, channel, count)
+                        self._finish(k, columns.at(1, y), sums, width - tile.x, tile, count)
+
+    def _finish(
+        self, k: Writer, corner: Scope, sums: Sums, left: Index, tile: _Tile, count: Index
+    ) -> None:
+        """`left` pixels of the row are left."""
+        if tile.is_inside or isinstance(left, int):
+            finish_tile(k, corner, sums, [count])
+        else:
+            finish_rows(k, corner, sums, [count], rows=k.minimum(left, tile.pixels))
 
     def _tiles(self, k: Writer, width: Index) -> Iterator[_Tile]:
         """Cover a row. The caller writes its code once for each tile that this gives."""

@@ -30,7 +30,7 @@ class Writer(LlvmFunction, KernelWriter):
     def __init__(self, signature: KernelSignature, target: Target) -> None:
         super().__init__(signature.symbol, [Pointer, Pointer, int64, int64, Pointer], int32, target)
         parameters, bases, begin, end, self.local = self.arguments
-        self._range: tuple[Index, Index] = begin, end
+        self.item_range: tuple[Index, Index] = begin, end
         self._parameters: Pointer = parameters.view(int64)
         self._bases: Pointer = bases.view(int64)
         self.places: dict[Local, Pointer] = {}
@@ -48,16 +48,27 @@ class Writer(LlvmFunction, KernelWriter):
 
     def run_items(self, kernel: Kernel, begin: Index, end: Index) -> None:
         """Write another kernel's code here, for some of its items."""
-        outer, self._range = self._range, (begin, end)
+        outer, self.item_range = self.item_range, (begin, end)
         kernel.emit(self)
-        self._range = outer
+        self.item_range = outer
 
     @contextmanager
     def each_item(self, extents: Sequence[Index]) -> Iterator[list[Index]]:
         """Loop over this call's items, giving each as a position in row-major `extents`."""
-        begin, end = self._range
+        begin, end = self.item_range
         with self.loop(end, start=begin) as item:
             yield self.position(item, extents)
+
+    @contextmanager
+    def each_run(self, extents: Sequence[Index], most: int) -> Iterator[tuple[Index, ...]]:
+        """`each_item` for several at once: the leading position, and a range on the last axis."""
+        begin, end = self.item_range
+        item = self.variable(begin)
+        with self.loop_while(lambda: item.value < end):
+            *leading, first = self.position(item.value, extents)
+            count = self.minimum(self.minimum(end - item.value, extents[-1] - first), most)
+            yield *leading, first, first + count
+            item.value += count
 
     def fail_if(self, condition: Register) -> None:
         with self.when(condition):

@@ -62,10 +62,15 @@ class LlvmFunction(Function):
         called = self.emitter.intrinsic(name, like.handle[0], *arguments)
         return Register(self, called, like.dtype, like.lanes)
 
-    def opaque(self, x: Register, register_class: str) -> Register:
-        """`x`, through an empty piece of assembly that LLVM can neither see into nor move."""
-        empty = f'asm sideeffect "", "={register_class},0"'
-        return Register(self, self.emitter.call(empty, x.handle[0], [x.handle]), x.dtype, x.lanes)
+    def opaque(self, x: Register, register_class: str, *kept: Register) -> Register:
+        """`x`, through an empty piece of assembly that LLVM can neither see into nor move.
+
+        The registers of `kept` stay in use until then.
+        """
+        constraints = ",".join([f"={register_class},0", *[register_class] * len(kept)])
+        empty = f'asm sideeffect "", "{constraints}"'
+        handles = [operand.handle for operand in (x, *kept)]
+        return Register(self, self.emitter.call(empty, x.handle[0], handles), x.dtype, x.lanes)
 
     def clobber(self, registers: Iterable[str]) -> None:
         """Make LLVM keep nothing in these registers across this point."""

@@ -94,17 +94,18 @@ def compress(x: Register, mask: Register) -> Register:
     return slots.load(x.lanes)
 
 
-def in_order(x: Register) -> Register:
+def in_order(x: Register, *factors: Register) -> Register:
     """Keep `x` in a register, and its computation where it was written.
 
     Left alone, LLVM reorders and reassociates a tile that fills the registers until it spills.
-    Only out-of-order x86 cores can do without its scheduling.
+    Only out-of-order x86 cores can do without its scheduling. Naming the `factors` of a sum keeps
+    LLVM from moving it to the register of one of them.
     """
     k, width = function_of(x), x.lanes * x.dtype.itemsize
     needed = {16: set(), 32: {"avx2"}, 64: {"avx512bw"}}.get(width)
     if k.target.architecture != "x86_64" or needed is None or not needed <= k.target.features:
         return x
-    return k.opaque(x, "v")
+    return k.opaque(x, "v", *factors)
 
 
 def vacate_registers(k: LlvmFunction) -> None:

@@ -5,7 +5,7 @@ from dataclasses import replace
 from itertools import pairwise
 
 from nnweave import ops
-from nnweave.compiler import CACHE_LINE, Encoding, Local, View
+from nnweave.compiler import CACHE_LINE, Access, Encoding, Local, View
 from nnweave.compiler.kernels import Kernel
 from nnweave.compiler.lowering import Context, Group
 from nnweave.compiler.rules import SumPool2D, is_depthwise
@@ -22,6 +22,9 @@ MIN_WIDTH = 24
 MAX_STAGES = 6
 MAX_REACH = 8
 """The most rows that a ring holds."""
+
+BAND = 2
+"""Rows that a window computes together. More need rings that crowd the cache."""
 
 
 def chains(c: Context, groups: Sequence[Group]) -> Iterator[list[Group]]:
@@ -44,31 +47,52 @@ def lower_chain(c: Context, chain: list[Group], isa: Isa) -> Kernel:
     """One kernel for several groups. In a pipeline, each becomes a stage."""
     if is_gathered_sum(chain):
         return lower_gathered_sum(c, chain, isa)
-    links = [_ring(c, isa, n, *pair) for n, pair in enumerate(pairwise(chain))]
-    first, *others = (_by_lines(_stage(c, group)) for group in chain)
-    stages = (first, *map(_reading_ring, others, links))
+    bands = tuple(map(_band, chain, [*chain[1:], None]))
+    links = [_ring(c, isa, chain, bands, number) for number in range(len(chain) - 1)]
+    lowered = [_by_lines(_stage(c, group)) for group in chain]
+    stages = tuple(map(_on_rings, lowered, [None, *links], [*links, None]))
     heights = tuple(group.head.output.shape[1] for group in chain)
-    return ImagePipeline(stages, tuple(links), heights)
+    return ImagePipeline(stages, tuple(links), heights, bands)
 
 
-def _ring(c: Context, isa: Isa, number: int, writer: Group, reader: Group) -> Link:
-    """Room for the latest rows of the writer's result: a power of two of them."""
+def _band(group: Group, reader: Group | None) -> int:
+    """Several rows together, for a window that reads its pixels again in the next row."""
+    op = group.head.op
+    assert isinstance(op, ops.Windowed)
+    is_window = not isinstance(op, ops.Conv2D) or is_depthwise(group.head)
+    fits = 1 < _reach(group) <= MAX_REACH + 1 - BAND and not (reader and _reach(reader) > 1)
+    return BAND if is_window and op.strides[0] == 1 and fits else 1
+
+
+def _ring(c: Context, isa: Isa, chain: list[Group], bands: Sequence[int], number: int) -> Link:
+    """Room for the latest rows of one stage's result: a power of two of them."""
+    writer, reader = chain[number : number + 2]
     (value,) = writer.results
     as_floats = value.quant and isa.roomy and is_depthwise(reader.head)
     encoding = Encoding(float32) if as_floats else c.buffers.encoding(value)
     # A spare cache line keeps the rows out of each other's cache sets.
     line_bytes = product(value.shape[2:]) * encoding.dtype.itemsize + CACHE_LINE
-    lines = 1 << (_reach(reader) - 1).bit_length()
+    in_use = max(bands[number], bands[number + 1] - 1 + _reach(reader))
+    lines = 1 << (in_use - 1).bit_length()
     return Link(_keep_local(c, number, value, encoding), line_bytes, lines)
 
 
-def _reading_ring(stage: Kernel, link: Link) -> Kernel:
-    """Only a window reads more than the one row that it has just been given."""
+def _on_rings(stage: Kernel, source: Link | None, target: Link | None) -> Kernel:
+    """Only a window goes from row to row by itself. Others are given each row's place."""
     if not isinstance(stage, Window):
         return stage
-    row_stride = link.line_bytes // stage.image.dtype.itemsize
-    image = stage.image.with_strides((0, row_stride, *stage.image.strides[2:]))
-    return replace(stage, image=image, ring=link.lines)
+
+    def by_rows(access: Access, link: Link) -> Access:
+        row_stride = link.line_bytes // access.dtype.itemsize
+        return access.with_strides((0, row_stride, *access.strides[2:]))
+
+    if source:
+        stage = replace(stage, image=by_rows(stage.image, source), ring=source.lines)
+    if target:
+        accesses = (step.access for step in stage.epilogue.steps if step.access)
+        moved = (by_rows(x, target) if x.address == target.place else x for x in accesses)
+        stage = replace(stage, epilogue=stage.epilogue.with_strides([x.strides for x in moved]))
+    return stage
 
 
 def _keep_local(c: Context, number: int, value: Value, encoding: Encoding) -> Local:

@@ -1,18 +1,23 @@
-"""Lowers a float product with constant weights to `RoundedGemm`, where that is faster."""
+"""Lowers a float product with constant weights to a kernel that scales its rows, if faster."""
 
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
 from nnweave import ops
 from nnweave.compiler import Access, Encoding, Local, Walk, fresh_view, round_up
 from nnweave.compiler.kernels import FusedExpression
-from nnweave.ir import Array, Node, Shape, ceil_div, float32, int16
+from nnweave.ir import Array, Node, Shape, ceil_div, float32
+from nnweave_cpu.isa import CROSSED_FLOATS, Dot
+from nnweave_cpu.kernels.crossed_gemm import CrossedGemm
 from nnweave_cpu.kernels.rounded_gemm import OWN_ROWS, OWN_SCALES, RoundedGemm
 from nnweave_cpu.kernels.rounding import RoundRows, RowRounding
 from nnweave_cpu.kernels.tile import Reduction
 from nnweave_cpu.lowering.arithmetic import choose_dot
 from nnweave_cpu.lowering.context import CpuContext
+from nnweave_cpu.lowering.crossing import BalancedWeights, crossing_pays
 from nnweave_cpu.lowering.packing import tiled
 from nnweave_cpu.lowering.rounding import MIN_GAIN, RoundedWeights, product_cycles, rounding_dot
 from nnweave_cpu.lowering.tiling import ProductSize, choose_tiling
@@ -30,25 +35,28 @@ def lower_rounded(
     """`space` is `[..., rows, columns]`, and `weights` are `[groups, columns, runs, run]`."""
     isa, bias = c.target.isa, node.inputs[2].data
     groups, columns, runs, run = weights.shape
-    if groups > 1 or loops[-1].stride != 1 or not (dot := rounding_dot(c, node)):
+    size = ProductSize.of(space, runs * run, c.estimate)
+    if groups > 1 or loops[-1].stride != 1 or c.is_minor(2 * weights.size * size.lines * size.rows):
         return None
-    steps = runs * ceil_div(run, dot.group)
-    size = ProductSize.of(space, steps, c.estimate)
-    in_floats = product_cycles(isa, choose_dot(node, isa), size, runs, run)
-    is_minor = c.is_minor(2 * weights.size * size.lines * size.rows)
-    if is_minor or product_cycles(isa, dot, size, runs, run) * MIN_GAIN > in_floats:
+    matrix, dot = weights.reshape(columns, -1), rounding_dot(c, node)
+    scaled: RoundedWeights | BalancedWeights | None = None
+    if dot and _rounding_pays(c, node, dot, size, runs, run):
+        scaled = RoundedWeights.of(matrix)
+    elif crossing_pays(c, node, size, runs, run):
+        scaled, dot = BalancedWeights.of(matrix), CROSSED_FLOATS
+    if scaled is None or dot is None:
         return None
 
-    is_shared = c.assets.store is not None and c.assets.store.shares(weights.size * int16.itemsize)
+    steps, itemsize = runs * ceil_div(run, dot.group), dot.weight.itemsize
+    is_shared = c.assets.store is not None and c.assets.store.shares(weights.size * itemsize)
     one_layout = is_shared and isinstance(node.op, ops.FullyConnected)
-    tiling = choose_tiling(isa, dot, size, int16.itemsize, one_layout)
-    rounded = RoundedWeights.of(weights.reshape(columns, -1))
-    rounding, same = rounded.row_rounding(c, loops), (0,) * (len(space) - 2)
+    tiling = choose_tiling(isa, dot, replace(size, steps=steps), itemsize, one_layout)
+    rounding, same = scaled.row_rounding(c, loops), (0,) * (len(space) - 2)
     if tiling.by_panel and not isinstance(floats.address, Local):
         rows, row_scales = _round_first(c, space[:-1], floats, rounding)
     else:
         tiling = replace(tiling, by_panel=False)
-        rows = Access(OWN_ROWS, int16, (*same, rounding.room, 0))
+        rows = Access(OWN_ROWS, rounding.dtype, (*same, rounding.room, 0))
         row_scales = Access(OWN_SCALES, float32, (*same, 1))
 
     def by_column(array: Array, stride: int) -> Access:
@@ -56,8 +64,11 @@ def lower_rounded(
 
     assert bias is not None
     padding = (0, -columns % isa.lanes)
-    levels = tiled(rounded.levels.reshape(weights.shape), tiling.panel, dot.group)
-    return RoundedGemm(
+    levels = tiled(scaled.levels.reshape(weights.shape), tiling.panel, dot.group)
+    kernel: Callable[..., RoundedGemm] = RoundedGemm
+    if isinstance(scaled, BalancedWeights):
+        kernel = partial(CrossedGemm, corrections=by_column(np.pad(scaled.corrections, padding), 1))
+    return kernel(
         space=space,
         activations=rows,
         weights=by_column(levels, rounding.depth),
@@ -69,15 +80,23 @@ def lower_rounded(
         floats=floats,
         rounding=rounding,
         row_scales=row_scales,
-        column_scales=by_column(np.pad(rounded.scales, padding), 1),
+        column_scales=by_column(np.pad(scaled.scales, padding), 1),
     )
+
+
+def _rounding_pays(
+    c: CpuContext, node: Node, dot: Dot, size: ProductSize, runs: int, run: int
+) -> bool:
+    isa = c.target.isa
+    in_floats = product_cycles(isa, choose_dot(node, isa), size, runs, run)
+    return product_cycles(isa, dot, size, runs, run) * MIN_GAIN <= in_floats
 
 
 def _round_first(
     c: CpuContext, space: Shape, floats: Access, rounding: RowRounding
 ) -> tuple[Access, Access]:
     """In a kernel of its own, as many items will read each row. Gives the rows and their scales."""
-    rows = fresh_view(Encoding(int16), (*space, rounding.room)).access
+    rows = fresh_view(Encoding(rounding.dtype), (*space, rounding.room)).access
     scales = fresh_view(
         Encoding(float32), (*space[:-1], round_up(space[-1], rounding.lanes))
     ).access

@@ -12,7 +12,7 @@ import numpy as np
 
 from nnweave.errors import BackendUnavailable
 from nnweave.platform import sysctl
-from nnweave_cpu.isa import ISAS, Target
+from nnweave_cpu.isa import ISAS, Core, Target
 from nnweave_cpu.platform.code_memory import map_code
 from nnweave_cpu.platform.forks import in_llvm
 
@@ -41,16 +41,11 @@ _ARM_FEATURES = (
 )
 _WINDOWS = "x86_64-pc-windows-elf"
 """Windows's calling convention and stack probes, in the object format that we load ourselves."""
-_LEAF_7 = bytes.fromhex(
-    "53"  # push rbx
-    "b807000000 31c9 0fa2 4189d8"  # r8d = ebx of cpuid(7, 0)
-    "b807000000 b901000000 0fa2"  # eax = eax of cpuid(7, 1)
-    "48c1e020 4c09c0"  # rax = rax << 32 | r8
-    "5b c3"  # pop rbx; ret
-)
-"""A function that takes nothing, and so suits the calling conventions of all systems."""
-_LEAF_7_BITS = {"bmi": 3, "bmi2": 8, "avxvnni": 32 + 4}
-"""The features that NumPy does not report."""
+_EAX, _EBX, _ECX = 0, 3, 1
+_LEAF_7_BITS = {"bmi": (0, _EBX, 3), "bmi2": (0, _EBX, 8), "avxvnni": (1, _EAX, 4)}
+"""The features that NumPy does not report: subleaf, register and bit."""
+_SECOND_CACHE_LEAF = 0x80000006
+_AMD = int.from_bytes(b"Auth", "little")
 
 
 @cache
@@ -61,6 +56,23 @@ def host_target(isa_name: str | None = None) -> Target:
     if name not in usable:
         raise BackendUnavailable(f'this CPU cannot run "{isa_name}"; it runs {", ".join(usable)}')
     return Target(host_processor()[0], "generic", ISAS[name].features, ISAS[name])
+
+
+@cache
+def tuned(target: Target) -> Target:
+    """A target from `host_target`, with what this machine tells of its cores.
+
+    No cache key holds that, so a cache serves every machine with the same instruction set.
+    """
+    isa = target.isa
+    if "avx2" not in isa.features:
+        return target
+    core = Core(
+        cache_bytes=max(_cpuid(_SECOND_CACHE_LEAF, 0, _ECX) >> 16 << 10, isa.core.cache_bytes),
+        # With 16 registers, a tile that uses them would spend the gain on loads.
+        has_spare_adders=_cpuid(0, 0, _EBX) == _AMD and isa.registers >= 32,
+    )
+    return replace(target, isa=replace(isa, core=core))
 
 
 def host_isas() -> list[str]:
@@ -103,10 +115,23 @@ def _x86_features() -> frozenset[str]:
     features = {feature for feature, _, name in _X86_FEATURES if name and _numpy_finds(name)}
     if "avx2" in features:  # else the processor may lack the leaf
         with suppress(OSError):  # no code may run here, as the backend will report
-            code = map_code(_LEAF_7)
-            bits = ctypes.CFUNCTYPE(ctypes.c_uint64)(code.address)()
-            features |= {name for name, bit in _LEAF_7_BITS.items() if bits >> bit & 1}
+            for name, (subleaf, register, bit) in _LEAF_7_BITS.items():
+                if _cpuid(7, subleaf, register) >> bit & 1:
+                    features.add(name)
     return frozenset(features)
+
+
+def _cpuid(leaf: int, subleaf: int, register: int) -> int:
+    """By a function that takes nothing, and so suits the calling conventions of all systems."""
+    code = map_code(
+        b"\x53"  # push rbx
+        + (b"\xb8" + leaf.to_bytes(4, "little"))  # mov eax, leaf
+        + (b"\xb9" + subleaf.to_bytes(4, "little"))  # mov ecx, subleaf
+        + b"\x0f\xa2"  # cpuid
+        + bytes([0x89, 0xC0 | register << 3])  # mov eax, register
+        + b"\x5b\xc3"  # pop rbx; ret
+    )
+    return int(ctypes.CFUNCTYPE(ctypes.c_uint32)(code.address)())
 
 
 def _numpy_finds(feature: str) -> bool:

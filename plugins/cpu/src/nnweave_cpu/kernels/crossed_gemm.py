@@ -1,0 +1,83 @@
+"""A float32 product in which the adders do a quarter of the multipliers' work.
+
+By Winograd's identity, `a * u + b * v = (a + v) * (b + u) - a * b - u * v`. The last two terms
+belong to one row and to one column, so they are summed only once. The additions lose no digits
+provided that activations and weights are alike in size, so both are scaled to a mean square near 1.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import reduce
+
+from nnweave.compiler import Access, round_up
+from nnweave.compiler.dsl import Index, Pointer, Register, numeric
+from nnweave.ir import DType, float32
+from nnweave.lazy import dataclass
+from nnweave_cpu.kernels.gemm import Panel
+from nnweave_cpu.kernels.rounded_gemm import RoundedGemm
+from nnweave_cpu.kernels.rounding import RowRounding
+from nnweave_cpu.kernels.tile import CROSSED_TURN, Sums
+from nnweave_cpu.kernels.writer import Writer
+
+_CHAINS = 4
+
+
+@dataclass(frozen=True)
+class RowBalancing(RowRounding):
+    """A scaled row stays in float32. After it comes the sum of its crossed pairs' products."""
+
+    @property
+    def dtype(self) -> DType:
+        return float32
+
+    @property
+    def norm(self) -> float:
+        return math.sqrt(self.depth)
+
+    @property
+    def room(self) -> int:
+        """An odd number of vectors, so that a tile's rows do not share cache sets."""
+        return round_up(self.depth + self.lanes, self.lanes) | self.lanes
+
+    def write(self, k: Writer, row: Pointer, inverse: Register, target: Pointer) -> None:
+        lanes = self.lanes
+        sums = [k.variable(inverse.like(0)) for _ in range(_CHAINS)]
+        for place, vectors in self.vectors(k, row, _CHAINS):
+            for v, unscaled in enumerate(vectors):
+                x = unscaled * inverse
+                (target + place + v * lanes).store(x)
+                neighbours = x.shuffle([lane ^ 1 for lane in range(lanes)])
+                sums[v].value = numeric.muladd(x, neighbours, sums[v].value)
+        total = reduce(Register.__add__, (total.value for total in sums))
+        pairs = total.shuffle(range(0, lanes, CROSSED_TURN))
+        target[self.depth] = numeric.across(pairs, Register.__add__)
+
+
+@dataclass(frozen=True, kw_only=True)
+class CrossedGemm(RoundedGemm):
+    corrections: Access
+    """For each column, minus the sum of its crossed pairs' products."""
+
+    @property
+    def name(self) -> str:
+        return f"{super().name} crossed"
+
+    def sums(
+        self, k: Writer, panel: Panel, row: Index, multiplied: Callable[[Sequence[Register]], Sums]
+    ) -> Sums:
+        sums = multiplied(self.by_column(k, panel, self.corrections))
+        across, biases = self.by_column(k, panel, self.column_scales), self.biases(k, panel)
+        down = k.start(self.row_scales, [*panel.line, row])
+        pairs = k.start(self.activations, [*panel.line, row]) + self.rounding.depth
+
+        def rescaled(r: int) -> list[Register]:
+            scale, excess = down[r], pairs[r * self.rounding.room]
+            return [
+                numeric.muladd((total - excess) * factor, scale, bias)
+                for total, factor, bias in zip(sums[r], across, biases, strict=True)
+            ]
+
+        return [rescaled(r) for r in range(len(sums))]
+
+    def weight_at(self, first: Pointer, depth: Index, lane: Index) -> Register:
+        return (first + depth * self.tiling.panel + lane).load(self.tiling.lanes)

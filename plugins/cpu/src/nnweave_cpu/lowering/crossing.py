@@ -1,0 +1,88 @@
+"""Which float32 products may use `CrossedGemm`, and their balanced weights."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from nnweave.compiler import Walk
+from nnweave.ir import Array, Node, ceil_div, float32
+from nnweave.passes import has_one_signed_channel, sum_meets_edge
+from nnweave_cpu.isa import CROSSED_FLOATS
+from nnweave_cpu.kernels.crossed_gemm import RowBalancing
+from nnweave_cpu.kernels.tile import CROSSED_TURN
+from nnweave_cpu.lowering.context import CpuContext
+from nnweave_cpu.lowering.private_ops import WidenedConv
+from nnweave_cpu.lowering.rounding import rounding_cycles
+from nnweave_cpu.lowering.tiling import ProductSize
+
+MIN_ROWS = 24
+"""With fewer, fetching the weights takes as long as multiplying by them."""
+MIN_GAIN = 1.08
+RESCALING_CYCLES = 1.5
+"""For a vector of results."""
+FAINT = 2.0**-8
+"""Of a typical weight. One in 300 of normally distributed weights is smaller."""
+MAX_FAINT_SHARE = 1 / 4
+_TINY = 2.0**-40
+"""The squares of smaller weights, as training leaves in dead channels, may underflow."""
+_SAMPLED_CHANNELS = 32
+
+
+def crossing_pays(c: CpuContext, node: Node, size: ProductSize, runs: int, run: int) -> bool:
+    isa, rows = c.target.isa, size.lines * size.rows
+    if not (isa.core.has_spare_adders and c.winograd) or node.inputs[0].dtype != float32:
+        return False
+    if run % CROSSED_TURN or rows < MIN_ROWS or isinstance(node.op, WidenedConv):
+        return False
+    vectors = size.rows * ceil_div(size.columns, isa.lanes)
+    crossed = vectors * (runs * run * CROSSED_FLOATS.cycles + RESCALING_CYCLES)
+    crossed += rounding_cycles(isa, size.rows, runs, run)
+    return crossed * MIN_GAIN <= vectors * runs * run / 2 and not sum_meets_edge(node.output)
+
+
+class BalancedWeights(NamedTuple):
+    """The weights are `levels * scales * factors`, as in `RoundedWeights`."""
+
+    levels: Array
+    """With a mean square near 1, for each channel and for each input."""
+    scales: Array
+    factors: Array
+
+    @classmethod
+    def of(cls, weights: Array) -> "BalancedWeights | None":
+        """For `[channels, depth]`, unless a result could be far smaller than its rounding error.
+
+        That error follows all of a row's activations, so each channel must depend on all of them.
+        """
+        sample = weights[:_SAMPLED_CHANNELS]
+        if (sample == np.rint(sample)).all() or has_one_signed_channel(weights):
+            return None
+        with np.errstate(all="ignore"):
+            scales = _root_mean_squares(weights)
+            levels = weights / np.where(scales, scales, 1)[:, np.newaxis]
+            factors = _root_mean_squares(levels.T)
+            # The products of activations that are all positive then cancel, rather than pile up.
+            factors[:: 2 * CROSSED_TURN] *= -1
+            levels /= np.where(factors, factors, 1)
+        if not np.isfinite(scales).all():
+            return None
+        inputs = np.count_nonzero(factors)
+        used = (np.abs(levels) >= FAINT).sum(1, np.int32)[scales != 0]
+        is_dense = (used >= (1 - MAX_FAINT_SHARE) * inputs).all()
+        return cls(levels, scales, factors) if is_dense else None
+
+    def row_rounding(self, c: CpuContext, loops: tuple[Walk, ...]) -> RowBalancing:
+        lanes = c.target.isa.lanes
+        return RowBalancing(loops, c.constant(np.pad(self.factors, (0, lanes))).access, lanes)
+
+    @property
+    def corrections(self) -> Array:
+        first, second = (self.levels[:, n::CROSSED_TURN] for n in (0, 1))
+        return np.asarray(-np.einsum("ij,ij->i", first, second))
+
+
+def _root_mean_squares(rows: Array) -> Array:
+    sizes: Array = np.sqrt(np.einsum("ij,ij->i", rows, rows) / rows.shape[1])
+    tiny = sizes < _TINY
+    sizes[tiny] = np.abs(rows[tiny]).max(1)
+    return sizes

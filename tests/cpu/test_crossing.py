@@ -1,0 +1,137 @@
+"""Products that cross their pairs are as exact as plain ones, and keep their rows apart."""
+
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+import nnweave
+from nnweave import ops
+from nnweave.compiler import launches
+from nnweave.testing import assert_same, interpret
+from nnweave_builtin.kernels import evaluate
+from nnweave_cpu.lowering.compiler import compile_graph
+from nnweave_cpu.platform.processor import host_target, tuned
+from tests.support.crossed_cases import CROSSED_CASES, with_adders
+from tests.support.fences import run_fenced
+from tests.support.rewriting import Sketch
+from tests.support.toolchains import Machine
+
+TOLERANCE = 5e-6
+"""Of a row's largest result. A plain float32 sum of this depth is off by up to 1e-6."""
+DEPTH, CHANNELS = 196, 150
+
+
+@pytest.fixture(autouse=True)
+def spare_adders(monkeypatch):
+    """The kernel is right on any processor, so these tests do not wait for one that it suits."""
+    monkeypatch.setattr("nnweave_cpu.compilation.tuned", with_adders)
+
+
+def kernels_of(graph, **options):
+    program, _ = compile_graph(graph.copy(), with_adders(host_target()), evaluate, **options)
+    return " ".join(launch.name for launch in launches(program.steps))
+
+
+def layer(reweigh=lambda w: w, finish=lambda s, y: y, bias=0.0):
+    s = Sketch()
+    w = s.constant(reweigh(s.numbers.standard_normal((CHANNELS, DEPTH))), "f")
+    y = s(ops.FullyConnected(), s.floats(40, DEPTH), w, s.constant(np.full(CHANNELS, bias), "f"))
+    return s.finish([s.label(finish(s, y), "y")]), s.feed[0]
+
+
+def runner(graph, **options):
+    assert "crossed" in kernels_of(graph)
+    session = nnweave.load(nnweave.GraphModel(graph), backends=["cpu"], strict=True, **options)
+    return lambda x: session.run(x)["y"]
+
+
+def exact(graph, x):
+    _, w, bias = graph.nodes[0].inputs
+    with np.errstate(all="ignore"):
+        return np.einsum("rk,ck->rc", x.astype(float), w.data.astype(float)) + bias.data
+
+
+def assert_close(found, expected, axis=1):
+    assert (np.abs(found - expected) <= TOLERANCE * np.abs(expected).max(axis, keepdims=True)).all()
+
+
+def test_kernels_stay_in_their_buffers(tmp_path):
+    machine = Machine(None)
+    vars(machine)["target"] = with_adders(host_target())
+    samples = [case.sample(evaluate) for case in CROSSED_CASES]
+    for case, sample in zip(CROSSED_CASES, samples, strict=True):
+        assert case.kernel in kernels_of(sample.graph), case.name
+        sample.feeds[0][0].flat[-1] = np.nan  # so that the plain path runs too
+    for sample, by_feed in zip(samples, run_fenced(samples, machine, tmp_path), strict=True):
+        for feed, (first, *others) in zip(sample.feeds, by_feed, strict=True):
+            assert_same(first, interpret(sample.graph, feed, evaluate), 1e-4)  # as for all kernels
+            for other in others:  # one of them is cut up as threads would cut it
+                assert_array_equal(other[0], first[0])
+
+
+def test_the_error_follows_each_row():
+    graph, x = layer()
+    run = runner(graph)
+    sizes = np.logspace(-33, 33, len(x), dtype=np.float32)[:, np.newaxis]
+    for rows in x * sizes, np.maximum(x, 0), x + 100, x**7, np.eye(*x.shape, dtype=np.float32):
+        assert_close(run(rows), exact(graph, rows))
+
+
+def test_inputs_and_channels_may_have_units_of_their_own():
+    units = np.logspace(-5, 5, DEPTH)
+    graph, x = layer(lambda w: w / units)
+    x = (x * units).astype(np.float32)
+    assert_close(runner(graph)(x), exact(graph, x))
+    graph, x = layer(lambda w: w * np.logspace(-30, 10, CHANNELS)[:, np.newaxis])
+    assert_close(runner(graph)(x), exact(graph, x), axis=0)
+
+
+def test_zeros_give_exactly_the_bias_and_unused_inputs_count_for_nothing():
+    graph, x = layer(lambda w: np.pad(w[1:, 1:], ((1, 0), (1, 0))), bias=0.25)
+    x[:, 0], x[3] = 1e30, 0
+    found = runner(graph)(x)
+    assert (found[3] == 0.25).all() and (found[:, 0] == 0.25).all()
+    assert_close(found, exact(graph, x))
+
+
+def test_special_values_keep_their_places_and_change_no_other_row():
+    graph, x = layer(lambda w: np.where(np.abs(w) < 0.1, 0, w))
+    run = runner(graph)
+    clean = run(x)
+    x[0, 0], x[1, 2], x[2, 5], x[3, :2], x[4, 9] = np.inf, -np.inf, np.nan, np.inf, 1e30
+    found, expected = run(x), exact(graph, x)
+    assert_array_equal(found[:4], expected[:4])
+    assert_close(found[4:], expected[4:])
+    assert_array_equal(found[5:], clean[5:])
+    assert_array_equal(runner(graph, threads=3)(x), found)
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"reweigh": lambda w: w * np.eye(*w.shape)},
+        {"reweigh": lambda w: np.vstack([w[1:], w[0] * 1e-9 + np.eye(1, DEPTH)])},
+        {"reweigh": lambda w: np.where(w == w.max(), np.inf, w)},
+        {"reweigh": np.abs},
+        {"reweigh": np.sign},
+        {"reweigh": partial(np.multiply, 1e25)},
+        {"finish": lambda s, y: s(ops.Floor(), y)},
+    ],
+    ids=["diagonal", "one picks", "infinite", "one sign", "whole", "huge", "stepped"],
+)
+def test_layers_whose_meaning_could_change_stay_plain(changes):
+    assert "crossed" not in kernels_of(layer(**changes)[0])
+
+
+def test_the_option_keeps_all_layers_plain():
+    assert "crossed" not in kernels_of(layer()[0], winograd=False)
+
+
+def test_tuning_changes_only_the_core():
+    target = host_target()
+    isa = tuned(target).isa
+    assert replace(isa, core=target.isa.core) == target.isa
+    assert target.isa.core.cache_bytes <= isa.core.cache_bytes <= 64 << 20
