@@ -75,6 +75,16 @@ def test_changed_weights_are_noticed(loads):
     assert len(loads) == 4
 
 
+def test_a_write_through_numpy_is_noticed():
+    module, x = nn.Linear(4, 4), torch.randn(2, 4)
+    fast, view = compiled(module), module.bias.detach().numpy()
+    for number in (1, 2):
+        assert_agrees(fast, module, x)
+        view[0] = number
+        assert_agrees(fast, module, x)
+    assert module.weight.untyped_storage().resizable()  # so it needs no checksum in each call
+
+
 def test_modules_of_one_class_keep_their_own_weights(loads):
     modules, x = [nn.Linear(4, 4), nn.Linear(4, 4)], torch.randn(2, 4)
     fast = compiled(lambda module, x: module(x))

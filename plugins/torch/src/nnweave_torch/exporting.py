@@ -98,7 +98,8 @@ class _Bound(torch.nn.Module):
         self.captured, self.weights, self.inputs, self.sizes = graph, weights, inputs, sizes
         self.numbers = [None if isinstance(x, torch.Tensor) else x for x in arguments]
         for at in weights:
-            self.register_buffer(f"weight{at}", arguments[at].detach())
+            # A copy, or the exporter's NumPy view would have it checksummed in every call.
+            self.register_buffer(f"weight{at}", arguments[at].detach().clone())
 
     def forward(self, *inputs: torch.Tensor) -> Any:
         given: dict[int, Any] = dict(zip(self.inputs, inputs, strict=True))

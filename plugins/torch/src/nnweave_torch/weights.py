@@ -4,6 +4,7 @@ A tensor's version misses writes through `.data`. So each storage is marked copy
 other owner: any write then clears the mark, and copies nothing.
 """
 
+import ctypes
 import zlib
 from collections.abc import Sequence
 
@@ -16,18 +17,20 @@ _is_marked = torch._C._is_cow_tensor
 
 def fingerprint(weights: Sequence[torch.Tensor]) -> list[tuple[int, int]]:
     """Changes with their contents, and takes no pass over those that have not been written."""
-    return [
-        (
-            (_is_marked(x) and vars(x.untyped_storage()).get("nnweave_checksum")) or _mark(x),
-            x.storage_offset(),
-        )
-        for x in weights
-    ]
+    return [(_checksum(x), x.storage_offset()) for x in weights]
+
+
+def _checksum(weight: torch.Tensor) -> int:
+    storage = weight.untyped_storage()
+    # NumPy writes past the mark. A storage that it has ever viewed is no longer resizable.
+    is_unwritten = _is_marked(weight) and storage.resizable()
+    known: int | None = vars(storage).get("nnweave_checksum") if is_unwritten else None
+    return _mark(weight) if known is None else known
 
 
 def _mark(weight: torch.Tensor) -> int:
     storage = weight.untyped_storage()
-    checksum = 1 + zlib.crc32(torch.empty(0, dtype=torch.uint8).set_(storage).numpy())
+    checksum = zlib.crc32((ctypes.c_char * storage.nbytes()).from_address(storage.data_ptr()))
     try:
         weight._lazy_clone()
     except RuntimeError:  # only PyTorch's own memory can be marked, and not a mapped file's
