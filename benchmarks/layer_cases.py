@@ -4,8 +4,9 @@ from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
+from onnx import helper, numpy_helper
 
-from tests.onnx.models import MICROSOFT, Const, floats, ints, single
+from tests.onnx.models import MICROSOFT, Const, assemble, floats, ints, noise, single
 
 
 @dataclass(frozen=True)
@@ -43,15 +44,31 @@ LAYERS = {}
 """By name, a function that gives the model and its feeds."""
 
 
-def layer(kind, *operands, note="", outputs=1, opset=21, **attributes):
+def layer(kind, *operands, note="", inner=False, **options):
+    """An `inner` layer is timed in the layout that convolutions around it bring about."""
+
     def build():
         rng = np.random.default_rng(0)
         drawn = (each.draw(rng) if isinstance(each, Noise) else each for each in operands)
-        return single(kind, *drawn, outputs=outputs, opset=opset, **attributes)
+        model, feeds = single(kind, *drawn, **options)
+        return _between_convolutions(model, feeds, rng) if inner else (model, feeds)
 
-    name = " ".join(filter(None, (kind, "x".join(map(str, operands[0].shape)), note)))
+    note += " between convolutions" * inner
+    name = " ".join(filter(None, (kind, "x".join(map(str, operands[0].shape)), note.strip())))
     assert name not in LAYERS, name
     LAYERS[name] = build
+
+
+def _between_convolutions(model, feeds, rng):
+    """Both are 1x1, from and to only 8 channels, so that the layer is most of the work."""
+    batch, channels, *sizes = feeds.pop("x0").shape
+    shapes = {"widen": (channels, 8), "narrow": (8, channels)}
+    constants = {name: noise(rng, *shape, *[1] * len(sizes)) for name, shape in shapes.items()}
+    constants |= {tensor.name: numpy_helper.to_array(tensor) for tensor in model.graph.initializer}
+    first = helper.make_node("Conv", ["image", "widen"], ["x0"])
+    last = helper.make_node("Conv", ["y0", "narrow"], ["result"])
+    feeds = {"image": noise(rng, batch, 8, *sizes)} | feeds
+    return assemble([first, *model.graph.node, last], feeds, constants, ["result"]), feeds
 
 
 def scalar(number, dtype="int64"):
@@ -250,3 +267,50 @@ layer("ConvTranspose", x(1, 128, 28, 28), w(128, 64, 2, 2), strides=[2, 2])
 for kind, gates in (("LSTM", 4), ("GRU", 3)):
     weights = x(1, gates * 128, 128, low=-0.1, high=0.1, is_stored=True)
     layer(kind, x(50, 1, 128), weights, weights, hidden_size=128)
+layer("Einsum", x(12, 128, 64), x(12, 128, 64), equation="hqd,hkd->hqk")
+layer("Attention", *[x(1, 12, 128, 64)] * 3, opset=23)
+layer("RotaryEmbedding", x(1, 12, 128, 64), w(1, 128, 32), w(1, 128, 32), opset=23)
+layer("DeformConv", x(1, 64, 28, 28), w(64, 64, 3, 3), x(1, 18, 28, 28), pads=[1] * 4)
+layer("Conv", x(1, 16, 16, 28, 28), w(32, 16, 3, 3, 3), pads=[1] * 6)
+layer("Conv", x(1, 128, 28, 28), w(128, 4, 3, 3), pads=[1] * 4, group=32, note="32 groups")
+layer("Conv", x(1, 256, 500), w(256, 1, 31), pads=[15, 15], group=256, note="depthwise 31")
+layer("ConvTranspose", x(1, 256, 200), w(256, 128, 16), strides=[8], pads=[4, 4])
+
+# Integers
+octets = partial(x, low=0, high=255, dtype="uint8")
+signed = partial(x, low=-60, high=60, dtype="int8", is_stored=True)
+LEVELS = scalar(0.02, "float32"), scalar(128, "uint8")
+layer("MatMulInteger", octets(*TOKENS), signed(768, 768))
+layer("QLinearAdd", octets(*LATE), *LEVELS, octets(*LATE), *LEVELS, *LEVELS, domain=MICROSOFT)
+layer("QLinearGlobalAveragePool", octets(1, 1280, 7, 7), *LEVELS, *LEVELS, domain=MICROSOFT)
+layer("MaxPool", octets(*EARLY), kernel_shape=[3, 3], strides=[2, 2], pads=[1] * 4, note="uint8")
+layer("Resize", octets(1, 3, 480, 640), None, None, ints(1, 3, 224, 224), note="uint8")
+layer("TopK", below(10**6, 1, 20000), ints(300), outputs=2, note="int64")
+layer("ArgMax", below(49408, 8, 77), axis=1, note="int64")
+
+# Rarer
+layer("Hardmax", x(*SCORES))
+layer("Expand", x(1, 128, 1), ints(*TOKENS))
+layer("Compress", x(8400, 84), np.arange(8400) % 7 == 0, axis=0)
+layer("MaxPool", x(1, 64, 56, 56), kernel_shape=[2, 2], strides=[2, 2], outputs=2, note="indices")
+layer("LpPool", x(1, 64, 56, 56), kernel_shape=[2, 2], strides=[2, 2])
+layer("Col2Im", x(1, 32 * 9, 28 * 28), ints(28, 28), ints(3, 3), pads=[1] * 4)
+layer("Resize", x(1, 8, 16, 32, 32), None, floats(1, 1, 2, 2, 2), mode="linear")
+layer("MeanVarianceNormalization", x(*LATE))
+layer("ReverseSequence", x(50, 8, 256), np.arange(8) * 6 + 5)
+
+# Inside a convolutional network
+for shape in ((1, 128, 64, 64), (1, 320, 32, 32), (1, 128, 4000)):
+    gain, bias = w(shape[1]), w(shape[1])
+    layer("InstanceNormalization", x(*shape), gain, bias, inner=True)
+    layer("GroupNormalization", x(*shape), gain, bias, num_groups=32, inner=True)
+    layer("GroupNormalization", x(*shape), gain, bias, num_groups=1, inner=True, note="one group")
+for kind in ("MaxPool", "AveragePool"):
+    layer(kind, x(1, 64, 56, 56), kernel_shape=[3, 3], pads=[1] * 4, inner=True)
+    layer(kind, x(1, 256, 20, 20), kernel_shape=[13, 13], pads=[6] * 4, inner=True)
+for mode in ("nearest", "linear", "cubic"):
+    layer("Resize", x(1, 128, 40, 40), None, floats(1, 1, 2, 2), mode=mode, note=mode, inner=True)
+layer("GridSample", x(1, 64, 64, 64), unit(1, 64, 64, 2), inner=True)
+layer("Pad", x(1, 64, 56, 56), ints(0, 0, 1, 1, 0, 0, 1, 1), mode="reflect", inner=True)
+layer("Softmax", x(1, 64, 56, 56), axis=1, inner=True)
+layer("LRN", x(1, 96, 55, 55), size=5, inner=True)

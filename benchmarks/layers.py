@@ -34,8 +34,9 @@ def seconds_per_run(name, threads, rounds):
                 run(arrays)
                 runs[peer] = run
     if "onnxruntime" in runs:
+        steps = name.startswith("QLinear")  # where rounding a float32 may go either way
         for ours, theirs in zip(runs["nnweave"](arrays), runs["onnxruntime"](arrays), strict=True):
-            error = TOLERANCE * float(np.abs(theirs).max()) if ours.dtype.kind == "f" else 0
+            error = TOLERANCE * float(np.abs(theirs).max()) if ours.dtype.kind == "f" else steps
             np.testing.assert_allclose(ours, theirs, atol=error, rtol=0, err_msg=name)
     return timing.best_rounds(runs, [arrays], rounds, timing.SETTLE_SECONDS * (threads > 1))
 

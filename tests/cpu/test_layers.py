@@ -139,6 +139,21 @@ LAYERS = {
         [noise(rng, 2, 19, 7, 9), noise(rng, 2, 5, 21, 2)],
         {"padding_mode": "reflection"},
     ),
+    "grid over colours": lambda rng: (
+        "GridSample",
+        [noise(rng, 2, 3, 7, 9), noise(rng, 2, 5, 21, 2)],
+        {},
+    ),
+    "overlapping frames": lambda rng: (
+        "Col2Im",
+        [noise(rng, 2, 40, 9), ints(1, 97), ints(1, 40)],
+        {"strides": [1, 7]},
+    ),
+    "dilated blocks": lambda rng: (
+        "Col2Im",
+        [noise(rng, 2, 12, 20), ints(9, 13), ints(3, 2)],
+        {"strides": [2, 3], "dilations": [2, 3], "pads": [1, 2, 2, 1]},
+    ),
     "mirrored": lambda rng: (
         "Pad",
         [noise(rng, 2, 5, 37), ints(0, 2, 3, 0, 1, 0)],

@@ -43,7 +43,9 @@ class LogSoftmax(Statistic):
             return k.select(read(index, count).equals(top), top.like(1), 0)
 
         others, peaks = (fold(Fold("sum", float32), each) for each in (below_peak, at_peak))
-        logarithm = mathlib.log1p(others + (peaks - 1))
+        excess = others + (peaks - 1)
+        is_one_line = stride == 1  # so that all lanes are alike
+        logarithm = mathlib.log1p(excess[0] if is_one_line else excess).splat(top.lanes)
         return lambda index, count: read(index, count) - top - logarithm
 
 

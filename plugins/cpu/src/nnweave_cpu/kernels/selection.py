@@ -8,9 +8,10 @@ from typing import NamedTuple
 from nnweave.compiler import Access
 from nnweave.compiler.dsl import Index, Pointer, Register, Variable, numeric
 from nnweave.compiler.kernels import Heap, Kernel
-from nnweave.ir import Dim, Shape, float32, int64, product
+from nnweave.ir import Dim, Shape, float32, int32, int64, product
 from nnweave.lazy import dataclass
 from nnweave_cpu.kernels.writer import Writer
+from nnweave_cpu.llvm import primitives
 
 
 @dataclass(frozen=True)
@@ -41,10 +42,19 @@ class NonZero(Selection):
     def emit(self, k: Writer) -> None:
         (flags,), count = self.inputs, k.variable(0)
         *outer, extent = k.sizes(self.space) or [1]
+        lanes = k.isa.lanes
+        scratch = k.stack_array(int32, lanes)
         with k.loop(reduce(mul, outer, 1)) as line:
             leading = k.position(line, outer)
-            with k.loop(extent) as index, k.when(k.start(flags, [*leading, index]).load()):
-                self._append(k, count, [*leading, index][: len(self.space)])
+            row, step = k.start(flags, leading), k.size(flags.strides[-1] if self.space else 0)
+            for start, used in k.strips(extent, lanes):
+                found = (row + start * step).load(lanes, used, step)
+                with k.when(numeric.any_lane(found)):
+                    scratch.store(primitives.compress(k.lane_numbers(lanes), found))
+                    total = numeric.across(found.astype(int32), Register.__add__)
+                    with k.loop(total.astype(int64)) as n:
+                        position = [*leading, start + scratch[n].astype(int64)]
+                        self._append(k, count, position[: len(self.space)])
         k.start(self.count).store(count.value)
 
 

@@ -1,10 +1,9 @@
 """Convolutions. The file's images and filters are channels-first, and the IR's channels-last."""
 
 import math
-from dataclasses import replace
 
 from nnweave import compose, ops
-from nnweave.ir import Dim, Shape, Value, maximum, require, require_equal
+from nnweave.ir import Dim, Shape, Value, ceil_div, maximum, require, require_equal
 from nnweave.ops import require_shape, span
 from nnweave_onnx.context import Converter, NodeContext, require_rank, require_rank_within
 from nnweave_onnx.operators.activations import named_activation
@@ -72,25 +71,47 @@ def _transposed_window(c: NodeContext, sizes: Shape, taps: Shape) -> compose.Win
 def columns_to_image(
     c: NodeContext, columns: Value, image_shape: Value, block_shape: Value
 ) -> Value:
-    """A transposed convolution in which each of a channel's columns feeds one tap."""
     require_rank(columns, 3, "the input")
     sizes = c.b.dims(image_shape)
     taps = c.known_integers(block_shape, "block_shape")
     require_equal(len(sizes), len(taps), "the length of image_shape")
-    window = declared_window(c, len(taps))
-    area = math.prod(taps)
-    counts, pads = [], []
-    for axis, (before, after) in enumerate(window.pads):
-        room = sizes[axis] + before + after - span(taps[axis], window.dilations[axis])
-        counts.append(room // window.strides[axis] + 1)
-        pads.append((before, after - room % window.strides[axis]))
-    batch = columns.shape[0]
-    channels = columns.shape[1] // area
-    blocks = compose.channels_last(c.b, c.reshape(columns, batch * channels, area, *counts))
-    identity = c.apply(ops.Equal(), c.positions((area, area), 0), c.positions((area, area), 1))
-    w = c.reshape(c.cast(identity, columns.dtype), 1, *taps, area)
-    image = compose.conv_transpose(c.b, blocks, w, None, replace(window, pads=pads))
-    return c.reshape(image, batch, channels, *sizes)
+    require(min(taps, default=0) > 0, f"block_shape must be positive, but is {taps}")
+    window, rank = declared_window(c, len(taps)), len(taps)
+    counts = [
+        (size + sum(window.pads[a]) - span(taps[a], window.dilations[a])) // window.strides[a] + 1
+        for a, size in enumerate(sizes)
+    ]
+    batch, channels = columns.shape[0], columns.shape[1] // math.prod(taps)
+    x = c.reshape(columns, batch * channels, *taps, *counts)
+    x = c.transpose(x, 0, *(1 + axis + side * rank for axis in range(rank) for side in (0, 1)))
+    for axis, size in enumerate(sizes):
+        x = _overlap_add(c, x, window.strides[axis], window.dilations[axis])
+        before, _ = window.pads[axis]
+        x = _pad_axis(c, x, 1, -before, before + size - x.shape[1])
+        x = c.reshape(x, x.shape[0] * size, *x.shape[2:])
+    return c.reshape(x, batch, channels, *sizes)
+
+
+def _pad_axis(c: NodeContext, x: Value, axis: int, before: Dim, after: Dim) -> Value:
+    return compose.pad(c.b, x, [(before, after) if a == axis else (0, 0) for a in range(x.rank)])
+
+
+def _overlap_add(c: NodeContext, x: Value, stride: int, dilation: int) -> Value:
+    """From `[lines, taps, windows, ...]` to `[lines, positions, ...]`.
+
+    Windows are cut into pieces of one stride. Read with rows that are one shorter than they were
+    written, each piece moves on by its own number, and those that overlap lie in one column.
+    """
+    lines, taps, count, *rest = x.shape
+    pieces = ceil_div(taps * dilation, stride)
+    x = _pad_axis(c, c.reshape(x, lines, taps, 1, count, *rest), 2, 0, dilation - 1)
+    x = c.reshape(x, lines, taps * dilation, count, *rest)
+    x = _pad_axis(c, x, 1, 0, pieces * stride - taps * dilation)
+    x = compose.move_axis(c.b, c.reshape(x, lines, pieces, stride, count, *rest), 2, 3)
+    x = c.reshape(_pad_axis(c, x, 2, 0, pieces), lines, pieces * (count + pieces) * stride, *rest)
+    length = (count + pieces - 1) * stride
+    x = c.reshape(compose.narrow(c.b, x, 1, 0, pieces * length), lines, pieces, length, *rest)
+    return compose.reduce(c.b, ops.ReduceSum, x, [1], keepdims=False)
 
 
 OPERATORS: dict[str, Converter] = {

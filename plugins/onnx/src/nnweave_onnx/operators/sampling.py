@@ -18,6 +18,7 @@ _Taps: TypeAlias = list[tuple[Value, Value]]
 """Along one axis: whole-number positions, held in floats, with their weights."""
 
 _CUBIC_A = -0.75
+_FEW_CHANNELS = (1, 2, 3, 4)
 _REGION_SHIFTS = {"half_pixel": 0.5, "output_half_pixel": 0}
 _SAMPLE_AXES = (2, 4)  # of RoiAlign's [regions, bins, samples, bins, samples]
 
@@ -63,16 +64,24 @@ def _zero_outside(c: NodeContext, taps: _Taps, last: Value) -> _Taps:
     ]
 
 
-def _corners(c: NodeContext, x: Value, images: Value, axes: Sequence[_Taps]) -> Iterator[Value]:
-    """Each weighted pixel of channels-first `x` that the samples read, channels last."""
-    pixels = c.reshape(compose.channels_last(c.b, x), x.shape[0] * product(x.shape[2:]), x.shape[1])
+def _corners(
+    c: NodeContext, x: Value, images: Value, axes: Sequence[_Taps], planar: bool = False
+) -> Iterator[Value]:
+    """Each weighted pixel of channels-first `x` that the samples read.
+
+    Its channels are on the last axis or, if `planar`, the first.
+    """
+    count, channels = x.shape[0] * product(x.shape[2:]), x.shape[1]
+    moved = compose.move_axis(c.b, x, 1, 0 if planar else -1)
+    pixels = c.reshape(moved, *((channels, count) if planar else (count, channels)))
     for corner in itertools.product(*axes):
         flat = images
         for (index, _), size in zip(corner, x.shape[2:], strict=True):
             inside = _clamped(c, c.cast(index, flat.dtype), _number(c, size - 1, flat))
             flat = c.add(c.mul(flat, _number(c, size, flat)), inside)
         weight = reduce(c.mul, (weight for _, weight in corner))
-        yield c.mul(c.apply(ops.Gather(0), pixels, flat), compose.unsqueeze(c.b, weight, [-1]))
+        weight = weight if planar else compose.unsqueeze(c.b, weight, [-1])
+        yield c.mul(c.apply(ops.Gather(int(planar)), pixels, flat), weight)
 
 
 def _grid_taps(c: NodeContext, unit: Value, size: Dim) -> _Taps:
@@ -108,8 +117,9 @@ def grid_sample(c: NodeContext, x: Value, grid: Value) -> Value:
         for axis, size in enumerate(x.shape[2:])
     ]
     images = c.cast(c.positions(grid.shape[:-1], 0), index_dtype(x.type.size))
-    corners = _corners(c, c.cast(x, grid.dtype), images, axes)
-    return compose.channels_first(c.b, c.cast(reduce(c.add, corners), x.dtype))
+    planar = x.shape[1] in _FEW_CHANNELS
+    y = reduce(c.add, _corners(c, c.cast(x, grid.dtype), images, axes, planar))
+    return compose.move_axis(c.b, c.cast(y, x.dtype), 0 if planar else -1, 1)
 
 
 def affine_grid(c: NodeContext, theta: Value, size: Value) -> Value:

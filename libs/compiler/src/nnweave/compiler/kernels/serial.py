@@ -118,20 +118,22 @@ class TopK(LineKernel):
         def place(index: Index) -> Register:
             return k.as_register(index).astype(kept.dtype)
 
+        def beats(a: Register, b: Register) -> Register:
+            return _exceeds(a, b) if self.largest else _exceeds(b, a)
+
         def is_worse(i: Register, j: Register) -> Register:
-            a, b = (source[j], source[i]) if self.largest else (source[i], source[j])
-            return _exceeds(a, b) | (~_exceeds(b, a) & (i > j))
+            a, b = source[j], source[i]
+            return beats(a, b) | (~beats(b, a) & (i > j))
 
         heap = Heap(k, kept, is_worse)
         with k.when(count > 0):
             with k.loop(count) as index:
                 kept[index] = place(index)
             heap.build(count)
-            with (
-                k.loop(extent, start=count) as index,
-                k.when(is_worse(kept[0], place(index))),
-            ):
+            bar = k.variable(source[kept[0]])
+            with k.loop(extent, start=count) as index, k.when(beats(source[index], bar.value)):
                 heap.sink(0, place(index), count)
+                bar.value = source[kept[0]]
             with k.loop(count) as done:
                 end, worst = count - 1 - done, heap.pop(count - done)
                 kept[end], values[end] = worst, source[worst]
