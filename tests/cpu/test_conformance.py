@@ -30,6 +30,7 @@ class TestCpu(BackendConformance):
         ops.Fft: ["float32"],
         LogSoftmax: ["float32"],
         ops.TopK: ["float32"],
+        ops.TreeEnsemble: ["float32", "float64"],
         ops.NonZero: ["bool"],
         ops.NonMaxSuppression: ["float32"],
     }

@@ -1,6 +1,8 @@
 """The operators of `ai.onnx.ml`, with seeded attributes, against ONNX Runtime."""
 
 import itertools
+import operator as op
+import zlib
 
 import numpy as np
 import onnx
@@ -10,7 +12,7 @@ from onnx.numpy_helper import from_array
 from nnweave.errors import ExecutionError, ModelError
 from tests.onnx.models import TOLERANCE, assert_same, ints, load, noise, ours, parse, peer, single
 
-ON = {"format_options": {}}
+CPU = {"backends": ["cpu", "builtin"]}
 TRANSFORMS = ["NONE", "SOFTMAX", "LOGISTIC", "SOFTMAX_ZERO", "PROBIT"]
 TESTS = ["LEQ", "LT", "GTE", "GT", "EQ", "NEQ"]
 PROBIT_TOLERANCE = 5e-3
@@ -26,7 +28,9 @@ def ml(kind, *operands, version=3, **options):
 def agree(kind, *operands, **options):
     model = ml(kind, *operands, **options)
     tolerance = PROBIT_TOLERANCE if options.get("post_transform") == "PROBIT" else TOLERANCE
-    assert_same(ours(*model, **ON), peer(*model), tolerance)
+    assert_same(ours(*model), want := peer(*model), tolerance)
+    if not zlib.crc32(model[0].SerializeToString()) % 4:  # compiling them all would take long
+        assert_same(ours(*model, **CPU), want, tolerance)
 
 
 def labels(rng, count, numbers="classlabels_ints"):
@@ -82,9 +86,7 @@ def test_binary_trees_with_positive_margins_still_get_their_link():
     attributes = forest(rng, "class", [0], low=0) | {"classlabels_int64s": [0, 1], "outputs": 2}
     x = samples(rng)
     _, raw = peer(*ml("TreeEnsembleClassifier", x, **attributes))
-    label, scores = ours(
-        *ml("TreeEnsembleClassifier", x, post_transform="LOGISTIC", **attributes), **ON
-    )
+    label, scores = ours(*ml("TreeEnsembleClassifier", x, post_transform="LOGISTIC", **attributes))
     assert label.all()
     assert_same([scores[:, 1], scores.sum(1)], [1 / (1 + np.exp(-raw[:, 1])), np.ones(len(x), "f")])
 
@@ -95,7 +97,7 @@ def test_binary_trees_with_two_scores_take_the_greater():
     attributes = forest(rng, "class", [0, 1]) | {"classlabels_int64s": [7, 3]}
     model = ml("TreeEnsembleClassifier", samples(rng), outputs=2, **attributes)
     scores = peer(*model)[1]
-    assert_same(ours(*model, **ON), [np.int64([7, 3])[scores.argmax(1)], scores])
+    assert_same(ours(*model), [np.int64([7, 3])[scores.argmax(1)], scores])
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64", "int64"])
@@ -128,7 +130,7 @@ def test_a_lone_score_is_transformed_too():
     machine = line | {"rho": [0.5], "n_supports": 0, "kernel_params": [0.0] * 3}
     for kind, options in (("TreeEnsemble", trees), ("Linear", line), ("SVM", machine)):
         (raw,) = peer(*ml(f"{kind}Regressor", x, **options))
-        got = ours(*ml(f"{kind}Regressor", x, post_transform="LOGISTIC", **options), **ON)
+        got = ours(*ml(f"{kind}Regressor", x, post_transform="LOGISTIC", **options))
         assert_same(got, [1 / (1 + np.exp(-raw))])
 
 
@@ -172,7 +174,7 @@ def test_the_newer_tree_ensemble_numbers_its_transforms_as_the_standard_does():
     x, attributes = samples(rng), newer_forest(rng, "f") | {"n_targets": 2, "version": 5}
     powers = np.exp(peer(*ml("TreeEnsemble", x, **attributes))[0])
     for code, want in ((1, powers / powers.sum(1, keepdims=True)), (2, powers / (1 + powers))):
-        assert_same(ours(*ml("TreeEnsemble", x, post_transform=code, **attributes), **ON), [want])
+        assert_same(ours(*ml("TreeEnsemble", x, post_transform=code, **attributes)), [want])
 
 
 def test_a_cycle_in_the_newer_tree_ensemble_is_refused_at_load():
@@ -180,7 +182,99 @@ def test_a_cycle_in_the_newer_tree_ensemble_is_refused_at_load():
     attributes = newer_forest(rng, "f") | {"n_targets": 2, "version": 5}
     attributes["nodes_truenodeids"][2] = 2
     with pytest.raises(ModelError, match="node 2 leads back to itself"):
-        load(ml("TreeEnsemble", samples(rng), **attributes)[0], **ON)
+        load(ml("TreeEnsemble", samples(rng), **attributes)[0])
+
+
+def stumps(tests, thresholds, missing):
+    """A tree of one branch for each test, which votes 1 for a target of its own if that passes."""
+    count = len(tests)
+    return {
+        "nodes_treeids": np.repeat(range(count), 3).tolist(),
+        "nodes_nodeids": [0, 1, 2] * count,
+        "nodes_modes": [mode for test in tests for mode in (f"BRANCH_{test}", "LEAF", "LEAF")],
+        "nodes_featureids": [0] * 3 * count,
+        "nodes_values_as_tensor": from_array(np.repeat(thresholds, 3)),
+        "nodes_truenodeids": [1, 0, 0] * count,
+        "nodes_falsenodeids": [2, 0, 0] * count,
+        "nodes_missing_value_tracks_true": np.repeat(missing, 3).tolist(),
+        "target_treeids": [*range(count)],
+        "target_nodeids": [1] * count,
+        "target_ids": [*range(count)],
+        "target_weights": [1.0] * count,
+        "n_targets": count,
+    }
+
+
+@pytest.mark.parametrize("backend", ["builtin", "cpu"])
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_every_test_is_exact_at_the_edges(dtype, backend):
+    """Also where the threshold lies between two numbers of the input's type, or beyond them all."""
+    sizes = [0, 5e-324, 1e-45, 0.1, np.float32(0.1), 1, np.finfo("f").max, 1e300, np.inf, np.nan]
+    edges = np.array([*sizes, *np.negative(sizes)])
+    with np.errstate(over="ignore"):
+        x = edges.astype(dtype)
+        x = np.concatenate([x, np.nextafter(x, np.inf), np.nextafter(x, -np.inf)])[:, None]
+    tests, thresholds, missing = zip(*itertools.product(TESTS, edges, (0, 1)), strict=True)
+    compare = dict(zip(TESTS, (op.le, op.lt, op.ge, op.gt, op.eq, op.ne), strict=True))
+    want = np.hstack([compare[t](x, edge) for t, edge in zip(tests, thresholds, strict=True)])
+    model = ml("TreeEnsembleRegressor", x, **stumps(tests, thresholds, missing))
+    (got,) = ours(*model, backends=[backend])
+    np.testing.assert_array_equal(got, want | (np.isnan(x) & np.array(missing, bool)))
+
+
+def test_a_row_scores_the_same_in_any_batch():
+    rng = np.random.default_rng(0)
+    attributes = forest(rng, "target", [0, 1], trees=21) | {"n_targets": 2}
+    x = np.vstack([samples(rng) for _ in range(8)])
+    model, feeds = ml("TreeEnsembleRegressor", x, symbolic=True, **attributes)
+    session = load(model, backends=["cpu"])
+    assert_same([whole := session.run(x)["y0"]], peer(model, feeds))
+    for rows in (0, 1, 7, 8, 9, 129):
+        np.testing.assert_array_equal(session.run(x[:rows])["y0"], whole[:rows])
+
+
+def test_a_tree_may_be_a_long_chain_over_few_of_many_features():
+    depth = 3000
+    count = 2 * depth + 1
+    attributes = {
+        "nodes_treeids": [0] * count,
+        "nodes_nodeids": [*range(count)],
+        "nodes_modes": ["BRANCH_LT", "LEAF"] * depth + ["LEAF"],
+        "nodes_featureids": [70] * count,
+        "nodes_values": np.arange(count, dtype=float).tolist(),
+        "nodes_truenodeids": [*range(1, count + 1)],
+        "nodes_falsenodeids": [*range(2, count + 2)],
+        "target_treeids": [0] * depth,
+        "target_nodeids": [*range(1, count, 2)],
+        "target_ids": [0] * depth,
+        "target_weights": np.arange(1.0, depth + 1).tolist(),
+    }
+    x = np.random.default_rng(0).uniform(-10, 1.1 * count, (19, 80)).astype("f")
+    model = ml("TreeEnsembleRegressor", x, n_targets=1, **attributes)
+    assert_same(ours(*model, backends=["cpu"]), peer(*model))
+
+
+@pytest.mark.parametrize(
+    ("name", "entry", "cause"),
+    [
+        ("nodes_truenodeids", 0, "node 0 of tree 0 leads back to itself"),
+        ("nodes_falsenodeids", 7, "tree 0 has no node 7"),
+        ("nodes_falsenodeids", 2**32 + 1, "tree 0 has no node 4294967297"),
+        ("nodes_nodeids", 1, "two nodes of a tree have the same id"),
+        ("nodes_featureids", 3, "the feature 3, but there are 3"),
+        ("nodes_featureids", -1, "the feature -1"),
+        ("nodes_modes", "BRANCH_MEMBER", "nodes_modes must be"),
+        ("nodes_treeids", None, "nodes_treeids must have 28 entries"),
+        ("target_ids", 1, "the target 1, but there are 1"),
+        ("target_treeids", 9, "tree 9 has no node 3"),
+    ],
+)
+def test_damaged_trees_are_refused_at_load(name, entry, cause):
+    rng = np.random.default_rng(0)
+    attributes = forest(rng, "target", [0]) | {"n_targets": 1}
+    attributes[name][:1] = [] if entry is None else [entry]
+    with pytest.raises(ModelError, match=f"TreeEnsembleRegressor.*{cause}"):
+        load(ml("TreeEnsembleRegressor", samples(rng), **attributes)[0])
 
 
 def affine(rng, count, transform):
@@ -247,6 +341,15 @@ def test_support_vector_regressors(one_class, kernel):
     agree("SVMRegressor", noise(rng, 9, 3), **attributes)
 
 
+def test_a_gaussian_kernel_keeps_its_digits_where_vectors_lie_far_apart():
+    rng = np.random.default_rng(0)
+    vectors = 1000 * noise(rng, 4, 3)
+    attributes = machine(rng, "RBF", coefficients=4, rho=1) | {"n_supports": 4}
+    x = vectors + noise(rng, 4, 3)
+    model = ml("SVMRegressor", x, support_vectors=vectors.ravel().tolist(), **attributes)
+    assert_same(ours(*model, **CPU), peer(*model))
+
+
 NUMBERS = np.float32([[1.5, -2, 0], [np.nan, 3, 2], [0, 0, 0]])
 WHOLE, WORDS = (
     np.int64([[1, -2, 0], [5, 3, 2]]),
@@ -307,18 +410,25 @@ FEATURES = [
     ("kind", "operands", "options"), FEATURES, ids=[row[0] for row in FEATURES]
 )
 def test_features_are_right_and_have_a_rank(kind, operands, options):
-    """What follows can be compiled only if the rank is known."""
     model, feeds = ml(kind, *operands, symbolic=True, **options)
     model.graph.node.append(onnx.helper.make_node("Shape", ["y0"], ["shape"]))
     model.graph.output.add(name="shape")
-    session = load(model, **ON)
-    assert_same(list(session.run(feeds).values()), peer(model, feeds))
-    assert "onnx.reference.Shape" not in str(session.explain())
+    assert_same(ours(model, feeds), peer(model, feeds))
 
 
 def test_an_unknown_category_fails_the_run_if_asked():
     with pytest.raises(ExecutionError, match="'é' is none of its categories"):
-        ours(*ml("OneHotEncoder", WORDS, cats_strings=["a"], zeros=0), **ON)
+        ours(*ml("OneHotEncoder", WORDS, cats_strings=["a"], zeros=0))
+    with pytest.raises(ExecutionError, match=r"OneHotEncoder.*out of range"):
+        ours(*ml("OneHotEncoder", WHOLE, cats_int64s=[1, 2], zeros=0), **CPU)
+
+
+@pytest.mark.parametrize("count", [1, 2, 7, 300])
+def test_a_number_finds_its_key_among_any_count(count):
+    rng = np.random.default_rng(count)
+    keys = 2**60 + rng.permutation(2 * count)[:count]
+    options = {"keys_int64s": keys.tolist(), "values_floats": noise(rng, count).tolist()}
+    agree("LabelEncoder", 2**60 + np.arange(-1, 2 * count + 1), version=4, **options)
 
 
 def test_a_dictionary_is_one_row():
@@ -327,4 +437,19 @@ def test_a_dictionary_is_one_row():
     }""")
     model.opset_import.add(domain="ai.onnx.ml", version=3)
     feeds = {"x": {"a": 1.5, "b": 2.0, "unknown": 3.0}}
-    assert_same(ours(model, feeds, **ON), peer(model, feeds))
+    assert_same(ours(model, feeds), peer(model, feeds))
+
+
+def test_a_classifier_as_scikit_learn_exports_it():
+    model = parse("""g (float[n, 2] x) => (string[n] label, seq(map(string, float)) chances) {
+        label, scores = ai.onnx.ml.LinearClassifier<
+            coefficients = [1.0, 2.0, -1.0, 0.5], intercepts = [0.0, 1.0],
+            classlabels_strings = ["a", "b"], post_transform = "SOFTMAX"
+        >(x)
+        chances = ai.onnx.ml.ZipMap<classlabels_strings = ["a", "b"]>(scores)
+    }""")
+    model.opset_import.add(domain="ai.onnx.ml", version=3)
+    feeds = {"x": np.float32([[1, -2], [3, 4]])}
+    (labels, chances), want = ours(model, feeds, **CPU), peer(model, feeds)
+    assert labels.tolist() == want[0].tolist() == ["b", "a"]
+    assert chances == [pytest.approx(row, abs=1e-6) for row in want[1]]  # float32 probabilities

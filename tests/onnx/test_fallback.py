@@ -10,9 +10,9 @@ import onnx
 import pytest
 
 import nnweave
-from nnweave.errors import ExecutionError, LimitError, ModelError
+from nnweave.errors import ExecutionError, LimitError
 from nnweave_onnx.fallback import worker
-from tests.onnx.models import agree, load, noise, ours, parse, peer, single
+from tests.onnx.models import agree, load, noise, ours, parse, single
 
 ON = {"format_options": {}}
 X = np.array([[1, -2], [3, 4]], np.float32)
@@ -25,41 +25,11 @@ def backtracking():
     return load(single("RegexFullMatch", EASY, pattern="(a+)+")[0], **ON)
 
 
-def with_ml(model):
-    model.opset_import.add(domain="ai.onnx.ml", version=3)
-    return model
-
-
 def test_it_shows_in_explain_and_keeps_sizes_free():
     session = load(single("Det", X[None], symbolic=True)[0], **ON)
     assert [op.kinds for op in session.explain().operators] == [("Custom:onnx.reference.Det",)]
     x = noise(np.random.default_rng(0), 5, 3, 3)
     np.testing.assert_array_equal(session.run(x)["y0"], np.linalg.det(x))
-
-
-def test_a_classifier_as_scikit_learn_exports_it():
-    model = parse("""g (float[n, 2] x) => (string[n] label, seq(map(string, float)) chances) {
-        label, scores = ai.onnx.ml.LinearClassifier<
-            coefficients = [1.0, 2.0, -1.0, 0.5], intercepts = [0.0, 1.0],
-            classlabels_strings = ["a", "b"], post_transform = "SOFTMAX"
-        >(x)
-        chances = ai.onnx.ml.ZipMap<classlabels_strings = ["a", "b"]>(scores)
-    }""")
-    (labels, chances), want = ours(with_ml(model), {"x": X}, **ON), peer(model, {"x": X})
-    assert labels.tolist() == want[0].tolist() == ["b", "a"]
-    assert chances == [pytest.approx(row, abs=1e-6) for row in want[1]]  # float32 probabilities
-
-
-@pytest.mark.parametrize("count", [2, 3, 5])
-def test_a_support_vector_machine_gives_its_labels_and_chances(count):
-    rng, pairs = np.random.default_rng(count), count * (count - 1) // 2
-    sizes = {"support_vectors": 2 * count, "coefficients": count * (count - 1)}
-    sizes |= dict.fromkeys(("rho", "prob_a", "prob_b"), pairs)
-    attributes = {name: noise(rng, size).tolist() for name, size in sizes.items()}
-    attributes |= {"classlabels_strings": list("abcde"[:count]), "vectors_per_class": [1] * count}
-    attributes |= {"domain": "ai.onnx.ml", "kernel_params": [0.5, 0.0, 3.0], "kernel_type": "RBF"}
-    model, feeds = single("SVMClassifier", noise(rng, 9, 2), outputs=2, **attributes)
-    agree(with_ml(model), feeds, **ON)
 
 
 def test_a_timeout_stops_it_and_the_session_lives_on(backtracking):
@@ -98,19 +68,6 @@ def test_its_temporary_memory_is_limited():
     }""")
     with pytest.raises(LimitError, match="memory_bytes"):
         ours(model, {"x": np.ones(2, np.int64)}, limits={"memory_bytes": 900 << 20}, **ON)
-
-
-def test_a_tree_with_a_cycle_is_refused_at_load():
-    model = parse("""g (float[1, 2] x) => (float[1, 1] y) {
-        y = ai.onnx.ml.TreeEnsembleRegressor<n_targets = 1, nodes_treeids = [0, 0, 0],
-            nodes_nodeids = [0, 1, 2], nodes_modes = ["BRANCH_LEQ", "BRANCH_LEQ", "LEAF"],
-            nodes_truenodeids = [1, 0, 0], nodes_falsenodeids = [2, 2, 0],
-            nodes_featureids = [0, 0, 0], nodes_values = [9.0, 9.0, 0.0], target_treeids = [0],
-            target_nodeids = [2], target_ids = [0], target_weights = [1.0]
-        >(x)
-    }""")
-    with pytest.raises(ModelError, match="of tree 0 leads back to itself"):
-        load(with_ml(model), **ON)
 
 
 def test_threads_and_a_forked_child_get_their_own_answers():

@@ -30,6 +30,7 @@ from tests.tflite.harness import (
 PARTIAL = {ops.Sqrt, ops.Rsqrt, ops.Log, ops.Asin, ops.Acos, ops.Acosh, ops.Atanh}
 PARTIAL |= {ops.Div, ops.FloorDiv, ops.FloorMod, ops.Rem, ops.Pow}
 REFUSED_IN_FLOAT = {ops.While, ops.NonMaxSuppression, ops.Fft, ops.Resize2D, ops.Custom}
+REFUSED_IN_FLOAT |= {ops.TreeEnsemble}
 SAMPLES = [
     (kind, element)
     for kind, recipe in RECIPES.items()

@@ -3,8 +3,10 @@
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
+import numpy as np
+
 from nnweave.errors import ModelError, UnsupportedError
-from nnweave.ir import Array, require
+from nnweave.ir import Array, DType, require
 from nnweave_onnx.decoding import Decoder
 from nnweave_onnx.elements import Element, element_of
 from nnweave_onnx.schema import Proto
@@ -91,6 +93,20 @@ class Attributes:
     def texts(self, name: str, default: _T = REQUIRED) -> tuple[str, ...] | _T:
         return self._read(name, "strings", default)  # type: ignore[no-any-return]
 
+    def array(self, name: str, dtype: DType) -> Array:
+        """A list of integers, floats or strings, which may be long. It is empty if absent."""
+        if dtype.hasobject:
+            return np.array(self.texts(name, ()), dtype)
+        return np.array(self._items(name, "floats" if dtype.kind == "f" else "ints"), dtype)
+
+    def codes(self, name: str, options: Mapping[str, int]) -> Array:
+        """As `choice`, for a long list."""
+        encoded = {key.encode(): code for key, code in options.items()}
+        try:
+            return np.fromiter(map(encoded.__getitem__, self._items(name, "strings")), np.int8)
+        except KeyError as error:
+            raise ModelError(f"{name} must be of {', '.join(options)}, but has {error}") from None
+
     def tensor(self, name: str, default: _T = REQUIRED) -> Array | _T:
         return self._read(name, "t", default)  # type: ignore[no-any-return]
 
@@ -117,13 +133,22 @@ class Attributes:
             return default
         return element_of(self.integer(name))
 
+    def _items(self, name: str, field: str) -> Any:
+        return getattr(self.attributes[name], field) if self._has(name, field) else ()
+
     def _read(self, name: str, field: str, default: Any) -> Any:
+        if self._has(name, field):
+            return self.attribute(name)
+        if default is REQUIRED:
+            raise ModelError(f'the attribute "{name}" is missing')
+        return default
+
+    def _has(self, name: str, field: str) -> bool:
         if name not in self.attributes:
-            if default is REQUIRED:
-                raise ModelError(f'the attribute "{name}" is missing')
-            return default
+            return False
         require(
             _FIELDS.get(self.attributes[name].type) == field,
             f'the attribute "{name}" must be {_KINDS.get(field, f"a list of {field}")}',
         )
-        return self.attribute(name)
+        self.unread.discard(name)
+        return True

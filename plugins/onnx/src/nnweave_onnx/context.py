@@ -11,7 +11,7 @@ from numpy.typing import DTypeLike
 from nnweave import compose, ops
 from nnweave.composites import Widen
 from nnweave.errors import UnsupportedError
-from nnweave.ir import Array, Dim, Operator, Shape, Value, int32, int64, require
+from nnweave.ir import Array, Dim, Expr, Operator, Shape, TensorType, Value, int32, int64, require
 from nnweave_onnx.attributes import REQUIRED, Attributes
 from nnweave_onnx.elements import Element, Tensor
 from nnweave_onnx.float_sizes import truncated_sizes
@@ -91,6 +91,17 @@ class NodeContext(Attributes):
 
     def apply(self, op: Operator, *operands: Operand) -> Value:
         return compose.apply(self.b, op, *operands)
+
+    def in_python(
+        self,
+        function: Callable[..., Sequence[Array]],
+        result: TensorType,
+        *operands: Value,
+        free: tuple[Expr, ...] = (),
+    ) -> Value:
+        """For one of the functions of `python_values`."""
+        op = ops.Custom(self.node.op_type, function, results=(result,), free=free)
+        return self.b.add(op, *operands)
 
     def add(self, a: Operand, b: Operand) -> Value:
         return self.apply(ops.Add(), a, b)

@@ -40,12 +40,6 @@ class Tensor(NamedTuple):
     """A sequence's tensors, where they are known while building."""
 
 
-def box(item: object) -> Array:
-    boxed = np.empty((), object)
-    boxed[()] = item
-    return boxed
-
-
 def element_of(code: int) -> Element:
     if code not in _NAMES:
         raise UnsupportedError(f"{code} is not an ONNX element type that nnweave knows")

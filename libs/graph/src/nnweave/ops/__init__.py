@@ -20,6 +20,7 @@ from nnweave.ops.reduction import *
 from nnweave.ops.resize import *
 from nnweave.ops.signal import *
 from nnweave.ops.sizes import *
+from nnweave.ops.trees import *
 from nnweave.ops.unary import *
 from nnweave.ops.window import *
 
@@ -33,6 +34,6 @@ if not TYPE_CHECKING:  # which takes every name of a star import as exported
             for name, item in globals().items()
             if isinstance(item, type) and issubclass(item, Operator)
         ),
-        *("NO_PADS", "Combine", "Coordinates", "Mode", "Pair", "accumulator_dtype"),
-        *("broadcast", "require_shape", "same_pads", "span"),
+        *("NO_PADS", "Aggregate", "Combine", "Coordinates", "Forest", "Mode", "Pair"),
+        *("accumulator_dtype", "broadcast", "require_shape", "same_pads", "span"),
     ]

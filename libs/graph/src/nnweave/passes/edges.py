@@ -17,7 +17,8 @@ _SAMPLED_WEIGHTS = 32
 _DEAD_SHARE = 1e-7
 """Of a layer's largest weight. Training leaves some channels with less, and with any signs."""
 _ROUNDING = ops.Floor | ops.Ceil | ops.Round | ops.FloorDiv | ops.FloorMod | ops.Rem
-_STEPS = _ROUNDING | ops.Sign | ops.Reinterpret | ops.Comparison | ops.Selection | ops.Atan2
+_DECISIONS = ops.Comparison | ops.Selection | ops.TreeEnsemble
+_STEPS = _ROUNDING | _DECISIONS | ops.Sign | ops.Reinterpret | ops.Atan2
 _ROOTS = ops.Sqrt | ops.Rsqrt | ops.Pow
 _BOUNDED_DOMAINS = _ROOTS | ops.Log | ops.Asin | ops.Acos | ops.Acosh | ops.Atanh
 _BLURS = ops.Normalize | ops.Softmax | ops.Quantize

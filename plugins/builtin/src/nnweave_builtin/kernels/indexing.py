@@ -19,6 +19,9 @@ _COMBINE: dict[str, np.ufunc] = {
     "max": np.maximum,
 }
 
+_VOTES_AT_ONCE = 1 << 20
+"""Bounds the temporary memory of a large batch."""
+
 
 def _checked(indices: Array, x: Array, axis: int) -> Array:
     size, indices = x.shape[axis], indices.astype(np.int64)
@@ -126,3 +129,22 @@ def _choose(boxes: Array, scores: Array, limit: int, overlap: Array, threshold: 
         # Two empty boxes give NaN, which suppresses nothing.
         waiting = rest[~(shared / (areas[best] + areas[rest] - shared) > overlap)]
     return chosen
+
+
+@kernels.of(ops.TreeEnsemble)
+def tree_ensemble(op: ops.TreeEnsemble, call: KernelCall, x: Array) -> Array:
+    forest, combine = op.forest, _COMBINE.get(op.aggregate, np.add)
+    trees, width = len(forest.roots), forest.weights.shape[1]
+    y = np.full((len(x), forest.targets), op.identity, x.dtype)
+    step = max(_VOTES_AT_ONCE // (trees * width), 1)
+    for start in range(0, len(x), step):
+        rows = np.repeat(np.arange(start, min(start + step, len(x))), trees)
+        nodes, walking = np.resize(forest.roots, len(rows)), np.arange(len(rows))
+        while (walking := walking[nodes[walking] >= 0]).size:
+            here = nodes[walking]
+            values, (low, high) = x[rows[walking], forest.features[here]], forest.bounds[here].T
+            passes = (np.isnan(values) | (low <= values)) & (np.isnan(high) | (values <= high))
+            nodes[walking] = forest.children[here, passes.astype(int)]
+        targets = forest.first_targets[~nodes, None] + np.arange(width)
+        combine.at(y, (rows[:, None], targets), forest.weights[~nodes])
+    return y

@@ -58,6 +58,7 @@ from nnweave_cpu.lowering.serial import (
     lower_top_k,
     lower_vector_scatter,
 )
+from nnweave_cpu.lowering.trees import lower_trees
 from nnweave_cpu.lowering.widening import widening_rule
 from nnweave_cpu.lowering.windows import lower_depthwise, lower_pool
 from nnweave_cpu.lowering.winograd import lower_winograd
@@ -162,6 +163,7 @@ OPERATORS |= {
     ops.Resize2D: Registration(rules=[resample_by_axis, *_RESIZE.rules], check=_resize_objection),
     ops.Fft: Registration(rules=[transform_by_products], check=fourier_objection),
     ops.While: Registration(lower_while, check=needs_steady_sizes),
+    ops.TreeEnsemble: Registration(lower_trees),
     # These two decide a size, so each is compiled alone, as a `PaddedSelection`.
     ops.NonZero: Registration(),
     ops.NonMaxSuppression: Registration(),

@@ -14,12 +14,13 @@ from nnweave.ir import Array, Dim, Expr, TensorType, fresh_symbol
 from nnweave.lazy import dataclass
 from nnweave_onnx.context import Declined, NodeContext
 from nnweave_onnx.decoding import Decoder
-from nnweave_onnx.elements import Element, Tensor, box, element_of, held_as, stored_as
+from nnweave_onnx.elements import Element, Tensor, element_of, held_as, stored_as
 from nnweave_onnx.fallback import lists
 from nnweave_onnx.fallback.inference import has_rank, output_types
 from nnweave_onnx.fallback.trust import require_trusted
 from nnweave_onnx.fallback.worker import NodeModel
 from nnweave_onnx.onnx_types import type_proto
+from nnweave_onnx.python_values import box
 from nnweave_onnx.schema import Proto
 from nnweave_onnx.standard import find_schema, resolved_node
 from nnweave_onnx.wire import EXTERNAL

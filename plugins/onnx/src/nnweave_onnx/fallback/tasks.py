@@ -7,14 +7,13 @@ import onnx
 from onnx.reference import ReferenceEvaluator
 from onnx.reference import ops as stock
 from onnx.reference.op_run import RuntimeImplementationError
-from onnx.reference.ops import aionnx_preview_training, aionnxml
+from onnx.reference.ops import aionnx_preview_training
 
 from nnweave_onnx.fallback import kernels
-from nnweave_onnx.fallback.kernels.scores import Kernel
+from nnweave_onnx.fallback.kernels.text import Kernel
 
 _LOADERS: dict[str, Any] = {
     "": stock.load_op,
-    "ai.onnx.ml": aionnxml.load_op,
     "ai.onnx.preview.training": aionnx_preview_training.load_op,
 }
 
@@ -22,7 +21,7 @@ _prepared: dict[int, Kernel] = {}
 
 
 def has_kernel(domain: str, name: str, version: int) -> bool:
-    if f"{domain}.{name}".removeprefix(".") in kernels.MAKERS:
+    if not domain and name in kernels.MAKERS:
         return True
     try:
         _LOADERS[domain](domain, name, version)

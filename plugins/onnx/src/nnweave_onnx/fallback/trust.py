@@ -21,7 +21,7 @@ _TRUSTED_FROM: dict[str, float] = {
 
 
 def is_trusted(name: str, opset: int) -> bool:
-    return opset >= _TRUSTED_FROM.get(name, 0)
+    return opset >= _TRUSTED_FROM.get(name, 0) and not name.startswith("ai.onnx.ml.")
 
 
 def require_trusted(node: Proto, opset: int, reason: Exception) -> None:

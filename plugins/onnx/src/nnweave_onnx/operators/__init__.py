@@ -7,6 +7,7 @@ from nnweave_onnx.context import Converter
 from nnweave_onnx.operators import (
     attention,
     caches,
+    classical,
     control,
     convolutions,
     elementwise,
@@ -34,6 +35,7 @@ NEWEST_OPSET = 29
 OPERATORS: dict[str, Converter] = (
     attention.OPERATORS
     | caches.OPERATORS
+    | classical.OPERATORS
     | control.OPERATORS
     | convolutions.OPERATORS
     | elementwise.OPERATORS
@@ -62,6 +64,7 @@ ALSO_FUNCTIONS = {"Attention"}
 BOXED_INPUTS: dict[str, Container[int]] = {
     **dict.fromkeys(("ConcatFromSequence", "SequenceAt", "SequenceInsert", "SequenceLength"), (0,)),
     "Identity": (0,),
+    "ai.onnx.ml.DictVectorizer": (0,),
     "Loop": range(2, sys.maxsize),
     "SequenceMap": range(sys.maxsize),
 }
@@ -72,5 +75,7 @@ TAKE_ANY_ELEMENT = {
     *("Compress", "Concat", "Expand", "Flatten", "Gather", "GatherElements", "GatherND"),
     *("Reshape", "Scan", "Shape", "Size", "Slice", "Split", "Squeeze", "Tile", "Transpose"),
     "Unsqueeze",
+    *(f"ai.onnx.ml.{kind}Encoder" for kind in ("Label", "OneHot")),
+    *("ai.onnx.ml.ArrayFeatureExtractor", "ai.onnx.ml.CategoryMapper"),
 }
 """The operators that also take strings and complex numbers."""

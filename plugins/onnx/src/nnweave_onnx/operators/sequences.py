@@ -11,7 +11,8 @@ import numpy as np
 from nnweave import compose, ops
 from nnweave.ir import Array, DType, TensorType, Value, ceil_div, require
 from nnweave_onnx.context import Converter, Declined, NodeContext
-from nnweave_onnx.elements import CODES, Element, Tensor, box, stored_as
+from nnweave_onnx.elements import CODES, Element, Tensor, stored_as
+from nnweave_onnx.python_values import box
 from nnweave_onnx.schema import Proto, message_class
 
 MAX_ITEMS = 1024

@@ -1,4 +1,4 @@
-"""Kernels that `onnx.reference` lacks or gets wrong, most of them for scikit-learn's exports.
+"""Kernels that `onnx.reference` lacks or gets wrong.
 
 Each function takes a node's attributes as keywords, checks them, and gives the node's kernel.
 Where the standard is silent they follow ONNX Runtime, for which the exporters write.
@@ -10,8 +10,8 @@ from typing import Any
 
 import onnx
 
-from nnweave_onnx.fallback.kernels import features, linear, text, trees
-from nnweave_onnx.fallback.kernels.scores import Kernel
+from nnweave_onnx.fallback.kernels import text
+from nnweave_onnx.fallback.kernels.text import Kernel
 from nnweave_onnx.schema import operator_name
 
 
@@ -26,22 +26,6 @@ MAKERS: dict[str, Callable[..., Kernel]] = {
     "StringNormalizer": text.string_normalizer,
     "StringSplit": text.string_split,
     "TfIdfVectorizer": text.tf_idf_vectorizer,
-    "ai.onnx.ml.CategoryMapper": features.category_mapper,
-    "ai.onnx.ml.DictVectorizer": features.dict_vectorizer,
-    "ai.onnx.ml.FeatureVectorizer": features.feature_vectorizer,
-    "ai.onnx.ml.Imputer": features.imputer,
-    "ai.onnx.ml.LabelEncoder": features.label_encoder,
-    "ai.onnx.ml.LinearClassifier": linear.linear_classifier,
-    "ai.onnx.ml.LinearRegressor": linear.linear_regressor,
-    "ai.onnx.ml.Normalizer": features.normalizer,
-    "ai.onnx.ml.OneHotEncoder": features.one_hot_encoder,
-    "ai.onnx.ml.SVMClassifier": linear.svm_classifier,
-    "ai.onnx.ml.SVMRegressor": linear.svm_regressor,
-    "ai.onnx.ml.Scaler": features.scaler,
-    "ai.onnx.ml.TreeEnsemble": trees.ensemble,
-    "ai.onnx.ml.TreeEnsembleClassifier": trees.classifier,
-    "ai.onnx.ml.TreeEnsembleRegressor": trees.regressor,
-    "ai.onnx.ml.ZipMap": features.zip_map,
 }
 
 
@@ -66,6 +50,4 @@ def _value(attribute: onnx.AttributeProto) -> Any:
             return value.decode()
         case attribute.STRINGS:
             return [item.decode() for item in value]
-        case attribute.TENSOR:
-            return onnx.numpy_helper.to_array(value).ravel()
     return value

@@ -6,13 +6,17 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from decimal import Decimal
 from itertools import pairwise
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import onnx
 
 from nnweave.ir import Array
-from nnweave_onnx.fallback.kernels.scores import Floats, Integers, Kernel
+
+Kernel: TypeAlias = Callable[..., Sequence[Any]]
+"""Takes a node's inputs and gives all its outputs."""
+Floats: TypeAlias = Sequence[float]
+Integers: TypeAlias = Sequence[int]
 
 _CASES: dict[str, Callable[[str], str]] = {"NONE": str, "LOWER": str.lower, "UPPER": str.upper}
 _LOCALES_WITH_OWN_CASES = re.compile(r"(tr|az|lt)(?![a-z])")
