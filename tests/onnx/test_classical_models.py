@@ -236,6 +236,7 @@ def test_a_row_scores_the_same_in_any_batch():
 def test_a_tree_may_be_a_long_chain_over_few_of_many_features():
     depth = 3000
     count = 2 * depth + 1
+    leaves = [*range(1, count, 2), count - 1]
     attributes = {
         "nodes_treeids": [0] * count,
         "nodes_nodeids": [*range(count)],
@@ -244,10 +245,10 @@ def test_a_tree_may_be_a_long_chain_over_few_of_many_features():
         "nodes_values": np.arange(count, dtype=float).tolist(),
         "nodes_truenodeids": [*range(1, count + 1)],
         "nodes_falsenodeids": [*range(2, count + 2)],
-        "target_treeids": [0] * depth,
-        "target_nodeids": [*range(1, count, 2)],
-        "target_ids": [0] * depth,
-        "target_weights": np.arange(1.0, depth + 1).tolist(),
+        "target_treeids": [0] * len(leaves),
+        "target_nodeids": leaves,
+        "target_ids": [0] * len(leaves),
+        "target_weights": np.negative(leaves, dtype=float).tolist(),
     }
     x = np.random.default_rng(0).uniform(-10, 1.1 * count, (19, 80)).astype("f")
     model = ml("TreeEnsembleRegressor", x, n_targets=1, **attributes)

@@ -14,7 +14,7 @@ from tests.onnx.node_suite import (
 )
 
 IS_LISTED = onnx.__version__.startswith(f"{LISTED_VERSION}.")
-MOST_NOT_NATIVE, MOST_DIFFERING = 208, 25
+MOST_NOT_NATIVE, MOST_DIFFERING = 200, 25
 MOST_REFUSED = 0.25
 """The share that another onnx may have added, or moved to an opset that is too new."""
 SHARDS = 2

@@ -9,7 +9,7 @@ from onnx.reference import ReferenceEvaluator
 
 import nnweave
 from nnweave_onnx.fallback.trust import is_trusted
-from nnweave_onnx.operators import OPERATORS
+from nnweave_onnx.operators import OPERATORS, classical
 from tests.onnx.models import TOLERANCE, assert_same, load, ours
 from tests.onnx.sweep import Trial, trials, versions
 from tests.onnx.sweep_cases import CASES, MS
@@ -20,11 +20,12 @@ NOT_SWEPT = {
     **dict.fromkeys(("If", "Loop", "Scan"), "test_control_flow.py"),
     **dict.fromkeys(("ConcatFromSequence", "SequenceEmpty", "SequenceInsert"), "the node suite"),
     "Constant": "the node suite",
+    **dict.fromkeys(classical.OPERATORS, "test_classical_models.py"),
     **dict.fromkeys(("Bernoulli", "Multinomial"), "test_random.py"),
     **dict.fromkeys(("RandomNormal", "RandomNormalLike"), "test_random.py"),
     **dict.fromkeys(("RandomUniform", "RandomUniformLike"), "test_random.py"),
 }
-"""Operators with bodies, sequences or chance, and what tests them."""
+"""Operators with bodies, sequences, chance or tables, and what tests them."""
 
 WITHOUT_PEER = {
     **{name: {"layout"} for name in ("GRU", "LSTM", "RNN")},
