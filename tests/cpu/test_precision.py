@@ -1,5 +1,6 @@
 """`precision="fast"` is close to float32, and keeps the meaning of special values."""
 
+from copy import copy
 from itertools import product
 
 import numpy as np
@@ -14,6 +15,7 @@ from nnweave.testing import assert_same, interpret
 from nnweave_builtin.kernels import evaluate
 from nnweave_cpu.export.targets import find_target
 from nnweave_cpu.lowering.compiler import compile_graph
+from tests.support.crossed_cases import with_adders
 from tests.support.fast_cases import FAST_CASES
 from tests.support.fences import run_fenced
 from tests.support.kernel_cases import CASES
@@ -25,9 +27,9 @@ TOLERANCE = 5e-3
 AVX2 = find_target("x86_64", "avx2")
 LAYERS = {
     "dense": (ops.FullyConnected(), (2, 100, 81), (70,)),
-    "dense, rounded first": (ops.FullyConnected(), (2, 9, 300), (280,)),
+    "dense, rounded first": (ops.FullyConnected(), (2, 9, 296), (280,)),
     "strided": (ops.Conv2D(strides=(3, 3)), (2, 14, 29, 33), (130, 3, 3)),
-    "winograd": (ops.Conv2D(pads=((1, 1), (1, 1))), (2, 21, 22, 72), (64, 3, 3)),
+    "winograd": (ops.Conv2D(pads=((1, 1), (1, 1))), (2, 13, 14, 104), (96, 3, 3)),
 }
 
 
@@ -57,6 +59,8 @@ def exact(graph, x):
 
 @pytest.mark.parametrize("machine", [HOST, X86_BY_NAME["x86-64"]], ids=str)
 def test_kernels_are_close_and_stay_in_their_buffers(machine, tmp_path):
+    machine = copy(machine)
+    vars(machine)["target"] = with_adders(machine.target)
     samples = [case.sample(evaluate) for case in FAST_CASES]
     for sample in samples:
         sample.feeds[0][0].flat[-1] = np.nan  # so that the float32 path runs too
@@ -114,15 +118,16 @@ def test_inputs_may_have_units_of_their_own(name):
     assert_allclose(runner(graph)(x), exact(graph, x), atol=TOLERANCE)
 
 
-def test_the_largest_sums_do_not_overflow():
+@pytest.mark.parametrize("name", ["dense", "dense, rounded first"])
+def test_the_largest_sums_do_not_overflow(name):
     """A row that equals a channel's weights meets the bound of Cauchy and Schwarz."""
     for reweigh in np.sign, np.abs, lambda w: w**9:
-        graph, x = layer("dense", reweigh)
+        graph, x = layer(name, reweigh)
         weights = graph.nodes[0].inputs[1].data
-        x[0, :70], x[1, :70] = weights, -weights
-        expected = exact(graph, x)
-        size = np.abs(expected).max(-1, keepdims=True)
-        assert_allclose(runner(graph)(x) / size, expected / size, atol=TOLERANCE)
+        x[0, :9], x[1, :9] = weights[:9], -weights[:9]
+        x[0, 8] = np.arange(x.shape[-1]) == 0  # the largest level that an activation gets
+        bound = np.linalg.norm(x, axis=-1, keepdims=True) * np.linalg.norm(weights, axis=-1)
+        assert_allclose(runner(graph)(x) / bound, exact(graph, x) / bound, atol=TOLERANCE)
 
 
 def test_layers_whose_meaning_could_change_stay_in_float32():

@@ -19,6 +19,7 @@ _BLOCK = residual(conv(144), depthwise(3), conv(40))
 FAST_CASES = [
     Case("odd depth, in one kernel", "int16", FLOAT, (203, 71), dense(61)),
     Case("rows rounded first", "round rows", FLOAT, (19, 301), dense(277)),
+    Case("crossed runs", "int16", FLOAT, (1, 14, 9, 36), conv(200, (2, 2), stride=2)),
     Case("one row", "int16", FLOAT, (1, 1001), dense(403)),
     Case("dynamic rows", "int16", FLOAT, (N, M, 96), chain(dense(200), dense(96))),
     Case("odd runs", "int16", FLOAT, (2, 13, 29, 33), conv(130, (3, 3), stride=3)),

@@ -36,6 +36,7 @@ _SIGNED_QUADS = Dot(int8, int8, int32, group=4)
 _SIGNED_MATRICES = Dot(int8, int8, int32, group=8, rows=2)
 WIDENING = Dot(int16, int16, int32)
 CROSSED_FLOATS = Dot(float32, float32, float32, temporaries=4, cycles=0.39, crosses=True)
+CROSSED_PAIRS = Dot(int16, int16, int32, group=2, temporaries=4, cycles=0.39, crosses=True)
 
 
 @dataclass(frozen=True)

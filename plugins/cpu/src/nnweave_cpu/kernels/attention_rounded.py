@@ -13,9 +13,9 @@ from nnweave.compiler import Walk, round_up
 from nnweave.compiler.dsl import Index, Pointer, Register, numeric
 from nnweave.ir import Dim, bool_, ceil_div, float32, int16, int32, static
 from nnweave_cpu.kernels.attention_blocks import Held, PackedBlock, Tiling, greater_magnitude
+from nnweave_cpu.kernels.rounding import ROUNDER, low_halves, norm_limit
 from nnweave_cpu.kernels.tile import Reduction, Sums, multiply
 
-ROUNDER = 1.5 * 2**23
 _LEAST_SQUARE = 2.0**-110
 """Sums of squares start here: above all that underflows, and far below any score that counts."""
 _RANGE = 2.0**30
@@ -186,17 +186,6 @@ class RoundedBlock(PackedBlock):
                 pairs = self._value_pairs + key * panel + (place + place % panel)
                 pairs.view(int32).store(_paired(x, x_inverse, y, y_inverse))
         return are_fit.value
-
-
-def norm_limit(depth: int) -> float:
-    """The norm to scale a row to: 2**15, less what rounding may add."""
-    return 2**15 - 16 - math.sqrt(depth) / 2
-
-
-def low_halves(vectors: Sequence[Register]) -> Register:
-    """Of one or two vectors to which `ROUNDER` has been added."""
-    first, last = vectors[0].view(int16), vectors[-1].view(int16)
-    return first.shuffle(range(0, len(vectors) * first.lanes, 2), last)
 
 
 def _paired(x: Register, x_inverse: Register, y: Register, y_inverse: Register) -> Register:

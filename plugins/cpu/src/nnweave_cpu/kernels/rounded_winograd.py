@@ -1,8 +1,8 @@
 """Winograd's float convolution, with the products at each point in int16."""
 
 from nnweave.compiler import Access, round_up
-from nnweave.compiler.dsl import Index, Pointer
-from nnweave.ir import Dim, float32
+from nnweave.compiler.dsl import Index, Pointer, Register
+from nnweave.ir import Dim, float32, int32
 from nnweave.lazy import dataclass
 from nnweave_cpu.kernels.rounding import RowRounding
 from nnweave_cpu.kernels.tile import Sums
@@ -17,6 +17,8 @@ class RoundedWinograd(Winograd):
     rounding: RowRounding
     column_scales: Access
     """By panel, point and channel."""
+    corrections: Access | None
+    """Likewise, if the products cross, as those of `CrossedGemm` do."""
     filter: Access
     """In floats, by panel, tap and depth. Only tiles that fail their check read it."""
 
@@ -25,6 +27,10 @@ class RoundedWinograd(Winograd):
         """It adds the block's scales, and one tile in floats."""
         floats = self.blocking.block * self._scales_of_tile + self.blocking.points * self._line
         return super().local_bytes + floats * float32.itemsize
+
+    @property
+    def _row(self) -> int:
+        return self.rounding.room if self.corrections else super()._row
 
     @property
     def _scales_of_tile(self) -> int:
@@ -44,16 +50,29 @@ class RoundedWinograd(Winograd):
         points = self.blocking.points
         self.rounding.round(k, points, (floats, self._line), target, self._scales(k, tile))
 
-    def _products(self, k: Writer, sums: Sums, panel: Index, point: Index, tile: Index) -> Sums:
-        lanes = self.lanes
-        scales = k.start(self.column_scales) + (panel * self.blocking.points + point) * self._panel
-        across = [(scales + v * lanes).load(lanes) for v in range(self.blocking.vectors)]
-        first = self._scales(k, tile) + point
-        down = (first[r * self._scales_of_tile] for r in range(len(sums)))
-        return [
-            [total.astype(float32) * x * y for total, x in zip(row, across, strict=True)]
-            for row, y in zip(sums, down, strict=True)
-        ]
+    def _initial(self, k: Writer, panel: Index, point: Index) -> list[Register]:
+        if self.corrections:
+            return self._by_column(k, self.corrections, panel, point)
+        return super()._initial(k, panel, point)
+
+    def _products(
+        self, k: Writer, sums: Sums, top: Pointer, panel: Index, point: Index, tile: Index
+    ) -> Sums:
+        across = self._by_column(k, self.column_scales, panel, point)
+        down = self._scales(k, tile) + point
+
+        def rescaled(r: int, totals: list[Register]) -> list[Register]:
+            if self.corrections:
+                excess = (top + (r * self._row + self.depth)).view(int32)[0]
+                totals = [total - excess for total in totals]
+            scale = down[r * self._scales_of_tile]
+            return [x.astype(float32) * y * scale for x, y in zip(totals, across, strict=True)]
+
+        return [rescaled(r, totals) for r, totals in enumerate(sums)]
+
+    def _by_column(self, k: Writer, numbers: Access, panel: Index, point: Index) -> list[Register]:
+        first = k.start(numbers) + (panel * self.blocking.points + point) * self._panel
+        return [(first + v * self.lanes).load(self.lanes) for v in range(self.blocking.vectors)]
 
     def _filter(self, k: Writer, first_channel: Index) -> Pointer:
         taps = self.blocking.down.taps * self.blocking.across.taps

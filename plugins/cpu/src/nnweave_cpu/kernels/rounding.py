@@ -18,7 +18,7 @@ from nnweave_cpu.kernels.writer import Writer, lanes_in_use
 
 _LEAST_SQUARE = 2.0**-80
 """Below this, the squares that underflow could be a noticeable part of a row's sum."""
-_ROUNDER = 1.5 * 2**23
+ROUNDER = 1.5 * 2**23
 """Adding it leaves the nearest whole number in the low 16 bits."""
 _CHAINS = 4
 
@@ -42,8 +42,8 @@ class RowRounding:
 
     @property
     def norm(self) -> float:
-        """Of a scaled row. Rounding may add to it."""
-        return 2**15 - 16 - math.sqrt(self.depth) / 2
+        """Of a scaled row."""
+        return norm_limit(self.depth)
 
     @property
     def runs(self) -> int:
@@ -131,10 +131,17 @@ class RowRounding:
         return reduce(Register.__add__, (total.value for total in sums))
 
     def write(self, k: Writer, row: Pointer, inverse: Register, target: Pointer) -> None:
+        for place, levels in self.levels(k, row, inverse):
+            (target + place).store(levels)
+
+    def levels(
+        self, k: Writer, row: Pointer, inverse: Register
+    ) -> Iterator[tuple[Index, Register]]:
+        """Loop over the rounded row, a whole or half register at a time."""
         for place, vectors in self.vectors(k, row, _CHAINS):
-            whole = [numeric.muladd(x, inverse, _ROUNDER).view(int16) for x in vectors]
+            whole = [numeric.muladd(x, inverse, ROUNDER) for x in vectors]
             for v in range(0, len(whole), 2):
-                (target + place + v * self.lanes).store(_low_halves(whole[v : v + 2]))
+                yield place + v * self.lanes, low_halves(whole[v : v + 2])
 
     def _is_zero(self, k: Writer, row: Pointer) -> Register:
         found = k.variable(k.constant(False, bool_, self.lanes))
@@ -143,8 +150,14 @@ class RowRounding:
         return ~numeric.any_lane(found.value)
 
 
-def _low_halves(vectors: Sequence[Register]) -> Register:
-    first, last = vectors[0], vectors[-1]
+def norm_limit(depth: int) -> float:
+    """The norm to scale a row to: 2**15, less what rounding may add."""
+    return 2**15 - 16 - math.sqrt(depth) / 2
+
+
+def low_halves(vectors: Sequence[Register]) -> Register:
+    """Of one or two vectors to which `ROUNDER` has been added."""
+    first, last = vectors[0].view(int16), vectors[-1].view(int16)
     return first.shuffle(range(0, len(vectors) * first.lanes, 2), last)
 
 

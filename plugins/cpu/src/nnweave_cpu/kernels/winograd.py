@@ -177,7 +177,6 @@ class Winograd(Kernel):
         blocking, dot, lanes = self.blocking, self.dot, self.lanes
         steps, step = ceil_div(self.depth, dot.group), self._panel * dot.group
         reduction = Reduction(dot, (Walk(steps, dot.group),), weight_step=step)
-        zeros = [k.constant(0, dot.accumulator, lanes)] * blocking.vectors
         sharers = blocking.block // blocking.height
         ahead = ceil_div(step * dot.weight.itemsize, sharers)
         with k.loop(blocking.points) as point, k.loop(tiles, step=blocking.height) as t:
@@ -190,16 +189,21 @@ class Winograd(Kernel):
                 [top + r * self._row for r in range(blocking.height)],
                 weights,
                 [lanes] * blocking.vectors,
-                zeros,
+                self._initial(k, panel, point),
                 prefetch=Prefetch(following + t // blocking.height * (steps * ahead), ahead),
             )
             target = products + point * self._product_plane + t * self._panel
-            for r, row in enumerate(self._products(k, sums, panel, point, t)):
+            for r, row in enumerate(self._products(k, sums, top, panel, point, t)):
                 for v, total in enumerate(row):
                     (target + (r * self._panel + v * lanes)).store(total)
 
-    def _products(self, k: Writer, sums: Sums, panel: Index, point: Index, tile: Index) -> Sums:
-        """What is kept of the sums of the register tile that starts at this image tile."""
+    def _initial(self, k: Writer, panel: Index, point: Index) -> list[Register]:
+        return [k.constant(0, self.dot.accumulator, self.lanes)] * self.blocking.vectors
+
+    def _products(
+        self, k: Writer, sums: Sums, top: Pointer, panel: Index, point: Index, tile: Index
+    ) -> Sums:
+        """What is kept of the sums of the register tile whose first row, `top`, is of `tile`."""
         return sums
 
     def _gather_tile(

@@ -19,7 +19,13 @@ from nnweave_cpu.lowering.arithmetic import choose_dot
 from nnweave_cpu.lowering.context import CpuContext
 from nnweave_cpu.lowering.crossing import BalancedWeights, crossing_pays
 from nnweave_cpu.lowering.packing import tiled
-from nnweave_cpu.lowering.rounding import MIN_GAIN, RoundedWeights, product_cycles, rounding_dot
+from nnweave_cpu.lowering.rounding import (
+    MIN_GAIN,
+    RoundedWeights,
+    crossed_if_faster,
+    product_cycles,
+    rounding_dot,
+)
 from nnweave_cpu.lowering.tiling import ProductSize, choose_tiling
 
 
@@ -41,7 +47,8 @@ def lower_rounded(
     matrix, dot = weights.reshape(columns, -1), rounding_dot(c, node)
     scaled: RoundedWeights | BalancedWeights | None = None
     if dot and _rounding_pays(c, node, dot, size, runs, run):
-        scaled = RoundedWeights.of(matrix)
+        dot = crossed_if_faster(dot, isa, size, runs, run)
+        scaled = RoundedWeights.of(matrix, dot)
     elif crossing_pays(c, node, size, runs, run):
         scaled, dot = BalancedWeights.of(matrix), CROSSED_FLOATS
     if scaled is None or dot is None:
@@ -66,7 +73,7 @@ def lower_rounded(
     padding = (0, -columns % isa.lanes)
     levels = tiled(scaled.levels.reshape(weights.shape), tiling.panel, dot.group)
     kernel: Callable[..., RoundedGemm] = RoundedGemm
-    if isinstance(scaled, BalancedWeights):
+    if dot.crosses:
         kernel = partial(CrossedGemm, corrections=by_column(np.pad(scaled.corrections, padding), 1))
     return kernel(
         space=space,

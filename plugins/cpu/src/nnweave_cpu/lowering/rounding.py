@@ -7,10 +7,12 @@ import numpy as np
 
 from nnweave.compiler import Walk
 from nnweave.compiler.lowering import real_weights
-from nnweave.ir import Array, Node, ceil_div, float32, int16
+from nnweave.ir import Array, Node, ceil_div, float32, int16, int32
 from nnweave.passes import sum_meets_edge
-from nnweave_cpu.isa import Dot, Isa
+from nnweave_cpu.isa import CROSSED_PAIRS, Dot, Isa
+from nnweave_cpu.kernels.crossed_gemm import MAX_CROSSED_WEIGHT, CrossedRounding
 from nnweave_cpu.kernels.rounding import RowRounding
+from nnweave_cpu.kernels.tile import CROSSED_TURN
 from nnweave_cpu.lowering.context import CpuContext
 from nnweave_cpu.lowering.estimates import fetch_cycles
 from nnweave_cpu.lowering.private_ops import WidenedConv
@@ -22,6 +24,8 @@ MIN_GAIN = 1.1
 """Less is within the cost model's error."""
 RESCALING_CYCLES = 1.25
 """For a vector of results."""
+MIN_CROSSED_ROWS = 12
+"""With fewer, fetching the weights is the limit."""
 MAX_ZEROS = 0.25
 SAMPLED_CHANNELS = 64
 
@@ -43,6 +47,18 @@ def rounding_dot(c: CpuContext, node: Node) -> Dot | None:
     if sum_meets_edge(node.output) or _picks_inputs(real_weights(w, SAMPLED_CHANNELS)):
         return None
     return dot if np.isfinite(w.data).all() else None
+
+
+def crossed_if_faster(dot: Dot, isa: Isa, size: ProductSize, runs: int, run: int) -> Dot:
+    """`dot`, or its form that gives a part of the work to the core's spare adders."""
+    if dot.temporaries or not isa.core.has_spare_adders or run % (dot.group * CROSSED_TURN):
+        return dot
+    steps = runs * run / dot.group
+    saved = ceil_div(size.columns, isa.lanes) * steps * (dot.cycles - CROSSED_PAIRS.cycles)
+    spent = 1.5 * steps / isa.lanes + 5  # on the row's own term
+    return (
+        CROSSED_PAIRS if saved > 2 * spent and size.lines * size.rows >= MIN_CROSSED_ROWS else dot
+    )
 
 
 def _picks_inputs(weights: Array) -> bool:
@@ -82,9 +98,10 @@ class RoundedWeights(NamedTuple):
     factors: Array
     """For each input. The activations take these, so that a large one with small weights, such as
     a feature in other units, does not drown the rest of its row."""
+    dot: Dot
 
     @classmethod
-    def of(cls, weights: Array) -> "RoundedWeights":
+    def of(cls, weights: Array, dot: Dot) -> "RoundedWeights":
         """The last axis is the one that is summed."""
         depth = weights.shape[-1]
         rows = weights.reshape(-1, depth).astype(float32)
@@ -94,20 +111,28 @@ class RoundedWeights(NamedTuple):
         typical = np.sqrt(np.einsum("ij,ij->j", rows, rows) / len(rows))
         factors = _divide(rows, np.maximum(typical, 2.0**-30) * rows.any(0))
         limit = 2**16 - 32 - math.sqrt(depth)  # less what rounding may add to the norm
+        most = MAX_CROSSED_WEIGHT if dot.crosses else 2**15 - 2
         steps = np.maximum(
-            np.sqrt(np.einsum("ij,ij->i", rows, rows)) / limit, np.abs(rows).max(1) / (2**15 - 2)
+            np.sqrt(np.einsum("ij,ij->i", rows, rows)) / limit, np.abs(rows).max(1) / most
         )
         scales *= _divide(rows, np.maximum(steps, 2.0**-16)[:, np.newaxis])
         levels = np.rint(rows).astype(int16)
         # A weight of 0 would turn an infinity into NaN.
         np.copyto(levels, np.sign(rows), casting="unsafe", where=levels == 0)
-        return cls(levels.reshape(weights.shape), scales.reshape(weights.shape[:-1]), factors)
+        return cls(levels.reshape(weights.shape), scales.reshape(weights.shape[:-1]), factors, dot)
 
     def row_rounding(self, c: CpuContext, loops: tuple[Walk, ...]) -> RowRounding:
         """For the activations, which `loops` visit."""
         lanes, run = c.target.isa.lanes, c.estimate(loops[-1].extent)
         factors = np.pad(self.factors.reshape(-1, run), ((0, 0), (0, run % 2)))
-        return RowRounding(loops, c.constant(np.pad(factors.ravel(), (0, lanes))).access, lanes)
+        kind = CrossedRounding if self.dot.crosses else RowRounding
+        return kind(loops, c.constant(np.pad(factors.ravel(), (0, lanes))).access, lanes)
+
+    @property
+    def corrections(self) -> Array:
+        """For each sum, minus the products of the weights that cross."""
+        turns = self.levels.reshape(*self.scales.shape, -1, CROSSED_TURN, self.dot.group)
+        return np.asarray(-(turns[..., 0, :].astype(int32) * turns[..., 1, :]).sum((-2, -1), int32))
 
 
 def _divide(values: Array, divisors: Array) -> Array:

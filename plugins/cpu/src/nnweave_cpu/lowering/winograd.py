@@ -6,9 +6,9 @@ from functools import partial
 
 import numpy as np
 
-from nnweave.compiler import Encoding, Walk
+from nnweave.compiler import Access, Encoding, Walk
 from nnweave.compiler.lowering import Group, real_weights
-from nnweave.ir import float32, float64
+from nnweave.ir import Array, float32, float64
 from nnweave_cpu.kernels.rounded_winograd import RoundedWinograd
 from nnweave_cpu.kernels.winograd import Winograd
 from nnweave_cpu.kernels.winograd_check import DirectTile
@@ -41,13 +41,19 @@ def lower_winograd(c: CpuContext, group: Group) -> Winograd:
     panel, epilogue = lanes * op.blocking.vectors, c.epilogue(group, Encoding(dot.accumulator))
     kind: Callable[..., Winograd] = Winograd
     if op.blocking.is_rounded:
-        dot, rounded = c.target.isa.dots[-1], RoundedWeights.of(by_point)
-        by_point, scales = rounded.levels, rounded.scales[np.newaxis, ..., np.newaxis]
+        assert op.pairs
+        rounded = RoundedWeights.of(by_point, op.pairs)
+        dot, by_point = op.pairs, rounded.levels
+
+        def by_panel(array: Array) -> Access:
+            return c.constant(tiled(array.reshape(1, *array.shape[:2], -1), panel, 1)).access
+
         kind = partial(
             RoundedWinograd,
             rounding=rounded.row_rounding(c, (Walk(depth, 1),)),
-            column_scales=c.constant(tiled(scales, panel, 1)).access,
-            filter=c.constant(tiled(taps[np.newaxis].astype(float32), panel, 1)).access,
+            column_scales=by_panel(rounded.scales),
+            corrections=by_panel(rounded.corrections) if dot.crosses else None,
+            filter=by_panel(taps.astype(float32)),
         )
     packed = tiled(by_point[np.newaxis], panel, dot.group)
     return kind(

@@ -1,5 +1,6 @@
 """Decides where Winograd's convolution pays, and brings those layers into its form."""
 
+import math
 from dataclasses import replace
 
 import numpy as np
@@ -23,10 +24,12 @@ from nnweave.ir import (
 )
 from nnweave.ops import NO_PADS
 from nnweave.passes import has_one_signed_channel, sum_meets_edge
+from nnweave_cpu.isa import Dot
 from nnweave_cpu.kernels.winograd import Blocking
 from nnweave_cpu.lowering.context import CpuContext
 from nnweave_cpu.lowering.private_ops import WidenedConv, WinogradConv
-from nnweave_cpu.lowering.rounding import rounding_dot
+from nnweave_cpu.lowering.rounding import crossed_if_faster, rounding_dot
+from nnweave_cpu.lowering.tiling import ProductSize
 from nnweave_cpu.lowering.winograd_costs import best_blocking
 
 MIN_GAIN = 1.2
@@ -49,10 +52,13 @@ def winograd_rule(c: CpuContext) -> Rule:
         if op.strides != (1, 1) and (x.quant or is_dilated):
             return None
         gain = MIN_DILATED_GAIN if is_dilated else MIN_GAIN
-        blocking = best_blocking(node, isa, estimate, gain, rounding_dot(c, node))
+        if pairs := rounding_dot(c, node):
+            size = ProductSize.of(node.output.shape, 0, estimate)
+            pairs = crossed_if_faster(pairs, isa, size, 1, w.data.shape[3] * math.prod(op.strides))
+        blocking = best_blocking(node, isa, estimate, gain, pairs)
         if blocking is None:
             return None
-        return _by_phases(b, node) if is_dilated else _on_whole_tiles(b, node, blocking)
+        return _by_phases(b, node) if is_dilated else _on_whole_tiles(b, node, blocking, pairs)
 
     return use_winograd
 
@@ -86,7 +92,7 @@ def _fits_int32(node: Node) -> bool:
     return bool(4 * greatest < 2**31)
 
 
-def _on_whole_tiles(b: Builder, node: Node, blocking: Blocking) -> Value:
+def _on_whole_tiles(b: Builder, node: Node, blocking: Blocking, pairs: Dot | None) -> Value:
     (x, w, bias), op = node.inputs, node.op
     assert isinstance(op, ops.Conv2D)
     size = node.output.shape[1:3]
@@ -102,7 +108,7 @@ def _on_whole_tiles(b: Builder, node: Node, blocking: Blocking) -> Value:
         w = compose.pad(b, w, ((0, 0), (0, -height % down), (0, -width % across), (0, 0)))
         x = _strides_into_channels(b, _cropped(b, x, needed), down, across)
         w = _strides_into_channels(b, w, down, across)
-    return b.add(WinogradConv(size, blocking, (height, width), op.strides), x, w, bias)
+    return b.add(WinogradConv(size, blocking, (height, width), op.strides, pairs), x, w, bias)
 
 
 def _by_phases(b: Builder, node: Node) -> Value:

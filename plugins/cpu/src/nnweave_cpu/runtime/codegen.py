@@ -49,6 +49,8 @@ def compile_linked(
 def generate(target: Target, text: str, as_object: bool = True) -> bytes:
     """Kernels are written as they should run, so no optimising pass comes first."""
     features = ",".join(f"+{name}" for name in sorted(target.features))
+    if "vnni" in features:  # else LLVM splits some dot products into a multiply and an addition
+        features += ",+fast-dpwssd"
     idle, error = _idle_machines[target.triple, target.cpu, features], ctypes.c_char_p()
     with in_llvm():
         try:
