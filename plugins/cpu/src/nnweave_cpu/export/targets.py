@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from nnweave.errors import ConfigError
 from nnweave.hints import unknown
 from nnweave_cpu.isa import ISAS, WIDENING, Isa, Target
-from nnweave_cpu.platform.processor import host_target
+from nnweave_cpu.platform.processor import host_target, tuned
 
 
 def _level(name: str, *features: str, **changes: Any) -> Isa:
@@ -87,7 +87,7 @@ def find_target(triple: str | None = None, cpu: str | None = None) -> Target:
     if triple is None and host_target().system == "windows":
         raise ConfigError("objects for Windows cannot be exported; name another --target")
     if triple is None and cpu in (None, "native"):
-        return host_target()
+        return tuned(host_target())
     architecture, full_triple = _parse(triple or host_target().triple)
     processors = {name: isa for isa, names in _LEVELS[architecture] for name in names.split()}
     if cpu is not None and cpu not in processors:
