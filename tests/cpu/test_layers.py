@@ -6,8 +6,10 @@ from itertools import product
 import numpy as np
 import pytest
 
+import nnweave
 from nnweave import ops
 from nnweave.composites import LogSoftmax
+from nnweave_builtin.kernels import evaluate
 from tests.cpu.test_functions import ULPS, run_all
 from tests.onnx.models import (
     Const,
@@ -22,6 +24,7 @@ from tests.onnx.models import (
     peer,
     single,
 )
+from tests.support.kernel_cases import FLOAT, Case, group_norm
 
 CPU = {"backends": ["cpu"], "strict": True, "threads": 2}
 
@@ -188,3 +191,19 @@ def test_loops_that_data_ends_are_compiled_also_where_they_are_not_entered(rng):
     for n, m, go in product((3, 0, 1), (0, 2), (True, False)):
         feeds = {"n": np.array(n), "m": np.array(m), "go": np.array(go), "x": noise(rng, 5 + n)}
         assert_same(list(session.run(feeds).values()), peer(model, feeds))
+
+
+@pytest.mark.parametrize("groups", [1, 5])
+def test_groups_of_channels_far_from_zero(rng, groups):
+    x = noise(rng, 3, 31, 37, 35) + 100
+    x[1] = 1234.567
+    x[2, 3, 4, 34] = math.nan
+    lines = x.astype(np.float64).reshape(3, -1, groups, 35 // groups)
+    exact = (lines - lines.mean((1, 3), keepdims=True)) / np.sqrt(
+        lines.var((1, 3), keepdims=True) + 1e-3
+    )
+    graph = Case("groups", "", FLOAT, x.shape, group_norm(groups)).sample(evaluate).graph
+    (found,) = nnweave.load(nnweave.GraphModel(graph), **CPU).run(x).values()
+    assert not found[1].any()
+    # A mean near 100 is rounded to float32, by up to 4e-6.
+    np.testing.assert_allclose(found, np.tanh(exact).reshape(x.shape), rtol=0, atol=5e-6)

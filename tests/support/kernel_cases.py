@@ -10,7 +10,7 @@ import numpy as np
 
 from nnweave import compose, ops
 from nnweave.composites import Attention, LogSoftmax
-from nnweave.ir import Bindings, Expr, Quantization, symbol
+from nnweave.ir import Bindings, Expr, Quantization, product, symbol
 from nnweave.ops.window import same_pads
 from nnweave.testing import RECIPES
 from nnweave.testing.draft import Draft, Element
@@ -135,6 +135,19 @@ def instance_norm(d, x):
     return compose.normalize(d.b, x, (1, 2), 1e-5)
 
 
+def group_norm(groups):
+    def build(d, x):
+        planes = compose.channels_first(d.b, x)
+        size = product(x.shape[1:]) // groups
+        lines = d.b.add(
+            ops.Normalize(1e-3), compose.reshape_to(d.b, planes, (x.shape[0], groups, size))
+        )
+        y = d.b.add(ops.Tanh(), compose.reshape_to(d.b, lines, planes.shape))
+        return compose.channels_last(d.b, y)
+
+    return build
+
+
 def indexed(kind):
     return lambda d, x: RECIPES[kind].apply(d, kind, x)
 
@@ -257,6 +270,7 @@ CASES = [
     Case("long rows", "softmax", FLOAT, (3, M), chain(repeated(1, 9), apply(ops.Softmax(1)))),
     Case("short rows", "softmax", FLOAT, (37, 2), apply(ops.Softmax(1))),
     Case("across pixels", "normalize", FLOAT, (2, 5, 7, 19), instance_norm),
+    Case("groups", "moments", FLOAT, (2, N, M, 35), group_norm(5)),
     Case("over pixels", "reduce", FLOAT, (2, M, 3, 75), apply(ops.ReduceMean((1, 2)))),
     Case("over a line", "reduce", INT8, (3, 77), apply(ops.ReduceMax((1,)))),
     Case("bilinear", "map", INT8, (1, 4, 5, 11), apply(ops.Resize2D((7, 9), "linear"))),

@@ -46,6 +46,14 @@ from nnweave.ir import Bindings, Node, symbols_of
 from nnweave_cpu.lowering.attention import lower_attention
 from nnweave_cpu.lowering.context import CpuContext
 from nnweave_cpu.lowering.dynamic_range import dynamic_range_rule
+from nnweave_cpu.lowering.group_norm import (
+    ChannelMoments,
+    ChannelsLast,
+    drop_round_trip,
+    group_norm_rule,
+    lower_channels_last,
+    lower_moments,
+)
 from nnweave_cpu.lowering.linear import lower_convolution, lower_fully_connected, lower_matmul
 from nnweave_cpu.lowering.long_reductions import lower_partial_reductions, partial_reductions_rule
 from nnweave_cpu.lowering.panels import lower_packed_gather, lower_packed_product
@@ -153,7 +161,10 @@ OPERATORS |= {
     Float64Sum: Registration(lower_reduction, _EPILOGUE),
     ops.Softmax: Registration(lower_rows, _EPILOGUE, _SOFTMAX_RULES, needs_float32),
     LogSoftmax: Registration(lower_rows, _EPILOGUE, [softmax_on_last_axis], needs_float32),
-    ops.Normalize: Registration(lower_rows, _EPILOGUE, check=needs_float32),
+    ops.Normalize: Registration(lower_rows, _EPILOGUE, [group_norm_rule], needs_float32),
+    ops.Reshape: Registration(rules=[drop_round_trip]),
+    ChannelMoments: Registration(lower_moments),
+    ChannelsLast: Registration(lower_channels_last, _EPILOGUE),
     ops.ArgMax: Registration(lower_search),
     ops.ArgMin: Registration(lower_search),
     ops.TopK: Registration(lower_top_k),
