@@ -157,6 +157,11 @@ LAYERS = {
         [noise(rng, 2, 12, 20), ints(9, 13), ints(3, 2)],
         {"strides": [2, 3], "dilations": [2, 3], "pads": [1, 2, 2, 1]},
     ),
+    "scattered rows": lambda rng: (
+        "ScatterND",
+        [noise(rng, 9, 768), rng.integers(0, 9, (40, 1)), noise(rng, 40, 768)],
+        {"reduction": "add"},
+    ),
     "mirrored": lambda rng: (
         "Pad",
         [noise(rng, 2, 5, 37), ints(0, 2, 3, 0, 1, 0)],

@@ -258,6 +258,7 @@ CASES = [
     Case("dilated", "depthwise", UINT8, (2, 5, 13, 33), depthwise(3, dilation=2)),
     Case("long filter", "depthwise", FLOAT, (1, 3, 20, 5), depthwise(13)),
     Case("filter in a loop", "depthwise", FLOAT, (1, 2, 40, 5), conv(5, (2, 33), groups=5)),
+    Case("a signal", "depthwise", FLOAT, (2, 1, 150, 131), conv(131, (1, 9), groups=131)),
     Case("padded maximum", "pool", INT8, (1, 7, 30, 21), MAX_POOL),
     Case("bottleneck", ">", FLOAT, (2, 27, 41, 9), chain(BOTTLENECK, conv(48), MAX_POOL)),
     Case("integer bottleneck", ">", INT8, (1, 61, 45, 9), BOTTLENECK),

@@ -240,7 +240,9 @@ def _bind(
 ) -> BoundLaunch | BoundLoop:
     if isinstance(step, LaunchLoop):
         body = [_bind(inner, sizes, rows, offsets) for inner in step.body]
-        return BoundLoop(sizes(step.count), step.counter, body, step.flag and offsets[step.flag])
+        return BoundLoop(
+            sizes(step.count), step.counter, body, offsets[step.flag] if step.flag else None
+        )
     items, cycles, *numbers = next(rows)
     return BoundLaunch(
         step.kernel,

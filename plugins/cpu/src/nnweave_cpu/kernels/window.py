@@ -22,6 +22,7 @@ MAX_HELD_TAPS = 11
 
 BAND = 16
 """A tile goes down so many rows in turn, and finds most of its pixels in the nearest cache."""
+SLICE_VECTORS = 4
 
 
 @dataclass(frozen=True)
@@ -91,6 +92,8 @@ class Window(Kernel):
     epilogue: FusedExpression
     ring: int = 0
     """If not 0, the image is only its latest rows: this many, a power of two."""
+    slices: int = 1
+    """Into how many items the channels of a row are divided."""
 
     @property
     def name(self) -> str:
@@ -98,7 +101,7 @@ class Window(Kernel):
 
     @property
     def items(self) -> Dim:
-        return product(self.space[:2])
+        return product(self.space[:2]) * self.slices
 
     @property
     def flops(self) -> Dim:
@@ -116,16 +119,23 @@ class Window(Kernel):
     def emit(self, k: Writer) -> None:
         batch, height, width, channels = k.sizes(self.space)
         root = Scope(k, self.epilogue, len(self.space), self.lanes)
-        with k.each_run([batch, height], BAND) as (n, first, stop):
+        with k.each_run([batch, self.slices, height], BAND) as (n, part, first, stop):
+            low, high = self._channels_of(k, part)
             image, scope = k.start(self.image, [n]), root.at(0, n)
             for tile in self._tiles(k, width):
-                for channel, count in k.strips(channels, self.lanes):
+                for channel, count in k.strips(high, self.lanes, start=low, extent=channels):
                     columns = scope.shift(2, tile.x).shift(3, channel)
                     with k.loop(stop, start=first) as y:
                         top = self.down.first_pixel(k, y)
                         rows = _Rows(image, top, *self.down.taps_inside(k, y))
                         sums = self._fold_tile(k, rows, tile, channel, count)
                         self._finish(k, columns.at(1, y), sums, width - tile.x, tile, count)
+
+    def _channels_of(self, k: Writer, part: Index) -> tuple[Index, Index]:
+        channels, share = k.size(self.space[3]), SLICE_VECTORS * self.lanes
+        if self.slices == 1:
+            return 0, channels
+        return part * share, k.minimum(part * share + share, channels)
 
     def _finish(
         self, k: Writer, corner: Scope, sums: Sums, left: Index, tile: _Tile, count: Index

@@ -6,7 +6,7 @@ from itertools import takewhile
 
 from nnweave import ops
 from nnweave.compiler import Access, merge_leading_axes, permuted
-from nnweave.compiler.kernels import Kernel, LineKernel
+from nnweave.compiler.kernels import Kernel, LineKernel, Scatter
 from nnweave.compiler.lowering import Context, Group, lines_of, lower_lines, lower_scatter
 from nnweave_cpu.kernels.ranking import Insertion, Shortlist, has_keys
 from nnweave_cpu.kernels.search import ArgExtreme
@@ -19,6 +19,7 @@ MAX_RANKS = 8
 SHORT_LINE = 64
 """Up to this length, gathering lines into lanes costs less than a sort for each."""
 SUMMED_VECTORS = 4
+SCATTERED_BLOCK = 256
 
 
 def _side_by_side(c: Context, kernel: LineKernel, lanes: int, short: int = 0) -> LineKernel | None:
@@ -68,10 +69,27 @@ def lower_running_sum(c: CpuContext, group: Group) -> Kernel:
 
 def lower_vector_scatter(c: CpuContext, group: Group) -> Kernel:
     kernel = lower_scatter(c, group)
-    *leading, step = kernel.target.strides
-    is_dense = step == kernel.updates.strides[-1] == 1
-    apart = len(list(takewhile(lambda stride: stride != 0, leading)))
+    is_dense = kernel.target.strides[-1] == kernel.updates.strides[-1] == 1
+    width = kernel.space[-1]
+    if (
+        is_dense
+        and isinstance(width, int)
+        and width > SCATTERED_BLOCK
+        and width % SCATTERED_BLOCK == 0
+    ):
+        kernel = _by_blocks(kernel, width // SCATTERED_BLOCK)
+    apart = len(list(takewhile(lambda stride: stride != 0, kernel.target.strides[:-1])))
     return replace(kernel, apart=apart, lanes=c.target.isa.lanes if is_dense else 1)
+
+
+def _by_blocks(kernel: Scatter, blocks: int) -> Scatter:
+    """Two rows of updates may meet, but two blocks of columns never do."""
+    target, updates, *indices = (
+        access.with_strides((access.strides[-1] * SCATTERED_BLOCK, *access.strides))
+        for access in (kernel.target, kernel.updates, *kernel.indices)
+    )
+    space = (blocks, *kernel.space[:-1], SCATTERED_BLOCK)
+    return replace(kernel, space=space, target=target, updates=updates, indices=tuple(indices))
 
 
 def lower_selection(c: Context, group: Group) -> Kernel:

@@ -1,5 +1,6 @@
 """Lowers depthwise convolutions and pools to `Window`, or to `PlanePool` for planar images."""
 
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -19,7 +20,7 @@ from nnweave.compiler.rules import SumPool2D
 from nnweave.ir import Dim, Value, ceil_div, float32, maximum
 from nnweave_cpu.kernels.planes import PlanePool
 from nnweave_cpu.kernels.tile import CHAINS
-from nnweave_cpu.kernels.window import MAX_HELD_TAPS, Slide, Window
+from nnweave_cpu.kernels.window import MAX_HELD_TAPS, SLICE_VECTORS, Slide, Window
 from nnweave_cpu.lowering.context import CpuContext
 from nnweave_cpu.lowering.reductions import store_results_in_order
 
@@ -27,6 +28,8 @@ MAX_PIXELS = 12
 DYNAMIC_PIXELS = 8
 TEMPORARIES = 2
 """Registers that a tile needs beside its sums and weights."""
+MIN_SLICED_CYCLES = 10_000
+"""A signal is one row, so threads share its channels if it is this much work."""
 MAX_PLANAR_TAPS = 16
 MAX_PLANAR_STRIDE = 4
 _PLANAR = (0, 3, 1, 2)
@@ -118,7 +121,14 @@ def _window(
     else:
         pixels = _tile_width(space[2], most=CHAINS)
     lanes = isa.lanes_of(fold.dtype)
-    return Window(space, image.access, weights, fold, down, across, lanes, pixels, epilogue)
+    kernel = Window(space, image.access, weights, fold, down, across, lanes, pixels, epilogue)
+    if (
+        space[1] == 1
+        and isinstance(space[3], int)
+        and c.estimate(kernel.cycles) > MIN_SLICED_CYCLES
+    ):
+        return replace(kernel, slices=ceil_div(space[3], SLICE_VECTORS * lanes))
+    return kernel
 
 
 def _tile_width(width: Dim, most: int) -> int:
