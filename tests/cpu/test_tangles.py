@@ -141,8 +141,8 @@ def tangle(seed):
 def caches(request, monkeypatch):
     """With tiny ones, small tensors take the ways of large ones."""
     if request.param:
-        for name in ("pipelines.FAR_BYTES", "tiling.FAR_BYTES", "tiling.NEAR_BYTES"):
-            monkeypatch.setattr(f"nnweave_cpu.lowering.{name}", 64)
+        monkeypatch.setattr("nnweave_cpu.isa.Core.far_bytes", 64)
+        monkeypatch.setattr("nnweave_cpu.lowering.tiling.NEAR_BYTES", 64)
         monkeypatch.setattr("nnweave.compiler.rules.attention.MIN_KEYS", 1)
 
 

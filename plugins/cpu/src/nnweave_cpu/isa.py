@@ -45,8 +45,15 @@ class Core:
 
     cache_bytes: int = 512 << 10
     """Of the second level. The default is the smallest in common use."""
+    bytes_per_cycle: int = 6
+    """From memory."""
     has_spare_adders: bool = False
     """Whether vector additions leave the multipliers free."""
+
+    @property
+    def far_bytes(self) -> int:
+        """The share of the second-level cache that one tensor can count on."""
+        return self.cache_bytes * 3 // 8
 
 
 _ANY_CORE = Core()

@@ -17,7 +17,6 @@ from nnweave.ir import (
     int8,
 )
 from nnweave_cpu.isa import Dot, Isa
-from nnweave_cpu.lowering.estimates import FAR_BYTES
 from nnweave_cpu.lowering.packing import tiled, within_reach
 from nnweave_cpu.lowering.private_ops import WinogradConv
 
@@ -73,7 +72,7 @@ def wanted_encodings(node: Node, isa: Isa, estimate: Estimate) -> dict[Value, En
     if not isinstance(node.op, ops.Linear) or not (x := node.inputs[0]).quant:
         return {}
     if is_depthwise(node):
-        stays_near = estimate(x.type.size) * float32.itemsize <= 4 * FAR_BYTES
+        stays_near = estimate(x.type.size) * float32.itemsize <= 4 * isa.core.far_bytes
         return {x: Encoding(float32)} if isa.roomy and stays_near and x.only_user else {}
     dot = choose_dot(node, isa)
     operands = node.inputs if isinstance(node.op, ops.MatMul) else node.inputs[:1]

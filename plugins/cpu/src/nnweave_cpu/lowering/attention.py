@@ -12,7 +12,6 @@ from nnweave_cpu.kernels.attention import MIN_PART, Attend
 from nnweave_cpu.kernels.attention_blocks import FLOATS, Tiling
 from nnweave_cpu.kernels.attention_rows import MergeParts, Operands, Split, Tally
 from nnweave_cpu.lowering.context import CpuContext
-from nnweave_cpu.lowering.estimates import FAR_BYTES
 from nnweave_cpu.lowering.rounding import pair_dot
 
 # Rows of an item, and keys of a block. Tuned on Zen 5 with heads of 32 to 128.
@@ -107,7 +106,7 @@ def _packed_tiling(c: CpuContext, of: Operands, pairs: Dot | None = None) -> Til
     key_vectors = widest if c.estimate(of.keys) > 8 * isa.lanes else 2
     height = _tallest(isa, max(key_vectors, value_vectors), 8, pairs or FLOATS)
     # The band's queries and tallies, and the packed block, should each stay in the second cache.
-    lines = FAR_BYTES // (c.estimate(of.width + of.value_width) * float32.itemsize)
+    lines = isa.core.far_bytes // (c.estimate(of.width + of.value_width) * float32.itemsize)
     band = max(min(lines, MAX_BAND), MIN_BLOCK) // height * height
     block = max(min(lines, MAX_BLOCK) // MIN_BLOCK, 1) * MIN_BLOCK
     return Tiling(isa.lanes, height, key_vectors, value_vectors, band, block, True, pairs)

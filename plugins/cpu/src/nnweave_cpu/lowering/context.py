@@ -54,7 +54,7 @@ class CpuContext(Context):
             self.on_kernel(next(reversed(kernels.values())))
 
     def launch_groups(self, groups: Sequence[Group]) -> None:
-        for chain in chains(self, groups):
+        for chain in chains(self, self.target.isa, groups):
             self.nodes = [node for group in chain for node in group.nodes]
             if len(chain) == 1:
                 super().launch_groups(chain)

@@ -1,20 +1,18 @@
-"""What the cost models assume of the machine. The figures were taken on Zen 3."""
+"""What the cost models assume of a core, beside `isa.Core`. The figures were taken on Zen 3."""
 
 from functools import lru_cache
 
 from nnweave_cpu.isa import Dot, Isa
 from nnweave_cpu.kernels.tile import CHAINS
 
-# Shares of the smallest caches in common use: 32 KB and 512 KB.
 NEAR_BYTES = 16 << 10
-FAR_BYTES = 192 << 10
-MEMORY_BYTES_PER_CYCLE = 6
+"""A share of the first-level cache, which has 32 KB or a little more on all cores."""
 MAX_VECTORS = 8
 
 
-def fetch_cycles(nbytes: float) -> float:
+def fetch_cycles(isa: Isa, nbytes: float) -> float:
     """For weights, which the rest of the model has pushed out of the caches unless they are few."""
-    return nbytes / (MEMORY_BYTES_PER_CYCLE * (4 if nbytes < 4 * FAR_BYTES else 1))
+    return nbytes / (isa.core.bytes_per_cycle * (4 if nbytes < 4 * isa.core.far_bytes else 1))
 
 
 @lru_cache(256)

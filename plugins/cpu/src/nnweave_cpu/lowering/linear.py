@@ -15,7 +15,6 @@ from nnweave_cpu.kernels.gemm import Excess, Gemm
 from nnweave_cpu.kernels.tile import Reduction
 from nnweave_cpu.lowering.arithmetic import choose_dot, encoding_for
 from nnweave_cpu.lowering.context import CpuContext
-from nnweave_cpu.lowering.estimates import FAR_BYTES
 from nnweave_cpu.lowering.packing import split_excess, storage_dtype, tiled
 from nnweave_cpu.lowering.private_ops import WidenedConv
 from nnweave_cpu.lowering.rounded_products import lower_rounded
@@ -182,7 +181,11 @@ def _with_packed_weights(c: CpuContext, node: Node, work: _Product) -> Gemm:
     size = ProductSize.of(work.space, steps, c.estimate)
     is_shared = c.assets.store is not None and c.assets.store.shares(values.size * stored.itemsize)
     one_layout = is_shared and isinstance(node.op, ops.FullyConnected)
-    if rows == 1 and values.nbytes <= 4 * FAR_BYTES and c.is_minor(2 * values.size):
+    if (
+        rows == 1
+        and values.nbytes <= 4 * c.target.isa.core.far_bytes
+        and c.is_minor(2 * values.size)
+    ):
         # Such as a squeeze-and-excitation layer, which stays minor in a batch of any size.
         size = replace(size, is_minor=True)
     tiling = choose_tiling(c.target.isa, dot, size, stored.itemsize, one_layout)

@@ -14,7 +14,6 @@ from nnweave_cpu.isa import Isa
 from nnweave_cpu.kernels.gemm import Gemm
 from nnweave_cpu.kernels.pipeline import ImagePipeline, Link
 from nnweave_cpu.kernels.window import Window
-from nnweave_cpu.lowering.estimates import FAR_BYTES
 from nnweave_cpu.lowering.gathered_sums import is_gathered_sum, lower_gathered_sum
 
 MIN_WIDTH = 24
@@ -27,12 +26,12 @@ BAND = 2
 """Rows that a window computes together. More need rings that crowd the cache."""
 
 
-def chains(c: Context, groups: Sequence[Group]) -> Iterator[list[Group]]:
+def chains(c: Context, isa: Isa, groups: Sequence[Group]) -> Iterator[list[Group]]:
     """The groups in order: alone, or with those that they form a pipeline with."""
     start = 0
     while start < len(groups):
         ahead = groups[start : start + MAX_STAGES + 1]
-        chain = ahead[: 2 if is_gathered_sum(ahead) else _count_image_stages(c, ahead)]
+        chain = ahead[: 2 if is_gathered_sum(ahead) else _count_image_stages(c, isa, ahead)]
         yield list(chain)
         start += len(chain)
 
@@ -111,7 +110,7 @@ def _by_lines(kernel: Kernel) -> Kernel:
     return replace(kernel, tiling=tiling)
 
 
-def _feeds(c: Context, writer: Group, reader: Group) -> bool:
+def _feeds(c: Context, isa: Isa, writer: Group, reader: Group) -> bool:
     """Whether all that one group makes is a large first operand of the other's head."""
     value, *others = writer.results
     return (
@@ -119,19 +118,20 @@ def _feeds(c: Context, writer: Group, reader: Group) -> bool:
         and value.only_user is reader.head
         and value not in reader.head.inputs[1:]
         and value not in c.buffers.homes
-        and c.estimate(value.type.size) * c.buffers.encoding(value).dtype.itemsize > FAR_BYTES
+        and c.estimate(value.type.size) * c.buffers.encoding(value).dtype.itemsize
+        > isa.core.far_bytes
     )
 
 
-def _count_image_stages(c: Context, groups: Sequence[Group]) -> int:
+def _count_image_stages(c: Context, isa: Isa, groups: Sequence[Group]) -> int:
     """How many of the first groups can pass rows of an image on to each other."""
     count = 1
     for writer, reader in pairwise(groups):
         by_lines = _works_by_line(c, writer) and _works_by_line(c, reader)
-        if not (by_lines and _reach(reader) and _feeds(c, writer, reader)):
+        if not (by_lines and _reach(reader) and _feeds(c, isa, writer, reader)):
             break
         count += 1
-        if count > MAX_STAGES or sum(map(_weight_bytes, groups[:count])) > FAR_BYTES:
+        if count > MAX_STAGES or sum(map(_weight_bytes, groups[:count])) > isa.core.far_bytes:
             # It must be cut somewhere, so let the last of the smallest tensors go through memory.
             cuts = range(count - 1, 0, -1)
             return min(cuts, key=lambda cut: c.estimate(groups[cut - 1].head.output.type.size))

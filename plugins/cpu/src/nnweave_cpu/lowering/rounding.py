@@ -80,7 +80,7 @@ def product_cycles(isa: Isa, dot: Dot, size: ProductSize, runs: int, run: int) -
     """In floats, or in int16 with all that this adds."""
     steps = runs * ceil_div(run, dot.group)
     vectors = size.lines * size.rows * ceil_div(size.columns, isa.lanes)
-    fetching = fetch_cycles(size.columns * runs * run * dot.weight.itemsize)
+    fetching = fetch_cycles(isa, size.columns * runs * run * dot.weight.itemsize)
     cycles = max(vectors * steps * dot.cycles, fetching)
     if dot.weight == int16:
         cycles += vectors * RESCALING_CYCLES + size.lines * rounding_cycles(

@@ -9,7 +9,7 @@ from nnweave.ir import Dim, Shape, ceil_div, product
 from nnweave.lazy import dataclass
 from nnweave_cpu.isa import Dot, Isa
 from nnweave_cpu.kernels.gemm import Tiling
-from nnweave_cpu.lowering.estimates import FAR_BYTES, NEAR_BYTES, tile_cycles, tiles
+from nnweave_cpu.lowering.estimates import NEAR_BYTES, tile_cycles, tiles
 
 MAX_ROWS = 12
 MAX_UNKNOWN_ROWS = 8
@@ -66,14 +66,14 @@ def choose_tiling(
     weight_bytes = size.columns * size.steps * dot.group * packed_itemsize
     # Windows overlap, so the input is smaller than the rows that it makes.
     overlap = 2 if size.lines == 1 else 16
-    input_stays = size.lines * size.rows * row_bytes <= FAR_BYTES * overlap
+    input_stays = size.lines * size.rows * row_bytes <= isa.core.far_bytes * overlap
     # Heavy weights do not stay in cache, so each panel should serve many rows once it is there.
-    is_heavy = weight_bytes > (2 * NEAR_BYTES if input_stays else FAR_BYTES)
+    is_heavy = weight_bytes > (2 * NEAR_BYTES if input_stays else isa.core.far_bytes)
     has_few_tiles = size.lines * row_tiles < MIN_ITEMS // 2
     by_panel = panels > 1 and (has_few_tiles or (is_heavy and (input_stays or size.lines == 1)))
 
     if by_panel or is_heavy:
-        item_tiles = max(FAR_BYTES // row_bytes // height, 2 * MAX_PREFETCHERS)
+        item_tiles = max(isa.core.far_bytes // row_bytes // height, 2 * MAX_PREFETCHERS)
     else:
         item_tiles = max(NEAR_BYTES // row_bytes // height, 1)
     if size.has_fixed_rows or not is_heavy:

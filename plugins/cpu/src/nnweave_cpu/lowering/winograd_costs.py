@@ -14,7 +14,7 @@ from nnweave_cpu.isa import Dot, Isa
 from nnweave_cpu.kernels.transforms import MAX_SIZE, Transform
 from nnweave_cpu.kernels.winograd import Blocking
 from nnweave_cpu.lowering.arithmetic import choose_dot
-from nnweave_cpu.lowering.estimates import FAR_BYTES, fetch_cycles, tile_cycles, tiles
+from nnweave_cpu.lowering.estimates import fetch_cycles, tile_cycles, tiles
 from nnweave_cpu.lowering.rounding import (
     MAX_DEPTH,
     MIN_GAIN,
@@ -94,7 +94,7 @@ def _direct_cycles(node: Node, isa: Isa, estimate: Estimate) -> float:
     height, width = 6, 2  # a usual tile
     count = pixels * ceil_div(channels, isa.lanes) / (height * width)
     multiplying = count * tile_cycles(isa, dot, height, width, steps)
-    return max(multiplying, fetch_cycles(steps * dot.group * channels * dot.weight.itemsize))
+    return max(multiplying, fetch_cycles(isa, steps * dot.group * channels * dot.weight.itemsize))
 
 
 def _options(layer: _Layer, isa: Isa) -> Iterator[tuple[float, Blocking]]:
@@ -111,14 +111,14 @@ def _options(layer: _Layer, isa: Isa) -> Iterator[tuple[float, Blocking]]:
         if layer.is_rounded:
             rescaling = points * vectors * RESCALING_CYCLES
             transforming += image_tiles * (rounding_cycles(isa, points, 1, layer.depth) + rescaling)
-        tiles_in_cache = FAR_BYTES // (points * layer.depth * dot.activation.itemsize)
+        tiles_in_cache = isa.core.far_bytes // (points * layer.depth * dot.activation.itemsize)
         largest_block = min(max(tiles_in_cache, MIN_BLOCK), 2 * MIN_BLOCK)
 
         for height, width in tiles(isa, dot, min(image_tiles, MAX_HEIGHT), vectors):
             bands, panels = ceil_div(image_tiles, height), ceil_div(vectors, width)
             multiplying = bands * panels * points * tile_cycles(isa, dot, height, width, steps)
             weights = points * layer.depth * panels * width * isa.lanes
-            fetching = fetch_cycles(weights * dot.weight.itemsize)
+            fetching = fetch_cycles(isa, weights * dot.weight.itemsize)
             # Half of the shorter one hides behind the longer.
             cycles = transforming + max(multiplying, fetching) + min(multiplying, fetching) / 2
             blocks = ceil_div(bands, largest_block // height)

@@ -64,15 +64,15 @@ def tuned(target: Target) -> Target:
 
     No cache key holds that, so a cache serves every machine with the same instruction set.
     """
-    isa = target.isa
-    if "avx2" not in isa.features:
-        return target
-    core = Core(
-        cache_bytes=max(_cpuid(_SECOND_CACHE_LEAF, 0, _ECX) >> 16 << 10, isa.core.cache_bytes),
-        # With 16 registers, a tile that uses them would spend the gain on loads.
-        has_spare_adders=_cpuid(0, 0, _EBX) == _AMD and isa.registers >= 32,
-    )
-    return replace(target, isa=replace(isa, core=core))
+    core = Core()
+    if "avx2" in target.features:  # else the processor may be no x86, or lack the leaves
+        with suppress(OSError):
+            found = _cpuid(_SECOND_CACHE_LEAF, 0, _ECX) >> 16 << 10
+            core = Core(cache_bytes=max(found, core.cache_bytes))
+            # Zen 4 and later. With AVX2's 16 registers, loads would eat what the adders gain.
+            if "avx512f" in target.features and _cpuid(0, 0, _EBX) == _AMD:
+                core = replace(core, bytes_per_cycle=10, has_spare_adders=True)
+    return replace(target, isa=replace(target.isa, core=core))
 
 
 def host_isas() -> list[str]:
