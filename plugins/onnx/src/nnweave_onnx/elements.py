@@ -1,6 +1,6 @@
 """ONNX's element types, and the wider types in which the IR holds the narrow ones."""
 
-from functools import partial
+from functools import lru_cache, partial
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -46,6 +46,12 @@ def element_of(code: int) -> Element:
     return _NAMES[code]
 
 
+@lru_cache(maxsize=64)
+def name_of(dtype: DType) -> Element:
+    """NumPy takes microseconds to spell it, each time."""
+    return dtype.name
+
+
 def is_exotic(element: Element) -> bool:
     """Whether NumPy itself lacks the type."""
     return element in _IN_ML_DTYPES
@@ -82,7 +88,8 @@ def constant(b: Builder, array: Array) -> Tensor:
     element = ElementType.of(array.dtype)
     if array.ndim == 2 and element.widened != array.dtype:
         return Tensor(b.add(Widen(), b.constant(array)), element.name)
-    return Tensor(b.constant(array, held_as(array.dtype.name)), array.dtype.name)
+    name = name_of(array.dtype)
+    return Tensor(b.constant(array, held_as(name)), name)
 
 
 def _as_type(dtype: DType, x: Array) -> list[Array]:
@@ -93,7 +100,7 @@ def convert(b: Builder, x: Value, dtype: DType) -> Value:
     """Pass between the stored and the held form of one element type."""
     if x.dtype == dtype:
         return x
-    if not (is_exotic(x.dtype.name) or is_exotic(dtype.name)):
+    if not (is_exotic(name_of(x.dtype)) or is_exotic(name_of(dtype))):
         return compose.cast(b, x, dtype)
     result = TensorType(dtype, x.shape)
     return b.add(ops.Custom("Convert", partial(_as_type, dtype), results=(result,)), x)

@@ -17,7 +17,7 @@ from nnweave.ir import NARROW_TYPES, Builder, ElementType, Origin, Value, requir
 from nnweave.lazy import dataclass
 from nnweave_onnx.context import Converter, Declined, LeftToFunction, NodeContext, Results
 from nnweave_onnx.declarations import declared_spec
-from nnweave_onnx.elements import Tensor, constant, held_as
+from nnweave_onnx.elements import Tensor, constant, held_as, name_of
 from nnweave_onnx.file import FALLBACK_OPTION, OnnxFile
 from nnweave_onnx.operators import ALSO_FUNCTIONS, BOXED_INPUTS, OPERATORS, TAKE_ANY_ELEMENT, legacy
 from nnweave_onnx.ordering import in_dependency_order
@@ -162,7 +162,7 @@ def _kind_of_box(tensor: Tensor) -> str:
 def _like_input(value: Value, c: NodeContext) -> Tensor:
     """A result is as narrow in the file as the first input that is held in the same type."""
     alike = (tensor.element for tensor in c.inputs if tensor and tensor.value.dtype == value.dtype)
-    return Tensor(value, next(alike, None) or value.dtype.name)
+    return Tensor(value, next(alike, None) or name_of(value.dtype))
 
 
 @cache

@@ -6,7 +6,7 @@ The operators are imported where they are used, since loading a cached model nee
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -15,7 +15,7 @@ from nnweave.errors import ModelError, UnsupportedError
 from nnweave.ir.dims import Dim, Expr, Shape, depends_on_data, fresh_symbol, is_fresh
 from nnweave.ir.folding import Evaluator, Folder
 from nnweave.ir.graph import Graph, Node, State, Value
-from nnweave.ir.guards import recording, require, require_equal
+from nnweave.ir.guards import Guard, recording, require, require_equal
 from nnweave.ir.operator import Operator
 from nnweave.ir.origins import Label, Origin
 from nnweave.ir.paging import page_out_after
@@ -87,13 +87,12 @@ class Builder:
         finally:
             self.origins = outer
 
-    @contextmanager
-    def guarding(self) -> Iterator[None]:
+    def guarding(self) -> AbstractContextManager[object]:
         """Record the block's requirements on symbolic sizes as guards of this graph."""
-        with recording() as guards:
-            yield
-        for guard in guards:
-            self.graph.guards.setdefault(guard, self.origins[0] if self.origins else None)
+        return recording(self._keep_guard)
+
+    def _keep_guard(self, guard: Guard) -> None:
+        self.graph.guards.setdefault(guard, self.origins[0] if self.origins else None)
 
     def input(self, type_: TensorType, name: str = "") -> Value:
         with self.guarding():

@@ -84,17 +84,10 @@ class Expr:
         return self is other or (isinstance(other, Expr) and self.terms == other.terms)
 
     def __add__(self, other: Dim) -> Dim:
-        return self if other == 0 else total((self, other))
+        return _add(self, other)
 
     def __mul__(self, other: Dim) -> Dim:
-        if other == 1:
-            return self
-        if isinstance(other, Expr) and _atom_count(self) * _atom_count(other) > MAX_EXPANSION:
-            return call("product", (self, other), *_product_bounds(bounds(self), bounds(other)))
-        terms: dict[tuple[Atom, ...], int] = defaultdict(int)
-        for (left, a), (right, b) in itertools.product(self.terms.items(), _terms(other).items()):
-            terms[tuple(sorted(left + right, key=str)) if right else left] += a * b
-        return _polynomial(terms)
+        return _multiply(self, other)
 
     __radd__ = __add__
     __rmul__ = __mul__
@@ -167,6 +160,9 @@ class Expr:
 Dim: TypeAlias = int | Expr
 
 _living: WeakValueDictionary[frozenset[object], Expr] = WeakValueDictionary()
+_NO_SYMBOLS = frozenset[str]()
+_remembered = lru_cache(maxsize=1024, typed=True)
+"""The layers of a model ask for the same few sums, products and quotients."""
 
 
 def bounds(dim: Dim) -> Bounds:
@@ -175,7 +171,7 @@ def bounds(dim: Dim) -> Bounds:
 
 
 def symbols_of(dims: Iterable[Dim]) -> frozenset[str]:
-    return frozenset[str]().union(*(dim.symbols for dim in dims if isinstance(dim, Expr)))
+    return _NO_SYMBOLS.union(*[dim.symbols for dim in dims if isinstance(dim, Expr)])
 
 
 def total(dims: Iterable[Dim]) -> Dim:
@@ -195,7 +191,24 @@ def call(function: str, arguments: tuple[Dim, ...], low: float, high: float) -> 
     return Expr({(Call(function, arguments, low, high, nesting),): 1})
 
 
-@lru_cache(maxsize=1024, typed=True)
+@_remembered
+def _add(dim: Expr, other: Dim) -> Dim:
+    return dim if other == 0 else total((dim, other))
+
+
+@_remembered
+def _multiply(dim: Expr, other: Dim) -> Dim:
+    if other == 1:
+        return dim
+    if isinstance(other, Expr) and _atom_count(dim) * _atom_count(other) > MAX_EXPANSION:
+        return call("product", (dim, other), *_product_bounds(bounds(dim), bounds(other)))
+    terms: dict[tuple[Atom, ...], int] = defaultdict(int)
+    for (left, a), (right, b) in itertools.product(dim.terms.items(), _terms(other).items()):
+        terms[tuple(sorted(left + right, key=str)) if right else left] += a * b
+    return _polynomial(terms)
+
+
+@_remembered
 def floordiv(dim: Dim, divisor: Dim) -> Dim:
     """As `//`, but dividing by 0 gives 0."""
     if isinstance(divisor, Expr):

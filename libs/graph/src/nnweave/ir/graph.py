@@ -76,7 +76,7 @@ class Node:
     ) -> None:
         self.op = op
         self._inputs = list(inputs)
-        self.outputs = tuple(Value(type_, producer=self) for type_ in output_types)
+        self.outputs = tuple([Value(type_, producer=self) for type_ in output_types])
         self.origins = origins
         for place, value in enumerate(inputs):
             value.users.setdefault(self, []).append(place)
@@ -98,7 +98,10 @@ class Node:
 
     @property
     def subgraphs(self) -> list[Graph]:
-        return [graph for graph in vars(self.op).values() if isinstance(graph, Graph)]
+        attributes = vars(self.op).values()
+        if Graph not in map(type, attributes):  # every walk asks this of every node
+            return []
+        return [graph for graph in attributes if isinstance(graph, Graph)]
 
     @property
     def flops(self) -> Shape | None:
@@ -108,8 +111,8 @@ class Node:
     @property
     def symbols(self) -> frozenset[str]:
         """The symbols that it takes to size and run this node."""
-        own = symbols_of(dim for value in (*self.inputs, *self.outputs) for dim in value.shape)
-        return own.union(self.op.symbols, *(graph.symbols for graph in self.subgraphs))
+        own = symbols_of([dim for x in self.inputs + self.outputs for dim in x.type.shape])
+        return own.union(self.op.symbols, *[graph.symbols for graph in self.subgraphs])
 
     @property
     def is_used(self) -> bool:
@@ -221,17 +224,19 @@ class Graph:
     def prune(self) -> None:
         """Drop the nodes that no output depends on."""
         self._places = {}
-        bound = symbols_of(dim for node in self.nodes for dim in node.op.binds)
-        needed = _NeededSymbols(self.guards if bound else ())
+        unsettled = {*symbols_of(dim for node in self.nodes for dim in node.op.binds)}
+        needed = _NeededSymbols(self.guards if unsettled else ())
         needed.add(symbols_of(dim for value in self.outputs for dim in value.shape))
         kept = []
         for node in reversed(self.nodes):
-            if node.is_used or not needed.names.isdisjoint(symbols_of(node.op.binds)):
+            binds = symbols_of(node.op.binds) if node.op.binds else ()
+            if node.is_used or not needed.names.isdisjoint(binds):
                 kept.append(node)
-                if not bound <= needed.names:
+                if not unsettled <= needed.names:
                     needed.add(node.symbols)
             else:
                 node.detach()
+            unsettled.difference_update(binds)
         self.nodes = kept[::-1]
 
     def extract(self, nodes: Sequence[Node]) -> tuple[Graph, list[Value], list[Value]]:

@@ -7,8 +7,7 @@ A subject may have a `{}` for each of the shapes that follow it. They are writte
 failure, with the sizes of that run in place of their expressions.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import field
 
@@ -58,15 +57,25 @@ def _brief(dim: Dim) -> str:
 _recorded: ContextVar[list[Guard]] = ContextVar("guards")
 
 
-@contextmanager
-def recording() -> Iterator[list[Guard]]:
-    """Collect the guards of the type rules that run inside."""
-    guards: list[Guard] = []
-    token = _recorded.set(guards)
-    try:
-        yield guards
-    finally:
-        _recorded.reset(token)
+class recording:
+    """Collect the guards of the type rules that run inside.
+
+    If the block succeeds, `keep` gets each. Every node enters one, which a generator would slow.
+    """
+
+    def __init__(self, keep: Callable[[Guard], object] | None = None) -> None:
+        self._keep = keep
+
+    def __enter__(self) -> list[Guard]:
+        self._guards: list[Guard] = []
+        self._token = _recorded.set(self._guards)
+        return self._guards
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        _recorded.reset(self._token)
+        if self._keep and kind is None:
+            for guard in self._guards:
+                self._keep(guard)
 
 
 def require(condition: object, complaint: str) -> None:

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import field, fields, replace
 from typing import Any, ClassVar, Self, TypeVar, dataclass_transform
 
-from nnweave.ir.dims import Bindings, Expr, Shape
+from nnweave.ir.dims import Bindings, Expr, Shape, symbols_of
 from nnweave.ir.types import TensorType
 from nnweave.lazy import dataclass
 
@@ -60,7 +60,7 @@ class Operator:
     @property
     def symbols(self) -> frozenset[str]:
         """The names of the symbols that the attributes mention."""
-        return frozenset[str]().union(*(e.symbols for e in _expressions(*self.attributes.values())))
+        return symbols_of(_expressions(vars(self).values()))
 
     def resolved(self, sizes: Bindings) -> Self:
         """This operator with numbers in place of the symbols that it does not bind itself."""
@@ -95,12 +95,13 @@ class Operator:
         return f"{self.kind}({', '.join(shown)})"
 
 
-def _expressions(*attributes: object) -> Iterator[Expr]:
-    for attribute in attributes:
-        match attribute:
-            case Expr():
-                yield attribute
-            case TensorType():
-                yield from _expressions(*attribute.shape)
-            case tuple():
-                yield from _expressions(*attribute)
+def _expressions(attributes: Iterable[object]) -> list[Expr]:
+    found = []
+    for attribute in (pending := list(attributes)):
+        if isinstance(attribute, Expr):
+            found.append(attribute)
+        elif isinstance(attribute, tuple):
+            pending += attribute
+        elif isinstance(attribute, TensorType):
+            pending += attribute.shape
+    return found

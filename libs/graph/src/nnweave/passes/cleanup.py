@@ -14,8 +14,9 @@ from nnweave.passes.matching import has_channel_scales, is_float, number, op_of
 
 @rewrite(Operator)
 def fold_constants(b: Builder, node: Node) -> tuple[Value, ...] | None:
-    if any(v.data is None and not isinstance(v.op, ops.DimValues) for v in node.inputs):
-        return None
+    for value in node.inputs:  # a plain loop, as each sweep brings every node here
+        if value.data is None and not isinstance(value.op, ops.DimValues):
+            return None
     try:
         return b.fold(node)
     except ModelError:
