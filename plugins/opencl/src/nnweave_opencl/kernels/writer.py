@@ -52,28 +52,23 @@ class Writer(KernelWriter):
         self._may_fail = False
         self.threads = target.threads
         """In a work-group."""
+        # Some drivers read arguments wrongly inside a branch.
+        self._starts = {address: self._start(address) for address in self._addresses}
+        self._numbers = {p: self._number(p) for p in signature.places if not isinstance(p, Address)}
+        self._launch = self.emitter.pure("int", f"p.words[{self._words}]")
 
     def parameter(self, parameter: Expr | Number) -> Register:
-        dtype = parameter.dtype if isinstance(parameter, Number) else int32
-        bits = np.dtype(f"i{dtype.itemsize}")
-        word = f"p.words[{self._signature.places[parameter]}]"
-        return self._named(bits, word).view(dtype)
+        return self._numbers[parameter]
 
     def base(self, access: Access) -> Pointer:
-        address = access.address
-        assert isinstance(address, Address)
-        place = self._signature.places[address]
-        terms = [f"m{self._addresses.index(address)}", f"p.words[{place + 1}]"]
-        for word, (counter, _) in enumerate(address.steps, place + 2):
-            terms.append(f"turns.s{counter - FIRST_COUNTER} * p.words[{word}]")
-        start = self.emitter.pure("global uchar *", " + ".join(terms))
-        return Pointer(self, Place("global", "uchar", start), access.dtype)
+        assert isinstance(access.address, Address)
+        return Pointer(self, self._starts[access.address], access.dtype)
 
     def fail_if(self, condition: Register) -> None:
         """The thread ends, so no barrier may follow."""
         self._may_fail = True
         with self.when(condition):
-            self.emitter.line(f"atomic_cmpxchg(status, 0, (int)p.words[{self._words}]);")
+            self.emitter.line(f"atomic_cmpxchg(status, 0, {self._launch});")
             self.ret()
 
     @contextmanager
@@ -196,6 +191,18 @@ class Writer(KernelWriter):
             "}\n",
         ]
         return "\n".join(lines), Interface(self.threads, counts, self._may_fail, size)
+
+    def _number(self, parameter: Expr | Number) -> Register:
+        dtype = parameter.dtype if isinstance(parameter, Number) else int32
+        word = f"p.words[{self._signature.places[parameter]}]"
+        return self._named(np.dtype(f"i{dtype.itemsize}"), word).view(dtype)
+
+    def _start(self, address: Address) -> Place:
+        place = self._signature.places[address]
+        terms = [f"m{self._addresses.index(address)}", f"p.words[{place + 1}]"]
+        for word, (counter, _) in enumerate(address.steps, place + 2):
+            terms.append(f"turns.s{counter - FIRST_COUNTER} * p.words[{word}]")
+        return Place("global", "uchar", self.emitter.pure("global uchar *", " + ".join(terms)))
 
     def _named(self, dtype: DType, expression: str) -> Register:
         return Register(self, (self.emitter.pure(c_type(dtype), expression),), dtype)
