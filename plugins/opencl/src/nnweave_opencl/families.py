@@ -101,12 +101,12 @@ _DESKTOP_COSTS = Costs(product=0.02, local_load=0.04, load=0.12, finish=0.1, wai
 _MOBILE_COSTS = Costs(product=0.1, local_load=0.5, load=0.5, finish=1, wait=400, resident=512)
 
 DESKTOP = Family("desktop", (), (*_THIN, *_STAGED), _DESKTOP_COSTS, threads=256, sharers=256)
-"""GPUs with fast local memory, and any that is not known."""
+"""GPUs with fast local memory, and any that is not known. Its costs are estimates."""
 
 MOBILE = Family(
     "mobile", ("arm", "qualcomm", "imagination"), _CACHED, _MOBILE_COSTS, 64, 64, muladd="mad"
 )
-"""Their local memory is no faster than their cache, and some emulate `fma`. Not measured."""
+"""Their local memory is no faster than their cache, and some emulate `fma`. Costs are estimates."""
 
 CPU = Family(
     "cpu",
