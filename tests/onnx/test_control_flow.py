@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import nnweave
+from nnweave.errors import ExecutionError, ModelError
 from tests.onnx.models import agree, assert_same, load, noise, parse, peer
 
 
@@ -173,3 +174,52 @@ def test_an_empty_batch_passes_through():
 def test_a_free_size_of_one_expands_to_a_shape_that_is_fed():
     model = parse("g (float[a, b] x, int64[2] shape) => (float[c, d] y) { y = Expand(x, shape) }")
     check(model, {"x": x(3, 1), "shape": [3, 4]}, {"x": x(3, 4), "shape": [1, 4]})
+
+
+def squeezed(source, name):
+    """As PyTorch writes `name = source.nonzero().squeeze(0)`."""
+    return f"""
+        {name}_mask = Greater({source}, nought)
+        {name}_columns = NonZero({name}_mask)
+        {name}_rows = Transpose({name}_columns)
+        {name}_count = Shape<end = 1>({name}_rows)
+        {name}_is_one = Equal({name}_count, one)
+        {name} = If({name}_is_one) <
+            then_branch = a () => (int64[] {name}_a) {{ {name}_a = Squeeze({name}_rows, zero) }},
+            else_branch = b () => (int64[] {name}_b) {{ {name}_b = Identity({name}_rows) }}
+        >"""
+
+
+def after_squeeze(nodes):
+    constants = "<float nought = {0}, int64[1] zero = {0}, int64[1] one = {1}>"
+    return parse(f"g (float[n] x) => (y) {constants} {{ {squeezed('x', 'i')} {nodes} }}")
+
+
+NONE, ONE, TWO = ({"x": np.float32(row)} for row in ([-1, -2], [-1, 2, -3], [4, -1, 2]))
+SEQUELS = {
+    "an output": "y = Identity(i)",
+    "an output later on": "picked = Gather(x, i) y = Exp(picked)",
+    "a reduction": "picked = Gather(x, i) sum = ReduceSum<keepdims = 0>(picked) y = Add(x, sum)",
+    "its rank": "shape = Shape(i) y = Size(shape)",
+    "constants and sizes from in between": """
+        axes = Constant<value_ints = [0, 2]>() last = Constant<value_ints = [-1]>() size = Shape(x)
+        flat = Reshape(i, last) count = Size(flat) spread = Expand(count, size)
+        y = Unsqueeze(spread, axes)""",
+    "a second squeeze": f"""
+        negated = Neg(x) {squeezed("negated", "j")} total = ReduceSum(j) y = Add(i, total)""",
+}
+
+
+@pytest.mark.parametrize("backend", ["builtin", "cpu"])
+@pytest.mark.parametrize("sequel", SEQUELS)
+def test_branches_on_data_may_differ_in_rank(sequel, backend):
+    check(after_squeeze(SEQUELS[sequel]), TWO, ONE, NONE, backends=[*{backend: 0, "builtin": 0}])
+
+
+def test_only_the_runs_that_meet_an_unsuitable_rank_fail():
+    model = after_squeeze("y = Transpose<perm = [1, 0]>(i)")
+    check(model, TWO, NONE)
+    with pytest.raises(ExecutionError, match="Transpose"):
+        load(model).run(ONE)
+    with pytest.raises(ModelError, match="Transpose"):
+        load(after_squeeze("y = Transpose<perm = [2, 1, 0]>(i)"))

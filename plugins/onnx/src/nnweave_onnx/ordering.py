@@ -2,12 +2,16 @@
 
 from collections.abc import Iterator, Sequence
 from graphlib import CycleError, TopologicalSorter
+from typing import TypeAlias
 
 from nnweave.errors import ModelError
 from nnweave_onnx.schema import Proto, subgraphs
 
+Step: TypeAlias = tuple[int, Proto]
+"""A node, after its index in the file."""
 
-def in_dependency_order(nodes: Sequence[Proto]) -> list[tuple[int, Proto]]:
+
+def in_dependency_order(nodes: Sequence[Proto]) -> list[Step]:
     """The nodes with their indices, in the file's order if that can run."""
     writers = {name: index for index, node in enumerate(nodes) for name in node.output if name}
     needs = {

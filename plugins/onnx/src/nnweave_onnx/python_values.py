@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from nnweave.errors import ExecutionError
-from nnweave.ir import Array
+from nnweave.ir import Array, DType
 
 
 def box(item: object) -> Array:
@@ -18,11 +18,11 @@ def box(item: object) -> Array:
     return boxed
 
 
-def boxed_copy(x: Array) -> list[Array]:
-    return [box(x.copy())]  # the run reuses the tensor's memory
+def boxed_copy(dtype: DType, x: Array) -> list[Array]:
+    return [box(x.astype(dtype))]  # the run reuses the tensor's memory
 
 
-def fail(complaint: str, *_: Array) -> NoReturn:
+def fail(complaint: str) -> NoReturn:
     raise ExecutionError(complaint)
 
 

@@ -2,16 +2,18 @@
 
 from abc import ABC, abstractmethod
 from collections import ChainMap
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import field
 from typing import Self
 
 from nnweave.errors import ModelError
 from nnweave.formats import Limits
-from nnweave.ir import Array, Builder, Dim, Value
+from nnweave.ir import Array, Builder, Dim, Origin, Value
 from nnweave.lazy import dataclass
 from nnweave_onnx.decoding import Decoder
 from nnweave_onnx.elements import Tensor
+from nnweave_onnx.ordering import Step
 from nnweave_onnx.schema import Proto
 
 
@@ -40,6 +42,21 @@ class Scope(ABC):
         if name not in self.names:
             raise ModelError(f'"{name}" is read before anything writes it')
         return self.names[name]
+
+    def define(self, name: str, tensor: Tensor) -> None:
+        self.names[name] = tensor
+        if self.number is not None:
+            self.b.label(tensor.value, name)
+
+    def crediting(self, index: int, node: Proto) -> AbstractContextManager[None]:
+        """Attribute what is built, and any error, to this node."""
+        if self.number is None:
+            return nullcontext()
+        return self.b.source(Origin(index, node.op_type, node.name, self.number))
+
+    @abstractmethod
+    def run_steps(self, steps: Sequence[Step], wanted: Set[str]) -> None:
+        """Build these nodes. Afterwards only the `wanted` names are sure to be found."""
 
     @abstractmethod
     def nested(self, b: Builder, index: int, attribute: str) -> Self:

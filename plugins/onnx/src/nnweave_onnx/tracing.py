@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import itertools
 from collections import ChainMap
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Set
 from contextlib import suppress
 from dataclasses import field, replace
 from functools import cache
@@ -13,14 +13,15 @@ from typing import Self
 
 from nnweave import CustomOperator
 from nnweave.errors import ModelError, UnsupportedError
-from nnweave.ir import NARROW_TYPES, Builder, ElementType, Origin, Value, require
+from nnweave.ir import NARROW_TYPES, Builder, ElementType, Value, require
 from nnweave.lazy import dataclass
 from nnweave_onnx.context import Converter, Declined, LeftToFunction, NodeContext, Results
 from nnweave_onnx.declarations import declared_spec
 from nnweave_onnx.elements import Tensor, constant, held_as, name_of
 from nnweave_onnx.file import FALLBACK_OPTION, OnnxFile
 from nnweave_onnx.operators import ALSO_FUNCTIONS, BOXED_INPUTS, OPERATORS, TAKE_ANY_ELEMENT, legacy
-from nnweave_onnx.ordering import in_dependency_order
+from nnweave_onnx.operators.control import RanksDiffer
+from nnweave_onnx.ordering import Step, in_dependency_order
 from nnweave_onnx.schema import Proto, opsets_of, standard_domain
 from nnweave_onnx.scope import Scope
 
@@ -43,25 +44,30 @@ class Tracer(Scope):
         arrays |= {t.values.name: self.decoder.sparse(t) for t in graph.sparse_initializer}
         for name, array in arrays.items():
             weight = constant(self.b, array)
-            self._define(name, weight)
+            self.define(name, weight)
             if array.ndim == 2 and ElementType.of(array.dtype) in NARROW_TYPES.values():
                 self.stored[weight.value] = array
         names = [info.name for info in graph.input if info.name not in self.names.maps[0]]
         require(len(names) == len(inputs), f"the graph takes {names}, not {len(inputs)} inputs")
         self.names.update(zip(names, inputs, strict=True))
         self.declared.update((info.name, info) for info in (*graph.value_info, *graph.output))
-        self._run_nodes(graph.node)
+        self.run_steps(in_dependency_order(graph.node), {info.name for info in graph.output})
         outputs = [tensor for info in graph.output if (tensor := self.find(info.name))]
         require(len(outputs) == len(graph.output), "an output is an input that was not given")
         return outputs
 
-    def _run_nodes(self, nodes: Sequence[Proto]) -> None:
-        for index, node in in_dependency_order(nodes):
-            if self.number is None:
-                self._run_node(node, index)
-                continue
-            with self.b.source(Origin(index, node.op_type, node.name, self.number)):
-                self._run_node(node, index)
+    def run_steps(self, steps: Sequence[Step], wanted: Set[str]) -> None:
+        done = 0
+        while done < len(steps):
+            index, node = steps[done]
+            try:
+                with self.crediting(index, node):
+                    self._run_node(node, index)
+                done += 1
+            except RanksDiffer:
+                from nnweave_onnx.forks import run_forked
+
+                done += run_forked(self, steps[done:], wanted)
 
     def _run_node(self, node: Proto, index: int) -> None:
         self.limits.check("nodes", next(self.traced), "building the model")
@@ -78,12 +84,7 @@ class Tracer(Scope):
                 continue
             if position >= len(produced) or (result := produced[position]) is None:
                 raise UnsupportedError(f'{c.name} cannot give output {position}, "{name}"')
-            self._define(name, result if isinstance(result, Tensor) else _like_input(result, c))
-
-    def _define(self, name: str, tensor: Tensor) -> None:
-        self.names[name] = tensor
-        if self.number is not None:
-            self.b.label(tensor.value, name)
+            self.define(name, result if isinstance(result, Tensor) else _like_input(result, c))
 
     def _build(self, c: NodeContext) -> Results:
         if (function := self.file.function(c.node)) is not None:
@@ -134,7 +135,7 @@ class Tracer(Scope):
             arguments={attribute.name: attribute for attribute in defaults} | c.attributes,
             number=None,
         )
-        inner._run_nodes(function.node)
+        inner.run_steps(in_dependency_order(function.node), set(function.output))
         return [inner.names.get(name) for name in function.output]
 
     def _call_custom(self, c: NodeContext, custom: CustomOperator) -> Results:

@@ -14,7 +14,7 @@ from nnweave.compose.arithmetic import (
 )
 from nnweave.compose.blocks import depth_to_space, space_to_depth
 from nnweave.compose.channels import local_response_norm, multinomial
-from nnweave.compose.control import Values, if_, scan, while_
+from nnweave.compose.control import Values, if_, join_branches, scan, while_
 from nnweave.compose.positions import along, indices_along, pad_with, reverse_sequence
 from nnweave.compose.recurrent import Activation, Gates, activation, gru, lstm, rnn
 from nnweave.compose.shapes import (
@@ -74,6 +74,7 @@ __all__ = [
     "gru",
     "if_",
     "indices_along",
+    "join_branches",
     "known_dims",
     "local_response_norm",
     "log1p",

@@ -96,8 +96,14 @@ def if_(b: Builder, condition: Value, then: Branch, otherwise: Branch) -> list[V
     if (outcome := b.try_decided(condition)) is not None:
         return list((then if outcome else otherwise)(b))
     builders = b.subgraph("then"), b.subgraph("otherwise")
-    first = builders[0].finish(then(builders[0]))
-    second = builders[1].finish(otherwise(builders[1]))
+    sides = (builders[0], then(builders[0])), (builders[1], otherwise(builders[1]))
+    return join_branches(b, condition, *sides)
+
+
+def join_branches(b: Builder, condition: Value, *sides: tuple[Builder, Values]) -> list[Value]:
+    """An `If` from two subgraphs of `b` that have been written, each with its results."""
+    builders = [inner for inner, _ in sides]
+    first, second = (inner.finish(results) for inner, results in sides)
     operands = list(dict.fromkeys(builders[0].captured + builders[1].captured))
     for inner in builders:
         own = dict(zip(inner.captured, inner.graph.inputs, strict=True))

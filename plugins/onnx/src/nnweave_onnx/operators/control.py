@@ -11,6 +11,12 @@ from nnweave.ir import Builder, Value, require
 from nnweave_onnx.context import Converter, NodeContext, Results
 from nnweave_onnx.elements import Tensor
 
+BRANCHES = "then_branch", "else_branch"
+
+
+class RanksDiffer(Exception):
+    """An `If` cannot be built by itself, since data decides the rank of a result."""
+
 
 class _Body:
     """A subgraph, which keeps the file's types for the outputs of its last tracing."""
@@ -27,7 +33,7 @@ class _Body:
         return [tensor.value for tensor in self.outputs]
 
 
-def _typed(values: Sequence[Value], like: Sequence[Tensor | None]) -> list[Tensor]:
+def typed(values: Sequence[Value], like: Sequence[Tensor | None]) -> list[Tensor]:
     """The values under the types of `like`. What a sequence holds may differ in size each time."""
     require(len(values) == len(like), f"{len(like)} tensors are needed, not {len(values)}")
     tensors = []
@@ -43,10 +49,25 @@ def _typed(values: Sequence[Value], like: Sequence[Tensor | None]) -> list[Tenso
     return tensors
 
 
+def differ_in_rank(a: Tensor, b: Tensor) -> bool:
+    """A rank that is unknown differs even from itself."""
+    are_tensors = all(x.boxed is None or x.boxed.HasField("tensor_type") for x in (a, b))
+    return are_tensors and (
+        a.value.rank != b.value.rank or a.boxed is not None or b.boxed is not None
+    )
+
+
 def if_(c: NodeContext, condition: Value) -> Results:
-    then, otherwise = _Body(c, "then_branch"), _Body(c, "else_branch")
-    results = compose.if_(c.b, condition, then, otherwise)
-    return _typed(results, then.outputs or otherwise.outputs)
+    then, otherwise = (_Body(c, attribute) for attribute in BRANCHES)
+
+    def compared(b: Builder) -> list[Value]:
+        values = otherwise(b)
+        if any(map(differ_in_rank, then.outputs, otherwise.outputs)):
+            raise RanksDiffer
+        return values
+
+    results = compose.if_(c.b, condition, then, compared)
+    return typed(results, then.outputs or otherwise.outputs)
 
 
 def loop(
@@ -68,7 +89,7 @@ def loop(
         for x, info in zip((index, yes), c.graph("body").input, strict=False):
             rank = len(info.type.tensor_type.shape.dim)  # a body may take these two as vectors
             counters.append(Tensor(compose.with_rank(b, x, rank), x.dtype.name))
-        outputs = body(b, [*counters, *_typed(current, c.inputs[2:])])
+        outputs = body(b, [*counters, *typed(current, c.inputs[2:])])
         require(len(outputs) > count, f"the body must give at least {count + 1} outputs")
         index = compose.apply(b, ops.Add(), index, 1)
         again = outputs[0]
@@ -79,7 +100,7 @@ def loop(
     zero = c.b.constant(0, np.int64)
     start = proceed(c.b, zero, condition or yes)
     last, stacked = compose.while_(c.b, start, iteration, [zero, *carried])
-    return _typed([*last[1:], *stacked], body.outputs[1:])
+    return typed([*last[1:], *stacked], body.outputs[1:])
 
 
 def scan(c: NodeContext, first: Value | None, *others: Value) -> Results:
@@ -94,7 +115,7 @@ def scan(c: NodeContext, first: Value | None, *others: Value) -> Results:
     require(0 <= count < len(operands), f"num_scan_inputs must be 1 to {len(operands)}")
 
     def step(b: Builder, carried: list[Value], rows: list[Value]) -> tuple[Values, Values]:
-        outputs = body(b, _typed([*carried, *rows], like))
+        outputs = body(b, typed([*carried, *rows], like))
         return outputs[:count], outputs[count:]
 
     def run(b: Builder, operands: list[Value]) -> list[Value]:
@@ -112,7 +133,7 @@ def scan(c: NodeContext, first: Value | None, *others: Value) -> Results:
         _, results = compose.scan(c.b, lambda b, _, rows: ([], run(b, rows)), [], operands)
     else:
         results = run(c.b, operands)
-    return _typed(results, body.outputs)
+    return typed(results, body.outputs)
 
 
 def _with_layout(c: NodeContext, side: str, values: list[Value]) -> list[tuple[Value, int, bool]]:
