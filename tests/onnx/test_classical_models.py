@@ -2,14 +2,16 @@
 
 import itertools
 import operator as op
+import pickle
 import zlib
+from functools import partial
 
 import numpy as np
 import onnx
 import pytest
 from onnx.numpy_helper import from_array
 
-from nnweave.errors import ExecutionError, ModelError
+from nnweave.errors import ExecutionError, InputError, ModelError
 from tests.onnx.models import TOLERANCE, assert_same, ints, load, noise, ours, parse, peer, single
 
 CPU = {"backends": ["cpu", "builtin"]}
@@ -450,7 +452,13 @@ def test_a_classifier_as_scikit_learn_exports_it():
         chances = ai.onnx.ml.ZipMap<classlabels_strings = ["a", "b"]>(scores)
     }""")
     model.opset_import.add(domain="ai.onnx.ml", version=3)
-    feeds = {"x": np.float32([[1, -2], [3, 4]])}
-    (labels, chances), want = ours(model, feeds, **CPU), peer(model, feeds)
-    assert labels.tolist() == want[0].tolist() == ["b", "a"]
-    assert chances == [pytest.approx(row, abs=1e-6) for row in want[1]]  # float32 probabilities
+    session = load(model, **CPU)
+    runs = [session.run, partial(session.run, timeout=60), pickle.loads(pickle.dumps(session.run))]
+    for rows, run in itertools.product((1, 9, 1), runs):
+        feeds = {"x": noise(np.random.default_rng(rows), rows, 2)}
+        (labels, chances), want = run(feeds).values(), peer(model, feeds)
+        assert_same([labels], want[:1])
+        assert chances == [pytest.approx(row, abs=1e-6) for row in want[1]]  # float32 probabilities
+    assert session.run([[3.0, 4.0]])["label"].tolist() == ["a"]
+    with pytest.raises(InputError):
+        session.run(np.zeros((1, 3), np.float32))

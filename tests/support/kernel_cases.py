@@ -290,6 +290,8 @@ CASES = [
     Case("mirrored", "map", FLOAT, (2, 5, 19), apply(ops.Pad(((0, 0), (2, 1), (3, 4)), "reflect"))),
     Case("slices by index", "map", INT8, (N, M, 5), indexed(ops.Gather)),
     Case("elements by index", "map", FLOAT, (3, 21), indexed(ops.GatherElements)),
+    Case("trees", "trees", FLOAT, (19, 21), indexed(ops.TreeEnsemble)),
+    Case("trees for any rows", "trees", FLOAT, (N, 3), indexed(ops.TreeEnsemble)),
     Case("scattered slices", "scatter", FLOAT, (4, M, 9), indexed(ops.ScatterND)),
     Case("scattered elements", "scatter", INT8, (5, 17), indexed(ops.ScatterElements)),
     Case("running sum", "cumsum", FLOAT, (N, M), apply(ops.CumSum(0, reverse=True))),

@@ -123,6 +123,9 @@ class IExecutable(ABC):
 class IWorkload(ABC):
     """A node or a whole partition, compiled and packed once for all sizes."""
 
+    presenter: Callable[[Array], Sequence[Array]] | None = None
+    """If it is an `ops.Custom` that `presents`: the function, which a direct call may run."""
+
     @abstractmethod
     def bind(self, sizes: Bindings) -> IExecutable:
         """Prepare for these values of the symbols; the graph's guards hold for them."""

@@ -89,15 +89,18 @@ class Program(IProgram):
         return plan
 
     def sole_job(self) -> tuple[Job, dict[Slot, Array]] | None:
-        """The job that gives all outputs by itself, if there is one, but for these constants."""
+        """The job that does all the work, if any, but for presenters and these constants."""
         if len(self.stages) > 1 or not self.stages[0].jobs:
             return None
-        job, *copies = self.stages[0].jobs
+        job, *rest = self.stages[0].jobs
+        presents = bool(rest) and all(x.workload.presenter for x in rest)
+        copies = [] if presents else rest
         if not all(copy.info.is_transfer and copy.inputs[0] in self._constants for copy in copies):
             return None
         constants = {copy.outputs[0]: self._constants[copy.inputs[0]] for copy in copies}
         computed = [slot for slot in self.outputs if slot not in constants]
-        whole = list(job.inputs) == self.inputs and list(job.outputs) == computed
+        gives = presents and all(x.inputs[0] in job.outputs for x in rest)
+        whole = list(job.inputs) == self.inputs and (gives or list(job.outputs) == computed)
         if not (whole and job.backend and not job.backend.lock and not job.info.has_subgraphs):
             return None
         if self._has_closable:

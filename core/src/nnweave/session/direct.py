@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Sequence
 from weakref import WeakSet
 
 import numpy as np
@@ -14,13 +13,12 @@ from nnweave.concurrency import fork_safe_lock
 from nnweave.execution.program import Program
 from nnweave.ir import Bindings, State
 from nnweave.ir.dims import symbols_of
+from nnweave.presenting import PresentedRun, Run
 from nnweave.session.compiler import Specialization
 from nnweave.session.loaded import LoadedModel
 from nnweave.session.specializer import BoundShapes
 from nnweave.session.states import States
 from nnweave.shape_signatures import is_fixed
-
-Run: TypeAlias = Callable[..., dict[str, Any]]
 
 MAX_CHAINED = 8
 MAX_RANK = 64
@@ -113,6 +111,8 @@ class DirectCalls:
         job, constants = sole
         if type(job.workload).direct_call_for_all is IWorkload.direct_call_for_all:
             return None
+        if not constants and len(program.stages[0].jobs) > 1:
+            return None if states else self._presented(specialization, number, fallback)
         in_place = len(program.stages[0].overwritten)
         is_growing = any(state.axis is not None for state in states)
         if is_growing:
@@ -131,6 +131,19 @@ class DirectCalls:
                 note=(self._words, number),
             )
         return call and job.workload.direct_call_for_all(call)
+
+    def _presented(self, specialization: Specialization, number: int, fallback: Run) -> Run | None:
+        """For a program whose other jobs present the results of its first."""
+        program, (stage,) = specialization.program, specialization.program.stages
+        job, *rest = stage.jobs
+        keys = {slot: str(position) for position, slot in enumerate(job.outputs)}
+        ways = {x.outputs[0]: (keys[x.inputs[0]], x.workload.presenter) for x in rest}
+        pairs = zip(specialization.outputs, program.outputs, strict=True)
+        outputs = [(spec.name, *(ways.get(slot) or (keys[slot], None))) for spec, slot in pairs]
+        pinned, note = tuple(specialization.pinned.items()), (self._words, number)
+        call = DirectCall((*keys.values(),), (), None, lambda *_: {}, pinned, self._names)
+        run = job.workload.direct_call_for_all(call._replace(guards=(*stage.guards,), note=note))
+        return run and PresentedRun(run, outputs, fallback)
 
     def _for_shape(self, bound: BoundShapes, fallback: Run) -> Run | None:
         specialization = bound.specialization

@@ -18,8 +18,9 @@ from nnweave.hints import unknown
 from nnweave.importing import named
 from nnweave.ir import Array, Bindings
 from nnweave.observer import IExecutionObserver
+from nnweave.presenting import Run
 from nnweave.session.compiler import Specialization
-from nnweave.session.direct import DirectCalls, Run
+from nnweave.session.direct import DirectCalls
 from nnweave.session.specializer import BoundShapes, Specializer
 from nnweave.session.states import States
 from nnweave.shape_signatures import GuardFailure

@@ -15,7 +15,7 @@ from nnweave.ir import Array
 from nnweave.model import TensorSpec
 from nnweave.observer import IExecutionObserver, has_probes
 from nnweave.partitioning.explanation import Explanation
-from nnweave.session.direct import Run
+from nnweave.presenting import Run
 from nnweave.session.recipe import Recipe, ShapeTable
 from nnweave.session.runner import GrowingRunner, Runner
 from nnweave.session.specializer import Specializer

@@ -51,7 +51,9 @@ class WorkloadFactory(IWorkloadFactory):
                 body = decomposition(node, self._context.evaluate)
                 run = partial(control.run_decomposition, compile_body(body))
             case ops.Custom():
-                run = partial(control.run_custom, op)
+                workload = _Control(partial(control.run_custom, op))
+                workload.presenter = op.function if op.presents else None
+                return workload
             case _:
                 return _Kernel(op, _types(node.inputs), _types(node.outputs))
         return _Control(run)

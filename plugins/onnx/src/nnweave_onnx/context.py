@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -11,7 +11,7 @@ from numpy.typing import DTypeLike
 from nnweave import compose, ops
 from nnweave.composites import Widen
 from nnweave.errors import UnsupportedError
-from nnweave.ir import Array, Dim, Expr, Operator, Shape, TensorType, Value, int32, int64, require
+from nnweave.ir import Array, Dim, Operator, Shape, TensorType, Value, int32, int64, require
 from nnweave_onnx.attributes import REQUIRED, Attributes
 from nnweave_onnx.elements import Element, Tensor
 from nnweave_onnx.float_sizes import truncated_sizes
@@ -97,10 +97,10 @@ class NodeContext(Attributes):
         function: Callable[..., Sequence[Array]],
         result: TensorType,
         *operands: Value,
-        free: tuple[Expr, ...] = (),
+        **options: Any,
     ) -> Value:
         """For one of the functions of `python_values`."""
-        op = ops.Custom(self.node.op_type, function, results=(result,), free=free)
+        op = ops.Custom(self.node.op_type, function, results=(result,), **options)
         return self.b.add(op, *operands)
 
     def add(self, a: Operand, b: Operand) -> Value:

@@ -35,9 +35,19 @@ def positions(known: Mapping[str, int], unknown: int | None, x: Array) -> list[A
     return [np.array(found, np.int64).reshape(x.shape)]
 
 
+def names(table: Array, positions: Array) -> list[Array]:
+    return [table.take(positions)]
+
+
 def dictionaries(labels: Sequence[object], scores: Array) -> list[Array]:
-    """One for each row."""
-    return [box([dict(zip(labels, row)) for row in scores.tolist()])]  # noqa: B905
+    """One for each row. Many are filled faster by columns."""
+    if len(scores) < 4:
+        return [box([dict(zip(labels, row)) for row in scores.tolist()])]  # noqa: B905 (slow)
+    maps: list[dict[object, float]] = [{} for _ in range(len(scores))]
+    for label, column in zip(labels, scores.T.tolist(), strict=True):
+        for entries, score in zip(maps, column, strict=True):
+            entries[label] = score
+    return [box(maps)]
 
 
 def rows(keys: Sequence[object], absent: Array, boxed: Array) -> list[Array]:

@@ -139,6 +139,8 @@ class Custom(Opaque):
 
     name: str
     function: Callable[..., Sequence[Array]] = field(repr=False)
+    presents: bool = field(default=False, repr=False)
+    """It turns any one array into a new one of objects, so a run may call it without checks."""
 
     @property
     def kind(self) -> str:

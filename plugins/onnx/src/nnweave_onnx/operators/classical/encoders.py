@@ -108,7 +108,8 @@ def zip_map(c: NodeContext, scores: Value) -> Tensor:
     entries.key_type = CODES[labels.dtype.name]
     entries.value_type.tensor_type.elem_type = CODES["float32"]
     function = partial(python_values.dictionaries, labels.tolist())
-    return Tensor(c.in_python(function, TensorType(_OBJECT, ()), scores), "object", type_)
+    maps = c.in_python(function, TensorType(_OBJECT, ()), scores, presents=True)
+    return Tensor(maps, "object", type_)
 
 
 OPERATORS: dict[str, Converter] = {

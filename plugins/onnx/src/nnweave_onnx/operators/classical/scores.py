@@ -1,12 +1,13 @@
 """What the predictors share: rows of features in, labels and scores out."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import TypeAlias
 
 import numpy as np
 
 from nnweave import compose, ops
-from nnweave.ir import Array, Value, float32, float64, int64, require
+from nnweave.ir import Array, TensorType, Value, float32, float64, int64, require
 from nnweave_onnx import python_values
 from nnweave_onnx.context import NodeContext, require_rank_within
 
@@ -34,10 +35,13 @@ def class_labels(c: NodeContext, numbers: str) -> Array:
 
 
 def pick(c: NodeContext, table: Array, positions: Value) -> Value:
-    """Positions may be booleans."""
+    """`positions` is a vector, and may hold booleans."""
     positions = c.cast(positions, int64)
     if table.dtype == int64 and np.array_equal(table, np.arange(len(table))):
         return positions
+    if table.dtype.hasobject:
+        names, type_ = partial(python_values.names, table), TensorType(table.dtype, positions.shape)
+        return c.in_python(names, type_, positions, presents=True)
     return c.b.add(ops.Gather(0), c.b.constant(table), positions)
 
 
