@@ -11,11 +11,10 @@ from nnweave.errors import UnsupportedError
 from nnweave.ir import Builder, Quantization, TensorType
 from nnweave.testing import interpret, operator_sample, tolerance_of
 from tests.quantize.models import DIGITS
+from tests.support.embedded import start_micro
 from tests.tflite import programs
 from tests.tflite.harness import RUNTIME, assert_close, litert, ours, rewritten
 from tests.tflite.test_writer import INT16_STEPS, SAMPLES, operations, write
-
-tflm = pytest.importorskip("tflite_micro.python.tflite_micro.runtime")
 
 SEQUENCE = np.float32([[1, 2, -1], [-9, 0.5, 1], [0.1, 0.2, 0.3]])
 
@@ -23,13 +22,9 @@ SEQUENCE = np.float32([[1, 2, -1], [-9, 0.5, 1], [0.1, 0.2, 0.3]])
 def micro(model, arrays, outputs=1):
     """`None` if it refuses the model."""
     try:
-        interpreter = tflm.Interpreter.from_bytes(model, arena_size=1 << 22)
-        for index, x in enumerate(arrays):
-            interpreter.set_input(np.array(x, order="C"), index)
-        interpreter.invoke()
+        return start_micro(model, outputs)(*arrays)
     except RuntimeError:
         return None
-    return [interpreter.get_output(index) for index in range(outputs)]
 
 
 def test_each_operator_is_right_or_refused():

@@ -173,11 +173,10 @@ def test_published_models_round_trip(name):
     for turn in range(1 + ("lstm" in name)):
         arrays = sample_inputs(name, turn)
         want = original(*arrays)
-        # Only the integer LSTM changes: its products go through float32.
-        assert_close(copy(*arrays), want, steps=int("lstm" in name), tolerance=1e-4)
+        assert_close(copy(*arrays), want, tolerance=1e-4)
         # LiteRT's roundings differ from ours by a step, which a deep network amplifies.
         assert_close(peer(*arrays), want, steps=12, tolerance=2e-2 if "dynrange" in name else 1e-4)
-    if manifest()[name]["precision"] in ("int8", "uint8") and "lstm" not in name:
+    if manifest()[name]["precision"] in ("int8", "uint8"):
         kinds = Counter(operation.origin.kind for operation in operations(model))
         assert kinds["DEQUANTIZE"] == 2 * manifest()[name].get("detector", False)
 

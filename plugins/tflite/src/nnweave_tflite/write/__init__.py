@@ -2,7 +2,8 @@
 
 In reading order: `model` drives, `lowering` turns each IR operator into the format's own by the
 `RULES` of its family's module, `kernels` says which types those take, and `assembly` lays them out.
-`entries` and `metadata` keep what the model's own file said beside its graphs.
+`signs` and `integer_formulas` keep integers where a kernel is lacking, and `widening` is the last
+resort. `entries` and `metadata` keep what the model's own file said beside its graphs.
 """
 
 from nnweave_tflite.write.elementwise import FIXED_OUTPUTS

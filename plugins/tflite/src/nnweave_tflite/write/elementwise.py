@@ -1,5 +1,6 @@
 """Rules for arithmetic and conversions."""
 
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -21,6 +22,7 @@ from nnweave.ir import (
 )
 from nnweave_tflite import rows
 from nnweave_tflite.format.types import TYPE_NAMES
+from nnweave_tflite.write.integer_formulas import IN_INT16, in_int16
 from nnweave_tflite.write.kernels import kernel_version
 from nnweave_tflite.write.lowering import Lowering, Rule, demand
 
@@ -42,16 +44,41 @@ FIXED_OUTPUTS: dict[type[Operator], dict[DType, Quantization]] = {
 """The only quantization that the format allows for the results of these operators."""
 
 
-def demand_fixed_output(op: Operator, y: TensorType) -> None:
-    if y.quant and type(op) in FIXED_OUTPUTS:
-        demand(y.quant == FIXED_OUTPUTS[type(op)].get(y.dtype), f"{op.kind} cannot give {y}")
+def through_fixed_output(
+    w: Lowering, op: ops.Unary | ops.Softmax, y: TensorType, x: Value
+) -> Value | None:
+    """Compute in the quantization that the format demands and convert, unless `y` has it.
+
+    Where 8 bits of that would be over twice as coarse as `y`, compute in 16.
+    """
+    fixed = FIXED_OUTPUTS.get(type(op), {})
+    if not (y.quant and x.quant and fixed) or (y.quant, y.dtype) == (fixed.get(x.dtype), x.dtype):
+        return None
+    demand(x.dtype in fixed, f"{op.kind} cannot take {x.type}")
+    if x.dtype == int8 and fixed[int8].scale > 2 * y.quant.scale:
+        x = in_int16(w, x)
+    demand(fixed[x.dtype].scale <= 2 * y.quant.scale, f"{op.kind} cannot give {y}")
+    changes: dict[str, Any] = {"dtype": None} if isinstance(op, ops.Softmax) else {}
+    result = w.add(replace(op, quant=fixed[x.dtype], **changes), x)
+    return w.add(ops.Quantize(y.dtype, y.quant), result)
 
 
 def unary(w: Lowering, op: ops.Unary, y: TensorType, x: Value) -> Value:
+    if converted := through_fixed_output(w, op, y, x):
+        return converted
+    if x.dtype == int16 and x.quant and type(op) in IN_INT16:
+        return IN_INT16[type(op)](w, x, y)
     name = rows.name_in(rows.UNARY, op)
-    demand_fixed_output(op, y)
     options = {theirs: getattr(op, ours) for theirs, ours in rows.ATTRIBUTES.get(name, {}).items()}
     return w.native(name, y, x, **options)
+
+
+def hard_swish_beside_integers(w: Lowering, op: ops.HardSwish, y: TensorType, x: Value) -> Value:
+    """Vela refuses a whole file that has HARD_SWISH on floats."""
+    if x.quant:
+        return unary(w, op, y, x)
+    gate = w.add(ops.Clip(0.0, 6.0), compose.apply(w, ops.Add(), x, 3))
+    return w.add(ops.Mul(), x, compose.apply(w, ops.Mul(), gate, 1 / 6))
 
 
 def elu(w: Lowering, op: ops.Elu, y: TensorType, x: Value) -> Value:

@@ -23,8 +23,9 @@ def _from_start(w: Lowering, indices: Value, sizes: Sequence[Dim]) -> Value:
     lengths = np.squeeze(np.array(numbers(sizes), indices.dtype))
     if indices.data is not None:
         return w.constant(np.where(indices.data < 0, indices.data + lengths, indices.data))
-    wrapped = w.add(ops.Add(), indices, w.constant(lengths))
-    return w.add(ops.Where(), compose.apply(w, ops.Less(), indices, 0), wrapped, indices)
+    # TFLite Micro cannot select integers.
+    shifts = w.add(ops.Mul(), w.add(ops.Clip(-1, 0), indices), w.constant(-lengths))
+    return w.add(ops.Add(), indices, shifts)
 
 
 def gather(w: Lowering, op: ops.Gather, y: TensorType, x: Value, indices: Value) -> Value:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from nnweave import compose, ops
-from nnweave.ir import Operator, Quantization, TensorType, Value, int8, uint8
+from nnweave.ir import Operator, Quantization, TensorType, Value, int8, int16, int64, uint8
 from nnweave.ops import NO_PADS, same_pads, span
 from nnweave_tflite.write.kernels import least_version
 from nnweave_tflite.write.lowering import (
@@ -139,6 +139,20 @@ def _as_convolution(
     return w.add(plain, compose.pad(w, x, [(0, 0), *pads, (0, 0)]), weights, bias)
 
 
+def _in_one_width(
+    w: Lowering, op: ops.Weighted, y: TensorType, x: Value, *operands: Value
+) -> Value:
+    """No kernel changes between 8 and 16 bits, so the layer computes in 16."""
+    weights, bias = operands
+    assert x.quant and y.quant
+    if x.dtype == int8:
+        x = w.add(ops.Quantize(int16, Quantization.of(x.quant.scale)), x)
+        return w.add(replace(op, dtype=None), x, weights, compose.cast(w, bias, int64))
+    fine = Quantization.of(y.quant.scale / 128)
+    result = w.add(replace(op, quant=fine, dtype=None), x, weights, bias)
+    return w.add(ops.Quantize(y.dtype, y.quant), result)
+
+
 def _scaling_results(
     rule: Rule, w: Lowering, op: ops.Weighted, y: TensorType, x: Value, weights: Value, bias: Value
 ) -> Value | Sequence[Value]:
@@ -146,6 +160,8 @@ def _scaling_results(
 
     LiteRT packs the DEQUANTIZE of a constant once, but would compute a product of it in each run.
     """
+    if y.quant and {x.dtype, y.dtype} == {int8, int16}:
+        return _in_one_width(w, op, y, x, weights, bias)
     if is_native(weights, "MUL") and is_dequantized_constant(weights.operands[0]):
         steps, scales = weights.operands
         if scales.data is not None and scales.shape == (steps.shape[0], *[1] * (steps.rank - 1)):

@@ -76,7 +76,7 @@ def numbers(dims: Sequence[Dim]) -> list[int]:
     return fixed
 
 
-def _never_evaluate(node: Node, arrays: Sequence[Array]) -> NoReturn:
+def never_evaluate(node: Node, arrays: Sequence[Array]) -> NoReturn:
     raise AssertionError(f"{node} was to be written, not folded")
 
 
@@ -84,7 +84,7 @@ class Lowering(Builder):
     """`refusals` collects what cannot be written, and is shared with subgraphs."""
 
     def __init__(self, rules: Mapping[type[Operator], Rule], refusals: list[str]) -> None:
-        super().__init__(_never_evaluate)
+        super().__init__(never_evaluate)
         self.rules, self.refusals = rules, refusals
 
     def add_all(self, op: Operator, *inputs: Value) -> tuple[Value, ...]:

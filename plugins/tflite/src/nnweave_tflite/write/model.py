@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
-from nnweave import ImportedGraph
+from nnweave import ImportedGraph, ops
 from nnweave.errors import UnsupportedError
-from nnweave.ir import Graph, TensorType, Value
+from nnweave.ir import Graph, Operator, TensorType, Value
 from nnweave_tflite.format.flat import Schema
 from nnweave_tflite.format.types import TYPE_NAMES
 from nnweave_tflite.rows import ACTIVATIONS
@@ -17,14 +18,16 @@ from nnweave_tflite.write import (
     formulas,
     indexing,
     linear,
+    lstm,
     movement,
     reductions,
     windows,
 )
 from nnweave_tflite.write.assembly import FileWriter, SubgraphWriter
 from nnweave_tflite.write.entries import SIDES, entries_of
-from nnweave_tflite.write.lowering import Inexpressible, Lowering, Native
+from nnweave_tflite.write.lowering import Inexpressible, Lowering, Native, Rule
 from nnweave_tflite.write.metadata import metadata_of, with_files
+from nnweave_tflite.write.signs import in_int8, mixes_signs
 
 RULES = {
     kind: rule
@@ -45,14 +48,17 @@ def write_model(schema: Schema, graphs: Sequence[ImportedGraph]) -> bytes:
     emitters = [
         _Emitter(file.subgraph(f"entry{n}" if n else "main"), taken) for n in range(len(entries))
     ]
-    setup = _write_setup(file, [entry.imported.graph for entry in entries], taken)
-    for entry, emitter in zip(entries, emitters, strict=True):
+    bodies = [entry.imported.graph for entry in entries]
+    if len(bodies) == 1:  # signatures cannot share a variable tensor
+        bodies = [lstm.with_lstm_operators(bodies[0])]
+    setup = _write_setup(file, bodies, taken)
+    for entry, body, emitter in zip(entries, bodies, emitters, strict=True):
         # Beside other graphs, it is run through its signature, and so its tensors keep their names.
         inputs, outputs = (
             entry.names_in_file(side) if graphs[1:] else [edge.name for edge in entry.edges(side)]
             for side in SIDES
         )
-        emitter.emit_entry(entry.imported.graph, inputs, outputs, setup)
+        emitter.emit_entry(body, inputs, outputs, setup)
         for signature in entry.signatures(emitter.out.record):
             file.record["signature_defs"].append(signature | {"subgraph_index": emitter.out.index})
     named, files = metadata_of(entries)
@@ -79,6 +85,15 @@ def _write_setup(file: FileWriter, graphs: Sequence[Graph], taken: set[str]) -> 
     return setup.out.index
 
 
+def _rules_for(graph: Graph) -> dict[type[Operator], Rule]:
+    rules: dict[type[Operator], Rule] = dict(RULES)
+    if any(value.quant and value.data is None for value in graph.values()):
+        rules[ops.HardSwish] = elementwise.hard_swish_beside_integers
+    if mixes_signs(graph):
+        return {kind: partial(in_int8, rule) for kind, rule in rules.items()}
+    return rules
+
+
 def _lower(graph: Graph) -> Graph:
     refusals = [
         f"the tensor {value}: its type cannot be written"
@@ -87,7 +102,7 @@ def _lower(graph: Graph) -> Graph:
     ]
     try:
         types = [value.type for value in graph.inputs]
-        lowering = Lowering(RULES, refusals)
+        lowering = Lowering(_rules_for(graph), refusals)
         lowered = lowering.function(types, lambda w, xs: w.inline(graph, xs), len(graph.states))
     except Inexpressible as lack:
         refusals = refusals or [f"an output: {lack}"]
@@ -122,13 +137,21 @@ class _Emitter:
     def __init__(self, out: SubgraphWriter, names: set[str]) -> None:
         self.out, self._names = out, names
         self._indices: dict[Value, int] = {}
+        self._constants: dict[tuple[TensorType, int], Value] = {}
 
     def declare(self, value: Value, name: str) -> None:
         self._indices[value] = self.out.tensor(name, value.type, value.data)
 
     def tensor(self, value: Value) -> int:
+        """Equal constants are one tensor, as the scales of weights can outweigh their buffer."""
         if value not in self._indices:
-            self.declare(value, self._unique(value.name))
+            first = value
+            if value.data is not None and not value.is_output:
+                key = value.type, self.out.file.buffer(value.data)
+                first = self._constants.setdefault(key, value)
+            if first is value:
+                self.declare(value, self._unique(value.name))
+            self._indices[value] = self._indices[first]
         return self._indices[value]
 
     def emit(self, graph: Graph, inputs: Sequence[Value], outputs: Sequence[Value]) -> None:
@@ -141,7 +164,10 @@ class _Emitter:
             }
             operands = list(map(self.tensor, node.inputs))
             results = list(map(self.tensor, node.outputs))
-            self.out.operator(op.name, operands, results, options, op.version)
+            if op.name == lstm.NAME:
+                lstm.emit_lstm(self.out, node, operands, *results)
+            else:
+                self.out.operator(op.name, operands, results, options, op.version)
         self.out.set_edges(list(map(self.tensor, inputs)), list(map(self.tensor, outputs)))
 
     def emit_entry(
@@ -158,7 +184,11 @@ class _Emitter:
         if graph.states:
             self.out.operator("CALL_ONCE", [], [], {"init_subgraph_index": setup})
         handles = [self.handle(state.name) for state in graph.states]
-        before, after = lowered.inputs[len(inputs) :], lowered.outputs[len(outputs) :]
+        first_state = len(lowered.inputs) - len(graph.states)
+        for value in lowered.inputs[len(inputs) : first_state]:
+            name = self._unique(value.name or "state")
+            self._indices[value] = self.out.tensor(name, value.type, is_variable=True)
+        before, after = lowered.inputs[first_state:], lowered.outputs[len(outputs) :]
         for handle, old in zip(handles, before, strict=True):
             self.out.operator("READ_VARIABLE", [handle], [self.tensor(old)])
         self.emit(lowered, inputs, outputs)

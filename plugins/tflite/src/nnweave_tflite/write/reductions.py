@@ -5,7 +5,7 @@ from dataclasses import replace
 from nnweave import compose, ops
 from nnweave.ir import Operator, TensorType, Value, bool_, int32
 from nnweave_tflite import rows
-from nnweave_tflite.write.elementwise import demand_fixed_output
+from nnweave_tflite.write.elementwise import through_fixed_output
 from nnweave_tflite.write.lowering import Lowering, Rule, demand, numbers
 
 
@@ -30,7 +30,8 @@ def _on_last_axis(w: Lowering, op: ops.AlongAxis, x: Value) -> list[Value]:
 
 
 def softmax(w: Lowering, op: ops.Softmax, y: TensorType, x: Value) -> Value | list[Value]:
-    demand_fixed_output(op, y)
+    if converted := through_fixed_output(w, op, y, x):
+        return converted
     demand(y.dtype == x.dtype, f"SOFTMAX cannot give {y} from {x.type}")
     if op.axis != x.rank - 1:
         return _on_last_axis(w, op, x)
