@@ -118,7 +118,10 @@ class Attention(Composite):
         weights = compose.narrow(b, b.add(ops.Softmax(3), scores), 3, 0, keys)
         result = b.add(ops.MatMul(), weights, value)
         if self.zero_if_masked and masks:
-            bias = _masked(b, compose.scalar(b, 0, query), masks)
+            # TFLite's ADD turns minus infinity into the lowest float, so test each mask too.
+            floats = [mask for mask in masks if mask.dtype != bool_]
+            finite = [compose.apply(b, ops.NotEqual(), mask, -math.inf) for mask in floats]
+            bias = _masked(b, compose.scalar(b, 0, query), [*masks, *finite])
             # Not the maximum of the bias itself: TFLite's kernels start one at the lowest float.
             is_seen = compose.cast(b, compose.apply(b, ops.NotEqual(), bias, -math.inf), bias.dtype)
             is_masked = compose.apply(b, ops.Equal(), b.add(ops.ReduceMax((3,)), is_seen), 0)
