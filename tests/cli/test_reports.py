@@ -5,9 +5,17 @@ import sys
 import threading
 from pathlib import Path
 
+import numpy as np
 import pytest
 
+import nnweave
+from nnweave import compose, ops
+from nnweave.backend import StepProfile
+from nnweave.ir import Bindings, Builder, Origin, TensorType, float32
+from nnweave.observer import JobInfo, JobProfile, SubgraphRun, Work
+from nnweave_builtin.observers import Profiler
 from nnweave_cli import console
+from nnweave_cli.profiling import identify
 from tests.support.corpus import corpus_file
 from tests.support.environments import call
 
@@ -126,3 +134,27 @@ def test_profile_shows_each_device_and_its_counters(cli):
     text = cli(*arguments).stdout
     assert "trix:3  busy" in text
     assert all(counter["name"] in text.splitlines()[0] for counter in report["counters"]["trix"])
+
+
+def test_a_fused_kernel_goes_by_its_main_operator():
+    b = Builder(nnweave.Runtime().evaluate)
+    x = b.input(TensorType(float32, (1, 6, 6, 4)))
+    with b.source(Origin(0, "MUL", "scale")):
+        x = b.add(ops.Mul(), x, b.constant(2, float32))
+    with b.source(Origin(1, "FULLY_CONNECTED", "dense")):
+        x = compose.fully_connected(b, x, b.constant(np.ones((8, 4)), float32), None)
+    first, second = (Work.of(node) for node in b.finish([x]).nodes)
+    job, profiler = JobInfo("fused", "cpu", (first, second)), Profiler()
+    for duration in range(1, 101):
+        step = StepProfile("gemm", job.origins, 0, duration)
+        profiler.job_end(
+            run := SubgraphRun("", "", None), job, JobProfile(0, 0, [step], Bindings({}))
+        )
+        profiler.subgraph_end(run, failed=False)
+    (row,) = profiler.rows()
+    assert identify(row) == ("0,1", "FULLY_CONNECTED+MUL", "dense")
+    assert (row.inputs[:2], row.outputs) == (
+        ("float32[1, 6, 6, 4]", "float32[8, 4]"),
+        ("float32[1, 6, 6, 8]",),
+    )
+    assert (row.time_ns, row.spread_ns) == (pytest.approx(50.5), (11, 51, 90))

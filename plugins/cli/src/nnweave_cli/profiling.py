@@ -2,8 +2,10 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from time import perf_counter
+
+import numpy as np
 
 import nnweave
 from nnweave.ir import Array, Origin
@@ -27,10 +29,11 @@ class Lane:
 class Profile:
     profiler: Profiler
     rows: list[ProfileRow]
+    """With median times."""
     tracer: Tracer
     """Holds one run: the least disturbed of a few."""
     seconds: float
-    """The mean time of a whole run. The rows' times may overlap, and leave out the dispatch."""
+    """The median time of a whole run. The rows' times may overlap, and leave out the dispatch."""
 
     def summary(self) -> str:
         shares: defaultdict[str, float] = defaultdict(float)
@@ -59,12 +62,17 @@ def measure(session: nnweave.Session, arrays: Sequence[Array], seconds: float = 
     session.add_observer(profiler := Profiler())
     session.run(*arrays)
     profiler.clear()
-    start = perf_counter()
-    while (elapsed := perf_counter() - start) < seconds or profiler.runs < MIN_RUNS:
+    ticks = [perf_counter()]
+    while ticks[-1] - ticks[0] < seconds or profiler.runs < MIN_RUNS:
         session.run(*arrays)
+        ticks.append(perf_counter())
     session.remove_observer(profiler)
     _, tracer = min((_traced(session, arrays) for _ in range(MIN_RUNS)), key=lambda pair: pair[0])
-    return Profile(profiler, profiler.rows(), tracer, elapsed / profiler.runs)
+    # One pause of the process would make any short kernel the slowest by its mean.
+    rows = [replace(row, time_ns=row.spread_ns[1]) for row in profiler.rows()]
+    whole = sum(row.time_ns for row in rows) or 1
+    rows = [replace(row, share=row.time_ns / whole) for row in rows]
+    return Profile(profiler, rows, tracer, float(np.median(np.diff(ticks))))
 
 
 def _traced(session: nnweave.Session, arrays: Sequence[Array]) -> tuple[float, Tracer]:
@@ -78,9 +86,7 @@ def _traced(session: nnweave.Session, arrays: Sequence[Array]) -> tuple[float, T
 
 def number(origin: Origin) -> str:
     """An operator's place in the file, as `explain` shows it."""
-    if origin.index < 0:
-        return "-"
-    return f"{origin.subgraph}:{origin.index}" if origin.subgraph else str(origin.index)
+    return "-" if origin.index < 0 else origin.address
 
 
 def in_file_order(origins: Sequence[Origin]) -> list[Origin]:
@@ -88,18 +94,28 @@ def in_file_order(origins: Sequence[Origin]) -> list[Origin]:
 
 
 def identify(row: ProfileRow) -> tuple[str, str, str]:
-    """The numbers and kinds of the row's operators in the file, and the first one's name."""
+    """The numbers and kinds of the row's operators in the file, and the main one's name.
+
+    The main kind is first, and those that are fused with it follow in the file's order.
+    """
     origins = in_file_order(row.origins)
     if row.is_transfer:
         return "-", "transfer", row.name
     if not origins:
         return "-", row.name, ""
+    main = row.origins[0]
     numbers = [number(origin) for origin in origins]
-    kinds = list(dict.fromkeys(origin.kind for origin in origins))
+    kinds = list(dict.fromkeys(origin.kind for origin in (main, *origins)))
     span = f"{numbers[0]}..{numbers[-1]}" if len(numbers) > MAX_LISTED else ",".join(numbers)
     if len(kinds) > MAX_LISTED:
         kinds[MAX_LISTED:] = [f"{len(kinds) - MAX_LISTED} more"]
-    return span, "+".join(kinds), origins[0].name
+    return span, "+".join(kinds), main.name
+
+
+def relative_spread(row: ProfileRow) -> float:
+    """Half the distance from the 10th to the 90th percentile, over the time."""
+    low, _, high = row.spread_ns
+    return (high - low) / 2 / (row.time_ns or 1)
 
 
 def counter_columns(session: nnweave.Session, rows: Sequence[ProfileRow]) -> dict[str, str]:

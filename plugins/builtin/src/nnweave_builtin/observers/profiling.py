@@ -4,23 +4,23 @@ import os
 import time
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from nnweave.backend import StepProfile
 from nnweave.files import write_atomically
-from nnweave.ir import Origin
+from nnweave.ir import Bindings, Origin, TensorType
 from nnweave.observer import IExecutionObserver, JobInfo, JobProfile, SubgraphRun, Work
 from nnweave.timings import Timings
 
 
 @dataclass(frozen=True)
 class ProfileRow:
-    """A kernel, job or transfer. All figures are means for one run of the model."""
+    """A kernel, job or transfer. Figures are for one run of the model, and are means."""
 
     name: str
     origins: tuple[Origin, ...]
-    """The operators of the file that it computes; several if they are fused."""
+    """The operators of the file that it computes; if several are fused, the main one is first."""
     backend: str
     is_transfer: bool
     calls: float
@@ -30,6 +30,11 @@ class ProfileRow:
     flops: float
     bytes: float
     counters: Mapping[str, float]
+    spread_ns: tuple[float, ...] = (0.0, 0.0, 0.0)
+    """The 10th, 50th and 90th percentiles of the time."""
+    inputs: tuple[str, ...] = ()
+    """The types and shapes that its main operator takes, such as "int8[1, 7, 7, 96]"."""
+    outputs: tuple[str, ...] = ()
 
     @property
     def gflops(self) -> float:
@@ -100,25 +105,13 @@ class Profiler(IExecutionObserver):
 
     def rows(self) -> list[ProfileRow]:
         """In the order in which they first ran."""
-        totals: defaultdict[tuple[JobInfo, str, tuple[Origin, ...]], _Totals] = defaultdict(_Totals)
-        for job, history in list(self._histories.items()):
-            latest = history.latest.copy()
-            for profile, in_bodies in latest:
-                weight = history.calls / len(latest) / max(self.runs, 1)
-                for step in _steps(job, profile, in_bodies):
-                    totals[job, step.name, step.origins].add(step, weight)
-        whole = sum(total.time_ns for total in totals.values()) or 1
-        return [
-            ProfileRow(
-                name,
-                origins,
-                job.backend,
-                job.is_transfer,
-                share=total.time_ns / whole,
-                **vars(total),
-            )
-            for (job, name, origins), total in totals.items()
+        rows = [
+            row
+            for job, history in list(self._histories.items())
+            for row in _rows_of(job, history.latest.copy(), history.calls / max(self.runs, 1))
         ]
+        whole = sum(row.time_ns for row in rows) or 1
+        return [replace(row, share=row.time_ns / whole) for row in rows]
 
     def save_timings(self, path: str | os.PathLike[str]) -> None:
         """Add each node's median time to the profiles that the cost scheduler reads."""
@@ -132,6 +125,52 @@ class Profiler(IExecutionObserver):
             timings.record(*key, sorted(durations)[len(durations) // 2])
         Path(path).parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         write_atomically(path, timings.to_bytes())
+
+
+def _rows_of(
+    job: JobInfo, executions: Sequence[tuple[JobProfile, int]], calls: float
+) -> Iterator[ProfileRow]:
+    """Without their shares. `calls` is how often the job runs in one run of the model."""
+    totals: defaultdict[tuple[str, tuple[Origin, ...]], _Totals] = defaultdict(_Totals)
+    times: defaultdict[tuple[str, tuple[Origin, ...]], Counter[int]] = defaultdict(Counter)
+    for number, (profile, in_bodies) in enumerate(executions):
+        for step in _steps(job, profile, in_bodies):
+            totals[step.name, step.origins].add(step, calls / len(executions))
+            times[step.name, step.origins][number] += step.duration_ns
+    by_origin = _by_origin(job)
+    for (name, origins), total in totals.items():
+        sizes = executions[-1][0].sizes
+        nodes = job.work if job.is_transfer else (w for o in origins for w in by_origin[o])
+        main = max(nodes, key=lambda work: work.flops(sizes), default=Work("", (), (), ()))
+        leader = next((origin for origin in main.origins if origin in origins), None)
+        ordered = sorted(times[name, origins].values())
+        tenth = len(ordered) // 10
+        yield ProfileRow(
+            name,
+            tuple(sorted(origins, key=lambda origin: origin != leader)),
+            job.backend,
+            job.is_transfer,
+            share=0.0,
+            spread_ns=tuple(calls * ordered[n] for n in (tenth, len(ordered) // 2, -1 - tenth)),
+            inputs=tuple(_described(type_, sizes) for type_ in main.inputs),
+            outputs=tuple(_described(type_, sizes) for type_ in main.outputs),
+            **vars(total),
+        )
+
+
+def _by_origin(job: JobInfo) -> defaultdict[Origin, list[Work]]:
+    by_origin: defaultdict[Origin, list[Work]] = defaultdict(list)
+    for work in job.work:
+        for origin in work.origins:
+            by_origin[origin].append(work)
+    return by_origin
+
+
+def _described(type_: TensorType, sizes: Bindings) -> str:
+    """A size that only the job itself finds out is a question mark."""
+    known = sizes.values.keys()
+    shape = (sizes(d) if isinstance(d, int) or d.symbols <= known else "?" for d in type_.shape)
+    return f"{type_.element}[{', '.join(map(str, shape))}]"
 
 
 def _steps(job: JobInfo, profile: JobProfile, in_bodies: int) -> Sequence[StepProfile]:
@@ -149,10 +188,7 @@ def _steps(job: JobInfo, profile: JobProfile, in_bodies: int) -> Sequence[StepPr
 def _apportion(job: JobInfo, profile: JobProfile) -> Iterator[tuple[Work, int, float]]:
     """Share each step's time among its nodes by their amounts, and scale all to the job's time."""
     amounts = {work: work.amount(profile.sizes) for work in job.work}
-    by_origin: defaultdict[Origin, list[Work]] = defaultdict(list)
-    for work in job.work:
-        for origin in work.origins:
-            by_origin[origin].append(work)
+    by_origin = _by_origin(job)
     times = dict.fromkeys(job.work, 0.0)
     for step in _steps(job, profile, in_bodies=0):
         nodes = {work for origin in step.origins for work in by_origin[origin]} or set(job.work)

@@ -20,10 +20,17 @@ from nnweave_cli.options import (
     rate_option,
     seconds_option,
 )
-from nnweave_cli.profiling import Profile, counter_columns, figure, identify, measure
+from nnweave_cli.profiling import (
+    Profile,
+    counter_columns,
+    figure,
+    identify,
+    measure,
+    relative_spread,
+)
 
 MAX_SHOWN_NAME = 32
-WIDTH_FOR_KERNELS = 150
+WIDTH_FOR_KERNELS = 170
 
 
 @click.command("profile")
@@ -99,7 +106,7 @@ def _shortened(name: str) -> str:
 
 def _print(session: nnweave.Session, profile: Profile) -> None:
     counters = counter_columns(session, profile.rows)
-    numeric = ["time", "share", "GFLOP/s", "bytes", *counters.values()]
+    numeric = ["time", "spread", "share", "GFLOP/s", "bytes", *counters.values()]
     shows_kernels = line_width() >= WIDTH_FOR_KERNELS
     table = []
     for row in profile.rows:
@@ -107,12 +114,12 @@ def _print(session: nnweave.Session, profile: Profile) -> None:
         repeats = f" ×{figure(row.calls)}" if round(row.calls, 2) != 1 else ""
         cells = [numbers, kinds + repeats, _shortened(name), row.backend]
         if shows_kernels:
-            cells.append("" if row.is_transfer else _shortened(row.name))
-        cells += [duration(row.time_ns / 1e9), f"{row.share:.1%}"]
+            cells += ["" if row.is_transfer else _shortened(row.name), ", ".join(row.outputs[:1])]
+        cells += [duration(row.time_ns / 1e9), f"±{relative_spread(row):.0%}", f"{row.share:.1%}"]
         cells += [figure(row.gflops or None), size(row.bytes)]
         cells += [figure(row.counters.get(counter)) for counter in counters]
         table.append(cells)
-    textual = ["#", "operator", "name", "backend"] + (["kernel"] if shows_kernels else [])
+    textual = ["#", "operator", "name", "backend"] + (["kernel", "result"] if shows_kernels else [])
     print_table(textual + numeric, table, numeric)
     click.echo(f"\n{profile.summary()}")
     for lane in profile.device_lanes():

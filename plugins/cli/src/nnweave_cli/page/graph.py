@@ -11,7 +11,7 @@ from nnweave.partitioning.explanation import OperatorPlacement
 from nnweave_builtin.observers import ProfileRow
 from nnweave_cli.console import duration
 from nnweave_cli.page.document import Cell, Figure, cell, tag
-from nnweave_cli.profiling import in_file_order, number
+from nnweave_cli.profiling import number
 
 ROW = 24  # as page.css has it
 RAIL_WIDTH = 16
@@ -117,12 +117,12 @@ def _rails(inputs: Mapping[Origin, Sequence[Origin]]) -> Iterator[tuple[Origin, 
 
 
 def _times(rows: Sequence[ProfileRow]) -> tuple[dict[Origin, float], dict[Origin, Origin]]:
-    """A fused kernel's time goes to its first operator, which leads the others."""
+    """A fused kernel's time goes to its main operator, which leads the others."""
     times: defaultdict[Origin, float] = defaultdict(float)
     leaders = {}
     for row in rows:
         if row.origins and not row.is_transfer:
-            leader, *others = in_file_order(row.origins)
+            leader, *others = row.origins
             times[leader] += row.time_ns
             leaders.update(dict.fromkeys(others, leader))
     return dict(times), leaders

@@ -14,7 +14,14 @@ from nnweave_cli.console import duration, size
 from nnweave_cli.page import charts
 from nnweave_cli.page.document import Cell, Figure, Page, table, tag
 from nnweave_cli.page.graph import anchor, graph_view
-from nnweave_cli.profiling import Profile, counter_columns, figure, identify, number
+from nnweave_cli.profiling import (
+    Profile,
+    counter_columns,
+    figure,
+    identify,
+    number,
+    relative_spread,
+)
 
 PALETTE = ("#2a6fb0", "#b8560f", "#1a7f5a", "#8250df", "#bf3989", "#7d6608")
 MAX_LINKS = 12
@@ -34,7 +41,13 @@ def profile_page(session: nnweave.Session, profile: Profile) -> Page:
     )
     if any(operator.declined for operator in operators):
         page.add("Fallbacks", "Why a backend passed operators on.", _fallbacks(operators))
-    page.add("Kernels", "What really runs, slowest first.", _kernels(session, rows))
+    page.add(
+        "Kernels",
+        "What really runs, slowest first. A fused kernel has the name, types and shapes of its "
+        "main operator, with channels last. Times are medians, and about eight runs in ten lie "
+        "within the spread.",
+        _kernels(session, rows),
+    )
     page.add(
         "Timeline",
         "One run, with a lane for each thread and device. Point at a bar for its operators.",
@@ -74,23 +87,33 @@ def _fallbacks(operators: Sequence[OperatorPlacement]) -> Element:
     return table(["backend", "reason", "count", "operators"], rows)
 
 
+def _types(row: ProfileRow) -> Element:
+    """The first operands and the result, with all of them for whoever points at it."""
+    whole = f"{', '.join(row.inputs)} → {', '.join(row.outputs)}"
+    lines = [*row.inputs[:2], *(f"→ {output}" for output in row.outputs[:1])]
+    return tag("small", "\n".join(lines), title=whole, class_="lines")
+
+
 def _kernels(session: nnweave.Session, rows: Sequence[ProfileRow]) -> Element:
     counters = counter_columns(session, rows)
     most = max((row.share for row in rows), default=0) or 1
 
-    def cells(row: ProfileRow) -> list[Figure | str]:
+    def cells(row: ProfileRow) -> list[Cell]:
         counts = [row.counters.get(name) for name in counters]
         return [
             *identify(row),
+            _types(row),
             row.backend,
             row.name,
             Figure(row.time_ns, duration(row.time_ns / 1e9)),
+            Figure(relative_spread(row), f"±{relative_spread(row):.0%}"),
             Figure(row.share, f"{row.share:.1%}", row.share / most),
             Figure(row.gflops, figure(row.gflops or None)),
             Figure(row.bytes, size(row.bytes)),
             *(Figure(count or 0, figure(count)) for count in counts),
         ]
 
-    header = ["#", "operator", "name", "backend", "kernel", "time", "share", "GFLOP/s", "bytes"]
+    header = ["#", "operator", "name", "types and shapes", "backend", "kernel"]
+    header += ["time", "spread", "share", "GFLOP/s", "bytes"]
     slowest_first = sorted(rows, key=lambda row: -row.time_ns)
     return table([*header, *counters.values()], map(cells, slowest_first))
