@@ -1,4 +1,5 @@
 import os
+import shutil
 import subprocess
 import sys
 import warnings
@@ -140,7 +141,7 @@ def test_a_warning_is_one_line_of_text(cli):
         ("run absent.tflite", 1, "absent.tflite: cannot read"),
         ("run 7.png", 1, "7.png: expected a model"),
         ("run digits.tflite absent.npy", 1, "absent.npy: No such file"),
-        ("run digits.tflite .", 1, "Is a directory"),
+        ("bench digits.tflite .", 1, "Is a directory"),
         ("run digits.tflite 7.png", 1, "--range LOW,HIGH"),
         ("run digits.tflite 7.png 3.png", 1, "takes 1 input(s) but got 2"),
         ("run digits.tflite image=~nobody-at-all/x", 1, "No such file"),
@@ -183,3 +184,23 @@ def test_names_cannot_steer_the_terminal(cli, command):
     printed = cli(command, "m.onnx", *["--seconds=0"] * (command in ("bench", "profile"))).output
     assert "\\x1b]0;x\\x07[/red]" in printed
     assert not {"\x1b", "\a"} & set(printed)
+
+
+def test_a_folder_gives_a_run_for_each_file(cli):
+    Path("in/more").mkdir(parents=True)
+    for name, copy in ("3.png", "a.b.png"), ("7.png", "more/c.png"), ("train.py", "notes"):
+        shutil.copy(name, Path("in", copy))
+    command = "run", "digits.tflite", "image=in", "--range=0,1"
+    found = {Path(r["file"]).name: r["outputs"][0]["top"][0] for r in cli.json(*command)["files"]}
+    assert {name: top["index"] for name, top in found.items()} == {"a.b.png": 3, "c.png": 7}
+    assert "Skipped 1 file" in cli(*command, "-o", "out/{name}").stderr
+    assert np.load("out/a.b.npz")["digit"].argmax() == 3
+    assert np.load("out/more/c.npz")["digit"].argmax() == 7
+
+    assert "{name}.npy" in cli(*command, "-o", "all.npy", status=1).stderr
+    assert "also an input" in cli(*command, "-o", "in/{name}.png", status=1).stderr
+    assert "cannot write .doc" in cli(*command, "-o", "new/{name}.doc", status=1).stderr
+    Path("in/more/c.jpg").write_bytes(b"damaged")
+    assert "rename one" in cli(*command, "-o", "new/{name}.npy", status=1).stderr
+    assert "c.jpg: expected" in cli(*command, status=1).stderr
+    assert not Path("new").exists()

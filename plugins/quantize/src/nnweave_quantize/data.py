@@ -24,8 +24,8 @@ from nnweave_cli.files import (
     StoredArray,
     UnknownFileError,
     at_rate,
-    blaming,
     choose_arrays,
+    files_in,
     listed,
     open_arrays,
     read_input,
@@ -64,6 +64,7 @@ class Dataset:
         self._continuous = continuous
         self.name = str(self._source) if isinstance(self._source, Path) else "the data"
         self._is_folder = isinstance(self._source, Path) and os.path.isdir(self._source)  # noqa: PTH112
+        self.folder = self._source if self._is_folder else None
         self.skipped = 0
         """How many files of a folder were no samples, in the last pass."""
         self.first_skipped: list[str] = []
@@ -76,7 +77,7 @@ class Dataset:
     def files(self) -> Iterator[Path]:
         """The file, or those of the folder in order of name. Nothing if the source is no path."""
         if isinstance(self._source, Path):
-            yield from _files_in(self._source) if self._is_folder else [self._source]
+            yield from files_in(self._source) if self._is_folder else [self._source]
 
     def keep(self) -> None:
         """Allow more than one pass, by moving what an iterator gives to a temporary file."""
@@ -205,21 +206,6 @@ class _Spool:
 def is_minmax(data: Any) -> bool:
     is_file = isinstance(data, str | os.PathLike) and os.path.isfile(data)  # noqa: PTH113
     return is_file and MinMaxFile(data).is_one()
-
-
-def _files_in(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[Path]:
-    """Its own files, then its folders'. A hidden folder counts as one file.
-
-    Links are followed, unless they lead back up.
-    """
-    with blaming(folder):
-        above |= {folder.resolve()}
-        entries = sorted((entry.is_dir(), entry) for entry in folder.iterdir())
-    for is_folder, entry in entries:
-        if not is_folder or entry.name.startswith("."):
-            yield entry
-        elif not any(seen.is_relative_to(entry.resolve()) for seen in above):
-            yield from _files_in(entry, above)
 
 
 def _with_shape(value: Any, name: str) -> Array | StoredArray:

@@ -4,15 +4,17 @@ from collections.abc import Sequence
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
+from typing import Any
 
 import click
 
 from nnweave import Session, TensorSpec
 from nnweave.errors import InputError
 from nnweave_cli.console import note, print_json, printable
-from nnweave_cli.files import ImageOptions, check_target, read_lines
+from nnweave_cli.files import ImageOptions, read_lines
 from nnweave_cli.files.fitting import at_rate
-from nnweave_cli.files.outputs import OUTPUT_SUFFIXES, OutputFile
+from nnweave_cli.files.outputs import OutputFile
+from nnweave_cli.files.runs import plan_runs
 from nnweave_cli.inputs import files_argument, inputs_for, paths_of
 from nnweave_cli.options import (
     OUTPUT_FILE,
@@ -73,32 +75,44 @@ def command(
     """Run MODEL on .npy, .npz, raw .bin, image or audio files, and summarise its outputs.
 
     Give one file for each input, in order or as NAME=FILE, or one .npz that holds them all. An
-    image is resized to its input; for a float input, say how to scale it.
+    image is resized to its input; for a float input, say how to scale it. One FILE may be a
+    folder, to run each file in it: -o then needs {name}, as in masks/{name}.png.
     """
     labels = read_lines(labels_file) if labels_file else []
+    reports = []
     with model.load(outputs=list(tensors) or None) as session:
-        sources = chain([labels_file], paths_of(files, session.inputs), model.files())
-        check_target(output, sources, OUTPUT_SUFFIXES)
-        target = output and OutputFile(output, _with_rates(session, rate), output_range)
-        if target:
-            target.check()
-        with inputs_for(session.inputs, files, images, rate) as arrays:
-            results = session.run(*arrays)
-    summaries = list(summarize(session.outputs, results, top, labels))
-    classes = [entry for summary in summaries for entry in summary.get("top", ())]
-    if labels and top and not any("label" in entry for entry in classes):
-        shapes = ", ".join(str(summary["shape"]) for summary in summaries)
-        raise InputError(
-            f"{labels_file}: it names {len(labels)} classes, but the outputs are {shapes}"
-        )
-    if target:
-        remark = target.save(results)
-        note(f"Saved {output} {remark}".rstrip())
+        runs = plan_runs(files, session.inputs, output)
+        for run in runs:
+            sources = chain([labels_file], paths_of(files, session.inputs), model.files())
+            run.check_target(sources)
+        specs = _with_rates(session, rate)
+        if output:
+            OutputFile(output, specs, output_range).check()
+        for run in runs:
+            session.reset()
+            with inputs_for(session.inputs, run.files, images, rate) as arrays, run.naming():
+                results = session.run(*arrays)
+            summaries = list(summarize(session.outputs, results, top, labels))
+            if labels and top:
+                _check_labelled(summaries, labels_file, len(labels))
+            if run.target:
+                remark = OutputFile(run.target, specs, output_range).save(results)
+                note(f"Saved {run.target} {remark}".rstrip())
+            if as_json:
+                reports.append({"file": run.member, "outputs": summaries})
+                continue
+            lines = [line for summary in summaries for line in as_text(summary)]
+            if run.member:
+                lines = [str(run.member), *(f"  {line}" for line in lines)]
+            click.echo("\n".join(map(printable, lines)))
     if as_json:
-        print_json({"outputs": summaries})
-        return
-    for summary in summaries:
-        click.echo("\n".join(map(printable, as_text(summary))))
+        print_json({"files": reports} if runs[0].member else {"outputs": summaries})
+
+
+def _check_labelled(summaries: Sequence[dict[str, Any]], path: Path | None, count: int) -> None:
+    if not any("label" in entry for summary in summaries for entry in summary.get("top", ())):
+        shapes = ", ".join(str(summary["shape"]) for summary in summaries)
+        raise InputError(f"{path}: it names {count} classes, but the outputs are {shapes}")
 
 
 def _with_rates(session: Session, rate: int | None) -> list[TensorSpec]:

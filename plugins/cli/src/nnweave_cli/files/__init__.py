@@ -5,7 +5,7 @@ from nnweave_cli.files.faults import UnknownFileError, blaming
 from nnweave_cli.files.fitting import at_rate, from_real, to_real
 from nnweave_cli.files.images import ImageOptions
 from nnweave_cli.files.matching import LABEL_KEYS, choose_arrays, read_inputs
-from nnweave_cli.files.reading import holds_input, listed, read_input, read_lines
+from nnweave_cli.files.reading import files_in, holds_input, listed, read_input, read_lines
 from nnweave_cli.files.writing import check_target, model_files
 
 __all__ = [
@@ -17,6 +17,7 @@ __all__ = [
     "blaming",
     "check_target",
     "choose_arrays",
+    "files_in",
     "from_real",
     "holds_input",
     "listed",

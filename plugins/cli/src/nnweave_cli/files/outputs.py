@@ -76,6 +76,7 @@ class OutputFile:
                     remark = f"with {black:g} as black and {white:g} as white"
                 elif self._suffix in AUDIO_FORMATS:
                     remark = f"at {spec.sample_rate:,} Hz"
+        self.path.parent.mkdir(parents=True, exist_ok=True)
         write_atomically(self.path, data)
         return remark
 

@@ -1,7 +1,8 @@
 """Tells files apart by their contents, and reads one for an input."""
 
 import textwrap
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -36,24 +37,45 @@ def read_input(path: Path, spec: TensorSpec, options: ImageOptions) -> Array:
         found = f"it starts with {head[:16]!r}" if head else "it is empty"
         if head.startswith(b"version https://git-lfs"):
             found = "it is a Git LFS pointer: run `git lfs pull`"
-        # A file named as one that we read is a damaged sample, not a stray.
-        claimed = suffix in (".npy", ".npz", *AUDIO_FORMATS, *image_suffixes())
-        raise (InputError if claimed else UnknownFileError)(
+        raise (InputError if _is_named_as_input(path) else UnknownFileError)(
             f"expected .npy, .npz, an image, audio (WAV, FLAC, OGG, MP3 or AIFF) "
             f"or raw bytes named .bin, but {found}"
         )
 
 
 def holds_input(path: Path) -> bool:
-    """Whether it is a kind of file that `read_input` reads."""
+    """Whether it is a kind of file that `read_input` reads, or is named as one."""
     head = head_of(path)
-    with blaming(path), path.open("rb") as file:
-        if path.suffix.lower() in RAW_SUFFIXES or AUDIO_SIGNATURE.match(head) or open_image(file):
+    if _is_named_as_input(path) or AUDIO_SIGNATURE.match(head):
+        return True
+    # Pillow takes any file that starts with certain numbers, as some models do, for a bad bitmap.
+    with suppress(InputError), blaming(path), path.open("rb") as file:
+        if open_image(file):
             return True
     try:
         return open_arrays(path) is not None
     except UnknownFileError:
         return False
+
+
+def _is_named_as_input(path: Path) -> bool:
+    """If such a file cannot be read, it is a damaged sample and not a stray."""
+    return path.suffix.lower() in (".npy", ".npz", *RAW_SUFFIXES, *AUDIO_FORMATS, *image_suffixes())
+
+
+def files_in(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[Path]:
+    """Its own files, then its folders'. A hidden folder counts as one file.
+
+    Links are followed, unless they lead back up.
+    """
+    with blaming(folder):
+        above |= {folder.resolve()}
+        entries = sorted((entry.is_dir(), entry) for entry in folder.iterdir())
+    for is_folder, entry in entries:
+        if not is_folder or entry.name.startswith("."):
+            yield entry
+        elif not any(seen.is_relative_to(entry.resolve()) for seen in above):
+            yield from files_in(entry, above)
 
 
 def read_lines(path: Path) -> list[str]:

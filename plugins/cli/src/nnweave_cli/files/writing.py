@@ -32,6 +32,10 @@ def check_target(
         raise InputError(f"{target}: its folder cannot be written to")
     if os.path.exists(real):  # noqa: PTH110
         _check_replaceable(target, real, sources)
+    check_suffix(target, suffixes)
+
+
+def check_suffix(target: Path, suffixes: Sequence[str]) -> None:
     if suffixes and target.suffix.lower() not in ("", *suffixes):
         raise InputError(f"{target}: cannot write {target.suffix}, only {', '.join(suffixes)}")
 
