@@ -136,8 +136,9 @@ def test_compare_takes_two_backends_or_two_models_with_or_without_data(cli):
     assert "dB, but is nan" in cli("compare", MODEL, "--threshold=nan", status=1).stderr
     bare = Path("7.png").rename("seven")
     assert cli.json("compare", MODEL, bare, "--range=0,1")["first_divergence"] is None
+    assert "identical" in cli("compare", MODEL, MODEL).stdout  # it starts as a bitmap's header does
     assert "made up" in cli("compare", MODEL, "q.tflite").stderr
-    report = cli.json("compare", MODEL, "q.tflite", "few.npy", "--threshold", "200")
+    report = cli.json("compare", MODEL, "q.tflite", "few.npy", "--threshold=200", "--sort=own")
     assert (report["samples"], report["first_divergence"]["name"]) == (5, "image")
     own = [layer["own_sqnr"] for layer in report["layers"] if layer["own_sqnr"] is not None]
     assert own == sorted(own) and len(own) >= 5
@@ -160,9 +161,15 @@ def test_the_page_puts_the_faulty_layer_first(cli, browser):  # noqa: F811
     said = cli(
         "compare", "sound.tflite", "faulty.tflite", "7.png", "--range", "0,1", "--html", "p.html"
     )
-    assert f'first that diverges is "{name}"' in said.stdout
+    assert f'hurts them most is "{name}"' in said.stdout
     browser.goto(Path("p.html").resolve().as_uri())
     cells = browser.locator("#error-by-layer tbody tr").first.locator("td").all_text_contents()
     assert cells[1:3] == ["FULLY_CONNECTED diverges", name]
+    assert "Without it they are exact" in browser.locator("#error-by-layer").inner_text()
+    assert "10 channel(s)" in browser.locator("#ranges-by-channel summary").first.inner_text()
+    last = browser.locator("#ranges-by-channel svg").last
+    assert not last.is_visible()
+    browser.locator("#error-by-layer a").last.click()
+    assert last.is_visible()
     assert browser.locator("h2").first.text_content() == "Error by layer"
     assert browser.locator("#graph").count() == 1

@@ -139,3 +139,50 @@ def test_models_that_do_not_match_are_refused():
     ]:
         with pytest.raises(nnweave.Error, match=complaint):
             nq.compare(one, other)
+
+
+def two_branches(loud_error, quiet_error):
+    """The sum of a branch and of a thousandth of another, each with that error in its weights."""
+
+    def body(b, x):
+        loud = dense(b, x, "loud", noise(8, 8) + loud_error * noise(8, 8, seed=1))
+        quiet = dense(b, x, "quiet", noise(8, 8, seed=2) + quiet_error * noise(8, 8, seed=3))
+        return b.add(ops.Add(), loud, dense(b, b.add(ops.Abs(), quiet), "damped", np.eye(8) / 1000))
+
+    return on_builtin(built(body, (1, 8)))
+
+
+def test_layers_are_ranked_by_what_their_repair_brings():
+    sound, faulty, samples = two_branches(0, 0), two_branches(0.1, 1), noise(6, 8, seed=4)
+    result = nq.compare(sound, faulty, samples)
+    loud, quiet = result.ranked()[:2]
+    assert (loud.name, quiet.name, result.ranking_samples) == ("loud", "quiet", 6)
+    assert quiet.own_sqnr < loud.own_sqnr - 10
+
+    def measured(model):
+        return sqnr(*(next(iter(m.load().run(samples).values())) for m in (sound, model)))
+
+    # Models that really have only one of the faults; float32 sums differ in their last digits.
+    assert loud.alone_sqnr == pytest.approx(measured(two_branches(0.1, 0)), abs=0.01)
+    assert loud.recovered_sqnr == pytest.approx(measured(two_branches(0, 1)), abs=0.01)
+    assert nq.compare(sound, faulty, samples, ranking_samples=0).ranked()[0].name == "quiet"
+
+
+def test_clipping_that_an_earlier_fault_causes_is_not_blamed(digits, images):
+    graph = nq.quantize(digits, images[:20]).imported.graph
+    first = layers_of(graph)[0]
+    first.inputs[2].data = np.abs(first.inputs[2].data) * 8
+    worst = nq.compare(digits, tflite(graph), images[:20]).ranked()[0]
+    assert worst.name == "conv1"
+    assert worst.recovered_sqnr > worst.alone_sqnr + 15
+
+
+def test_each_channels_range_is_the_references(digits, images):
+    quantized = tflite(nq.quantize(digits, images[:20]).imported.graph)
+    result = nq.compare(digits, quantized, images[:5], ranking_samples=0)
+    conv1 = nnweave.load(DIGITS, outputs=["conv1"]).run(images[:5])["conv1"].reshape(-1, 16)
+    np.testing.assert_allclose(result.channels["conv1"], [conv1.min(0), conv1.max(0)], atol=1e-5)
+    (layer,) = (layer for layer in result.layers if layer.name == "conv1")
+    spans = np.ptp(conv1, axis=0)
+    step = np.ptp(layer.bounds) / 255
+    assert layer.median_steps == pytest.approx(np.median(spans[spans > 0]) / step, rel=1e-4)

@@ -7,6 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from nnweave_quantize.accuracy import Accuracy, evaluate
     from nnweave_quantize.calibration import calibrate
     from nnweave_quantize.comparison import Comparison, compare
     from nnweave_quantize.data import Dataset
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
     from nnweave_quantize.statistics import Statistics
 
 __all__ = [
+    "Accuracy",
     "Comparison",
     "Dataset",
     "Model",
@@ -24,12 +26,14 @@ __all__ = [
     "calibrate",
     "compare",
     "convert",
+    "evaluate",
     "quantize",
     "read_minmax",
     "record_minmax",
 ]
 
 _MODULES = {
+    "accuracy": ["Accuracy", "evaluate"],
     "calibration": ["calibrate"],
     "comparison": ["Comparison", "compare"],
     "data": ["Dataset"],

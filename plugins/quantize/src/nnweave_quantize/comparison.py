@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,9 @@ from nnweave_quantize.data import Dataset
 from nnweave_quantize.models import AnyModel, Model, name_tensors, with_outputs
 from nnweave_quantize.pairing import Pair, find_pairs
 from nnweave_quantize.samples import Sample
+from nnweave_quantize.sensitivity import Harm, Replay, can_take_error, with_errors, with_inputs
+from nnweave_quantize.statistics import Range
+from nnweave_quantize.tally import Tally
 
 ROUNDED_DB = 15.0
 """The least own SQNR of a sound layer, where quantization sets the two models apart.
@@ -25,6 +29,9 @@ The worst 8-bit layer of a published model that quantizes well is at about 27 dB
 """
 EXACT_DB = 60.0
 """The same, where the two should compute the same numbers."""
+RANKING_RUNS = 1000
+MAX_RANKING_SAMPLES = 32
+"""A layer's harm varies far less between samples than between layers."""
 
 
 @dataclass(frozen=True)
@@ -42,6 +49,14 @@ class LayerError:
     """The share of elements that lay beyond what the tensor's quantization can hold."""
     diverges: bool
     is_output: bool
+    alone_sqnr: float | None = None
+    """Of the worst output, if this layer's were the only error."""
+    recovered_sqnr: float | None = None
+    """Of the worst output, without the errors of this layer and of all that are worse."""
+    bounds: Range | None = None
+    """What the tensor's quantization can hold."""
+    median_steps: float | None = None
+    """How many of the quantization's steps the median channel spans."""
 
 
 @dataclass(frozen=True)
@@ -49,23 +64,45 @@ class Comparison:
     samples: int
     layers: Sequence[LayerError]
     """In the order that they run."""
+    ranking_samples: int = 0
+    """On how many of the first samples the layers' harm was measured."""
+    channels: Mapping[str, Array] = field(default_factory=dict, repr=False)
+    """By tensor, the least and greatest element of each channel in the reference, as two rows."""
+
+    @property
+    def output_sqnr(self) -> float:
+        """Of the worst output."""
+        return min((e.accumulated_sqnr for e in self.layers if e.is_output), default=math.inf)
 
     @property
     def first_divergence(self) -> LayerError | None:
         return next((layer for layer in self.layers if layer.diverges), None)
 
     def ranked(self, accumulated: bool = False) -> list[LayerError]:
-        """Worst first."""
-        return sorted(self.layers, key=lambda e: e.accumulated_sqnr if accumulated else e.own_sqnr)
+        """Worst first: by harm to the outputs, and where that is not known, by own error."""
+        if accumulated:
+            return sorted(self.layers, key=lambda layer: layer.accumulated_sqnr)
+        harmful = (layer for layer in self.layers if layer.alone_sqnr is not None)
+        others = (layer for layer in self.layers if layer.alone_sqnr is None)
+        return [
+            *sorted(harmful, key=attrgetter("alone_sqnr")),
+            *sorted(others, key=attrgetter("own_sqnr")),
+        ]
 
 
 def compare(
-    reference: AnyModel, other: AnyModel, data: Any = None, *, threshold: float | None = None
+    reference: AnyModel,
+    other: AnyModel,
+    data: Any = None,
+    *,
+    threshold: float | None = None,
+    ranking_samples: int | None = None,
 ) -> Comparison:
     """Compare the tensors that have the same name and shape, and the inputs and outputs in order.
 
     For two backends, give two `Model`s of one file. Without `data` the input is made up. A layer
-    diverges if its own SQNR is under `threshold`, in dB.
+    diverges if its own SQNR is under `threshold`, in dB. If the outputs differ, each layer's harm
+    is measured on the first `ranking_samples`, at the cost of a run for each layer and sample.
     """
     if threshold is not None and math.isnan(threshold):
         raise ConfigError("the threshold must be a number of dB, but is nan")
@@ -77,10 +114,17 @@ def compare(
     name_tensors(second.graph)
     pairs = find_pairs(first, second, reference.name, other.name)
     is_rounded = any(v.quant for side in (first, second) for v in side.graph.values())
+    tallies = [Tally(pair) for pair in pairs]
+    real = [tally for tally in tallies if can_take_error(tally.pair.reference)]
+    bounds = {tally.pair.reference: tally.bounds for tally in real}
+    noisy = with_errors(first, bounds, reference.runtime.evaluate)
+    if ranking_samples is None:
+        ranking_samples = min(max(RANKING_RUNS // max(len(real), 1), 1), MAX_RANKING_SAMPLES)
     first = with_outputs(first, first.graph, [pair.reference for pair in pairs])
     second = with_outputs(second, second.graph, [pair.other for pair in pairs])
 
-    tallies = [_Tally(pair) for pair in pairs]
+    types = [pair.reference.type for pair in pairs]
+    kept: list[tuple[Sample, Sequence[Array]]] = []
     samples = 0
     with (
         reference.start(first, float_io=False) as plain,
@@ -89,14 +133,30 @@ def compare(
     ):
         for sample in data.samples(specs, "Comparing"):
             _check_pinned(sample, pinned, specs)
-            expected = list(map(_real, sample.run(plain), (p.reference.type for p in pairs)))
+            expected = list(map(_real, sample.run(plain), types))
             stored = replace(sample, arrays=expected[: len(specs)]).run(tested)
             found = [_aligned(*each, sample) for each in zip(stored, expected, pairs, strict=True)]
-            local = sample.run(fed, *map(_as_type, found, (p.reference.type for p in pairs)))
-            for tally, *arrays in zip(tallies, expected, local, found, strict=True):
-                tally.add(*arrays)
+            local = map(_real, sample.run(fed, *map(_as_type, found, types)), types)
+            errors = []
+            for tally, whole, own, seen in zip(tallies, expected, local, found, strict=True):
+                tally.add(whole, own, seen)
+                if samples < ranking_samples and tally.pair.reference in bounds:
+                    errors.append(tally.error(own, seen))
+            if errors:
+                kept.append((sample, errors))
             samples += 1
-    return Comparison(samples, [tally.result(threshold, is_rounded) for tally in tallies])
+
+    harms: dict[Pair, Harm] = {}
+    if kept and any(t.pair.is_output and t.accumulated.decibels() < EXACT_DB for t in tallies):
+        with reference.start(noisy, float_io=False) as session:
+            ranking = Replay(session, kept).rank([n for n, t in enumerate(real) if t.own.noise])
+        harms = {real[position].pair: harm for position, harm in ranking.items()}
+    return Comparison(
+        samples,
+        [_result(tally, harms.get(tally.pair), threshold, is_rounded) for tally in tallies],
+        ranking_samples=len(kept) if harms else 0,
+        channels={t.pair.reference.name: t.channels for t in tallies if t.channels is not None},
+    )
 
 
 def _graphs(
@@ -126,15 +186,13 @@ def _check_pinned(sample: Sample, pinned: Mapping[int, Array], specs: Sequence[T
 
 def _fed_with_others(exposed: ImportedGraph, pairs: Sequence[Pair]) -> ImportedGraph:
     """The reference, with each layer reading new inputs in place of the compared tensors."""
-    graph, count = exposed.graph.copy(), len(exposed.input_names)
+    graph = exposed.graph.copy()
     given = [Value(value.type) for value in graph.outputs[: len(pairs)]]
     outputs = list(graph.outputs)
     for value, stand_in in zip(outputs, given, strict=False):
         graph.replace_uses(value, stand_in)
     graph.set_outputs(outputs)
-    graph.inputs[count:count] = given
-    names = [f"given {number}" for number in range(len(given))]
-    return replace(exposed, graph=graph, input_names=(*exposed.input_names, *names))
+    return with_inputs(replace(exposed, graph=graph), given)
 
 
 def _real(array: Array, type_: TensorType) -> Array:
@@ -154,66 +212,23 @@ def _aligned(found: Array, expected: Array, pair: Pair, sample: Sample) -> Array
     return _real(found, pair.other.type).reshape(expected.shape)
 
 
-@dataclass
-class _Powers:
-    """Sums of squares: of the expected elements, and of the errors."""
-
-    signal: float = 0.0
-    noise: float = 0.0
-
-    @np.errstate(all="ignore")
-    def add(self, expected: Array, found: Array) -> None:
-        """The same NaN or infinity on both sides is no error; on one side it is an infinite one."""
-        signal = expected.astype(float).ravel()
-        noise = signal - found.ravel()
-        if not math.isfinite(noise.sum()):
-            same = (signal == found.ravel()) | (np.isnan(signal) & np.isnan(found.ravel()))
-            noise = np.where(same, 0, np.where(np.isnan(noise), np.inf, noise))
-            signal = signal[np.isfinite(signal)]
-        self.signal += float(np.einsum("i,i", signal, signal))
-        self.noise += float(np.einsum("i,i", noise, noise))
-
-    def decibels(self) -> float:
-        if not self.noise:
-            return math.inf
-        ratio = self.signal / self.noise
-        return 10 * math.log10(ratio) if ratio else -math.inf
-
-
-@dataclass
-class _Tally:
-    """What has been measured of one pair of tensors so far."""
-
-    pair: Pair
-    own: _Powers = field(default_factory=_Powers)
-    accumulated: _Powers = field(default_factory=_Powers)
-    clipped: int = 0
-    elements: int = 0
-
-    def add(self, expected: Array, local: Array, found: Array) -> None:
-        """`local` is what the reference's layer stores when it reads the other model's tensors."""
-        local = _real(local, self.pair.reference.type)
-        self.own.add(local, found)
-        self.accumulated.add(expected, found)
-        self.elements += found.size
-        if (quant := self.pair.other.quant) and quant.axis is None:
-            limits = np.iinfo(self.pair.other.dtype)
-            beyond = np.array([limits.min - 1, limits.max + 1])
-            low, high = (beyond - quant.zero_point) * quant.scale
-            self.clipped += int(np.count_nonzero((local < low) | (local > high)))
-
-    def result(self, threshold: float | None, is_rounded: bool) -> LayerError:
-        value = self.pair.reference
-        if threshold is None:
-            same_steps = value.quant and value.quant == self.pair.other.quant
-            threshold = ROUNDED_DB if is_rounded and not same_steps else EXACT_DB
-        origins = value.producer.origins if value.producer else ()
-        return LayerError(
-            value.name,
-            operator=origins[0] if origins else None,
-            own_sqnr=self.own.decibels(),
-            accumulated_sqnr=self.accumulated.decibels(),
-            clipped=self.clipped / max(self.elements, 1),
-            diverges=self.own.decibels() < threshold,
-            is_output=self.pair.is_output,
-        )
+def _result(
+    tally: Tally, harm: Harm | None, threshold: float | None, is_rounded: bool
+) -> LayerError:
+    value, own = tally.pair.reference, tally.own.decibels()
+    if threshold is None:
+        same_steps = value.quant and value.quant == tally.pair.other.quant
+        threshold = ROUNDED_DB if is_rounded and not same_steps else EXACT_DB
+    return LayerError(
+        value.name,
+        operator=tally.pair.operator,
+        own_sqnr=own,
+        accumulated_sqnr=tally.accumulated.decibels(),
+        clipped=tally.clipped / max(tally.elements, 1),
+        diverges=own < threshold,
+        is_output=tally.pair.is_output,
+        alone_sqnr=harm.alone if harm else None,
+        recovered_sqnr=harm.recovered if harm else None,
+        bounds=tally.bounds if tally.step else None,
+        median_steps=tally.median_steps(),
+    )

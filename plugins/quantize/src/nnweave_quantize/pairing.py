@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from nnweave import ImportedGraph, ops
 from nnweave.errors import InputError
-from nnweave.ir import Graph, Value
+from nnweave.ir import Graph, Origin, Value
 from nnweave_quantize.models import activations
 
 
@@ -12,6 +12,8 @@ class Pair(NamedTuple):
     reference: Value
     other: Value
     is_output: bool = False
+    operator: Origin | None = None
+    """In the reference's file."""
 
 
 def find_pairs(
@@ -30,7 +32,10 @@ def find_pairs(
     pairs = [Pair(value, _as_read(value, twin)) for value, twin in starts]
     for value in activations(first.graph):
         if value in twins and value.producer and value.dtype.kind in "biuf":
-            pairs.append(Pair(value, twins[value], is_output=value in ends))
+            node = value.producer
+            if isinstance(node.op, ops.Clip) and (x := node.inputs[0]) not in twins:
+                node = x.producer or node  # the error is that of the layer whose clamp this is
+            pairs.append(Pair(value, twins[value], value in ends, node.origin))
     return pairs
 
 

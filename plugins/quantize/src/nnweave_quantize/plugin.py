@@ -11,6 +11,7 @@ SUMMARIES = {
     "calibrate": "Record the range of each tensor over a data set.",
     "quantize": "Write a float model as integers, to .tflite or .circle.",
     "compare": "Find the layer where two models, or two backends, part ways.",
+    "eval": "Measure a classifier's top-1 and top-5 accuracy on labelled samples.",
     "convert": "Write a model unquantized, to .tflite or .circle.",
 }
 

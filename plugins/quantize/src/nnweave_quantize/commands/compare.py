@@ -1,13 +1,14 @@
 """`nnweave compare`."""
 
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import click
 
 import nnweave
 from nnweave.errors import ModelError
-from nnweave_cli.console import note, print_json, print_table, printable
+from nnweave_cli.console import note, print_json, printable
 from nnweave_cli.files import ImageOptions, holds_input
 from nnweave_cli.inputs import inputs_for
 from nnweave_cli.options import (
@@ -22,7 +23,7 @@ from nnweave_cli.options import (
 )
 from nnweave_quantize import report
 from nnweave_quantize.commands.common import DATA, continuous_option, note_skipped, open_model
-from nnweave_quantize.comparison import EXACT_DB, ROUNDED_DB, compare
+from nnweave_quantize.comparison import EXACT_DB, RANKING_RUNS, ROUNDED_DB, compare
 from nnweave_quantize.data import Dataset
 
 
@@ -48,11 +49,17 @@ from nnweave_quantize.data import Dataset
 )
 @click.option(
     "--sort",
-    type=click.Choice(["own", "accumulated", "order"]),
-    default="own",
-    help="List layers worst first, or as they run.  [default: own]",
+    type=click.Choice(["harm", "own", "accumulated", "order"]),
+    default="harm",
+    help="List layers worst first, or as they run.  [default: harm]",
 )
-@click.option("--html", type=OUTPUT_FILE, help="Write a page: error by layer, and the profile.")
+@click.option(
+    "--ranking-samples",
+    type=click.IntRange(0),
+    metavar="N",
+    help=f"Measure harm on the first N samples.  [default: as many as take {RANKING_RUNS:,} runs]",
+)
+@click.option("--html", type=OUTPUT_FILE, help="Write a page: errors, ranges by channel, profile.")
 @json_option
 def command(
     model: ModelChoice,
@@ -64,13 +71,15 @@ def command(
     against: list[str] | None,
     threshold: float | None,
     sort: str,
+    ranking_samples: int | None,
     html: Path | None,
     as_json: bool,
 ) -> None:
     """Measure each layer of OTHER against MODEL, or of MODEL on --backends against builtin.
 
-    A layer's own error is what it adds when both sides get the same inputs, and its accumulated
-    error includes all that came before. Without DATA the input is made up.
+    Layers are ranked by the harm that their own errors do to the outputs, and "recovered" is how
+    far the outputs get without the errors of a layer and those above it. Without DATA the input is
+    made up.
     """
     if other and not data and _is_data(Path(other)):
         data, other = Path(other), None
@@ -83,22 +92,25 @@ def command(
     if html:
         reference.check_target(html, dataset.files() if dataset else (), PAGE_SUFFIXES)
         tested.check_target(html)
+    measure = partial(compare, threshold=threshold, ranking_samples=ranking_samples)
     if dataset:
-        result = compare(reference, tested, dataset, threshold=threshold)
+        result = measure(reference, tested, dataset)
         note_skipped(dataset)
     else:
         with inputs_for(reference.inputs, (), images) as arrays:
             dataset = Dataset([tuple(arrays)])
-            result = compare(reference, tested, dataset, threshold=threshold)
+            result = measure(reference, tested, dataset)
     if html:  # first, as the reader of the table may close the pipe
         report.page(result, reference, tested, dataset).save(html)
         note(f"Saved {html}")
     layers = result.layers if sort == "order" else result.ranked(sort == "accumulated")
+    if sort == "own":
+        layers = sorted(layers, key=lambda layer: layer.own_sqnr)
     if as_json:
-        first = result.first_divergence
-        print_json({"samples": result.samples, "first_divergence": first, "layers": layers})
+        keys = "samples", "ranking_samples", "output_sqnr", "first_divergence"
+        print_json({key: getattr(result, key) for key in keys} | {"layers": layers})
     else:
-        print_table(report.HEADER, map(report.row, layers), report.HEADER[3:])
+        report.print_layers(layers)
         click.echo("\n" + printable(report.verdict(result)))
 
 

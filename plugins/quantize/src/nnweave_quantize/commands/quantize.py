@@ -5,13 +5,11 @@ from pathlib import Path
 from typing import Any, get_args
 
 import click
-import numpy as np
 
-from nnweave.errors import InputError
-from nnweave.ir import Array
 from nnweave_cli.console import note, print_json, print_table
-from nnweave_cli.files import ImageOptions, open_arrays, read_lines
+from nnweave_cli.files import ImageOptions
 from nnweave_cli.options import ModelChoice, image_options, json_option, model_options, rate_option
+from nnweave_quantize.accuracy import read_labels
 from nnweave_quantize.commands.common import (
     DATA,
     continuous_option,
@@ -114,7 +112,7 @@ def command(
         source,
         data if is_minmax(data) else samples,
         validation=held_out,
-        labels=_read_labels(labels, held_out or samples) if labels else None,
+        labels=read_labels(labels, held_out or samples) if labels else None,
         **options,
     )
     result.save(output)
@@ -129,21 +127,6 @@ def command(
         print_json({key: getattr(result, key) for key in keys} | {"skipped": skipped})
     else:
         _print(result, options["scheme"])
-
-
-def _read_labels(key_or_file: str, samples: Dataset | None) -> Array:
-    if samples and (found := samples.labels(key_or_file)) is not None:
-        return found
-    if not (path := Path(key_or_file)).is_file():
-        raise InputError(f'the labels "{key_or_file}" are neither a file nor an array of the data')
-    if (arrays := open_arrays(path)) is not None:
-        if len(arrays) != 1:
-            raise InputError(f"{path}: it must hold the labels alone, but has {list(arrays)}")
-        return np.atleast_1d(next(iter(arrays.values())))
-    try:
-        return np.array([word for line in read_lines(path) for word in line.split()], float)
-    except ValueError as error:
-        raise InputError(f"{path}: expected a class number on each line: {error}") from error
 
 
 def _print(result: Quantized, scheme: str) -> None:
