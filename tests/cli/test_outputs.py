@@ -94,7 +94,7 @@ def test_what_a_format_cannot_hold_is_refused(tmp_path, name, values, complaint)
         "profile digits.tflite --html y.png",
         "compare digits.tflite --html y.json",
         "calibrate digits.tflite held_out.npz -o y.json",
-        "quantize digits.tflite held_out.npz -o y.onnx",
+        "quantize digits.tflite held_out.npz -o y.pb",
         "convert digits.tflite -o y.zip",
         "trix compile digits.tflite -o y.tflite",
     ],

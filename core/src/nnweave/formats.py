@@ -1,5 +1,6 @@
 """What a plugin implements to read or write a file format."""
 
+import os
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
@@ -8,6 +9,7 @@ from typing import Any
 
 from nnweave.custom import CustomOperator
 from nnweave.errors import ModelError, UnsupportedError
+from nnweave.files import write_atomically
 from nnweave.graph_model import spec_of
 from nnweave.importing import ImportedGraph
 from nnweave.ir import Graph
@@ -99,6 +101,10 @@ class IWriter(ABC):
         if (model := imported.model) and (model.signatures or _has_metadata(model)):
             warnings.warn(f"{self.name} holds no signatures and no metadata", stacklevel=1)
         return self.write(imported.graph, imported.input_names, imported.output_names)
+
+    def save(self, graphs: Sequence[ImportedGraph], path: str | os.PathLike[str]) -> None:
+        """Put what `write_model` gives in a file. A format of several files overrides this."""
+        write_atomically(path, self.write_model(graphs))
 
 
 def _has_metadata(model: IModel) -> bool:

@@ -11,7 +11,6 @@ from typing import Any, TypeAlias
 from nnweave.backend import IBackend
 from nnweave.config import RuntimeConfig, backend_options
 from nnweave.errors import ConfigError, Error, ModelError
-from nnweave.files import write_atomically
 from nnweave.formats import ILoader, IWriter, LoadOptions, ModelSource, choose_loader
 from nnweave.hookspecs import Command
 from nnweave.importing import ImportedGraph, naming, trace_declared
@@ -137,11 +136,10 @@ class Runtime:
         with naming(os.fspath(path)):
             if others is None and imported.model:
                 others = [self.import_graph(model) for model in imported.model.other_graphs()]
-            data = writer.write_model([imported, *(others or ())])
-        try:
-            write_atomically(path, data)
-        except OSError as error:
-            raise Error(f"{path}: cannot write the model: {error.strerror}") from error
+            try:
+                writer.save([imported, *(others or ())], path)
+            except OSError as error:
+                raise Error(f"cannot write the model: {error.strerror}") from error
 
     @property
     def evaluate(self) -> Evaluator:

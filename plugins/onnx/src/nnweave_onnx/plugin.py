@@ -1,9 +1,13 @@
-"""The entry point: offers the ONNX loader."""
+"""The entry point: offers the ONNX loader and writer."""
 
+import os
 import re
+from collections.abc import Sequence
+from pathlib import Path
 
-from nnweave import hookimpl
-from nnweave.formats import ILoader, IModel, LoadOptions, ModelSource
+from nnweave import ImportedGraph, hookimpl
+from nnweave.formats import ILoader, IModel, IWriter, LoadOptions, ModelSource
+from nnweave.ir import Graph
 
 # ONNX has no signature. A model starts with its IR version, then the tag of another of its fields.
 _START = re.compile(rb"\x08[\x01-\x40][\x12\x1a\x22\x28\x32\x3a\x42]")
@@ -26,6 +30,29 @@ class OnnxLoader(ILoader):
         from nnweave_onnx.model import OnnxModel
 
         return OnnxModel(source, options)
+
+
+class OnnxWriter(IWriter):
+    name = "onnx"
+    suffixes = (".onnx",)
+
+    def write(self, graph: Graph, input_names: Sequence[str], output_names: Sequence[str]) -> bytes:
+        return self.write_model([ImportedGraph(graph, tuple(input_names), tuple(output_names))])
+
+    def write_model(self, graphs: Sequence[ImportedGraph]) -> bytes:
+        from nnweave_onnx.write.model import OnnxDraft
+
+        return OnnxDraft(graphs).to_bytes()
+
+    def save(self, graphs: Sequence[ImportedGraph], path: str | os.PathLike[str]) -> None:
+        from nnweave_onnx.write.model import OnnxDraft
+
+        OnnxDraft(graphs).save(Path(path))
+
+
+@hookimpl
+def nnweave_writers() -> list[IWriter]:
+    return [OnnxWriter()]
 
 
 @hookimpl

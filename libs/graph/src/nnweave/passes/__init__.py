@@ -51,8 +51,17 @@ _MERGING = (
 )
 
 
-def simplify(graph: Graph, evaluate: Evaluator, *, checked: bool = False) -> None:
-    """Simplify a graph and its subgraphs in place. `checked` verifies it after every rewrite."""
+def simplify(
+    graph: Graph,
+    evaluate: Evaluator,
+    *,
+    checked: bool = False,
+    keep_quantized_weights: bool = False,
+) -> None:
+    """Simplify a graph and its subgraphs in place. `checked` verifies it after every rewrite.
+
+    Quantized constants that float operators read become floats, unless a writer is to keep them.
+    """
 
     def settle(*rules: Rule) -> None:
         if bodies := bodies_before_edges(graph):
@@ -69,6 +78,6 @@ def simplify(graph: Graph, evaluate: Evaluator, *, checked: bool = False) -> Non
             break
         settle(reorder, *_IN_PLACE)
     settle(*_IN_PLACE, *_SINKING)
-    nodes = graph.all_nodes()
+    nodes = () if keep_quantized_weights else graph.all_nodes()
     if any(isinstance(node.op, ops.Dequantize) and is_constant(node.output) for node in nodes):
         settle(quantized.dequantize_constant, *_IN_PLACE, *_SINKING)

@@ -146,12 +146,15 @@ _SAME_NAME = (
     *("Or", "Round", "Sigmoid", "Sign", "Sin", "Sinh", "Softplus", "Sqrt", "Sub", "Tan", "Tanh"),
     "Xor",
 )
+DIRECT: dict[str, type[Operator]] = {name: getattr(ops, name) for name in _SAME_NAME}
+"""The operators that mean just what one of the IR's does. The writer inverts this table."""
+DIRECT |= {"LessOrEqual": ops.LessEqual, "Where": ops.Where}
 _ACTIVATIONS = ("Elu", "HardSigmoid", "LeakyRelu", "Relu", "Selu", "Softsign", "ThresholdedRelu")
 _SHIFTS = {"LEFT": ops.ShiftLeft(), "RIGHT": ops.ShiftRight()}
 _GELUS = {"none": ops.Gelu(), "tanh": ops.Gelu(approximate=True)}
 
 OPERATORS: dict[str, Converter] = {
-    **{name: direct(getattr(ops, name)) for name in _SAME_NAME},
+    **{name: direct(kind) for name, kind in DIRECT.items()},
     **{name: activation(name) for name in _ACTIVATIONS},
     "BitCast": bit_cast,
     "BitShift": lambda c, x, y: c.apply(c.choice("direction", _SHIFTS), x, y),
@@ -170,7 +173,6 @@ OPERATORS: dict[str, Converter] = {
     "GreaterOrEqual": swapped(ops.LessEqual()),
     "IsInf": is_infinite,
     "IsNaN": lambda c, x: c.apply(ops.NotEqual(), x, x),
-    "LessOrEqual": direct(ops.LessEqual),
     "Log1p": lambda c, x: compose.log1p(c.b, x),
     "Max": variadic(ops.Maximum()),
     "Mean": mean,
@@ -183,7 +185,6 @@ OPERATORS: dict[str, Converter] = {
     "Shrink": through_float(shrink),
     "Sum": variadic(ops.Add()),
     "Swish": swish(1.0),
-    "Where": direct(ops.Where),
     "com.microsoft.BiasGelu": lambda c, x, bias: c.apply(ops.Gelu(), c.add(x, bias)),
     "com.microsoft.FastGelu": fast_gelu,
     "com.microsoft.Gelu": direct(ops.Gelu),
