@@ -4,14 +4,16 @@ import os
 import subprocess
 import sys
 from dataclasses import replace
+from itertools import product
 
 import numpy as np
 import pytest
 
 import nnweave
 from nnweave import compose, ops
+from nnweave.compiler.dsl import Register, numeric
 from nnweave.errors import BackendUnavailable
-from nnweave.ir import Builder, Quantization, TensorType, float32, float64, int8, symbol
+from nnweave.ir import Builder, TensorType, float32, float64, int32, symbol
 from nnweave.testing.comparison import FLOAT_TOLERANCE, assert_same
 from nnweave_builtin.observers import Tracer
 from nnweave_opencl.families import CPU, FAMILIES, Tile
@@ -141,12 +143,30 @@ def test_rounding_is_asked_for(builds, limit):
 
 
 @needs_driver
-def test_inexact_division_leaves_integers_to_another_backend(limit):
+@pytest.mark.parametrize("ulps", [-4, 3])
+def test_inexact_division_is_corrected(limit, monkeypatch, ulps):
+    """OpenCL allows an error of 2.5 units, with which `floor(6 / 3)` could be 1."""
+
+    def spoiled(a, b, divide=Register.__truediv__):
+        exact = divide(a, b)
+        is_ordinary = (numeric.absolute(exact) > 1e-37) & (numeric.absolute(exact) < 1e38)
+        return a.k.select(is_ordinary, (exact.view(int32) + ulps).view(float32), exact)
+
     limit(divides_exactly=False)
-    op = ops.Quantize(int8, Quantization.of(0.3))
-    session = load(model(lambda b, x: b.add(op, x), TensorType(float32, (4,))))
-    (operator,) = session.explain().operators
-    assert "division is not exact" in operator.declined["opencl"]
+    monkeypatch.setattr(Register, "__truediv__", spoiled)
+    edges = np.float32([0, -0.0, 1, -3, 6, 1 - 2**-24, 1 + 2**-23, 2e-38, 3e38, np.inf, np.nan])
+    spread = RNG.choice([-1, 1], (50_000, 2)) * 2 ** RNG.uniform(-126, 127, (50_000, 2))
+    pairs = np.float32([*product(edges, edges), *spread])
+
+    def build(b, x):
+        return b.add(ops.Div(), *(compose.take(b, x, 1, column) for column in (0, 1)))
+
+    session = load(model(build, TensorType(float32, pairs.shape)), cache=False, strict=True)
+    with np.errstate(all="ignore"):
+        expected = pairs[:, 0] / pairs[:, 1]
+    size = np.abs(expected)
+    is_extreme = ((size > 0) & (size < 3e-38)) | ((size > 1.7e38) & (size < np.inf))
+    np.testing.assert_array_equal(session.run(pairs)["y"][~is_extreme], expected[~is_extreme])
 
 
 @needs_driver

@@ -65,8 +65,8 @@ def _literal(number: float, dtype: DType) -> str:
 
 
 class OpenClEmitter(Emitter):
-    def __init__(self, muladd: str, builtins: Collection[str]) -> None:
-        self._muladd, self._builtins = muladd, builtins
+    def __init__(self, muladd: str, builtins: Collection[str], divides_exactly: bool) -> None:
+        self._muladd, self._builtins, self.divides_exactly = muladd, builtins, divides_exactly
         self.lines: list[str] = []
         self._known: list[dict[str, str]] = [{}]
         """For each open block, the names of the expressions that it has computed."""

@@ -44,7 +44,7 @@ class Writer(KernelWriter):
     def __init__(self, signature: KernelSignature, target: Target) -> None:
         in_place_of_float64 = () if target.has_float64 else ("sin", "cos", "pow", "fmod")
         builtins = {"rint", "floor", "fmin", "fmax", *in_place_of_float64}
-        super().__init__(OpenClEmitter(target.family.muladd, builtins))
+        super().__init__(OpenClEmitter(target.family.muladd, builtins, target.divides_exactly))
         self._signature, self._unrolls = signature, target.family.unrolls
         self._addresses = [p for p in signature.places if isinstance(p, Address)]
         self._words = len(signature.places) + sum(1 + len(a.steps) for a in self._addresses)

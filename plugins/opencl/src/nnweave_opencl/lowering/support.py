@@ -1,6 +1,5 @@
 """What a device's limits rule out, beyond what the operator table does."""
 
-from nnweave import ops
 from nnweave.backend import ILayerSupport, Refusal
 from nnweave.compiler.lowering import LayerSupport
 from nnweave.ir import Node, bounds, float64
@@ -29,19 +28,4 @@ class Support(ILayerSupport):
                 return "the device has no float64"
             if bounds(value.type.size)[0] > MAX_ELEMENTS:
                 return f"takes tensors of up to {MAX_ELEMENTS:,} elements, got {value.type}"
-        if not self._target.divides_exactly and _rounds_a_quotient(node):
-            return "the device's division is not exact, so its integers could differ"
         return None
-
-
-def _rounds_a_quotient(node: Node) -> bool:
-    op = node.op
-    if isinstance(op, ops.FloorDiv) and node.output.dtype.kind == "f":
-        return True
-    if not any(value.quant for value in node.outputs):
-        return False
-    if isinstance(op, ops.Quantize):
-        return not node.inputs[0].quant
-    if isinstance(op, ops.Binary):
-        return not isinstance(op, ops.Add | ops.Sub | ops.Mul)
-    return isinstance(op, ops.ReduceMean | ops.AveragePool2D | ops.Softmax)

@@ -26,6 +26,9 @@ class Emitter(ABC):
     that are combined have one type and one number of lanes, unless a method says otherwise.
     """
 
+    divides_exactly = True
+    """Whether float32 `/` is correctly rounded. If not, it must be within 4 ULP."""
+
     @abstractmethod
     def constant(self, number: int | float, dtype: DType, lanes: int) -> Handle: ...
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from nnweave.compiler.dsl.registers import Operand, Register
 from nnweave.ir import DType
-from nnweave.ir.types import bool_, int32
+from nnweave.ir.types import bool_, float32, int32
 
 _SMALL_ROUNDER = 1.5 * 2**23
 """Adding it to a float32 under 2**22 leaves the nearest whole number in the low bits."""
@@ -23,6 +23,23 @@ def polynomial(x: Register, coefficients: Sequence[float]) -> Register:
     for coefficient in coefficients[-2::-1]:
         total = muladd(total, x, coefficient)
     return total
+
+
+def divide(a: Register, b: Register) -> Register:
+    """`a / b`, correctly rounded on any machine, but for numbers at the ends of float32's range."""
+    rough = a / b
+    if a.dtype != float32 or a.k.emitter.divides_exactly:
+        return rough
+    (top, high), (bottom, low) = _integer_parts(a), _integer_parts(b)
+    is_less = (top < bottom).astype(int32)
+    exponent, bits = high - low + 127 - is_less, rough.view(int32)
+    mantissa = (bits & 0x7FFFFFFF) - ((exponent - 1) << 23)
+    rest = (top << (is_less + 23)) - mantissa * bottom  # it is small, so both terms may wrap around
+    # The nearest integer to rest / bottom, which is never a tie. 16 keeps the dividend positive.
+    error = (2 * rest + (2 * 16 + 1) * bottom) // (2 * bottom) - 16
+    is_normal = (high > 0) & (high < 255) & (low > 0) & (low < 255)
+    is_normal &= (exponent > 1) & (exponent < 254)
+    return a.k.select(is_normal, (bits + error).view(float32), rough)
 
 
 def sqrt(x: Register) -> Register:
@@ -145,6 +162,12 @@ def has_builtin(name: str, x: Register) -> bool:
 def builtin(name: str, x: Register, *others: Operand) -> Register:
     x, *rest = x.k.unify(x, *others)
     return Register(x.k, x.k.emitter.builtin(name, x, *rest), x.dtype, x.lanes)
+
+
+def _integer_parts(x: Register) -> tuple[Register, Register]:
+    """A normal float32's mantissa, with its leading 1, and its biased exponent."""
+    bits = x.view(int32)
+    return bits & 0x7FFFFF | 0x800000, bits >> 23 & 0xFF
 
 
 def _extreme(

@@ -90,7 +90,7 @@ def _rounds_up(a: Register, b: Register) -> Register:
 
 def _floor_divide(a: Register, b: Register) -> Register:
     if a.dtype.kind == "f":
-        return numeric.floor(a / b)
+        return numeric.floor(numeric.divide(a, b))
     return _quotient(a, b) - _rounds_up(a, b).astype(a.dtype)
 
 
@@ -146,7 +146,7 @@ _OPERATORS: dict[type[Operator], _Code] = {
     ops.Add: _Code(lambda a, b: a + b),
     ops.Sub: _Code(lambda a, b: a - b),
     ops.Mul: _Code(lambda a, b: a * b),
-    ops.Div: _Code(lambda a, b: a / b if a.dtype.kind == "f" else _quotient(a, b)),
+    ops.Div: _Code(lambda a, b: (numeric.divide if a.dtype.kind == "f" else _quotient)(a, b)),
     ops.FloorDiv: _Code(_floor_divide),
     ops.Minimum: _Code(numeric.lesser),
     ops.Maximum: _Code(numeric.greater),
