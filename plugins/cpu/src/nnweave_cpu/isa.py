@@ -22,7 +22,7 @@ class Dot:
     rows: int = 1
     """With two, a register of sums holds a pair of rows of half as many columns."""
     crosses: bool = False
-    """Whether two of every four steps share one multiply, as `kernels.crossed_gemm` explains."""
+    """Whether two of every three steps share one multiply, as `kernels.crossed_gemm` explains."""
 
     def lanes(self, isa: "Isa") -> int:
         return isa.lanes_of(self.accumulator)
@@ -35,8 +35,8 @@ _UNSIGNED_QUADS = Dot(uint8, int8, int32, group=4)
 _SIGNED_QUADS = Dot(int8, int8, int32, group=4)
 _SIGNED_MATRICES = Dot(int8, int8, int32, group=8, rows=2)
 WIDENING = Dot(int16, int16, int32)
-CROSSED_FLOATS = Dot(float32, float32, float32, temporaries=4, cycles=0.39, crosses=True)
-CROSSED_PAIRS = Dot(int16, int16, int32, group=2, temporaries=4, cycles=0.39, crosses=True)
+CROSSED_FLOATS = Dot(float32, float32, float32, temporaries=4, cycles=0.36, crosses=True)
+CROSSED_PAIRS = Dot(int16, int16, int32, group=2, temporaries=4, cycles=0.36, crosses=True)
 
 
 @dataclass(frozen=True)

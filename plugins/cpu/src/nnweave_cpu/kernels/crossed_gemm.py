@@ -1,4 +1,4 @@
-"""A product in which the adders do a quarter of the multipliers' work.
+"""A product in which the adders do a third of the multipliers' work.
 
 By Winograd's identity, `a * u + b * v = (a + v) * (b + u) - a * b - u * v`. The last two terms
 belong to one row and to one column, so they are summed only once. The additions lose no digits
@@ -8,16 +8,16 @@ In int16 the identity is exact, provided that the additions do not overflow.
 
 import math
 from collections.abc import Callable, Sequence
-from functools import reduce
 
 from nnweave.compiler import Access, round_up
 from nnweave.compiler.dsl import Index, Pointer, Register, numeric
-from nnweave.ir import DType, float32, int32
+from nnweave.ir import Dim, DType, float32
 from nnweave.lazy import dataclass
+from nnweave_cpu.isa import CROSSED_FLOATS, CROSSED_PAIRS, Dot
 from nnweave_cpu.kernels.gemm import Panel
 from nnweave_cpu.kernels.rounded_gemm import RoundedGemm
 from nnweave_cpu.kernels.rounding import RowRounding
-from nnweave_cpu.kernels.tile import CROSSED_TURN, Sums
+from nnweave_cpu.kernels.tile import Sums
 from nnweave_cpu.kernels.writer import Writer
 from nnweave_cpu.llvm import primitives
 
@@ -27,8 +27,49 @@ MAX_CROSSED_WEIGHT = 2**13
 
 
 @dataclass(frozen=True)
-class RowBalancing(RowRounding):
-    """A scaled row stays in float32. After it comes the sum of its crossed pairs' products."""
+class CrossedRounding(RowRounding):
+    """After a row comes its excess: the product of its first third with its second."""
+
+    @property
+    def dot(self) -> Dot:
+        return CROSSED_PAIRS
+
+    @property
+    def norm(self) -> float:
+        return super().norm - MAX_CROSSED_WEIGHT
+
+    @property
+    def room(self) -> int:
+        """An odd number of vectors, so that a tile's rows do not share cache sets."""
+        width = self.lanes * self.dot.group
+        return round_up(self.depth + self.lanes, width) | width
+
+    def complete(self, k: Writer, rows: Index, first: Pointer, stride: Dim) -> None:
+        dot, lanes = self.dot, self.lanes
+        third, width = self.depth // dot.group // 3 * dot.group, lanes * dot.group
+        partial = k.stack_array(dot.accumulator, lanes * lanes)
+        with k.loop(rows) as number:
+            row = k.advance(first, number, stride)
+            total = k.variable(k.constant(0, dot.accumulator, lanes))
+            for place, count in k.strips(third, width):
+                a, b = ((row + place + n).load(width, count) for n in (0, third))
+                total.value = primitives.dot(total.value, a, b, may_saturate=False)
+            (partial + number * lanes).store(total.value)
+        (totals,) = numeric.sum_of_each([(partial + r * lanes).load(lanes) for r in range(lanes)])
+        partial.store(totals)
+        with k.loop(rows) as number:
+            (k.advance(first, number, stride) + self.depth).view(dot.accumulator)[0] = partial[
+                number
+            ]
+
+
+@dataclass(frozen=True)
+class RowBalancing(CrossedRounding):
+    """A scaled row stays in float32."""
+
+    @property
+    def dot(self) -> Dot:
+        return CROSSED_FLOATS
 
     @property
     def dtype(self) -> DType:
@@ -38,47 +79,10 @@ class RowBalancing(RowRounding):
     def norm(self) -> float:
         return math.sqrt(self.depth)
 
-    @property
-    def room(self) -> int:
-        """An odd number of vectors, so that a tile's rows do not share cache sets."""
-        return round_up(self.depth + self.lanes, self.lanes) | self.lanes
-
     def write(self, k: Writer, row: Pointer, inverse: Register, target: Pointer) -> None:
-        lanes = self.lanes
-        sums = [k.variable(inverse.like(0)) for _ in range(_CHAINS)]
         for place, vectors in self.vectors(k, row, _CHAINS):
-            for v, unscaled in enumerate(vectors):
-                x = unscaled * inverse
-                (target + place + v * lanes).store(x)
-                neighbours = x.shuffle([lane ^ 1 for lane in range(lanes)])
-                sums[v].value = numeric.muladd(x, neighbours, sums[v].value)
-        target[self.depth] = _of_crossed_steps(reduce(Register.__add__, (x.value for x in sums)))
-
-
-@dataclass(frozen=True)
-class CrossedRounding(RowRounding):
-    """After a row in int16 comes the sum of its crossed pairs' products, as an int32."""
-
-    @property
-    def norm(self) -> float:
-        return super().norm - MAX_CROSSED_WEIGHT
-
-    @property
-    def room(self) -> int:
-        return round_up(self.depth + self.lanes, 2 * self.lanes) | 2 * self.lanes
-
-    def write(self, k: Writer, row: Pointer, inverse: Register, target: Pointer) -> None:
-        total = k.variable(k.constant(0, int32, self.lanes))
-        for place, levels in self.levels(k, row, inverse):
-            (target + place).store(levels)
-            x = levels.resized(2 * self.lanes)
-            neighbours = x.shuffle([lane ^ 2 for lane in range(x.lanes)])
-            total.value = primitives.dot(total.value, x, neighbours, may_saturate=False)
-        (target + self.depth).view(int32).store(_of_crossed_steps(total.value))
-
-
-def _of_crossed_steps(by_step: Register) -> Register:
-    return numeric.across(by_step.shuffle(range(0, by_step.lanes, CROSSED_TURN)), Register.__add__)
+            for v, x in enumerate(vectors):
+                (target + place + v * self.lanes).store(x * inverse)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -103,6 +103,7 @@ class RowRounding:
             with k.loop(count) as row:
                 rounded = k.advance(target[0], top + row, target[1])
                 self.write(k, floats(row), inverses[row].splat(lanes), rounded)
+            self.complete(k, count, k.advance(target[0], top, target[1]), target[1])
             with k.when(numeric.any_lane(~is_fit)), k.loop(count) as row:  # noqa: SIM117
                 with k.when(inverses[row].equals(0)):
                     is_zero = self._is_zero(k, floats(row))
@@ -131,17 +132,14 @@ class RowRounding:
         return reduce(Register.__add__, (total.value for total in sums))
 
     def write(self, k: Writer, row: Pointer, inverse: Register, target: Pointer) -> None:
-        for place, levels in self.levels(k, row, inverse):
-            (target + place).store(levels)
-
-    def levels(
-        self, k: Writer, row: Pointer, inverse: Register
-    ) -> Iterator[tuple[Index, Register]]:
-        """Loop over the rounded row, a whole or half register at a time."""
+        """A whole or half register at a time."""
         for place, vectors in self.vectors(k, row, _CHAINS):
             whole = [numeric.muladd(x, inverse, ROUNDER) for x in vectors]
             for v in range(0, len(whole), 2):
-                yield place + v * self.lanes, low_halves(whole[v : v + 2])
+                (target + place + v * self.lanes).store(low_halves(whole[v : v + 2]))
+
+    def complete(self, k: Writer, rows: Index, first: Pointer, stride: Dim) -> None:
+        """Add what the product needs beside these rounded rows, which are at most `lanes`."""
 
     def _is_zero(self, k: Writer, row: Pointer) -> Register:
         found = k.variable(k.constant(False, bool_, self.lanes))

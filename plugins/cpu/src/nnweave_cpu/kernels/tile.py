@@ -25,8 +25,6 @@ LONG_STEP = 16
 """So many multiplies hide a loop's own instructions, and unrolling only makes more to compile."""
 SHORT_RUN = 8
 """An inner loop of so few steps is unrolled all the same, as starting and ending it is slow."""
-CROSSED_TURN = 4
-"""Steps in a turn of a `Dot` that crosses: the first two share a multiply, the others do not."""
 _GAP_BITS = -(2**31)
 
 
@@ -54,6 +52,10 @@ class Prefetch:
     start: Pointer
     step: int
 
+    def ask(self, done: Index, steps: int) -> None:
+        for ahead in range(0, steps * self.step, CACHE_LINE):
+            primitives.prefetch(self.start + done * self.step + ahead)
+
 
 @dataclass(frozen=True)
 class Repeats:
@@ -80,6 +82,8 @@ def multiply(
     of the loop, unless a small tile needs more to keep the core busy.
     """
     dot = reduction.dot
+    if dot.crosses:
+        return _multiply_crossed(k, reduction, rows, weights, initial, prefetch)
     if dot.rows == 2:
         initial = _paired(initial)
         counts = [2] * len(initial)  # such weights are always packed, so whole vectors are there
@@ -97,13 +101,10 @@ def multiply(
     tiles = [start_tile(initial), *(start_tile(zeros) for _ in range(copies - 1))]
     with _each_turn(k, reduction, unroll) as (done, offset):
         if prefetch:
-            for ahead in range(0, unroll * prefetch.step, CACHE_LINE):
-                primitives.prefetch(prefetch.start + done * prefetch.step + ahead)
+            prefetch.ask(done, unroll)
         weights = k.advance(weights, done, reduction.weight_step)
         factors = _factors(k, reduction, [row + offset for row in rows], unroll)
-        if dot.crosses:
-            _accumulate_crossed(k, reduction, tiles[0], factors, weights)
-        for step in range(2 if dot.crosses else 0, unroll):
+        for step in range(unroll):
             step_weights = k.advance(weights, step, reduction.weight_step)
             _accumulate(k, reduction, tiles[step % copies], factors, step, step_weights, counts)
     if repeats:
@@ -142,8 +143,6 @@ def _unrolling(reduction: Reduction, registers: int, most: int) -> tuple[int, in
     dot, steps = reduction.dot, reduction.loops[-1].extent
     if not isinstance(steps, int):
         return 1, 1
-    if dot.crosses:
-        return CROSSED_TURN, 1
     waits_for_product = dot.accumulator.kind == "f" or not dot.temporaries
     copies = max(CHAINS // registers, 1) if waits_for_product else 1
     most = max(most, min(copies, MAX_UNROLL))
@@ -240,22 +239,46 @@ def _factors(
     return [_Factors(k, reduction, row, steps) for row in rows]
 
 
-def _accumulate_crossed(
+def _multiply_crossed(
     k: Writer,
     reduction: Reduction,
-    sums: list[list[Variable]],
-    factors: Sequence[_Factors | _PairedFactors],
+    rows: Sequence[Pointer],
     weights: Pointer,
-) -> None:
-    """Two steps with one multiply. It also adds the activations' product, and the weights'."""
-    width = reduction.dot.lanes(k.isa) * reduction.dot.group
-    steps = weights, k.advance(weights, 1, reduction.weight_step)
-    held = [[(step + v * width).load(width) for step in steps] for v in range(len(sums[0]))]
-    for row, totals in zip(factors, sums, strict=True):
-        a, b = row[0], row[1]
-        for total, (u, v) in zip(totals, held, strict=True):
-            x, y = a + v, b + u
-            total.value = primitives.in_order(primitives.dot(total.value, x, y, False), x, y)
+    initial: Sequence[Register],
+    prefetch: Prefetch | None,
+) -> Sums:
+    """A turn takes a step from each third of the sum, and the first two share a multiply.
+
+    That also adds the product of their activations, and that of their weights.
+    """
+    dot, steps, lanes = reduction.dot, reduction.steps, initial[0].lanes
+    assert isinstance(steps, int)
+    third, width, counts = steps // 3, lanes * dot.group, [lanes] * len(initial)
+    sums = [[k.variable(value) for value in initial] for _ in rows]
+
+    def at(first: Pointer, step: Index) -> Pointer:
+        return k.advance(first, step, reduction.weight_step)
+
+    with k.loop(third) as turn:
+        if prefetch:
+            prefetch.ask(3 * turn, 3)
+        first = at(weights, turn)
+        factors = _factors(k, reduction, [row + turn * dot.group for row in rows], steps=1)
+        held = [
+            [(at(first, step) + v * width).load(width) for step in (0, third)]
+            for v in range(len(initial))
+        ]
+        for row, totals in zip(factors, sums, strict=True):
+            a, b = row[0], row[third]
+            for total, (u, v) in zip(totals, held, strict=True):
+                x, y = a + v, b + u
+                total.value = primitives.in_order(primitives.dot(total.value, x, y, False), x, y)
+        _accumulate(k, reduction, sums, factors, 2 * third, at(first, 2 * third), counts)
+    if steps % 3:
+        with k.loop(steps, start=3 * third) as step:
+            factors = _factors(k, reduction, [row + step * dot.group for row in rows], steps=1)
+            _accumulate(k, reduction, sums, factors, 0, at(weights, step), counts)
+    return [[total.value for total in row] for row in sums]
 
 
 def _accumulate(

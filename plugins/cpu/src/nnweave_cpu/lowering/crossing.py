@@ -9,10 +9,9 @@ from nnweave.ir import Array, Node, ceil_div, float32
 from nnweave.passes import has_one_signed_channel, sum_meets_edge
 from nnweave_cpu.isa import CROSSED_FLOATS
 from nnweave_cpu.kernels.crossed_gemm import RowBalancing
-from nnweave_cpu.kernels.tile import CROSSED_TURN
 from nnweave_cpu.lowering.context import CpuContext
 from nnweave_cpu.lowering.private_ops import WidenedConv
-from nnweave_cpu.lowering.rounding import rounding_cycles
+from nnweave_cpu.lowering.rounding import corrections, rounding_cycles
 from nnweave_cpu.lowering.tiling import ProductSize
 
 MIN_ROWS = 24
@@ -32,7 +31,7 @@ def crossing_pays(c: CpuContext, node: Node, size: ProductSize, runs: int, run: 
     isa, rows = c.target.isa, size.lines * size.rows
     if not (isa.core.has_spare_adders and c.winograd) or node.inputs[0].dtype != float32:
         return False
-    if run % CROSSED_TURN or rows < MIN_ROWS or isinstance(node.op, WidenedConv):
+    if run % 2 or rows < MIN_ROWS or isinstance(node.op, WidenedConv):
         return False
     vectors = size.rows * ceil_div(size.columns, isa.lanes)
     crossed = vectors * (runs * run * CROSSED_FLOATS.cycles + RESCALING_CYCLES)
@@ -62,7 +61,7 @@ class BalancedWeights(NamedTuple):
             levels = weights / np.where(scales, scales, 1)[:, np.newaxis]
             factors = _root_mean_squares(levels.T)
             # The products of activations that are all positive then cancel, rather than pile up.
-            factors[:: 2 * CROSSED_TURN] *= -1
+            factors[: len(factors) // 3 : 2] *= -1
             levels /= np.where(factors, factors, 1)
         if not np.isfinite(scales).all():
             return None
@@ -77,8 +76,7 @@ class BalancedWeights(NamedTuple):
 
     @property
     def corrections(self) -> Array:
-        first, second = (self.levels[:, n::CROSSED_TURN] for n in (0, 1))
-        return np.asarray(-np.einsum("ij,ij->i", first, second))
+        return corrections(self.levels, CROSSED_FLOATS)
 
 
 def _root_mean_squares(rows: Array) -> Array:

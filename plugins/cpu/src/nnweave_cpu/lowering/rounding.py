@@ -7,12 +7,11 @@ import numpy as np
 
 from nnweave.compiler import Walk
 from nnweave.compiler.lowering import real_weights
-from nnweave.ir import Array, Node, ceil_div, float32, int16, int32
+from nnweave.ir import Array, Node, ceil_div, float32, int16
 from nnweave.passes import sum_meets_edge
 from nnweave_cpu.isa import CROSSED_PAIRS, Dot, Isa
 from nnweave_cpu.kernels.crossed_gemm import MAX_CROSSED_WEIGHT, CrossedRounding
 from nnweave_cpu.kernels.rounding import RowRounding
-from nnweave_cpu.kernels.tile import CROSSED_TURN
 from nnweave_cpu.lowering.context import CpuContext
 from nnweave_cpu.lowering.estimates import fetch_cycles
 from nnweave_cpu.lowering.private_ops import WidenedConv
@@ -51,7 +50,7 @@ def rounding_dot(c: CpuContext, node: Node) -> Dot | None:
 
 def crossed_if_faster(dot: Dot, isa: Isa, size: ProductSize, runs: int, run: int) -> Dot:
     """`dot`, or its form that gives a part of the work to the core's spare adders."""
-    if dot.temporaries or not isa.core.has_spare_adders or run % (dot.group * CROSSED_TURN):
+    if dot.temporaries or not isa.core.has_spare_adders or run % dot.group:
         return dot
     steps = runs * run / dot.group
     saved = ceil_div(size.columns, isa.lanes) * steps * (dot.cycles - CROSSED_PAIRS.cycles)
@@ -130,9 +129,14 @@ class RoundedWeights(NamedTuple):
 
     @property
     def corrections(self) -> Array:
-        """For each sum, minus the products of the weights that cross."""
-        turns = self.levels.reshape(*self.scales.shape, -1, CROSSED_TURN, self.dot.group)
-        return np.asarray(-(turns[..., 0, :].astype(int32) * turns[..., 1, :]).sum((-2, -1), int32))
+        return corrections(self.levels, self.dot)
+
+
+def corrections(levels: Array, dot: Dot) -> Array:
+    """For each sum along the last axis, minus the products of the weights that cross."""
+    third = levels.shape[-1] // dot.group // 3 * dot.group
+    first, second = levels[..., :third], levels[..., third : 2 * third]
+    return np.asarray(-np.einsum("...i,...i->...", first, second, dtype=dot.accumulator))
 
 
 def _divide(values: Array, divisors: Array) -> Array:
