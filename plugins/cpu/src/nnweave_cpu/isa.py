@@ -24,6 +24,11 @@ class Dot:
     crosses: bool = False
     """Whether two of every three steps share one multiply, as `kernels.crossed_gemm` explains."""
 
+    @property
+    def rounds(self) -> bool:
+        """Whether float32 numbers lose digits as its factors."""
+        return self.weight.itemsize < float32.itemsize
+
     def lanes(self, isa: "Isa") -> int:
         return isa.lanes_of(self.accumulator)
 

@@ -42,25 +42,20 @@ class CrossedRounding(RowRounding):
     def room(self) -> int:
         """An odd number of vectors, so that a tile's rows do not share cache sets."""
         width = self.lanes * self.dot.group
-        return round_up(self.depth + self.lanes, width) | width
+        return round_up(max(self.depth + self.lanes, 3 * width), width) | width
 
     def complete(self, k: Writer, rows: Index, first: Pointer, stride: Dim) -> None:
         dot, lanes = self.dot, self.lanes
         third, width = self.depth // dot.group // 3 * dot.group, lanes * dot.group
-        partial = k.stack_array(dot.accumulator, lanes * lanes)
         with k.loop(rows) as number:
             row = k.advance(first, number, stride)
             total = k.variable(k.constant(0, dot.accumulator, lanes))
             for place, count in k.strips(third, width):
-                a, b = ((row + place + n).load(width, count) for n in (0, third))
-                total.value = primitives.dot(total.value, a, b, may_saturate=False)
-            (partial + number * lanes).store(total.value)
-        (totals,) = numeric.sum_of_each([(partial + r * lanes).load(lanes) for r in range(lanes)])
-        partial.store(totals)
-        with k.loop(rows) as number:
-            (k.advance(first, number, stride) + self.depth).view(dot.accumulator)[0] = partial[
-                number
-            ]
+                a, b = ((row + place + n).load(width) for n in (0, third))
+                added = primitives.dot(total.value, a, b, may_saturate=False)
+                total.value = k.select(k.first_lanes(count // dot.group, lanes), added, total.value)
+            excess = numeric.across(total.value, Register.__add__)
+            (row + self.depth).view(dot.accumulator).store(excess)
 
 
 @dataclass(frozen=True)

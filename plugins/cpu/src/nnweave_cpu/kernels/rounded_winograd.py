@@ -1,8 +1,8 @@
-"""Winograd's float convolution, with the products at each point in int16."""
+"""Winograd's float convolution, with the products at each point in int16, or crossed."""
 
 from nnweave.compiler import Access, round_up
 from nnweave.compiler.dsl import Index, Pointer, Register
-from nnweave.ir import Dim, float32, int32
+from nnweave.ir import Dim, float32
 from nnweave.lazy import dataclass
 from nnweave_cpu.kernels.rounding import RowRounding
 from nnweave_cpu.kernels.tile import Sums
@@ -21,6 +21,10 @@ class RoundedWinograd(Winograd):
     """Likewise, if the products cross, as those of `CrossedGemm` do."""
     filter: Access
     """In floats, by panel, tap and depth. Only tiles that fail their check read it."""
+
+    @property
+    def name(self) -> str:
+        return super().name + " crossed" * self.dot.crosses
 
     @property
     def local_bytes(self) -> Dim:
@@ -63,7 +67,7 @@ class RoundedWinograd(Winograd):
 
         def rescaled(r: int, totals: list[Register]) -> list[Register]:
             if self.corrections:
-                excess = (top + (r * self._row + self.depth)).view(int32)[0]
+                excess = (top + (r * self._row + self.depth)).view(self.dot.accumulator)[0]
                 totals = [total - excess for total in totals]
             scale = down[r * self._scales_of_tile]
             return [x.astype(float32) * y * scale for x, y in zip(totals, across, strict=True)]

@@ -29,8 +29,12 @@ class Blocking:
     vectors: int
     block: int
     """Image tiles per item; a multiple of `height`."""
-    is_rounded: bool = False
-    """Whether a float layer's products are in int16."""
+    scaled: Dot | None = None
+    """The product of a float layer whose rows are scaled first: in int16, or crossed, or both."""
+
+    @property
+    def is_rounded(self) -> bool:
+        return self.scaled is not None and self.scaled.rounds
 
     @property
     def points(self) -> int:

@@ -49,10 +49,11 @@ class BalancedWeights(NamedTuple):
 
     @classmethod
     def of(cls, weights: Array) -> "BalancedWeights | None":
-        """For `[channels, depth]`, unless a result could be far smaller than its rounding error.
+        """Summed along the last axis, unless a result could be far smaller than its rounding error.
 
         That error follows all of a row's activations, so each channel must depend on all of them.
         """
+        shape, weights = weights.shape, weights.reshape(-1, weights.shape[-1])
         sample = weights[:_SAMPLED_CHANNELS]
         if (sample == np.rint(sample)).all() or has_one_signed_channel(weights):
             return None
@@ -68,7 +69,7 @@ class BalancedWeights(NamedTuple):
         inputs = np.count_nonzero(factors)
         used = (np.abs(levels) >= FAINT).sum(1, np.int32)[scales != 0]
         is_dense = (used >= (1 - MAX_FAINT_SHARE) * inputs).all()
-        return cls(levels, scales, factors) if is_dense else None
+        return cls(levels.reshape(shape), scales.reshape(shape[:-1]), factors) if is_dense else None
 
     def row_rounding(self, c: CpuContext, loops: tuple[Walk, ...]) -> RowBalancing:
         lanes = c.target.isa.lanes

@@ -3,7 +3,6 @@
 from nnweave import ops
 from nnweave.ir import Operator, Shape, TensorType, int64, operator
 from nnweave.ops import Pair
-from nnweave_cpu.isa import Dot
 from nnweave_cpu.kernels.winograd import Blocking
 
 
@@ -17,8 +16,6 @@ class WinogradConv(ops.Weighted):
     window: Pair
     strides: Pair
     """Both as in the model, before the strides were moved into the channels."""
-    pairs: Dot | None = None
-    """The product of int16s, if the blocking is rounded."""
 
     def infer(self, x: TensorType, w: TensorType, bias: TensorType) -> TensorType:
         return TensorType(bias.dtype, (x.shape[0], *self.size, w.shape[0]))

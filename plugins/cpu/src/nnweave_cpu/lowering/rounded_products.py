@@ -44,14 +44,13 @@ def lower_rounded(
     size = ProductSize.of(space, runs * run, c.estimate)
     if groups > 1 or loops[-1].stride != 1 or c.is_minor(2 * weights.size * size.lines * size.rows):
         return None
-    matrix, dot = weights.reshape(columns, -1), rounding_dot(c, node)
-    scaled: RoundedWeights | BalancedWeights | None = None
-    if dot and _rounding_pays(c, node, dot, size, runs, run):
+    if (dot := rounding_dot(c, node)) and _rounding_pays(c, node, dot, size, runs, run):
         dot = crossed_if_faster(dot, isa, size, runs, run)
-        scaled = RoundedWeights.of(matrix, dot)
     elif crossing_pays(c, node, size, runs, run):
-        scaled, dot = BalancedWeights.of(matrix), CROSSED_FLOATS
-    if scaled is None or dot is None:
+        dot = CROSSED_FLOATS
+    else:
+        return None
+    if not (scaled := scaled_weights(weights.reshape(columns, -1), dot)):
         return None
 
     steps, itemsize = runs * ceil_div(run, dot.group), dot.weight.itemsize
@@ -89,6 +88,11 @@ def lower_rounded(
         row_scales=row_scales,
         column_scales=by_column(np.pad(scaled.scales, padding), 1),
     )
+
+
+def scaled_weights(weights: Array, dot: Dot) -> RoundedWeights | BalancedWeights | None:
+    """The last axis is the one that is summed."""
+    return RoundedWeights.of(weights, dot) if dot.rounds else BalancedWeights.of(weights)
 
 
 def _rounding_pays(

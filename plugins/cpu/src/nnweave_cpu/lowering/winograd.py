@@ -17,7 +17,7 @@ from nnweave_cpu.lowering.context import CpuContext
 from nnweave_cpu.lowering.linear import activations
 from nnweave_cpu.lowering.packing import tiled
 from nnweave_cpu.lowering.private_ops import WinogradConv
-from nnweave_cpu.lowering.rounding import RoundedWeights
+from nnweave_cpu.lowering.rounded_products import scaled_weights
 
 
 def lower_winograd(c: CpuContext, group: Group) -> Winograd:
@@ -40,10 +40,8 @@ def lower_winograd(c: CpuContext, group: Group) -> Winograd:
     )
     panel, epilogue = lanes * op.blocking.vectors, c.epilogue(group, Encoding(dot.accumulator))
     kind: Callable[..., Winograd] = Winograd
-    if op.blocking.is_rounded:
-        assert op.pairs
-        rounded = RoundedWeights.of(by_point, op.pairs)
-        dot, by_point = op.pairs, rounded.levels
+    if (scaled := op.blocking.scaled) and (rounded := scaled_weights(by_point, scaled)):
+        dot, by_point = scaled, rounded.levels
 
         def by_panel(array: Array) -> Access:
             return c.constant(tiled(array.reshape(1, *array.shape[:2], -1), panel, 1)).access
@@ -67,16 +65,16 @@ def lower_winograd(c: CpuContext, group: Group) -> Winograd:
         lanes=lanes,
         blocking=op.blocking,
         epilogue=epilogue,
-        direct=None if x.quant else _direct_tile(c, op, depth),
+        direct=None if x.quant else _direct_tile(c, op, depth, has_taps=kind is not Winograd),
     )
 
 
-def _direct_tile(c: CpuContext, op: WinogradConv, depth: int) -> DirectTile:
+def _direct_tile(c: CpuContext, op: WinogradConv, depth: int, has_taps: bool) -> DirectTile:
     down, across = op.blocking.down, op.blocking.across
     rows, columns = (
         transform.for_recovery[np.arange(taps) // stride]
         for transform, taps, stride in zip((down, across), op.window, op.strides, strict=True)
     )
     factors = np.kron(rows, columns).astype(float32)
-    recovery = None if op.blocking.is_rounded else c.constant(factors).access
+    recovery = None if has_taps else c.constant(factors).access
     return DirectTile(down, across, op.window, op.strides, depth // math.prod(op.strides), recovery)

@@ -8,9 +8,9 @@ from functools import lru_cache
 
 from nnweave import ops
 from nnweave.compiler.lowering import Estimate
-from nnweave.ir import Node, ceil_div
+from nnweave.ir import Node, ceil_div, float32
 from nnweave.lazy import dataclass
-from nnweave_cpu.isa import Dot, Isa
+from nnweave_cpu.isa import CROSSED_FLOATS, Dot, Isa
 from nnweave_cpu.kernels.transforms import MAX_SIZE, Transform
 from nnweave_cpu.kernels.winograd import Blocking
 from nnweave_cpu.lowering.arithmetic import choose_dot
@@ -28,7 +28,7 @@ MAX_POINTS = 49
 """Rounding errors grow with the points; up to here they stay near 1e-5 of the largest sum."""
 MIN_BLOCK = 24
 """Enough uses of each weight to hide fetching it."""
-MAX_HEIGHT = 6
+MAX_HEIGHT = 11
 """Of a register tile."""
 
 
@@ -42,7 +42,12 @@ class _Layer:
     depth: int
     channels: int
     dot: Dot
-    is_rounded: bool = False
+    is_scaled: bool = False
+    """Whether it is a float layer whose rows `dot` needs scaled."""
+
+    @property
+    def is_rounded(self) -> bool:
+        return self.is_scaled and self.dot.rounds
 
 
 def best_blocking(
@@ -55,10 +60,12 @@ def best_blocking(
     layer = _typical_layer(node, isa, estimate)
     cycles, blocking = _best_option(layer, isa)
     direct = _direct_cycles(node, isa, estimate)
+    crosses = isa.core.has_spare_adders and layer.dot.weight == float32 and layer.depth % 2 == 0
+    for dot in filter(None, (crosses and CROSSED_FLOATS, pairs)):
+        scaled, other = _best_option(replace(layer, dot=dot, is_scaled=True), isa)
+        if scaled * MIN_GAIN < cycles:
+            cycles, blocking = scaled, other
     if pairs:
-        rounded, other = _best_option(replace(layer, dot=pairs, is_rounded=True), isa)
-        if rounded * MIN_GAIN < cycles:
-            cycles, blocking = rounded, other
         _, height, width, depth = node.inputs[1].type.static_shape
         size = ProductSize.of(node.output.shape, 0, estimate)
         direct = min(direct, product_cycles(isa, pairs, size, height, width * depth) * MIN_GAIN)
@@ -101,14 +108,14 @@ def _options(layer: _Layer, isa: Isa) -> Iterator[tuple[float, Blocking]]:
     """Each way to run the layer, with its estimated cycles."""
     dot = layer.dot
     vectors, steps = ceil_div(layer.channels, isa.lanes), ceil_div(layer.depth, dot.group)
-    transformed_depth = layer.depth if layer.is_rounded else steps
+    transformed_depth = layer.depth if layer.is_scaled else steps
     for down, across in _transform_pairs(layer):
         points = down.size * across.size
         rows, columns = layer.size
         image_tiles = layer.batch * ceil_div(rows, down.outputs) * ceil_div(columns, across.outputs)
         transformed_vectors = image_tiles * (ceil_div(transformed_depth, isa.lanes) + vectors)
         transforming = transformed_vectors * _transform_cycles(down, across)
-        if layer.is_rounded:
+        if layer.is_scaled:
             rescaling = points * vectors * RESCALING_CYCLES
             transforming += image_tiles * (rounding_cycles(isa, points, 1, layer.depth) + rescaling)
         tiles_in_cache = isa.core.far_bytes // (points * layer.depth * dot.activation.itemsize)
@@ -123,7 +130,7 @@ def _options(layer: _Layer, isa: Isa) -> Iterator[tuple[float, Blocking]]:
             cycles = transforming + max(multiplying, fetching) + min(multiplying, fetching) / 2
             blocks = ceil_div(bands, largest_block // height)
             block = ceil_div(bands, blocks) * height
-            yield cycles, Blocking(down, across, height, width, block, layer.is_rounded)
+            yield cycles, Blocking(down, across, height, width, block, dot if layer.is_scaled else None)
 
 
 def _transform_pairs(layer: _Layer) -> Iterator[tuple[Transform, Transform]]:

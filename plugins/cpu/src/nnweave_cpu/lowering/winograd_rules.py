@@ -24,7 +24,6 @@ from nnweave.ir import (
 )
 from nnweave.ops import NO_PADS
 from nnweave.passes import has_one_signed_channel, sum_meets_edge
-from nnweave_cpu.isa import Dot
 from nnweave_cpu.kernels.winograd import Blocking
 from nnweave_cpu.lowering.context import CpuContext
 from nnweave_cpu.lowering.private_ops import WidenedConv, WinogradConv
@@ -58,7 +57,7 @@ def winograd_rule(c: CpuContext) -> Rule:
         blocking = best_blocking(node, isa, estimate, gain, pairs)
         if blocking is None:
             return None
-        return _by_phases(b, node) if is_dilated else _on_whole_tiles(b, node, blocking, pairs)
+        return _by_phases(b, node) if is_dilated else _on_whole_tiles(b, node, blocking)
 
     return use_winograd
 
@@ -92,7 +91,7 @@ def _fits_int32(node: Node) -> bool:
     return bool(4 * greatest < 2**31)
 
 
-def _on_whole_tiles(b: Builder, node: Node, blocking: Blocking, pairs: Dot | None) -> Value:
+def _on_whole_tiles(b: Builder, node: Node, blocking: Blocking) -> Value:
     (x, w, bias), op = node.inputs, node.op
     assert isinstance(op, ops.Conv2D)
     size = node.output.shape[1:3]
@@ -108,7 +107,7 @@ def _on_whole_tiles(b: Builder, node: Node, blocking: Blocking, pairs: Dot | Non
         w = compose.pad(b, w, ((0, 0), (0, -height % down), (0, -width % across), (0, 0)))
         x = _strides_into_channels(b, _cropped(b, x, needed), down, across)
         w = _strides_into_channels(b, w, down, across)
-    return b.add(WinogradConv(size, blocking, (height, width), op.strides, pairs), x, w, bias)
+    return b.add(WinogradConv(size, blocking, (height, width), op.strides), x, w, bias)
 
 
 def _by_phases(b: Builder, node: Node) -> Value:

@@ -130,9 +130,15 @@ def across(x: Register, combine: Callable[[Register, Register], Register]) -> Re
 def sum_of_each(vectors: Sequence[Register]) -> Sequence[Register]:
     """Vectors whose first lanes are the sums of these."""
     lanes = vectors[0].lanes
-    for _ in range(lanes.bit_length() - 1):
+    for level in range(lanes.bit_length() - 1):
+        # First within groups of four lanes, then whole groups: both are cheap shuffles.
+        if level < 2 and lanes > 4:
+            even = [first + n for first in range(0, lanes, 4) for n in (0, 2, lanes, lanes + 2)]
+            odd = [lane + 1 for lane in even]
+        else:
+            unit = 4 if lanes > 4 else 1
+            even, odd = ([n for n in range(2 * lanes) if n // unit % 2 == half] for half in (0, 1))
         pairs = zip(vectors[::2], [*vectors[1::2], vectors[-1]], strict=False)
-        even, odd = range(0, 2 * lanes, 2), range(1, 2 * lanes, 2)
         vectors = [a.shuffle(even, b) + a.shuffle(odd, b) for a, b in pairs]
     return vectors
 
