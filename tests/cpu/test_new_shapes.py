@@ -13,6 +13,7 @@ import nnweave
 from nnweave import compose, ops
 from nnweave.errors import InputError, LimitError
 from nnweave.session.compiler import Compiler, Specialization
+from nnweave_builtin.observers import Profiler
 from tests.support import peers
 from tests.support.mocks import Model
 
@@ -266,3 +267,23 @@ def test_the_memory_plan_is_that_of_the_latest_shape(saved):
         session.run(np.ones((1, length, 4), np.float32))
         sizes.append(sum(arena.size for arena in session.memory_plan()))
     assert sizes[1] < sizes[0] == sizes[2]
+
+
+SKIP = """g (float[n, h, w] x, float[n, i, j] skip) => (float[] y) {
+    active = Relu(x)
+    negative = Neg(skip)
+    y = Add(active, negative)
+}"""
+
+
+def test_sizes_that_are_equal_only_by_a_guard_share_a_kernel(saved):
+    profiler = Profiler()
+    session = nnweave.load(saved(SKIP), backends=["cpu"], observers=[profiler])
+    rng = np.random.default_rng(0)
+    for sizes in ((6, 38), (6, 38)), ((1, 1), (3, 5)), ((4, 1), (1, 19)), ((2, 3), (2, 3)):
+        x, skip = (rng.standard_normal((2, *size), np.float32) for size in sizes)
+        profiler.clear()
+        np.testing.assert_array_equal(session.run(x, skip)["y"], np.maximum(x, 0) - skip)
+    assert [len(row.origins) for row in profiler.rows()] == [3]
+    with pytest.raises(nnweave.Error):
+        session.run(np.ones((2, 6, 7), "f"), np.ones((2, 6, 8), "f"))

@@ -112,12 +112,25 @@ def _can_join(node: Node, group: Group, writers: dict[Value, Group]) -> bool:
     """Whether each of the node's results needs only the group's results at the same position."""
     if not (isinstance(node.op, ops.Elementwise) and group.takes_epilogue):
         return False
-    if group.head.output.shape != node.output.shape:
+    if group.head.output.shape != node.output.shape and not _is_required_equal(node, group):
         return False
     from_memory = [value for value in node.inputs if isinstance(value.op, VIEWS)]
     if isinstance(node.op, FusedGather):
         from_memory.append(node.inputs[0])
     return all(writers.get(value) is not group for value in from_memory)
+
+
+def _is_required_equal(node: Node, group: Group) -> bool:
+    """Whether the shapes differ only in spelling, as where a resized image meets a skip connection.
+
+    Only a static 1 is broadcast, and the node has required its other dimensions to be equal.
+    """
+    own, other = node.output.shape, group.head.output.shape
+    if isinstance(node.op, FusedGather) or not isinstance(group.head.op, ops.Elementwise):
+        return False
+    return len(own) == len(other) and all(
+        (a == 1) == (b == 1) for a, b in zip(own, other, strict=True)
+    )
 
 
 def _can_move(group: Group, target: Group, most_nodes: int) -> bool:
