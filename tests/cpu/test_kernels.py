@@ -21,7 +21,7 @@ from nnweave.testing.draft import Sample
 from nnweave_builtin.kernels import evaluate
 from nnweave_cpu.compilation import padded_selection
 from nnweave_cpu.export.targets import find_target
-from nnweave_cpu.isa import ISAS, Target
+from nnweave_cpu.isa import ISAS, Core, Target
 from nnweave_cpu.kernels.writer import write_kernel
 from nnweave_cpu.lowering.compiler import compile_graph
 from nnweave_cpu.lowering.operators import OPERATORS
@@ -161,8 +161,10 @@ def test_each_way_through_nested_branches(tmp_path):
 
 @pytest.mark.parametrize("machine", [*BASE_SETS, *INTEGER_EXTENSIONS], ids=str)
 def test_each_case_reaches_its_kernel(machine):
+    """On a core whose cache is of the size that the cases were made for."""
+    target = replace(machine.target, isa=replace(machine.target.isa, core=Core()))
     for case in CASES:
-        program, _ = compile_graph(case.sample(evaluate).graph, machine.target, evaluate)
+        program, _ = compile_graph(case.sample(evaluate).graph, target, evaluate)
         names = [launch.name for launch in launches(program.steps)]
         assert any(re.search(case.kernel, name) for name in names), (case.name, names)
 

@@ -283,6 +283,14 @@ CASES = [
         apply(ops.MaxPool2D((3, 5), pads=((1, 1), (2, 2)))),
     ),
     Case("three planes", "map", FLOAT, (2, 3, M), apply(ops.Transpose((0, 2, 1)))),
+    Case("planes to pixels", "interleave", FLOAT, (2, 3, 1051), apply(ops.Transpose((0, 2, 1)))),
+    Case(
+        "free planes to pixels",
+        "interleave",
+        FLOAT,
+        (3, 4, M),
+        chain(apply(ops.Transpose((0, 2, 1))), RELU),
+    ),
     Case("ragged squares", "transpose", FLOAT, (2, 69, 75), apply(ops.Transpose((0, 2, 1)))),
     Case(
         "free squares", "transpose", INT8, (2, N, M), chain(apply(ops.Transpose((0, 2, 1))), RELU)

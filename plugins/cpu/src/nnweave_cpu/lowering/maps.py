@@ -7,6 +7,7 @@ from nnweave.compiler.kernels import ExpressionStep, FusedExpression, Kernel, Lo
 from nnweave.compiler.lowering import Estimate
 from nnweave.ir import Shape, ceil_div, product
 from nnweave_cpu.isa import Isa
+from nnweave_cpu.kernels.interleave import MAX_CHANNELS, Interleave
 from nnweave_cpu.kernels.map import Map
 from nnweave_cpu.kernels.transpose import Transpose
 
@@ -23,7 +24,10 @@ def lower_expression(
 ) -> Kernel:
     space, strides = merge_axes(space, expression.strides, keep_one=True)
     expression = expression.with_strides(strides)
-    return _transpose(space, expression, isa, estimate) or _map(space, expression, isa, estimate)
+    shuffling = _interleave(space, expression, isa, estimate) or _transpose(
+        space, expression, isa, estimate
+    )
+    return shuffling or _map(space, expression, isa, estimate)
 
 
 def _map(space: Shape, expression: FusedExpression, isa: Isa, estimate: Estimate) -> Map:
@@ -42,6 +46,31 @@ def _map(space: Shape, expression: FusedExpression, isa: Isa, estimate: Estimate
         lanes //= 2
     chunk = ITEM_ELEMENTS if len(space) == 1 else ceil_div(ITEM_ELEMENTS, estimate(space[-1]))
     return Map(space, expression, lanes, chunk)
+
+
+def _interleave(
+    space: Shape, expression: FusedExpression, isa: Isa, estimate: Estimate
+) -> Interleave | None:
+    """For an expression that reads planes, and writes pixels of a few 32-bit channels."""
+    *steps, save = expression.steps
+    target, rest = save.access, FusedExpression(tuple(steps))
+    if not target or 1 not in target.strides or any(isinstance(s.action, Save) for s in steps):
+        return None
+    across = target.strides.index(1)
+    channels = space[across]
+    if not (
+        isinstance(channels, int) and 1 < channels <= MAX_CHANNELS and channels in target.strides
+    ):
+        return None
+    along = target.strides.index(channels)
+    reads_planes = all(strides[along] in (0, 1) for strides in rest.strides)
+    is_large = estimate(product(space)) >= MIN_TRANSPOSED and estimate(space[along]) >= isa.lanes
+    if not (reads_planes and is_large and target.dtype.itemsize == 4):
+        return None
+    leading = [axis for axis in range(len(space)) if axis not in (across, along)]
+    arrange = partial(permuted, order=[*leading, across, along])
+    target = target.with_strides(arrange(target.strides))
+    return Interleave(arrange(space), rest.rearranged(arrange), target, isa.lanes)
 
 
 def _transpose(

@@ -142,7 +142,7 @@ class Scope:
         """Run the remaining steps and store the outputs. All axes must be fixed."""
         self._finished(result)
 
-    def compute(self, result: Register) -> Register:
+    def compute(self, result: Register | None = None) -> Register:
         """`finish` for an expression that stores nothing: gives the value of its last step."""
         return self._finished(result)._spread[len(self._steps) - 1]
 
