@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from nnweave.compiler import Walk
-from nnweave.ir import Array, Node, ceil_div, float32
+from nnweave.ir import Array, Node, ceil_div, float32, float64
 from nnweave.passes import has_one_signed_channel, sum_meets_edge
 from nnweave_cpu.isa import CROSSED_FLOATS
 from nnweave_cpu.kernels.crossed_gemm import RowBalancing
@@ -24,7 +24,6 @@ FAINT = 2.0**-8
 MAX_FAINT_SHARE = 1 / 4
 _TINY = 2.0**-40
 """The squares of smaller weights, as training leaves in dead channels, may underflow."""
-_SAMPLED_CHANNELS = 32
 
 
 def crossing_pays(c: CpuContext, node: Node, size: ProductSize, runs: int, run: int) -> bool:
@@ -37,6 +36,16 @@ def crossing_pays(c: CpuContext, node: Node, size: ProductSize, runs: int, run: 
     crossed = vectors * (runs * run * CROSSED_FLOATS.cycles + RESCALING_CYCLES)
     crossed += rounding_cycles(isa, size.rows, runs, run)
     return crossed * MIN_GAIN <= vectors * runs * run / 2 and not sum_meets_edge(node.output)
+
+
+def needs_plain_sums(weights: Array) -> bool:
+    """Whether a channel has one sign, or all are whole numbers or differences.
+
+    A blur must keep its sign and an edge detector its zeros, which terms that cancel would spoil.
+    """
+    is_whole = all((row == np.rint(row)).all() for row in weights)
+    is_difference = all(row.sum(dtype=float64) == 0 for row in weights)
+    return is_whole or is_difference or has_one_signed_channel(weights)
 
 
 class BalancedWeights(NamedTuple):
@@ -54,8 +63,7 @@ class BalancedWeights(NamedTuple):
         That error follows all of a row's activations, so each channel must depend on all of them.
         """
         shape, weights = weights.shape, weights.reshape(-1, weights.shape[-1])
-        sample = weights[:_SAMPLED_CHANNELS]
-        if (sample == np.rint(sample)).all() or has_one_signed_channel(weights):
+        if needs_plain_sums(weights):
             return None
         with np.errstate(all="ignore"):
             scales = _root_mean_squares(weights)

@@ -9,7 +9,6 @@ from nnweave import compose, ops
 from nnweave.compiler import round_up
 from nnweave.compiler.lowering import magnitude, real_weights
 from nnweave.ir import (
-    Array,
     Builder,
     Node,
     Rule,
@@ -17,15 +16,15 @@ from nnweave.ir import (
     Value,
     ceil_div,
     float32,
-    float64,
     int64,
     maximum,
     rewrite,
 )
 from nnweave.ops import NO_PADS
-from nnweave.passes import has_one_signed_channel, sum_meets_edge
+from nnweave.passes import sum_meets_edge
 from nnweave_cpu.kernels.winograd import Blocking
 from nnweave_cpu.lowering.context import CpuContext
+from nnweave_cpu.lowering.crossing import needs_plain_sums
 from nnweave_cpu.lowering.private_ops import WidenedConv, WinogradConv
 from nnweave_cpu.lowering.rounding import crossed_if_faster, rounding_dot
 from nnweave_cpu.lowering.tiling import ProductSize
@@ -70,16 +69,7 @@ def _tolerates_rounding(node: Node) -> bool:
     weights = real_weights(w)
     if not np.isfinite(weights).all():
         return False
-    return not (has_one_signed_channel(weights) or _cancels_exactly(weights))
-
-
-def _cancels_exactly(weights: Array) -> bool:
-    """Whether it is made of whole numbers or of differences, as an edge detector is.
-
-    On a flat tile all its results are 0, so the check at run time has no scale for their errors.
-    """
-    is_whole = all((row == np.rint(row)).all() for row in weights)
-    return is_whole or all(row.sum(dtype=float64) == 0 for row in weights)
+    return not needs_plain_sums(weights)
 
 
 def _fits_int32(node: Node) -> bool:
