@@ -1,5 +1,6 @@
 """Products that cross their pairs are as exact as plain ones, and keep their rows apart."""
 
+import re
 from dataclasses import replace
 from functools import partial
 
@@ -14,7 +15,7 @@ from nnweave.testing import assert_same, interpret
 from nnweave_builtin.kernels import evaluate
 from nnweave_cpu.lowering.compiler import compile_graph
 from nnweave_cpu.platform.processor import host_target, tuned
-from tests.support.crossed_cases import CROSSED_CASES, with_adders
+from tests.support.crossed_cases import CROSSED_CASES, HALF_VECTOR_CASES, with_adders
 from tests.support.fences import run_fenced
 from tests.support.rewriting import Sketch
 from tests.support.toolchains import Machine
@@ -61,10 +62,12 @@ def assert_close(found, expected, axis=1):
 def test_kernels_stay_in_their_buffers(tmp_path):
     machine = Machine(None)
     vars(machine)["target"] = with_adders(host_target())
-    samples = [case.sample(evaluate) for case in CROSSED_CASES]
-    for case, sample in zip(CROSSED_CASES, samples, strict=True):
-        assert case.kernel in kernels_of(sample.graph), case.name
-        sample.feeds[0][0].flat[-1] = np.nan  # so that the plain path runs too
+    cases = [*CROSSED_CASES, *HALF_VECTOR_CASES]
+    samples = [case.sample(evaluate) for case in cases]
+    for case, sample in zip(cases, samples, strict=True):
+        assert re.search(case.kernel, kernels_of(sample.graph)), case.name
+        if not case.element.quantized:
+            sample.feeds[0][0].flat[-1] = np.nan  # so that the plain path runs too
     for sample, by_feed in zip(samples, run_fenced(samples, machine, tmp_path), strict=True):
         for feed, (first, *others) in zip(sample.feeds, by_feed, strict=True):
             assert_same(first, interpret(sample.graph, feed, evaluate), 1e-4)  # as for all kernels
@@ -117,10 +120,20 @@ def test_special_values_keep_their_places_and_change_no_other_row():
         {"reweigh": lambda w: np.where(w == w.max(), np.inf, w)},
         {"reweigh": np.abs},
         {"reweigh": np.sign},
+        {"reweigh": lambda w: w - w[:, ::-1]},
         {"reweigh": partial(np.multiply, 1e25)},
         {"finish": lambda s, y: s(ops.Floor(), y)},
     ],
-    ids=["diagonal", "one picks", "infinite", "one sign", "whole", "huge", "stepped"],
+    ids=[
+        "diagonal",
+        "one picks",
+        "infinite",
+        "one sign",
+        "whole",
+        "differences",
+        "huge",
+        "stepped",
+    ],
 )
 def test_layers_whose_meaning_could_change_stay_plain(changes):
     assert "crossed" not in kernels_of(layer(**changes)[0])
@@ -128,6 +141,14 @@ def test_layers_whose_meaning_could_change_stay_plain(changes):
 
 def test_the_option_keeps_all_layers_plain():
     assert "crossed" not in kernels_of(layer()[0], winograd=False)
+
+
+def test_two_rows_share_a_last_half_vector():
+    for case in HALF_VECTOR_CASES[:3]:
+        _, kernels = compile_graph(
+            case.sample(evaluate).graph, with_adders(host_target()), evaluate
+        )
+        assert any("shares_last=True" in repr(x.kernel) for x in kernels.values()), case.name
 
 
 def test_tuning_changes_only_the_core():

@@ -1,10 +1,11 @@
 """Matrix products and dense convolutions, with an epilogue as their epilogue."""
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import TypeAlias
 
-from nnweave.compiler import Access
+from nnweave.compiler import CACHE_LINE, Access, Local
 from nnweave.compiler.dsl import Index, Pointer, Register, may_hold
 from nnweave.compiler.kernels import FusedExpression, Kernel, Scope
 from nnweave.ir import Dim, Shape, ceil_div, product, uint8
@@ -43,6 +44,10 @@ class Tiling:
     """Whether an item has one panel instead of all. A panel then serves all lines in turn."""
     prefetch: int = 0
     """Bytes of the next panel to ask for at each step."""
+    prefetches_results: bool = False
+    """Whether a tile first asks for the lines that its epilogue will read or write."""
+    shares_last: bool = False
+    """Whether two rows share the vector of the last few columns."""
 
     @property
     def panel(self) -> int:
@@ -167,6 +172,8 @@ class Gemm(Kernel):
         weights = k.start(self.weights, panel.corner)
         repeats = self._repeats(k, panel)
         scope = scope.shift(row_axis + 1, panel.column)
+        is_last = tiling.shares_last and panel.counts[-1] != tiling.lanes
+        reduction = replace(self.reduction, shares_last=is_last)
         start = top
         for height in tiling.heights:
             stop = bottom - (bottom - start) % height
@@ -177,12 +184,14 @@ class Gemm(Kernel):
             with k.loop(stop, start=start, step=height) as row:
                 first = k.start(self.activations, [*panel.line, row])
                 rows = [k.advance(first, r, self.activations.strides[-2]) for r in range(height)]
+                if is_main and tiling.prefetches_results:
+                    self._prefetch_results(k, panel, row, height)
                 if not k.isa.fits(self.reduction.dot, height + 1, vectors):
                     primitives.vacate_registers(k)
                 multiplied = partial(
                     multiply,
                     k,
-                    self.reduction,
+                    reduction,
                     rows,
                     weights,
                     [tiling.lanes] * vectors if self.packed else panel.counts,
@@ -222,6 +231,16 @@ class Gemm(Kernel):
         if self.excess is None:
             return None
         return Repeats(k.start(self.excess.positions, place), k.start(self.excess.weights, place))
+
+    def _prefetch_results(self, k: Writer, panel: Panel, top: Index, height: int) -> None:
+        for access in (step.access for step in self.epilogue.steps if step.access):
+            down, across = access.strides[-2:]
+            if across == 1 and down != 0 and not isinstance(access.address, Local):
+                corner = k.start(access, [*panel.line, top, panel.column])
+                width = len(panel.counts) * self.tiling.lanes * access.dtype.itemsize
+                with k.loop(height) as row:
+                    for offset in range(0, width, CACHE_LINE):
+                        primitives.prefetch(k.advance(corner, row, down).view(uint8) + offset)
 
     def _prefetch(self, k: Writer, weights: Pointer, tile: Index) -> Prefetch | None:
         """The `tile`-th tile of a panel asks for its share of the next panel."""

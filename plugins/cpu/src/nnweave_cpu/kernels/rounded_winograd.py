@@ -45,7 +45,8 @@ class RoundedWinograd(Winograd):
         return round_up(self.depth, self.lanes) | self.lanes
 
     def _scales(self, k: Writer, tile: Index) -> Pointer:
-        return (k.local + k.size(super().local_bytes)).view(float32) + tile * self._scales_of_tile
+        first: Pointer = k.local + k.size(super().local_bytes)
+        return first.view(float32) + tile * self._scales_of_tile
 
     def _spread_tile(self, k: Writer, source: Pointer, spread: Pointer, tile: Index) -> None:
         floats = self._scales(k, self.blocking.block)

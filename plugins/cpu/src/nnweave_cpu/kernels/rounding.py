@@ -21,6 +21,8 @@ _LEAST_SQUARE = 2.0**-80
 ROUNDER = 1.5 * 2**23
 """Adding it leaves the nearest whole number in the low 16 bits."""
 _CHAINS = 4
+_FLOATS_TOGETHER = 4096
+"""Short rows are measured many at a time, so that their square roots hide each other's delay."""
 
 
 @dataclass(frozen=True)
@@ -83,31 +85,32 @@ class RowRounding:
         scales: Pointer,
     ) -> None:
         """Both tensors come with their rows' strides. Scales are stored as whole vectors."""
-        lanes, limit = self.lanes, self.norm
-        squares, inverses = k.stack_array(float32, lanes * lanes), k.stack_array(float32, lanes)
-        with k.loop(rows, step=lanes) as top:
-            count = k.minimum(rows - top, lanes)
+        lanes = self.lanes
+        together = lanes * max(min(_FLOATS_TOGETHER // (lanes * self.depth), _CHAINS), 1)
+        squares, inverses = (k.stack_array(float32, n * together) for n in (lanes, 1))
+        with k.loop(rows, step=together) as top:
+            count, unfit = k.minimum(rows - top, together), k.variable(k.constant(False, bool_))
 
             def floats(row: Index) -> Pointer:
                 return k.advance(source[0], top + row, source[1])
 
             with k.loop(count) as row:
                 (squares + row * lanes).store(self._squares(k, floats(row)))
-            (total,) = numeric.sum_of_each(
-                [(squares + r * lanes).load(lanes) for r in range(lanes)]
-            )
-            total = k.select(k.first_lanes(count, lanes), total, 1)
-            is_fit, norm = (total > _LEAST_SQUARE) & (total < math.inf), numeric.sqrt(total)
-            inverses.store(k.select(is_fit, limit / norm, 0))
-            (scales + top).store(k.select(is_fit, norm * (1 / limit), 0))
+            with k.loop(count, step=lanes) as row:
+                partial = [(squares + (row + r) * lanes).load(lanes) for r in range(lanes)]
+                (total,) = numeric.sum_of_each(partial)
+                total = k.select(k.first_lanes(count - row, lanes), total, 1)
+                is_fit, norm = (total > _LEAST_SQUARE) & (total < math.inf), numeric.sqrt(total)
+                (inverses + row).store(k.select(is_fit, self.norm / norm, 0))
+                (scales + top + row).store(k.select(is_fit, norm * (1 / self.norm), 0))
+                unfit.value |= numeric.any_lane(~is_fit)
             with k.loop(count) as row:
                 rounded = k.advance(target[0], top + row, target[1])
                 self.write(k, floats(row), inverses[row].splat(lanes), rounded)
             self.complete(k, count, k.advance(target[0], top, target[1]), target[1])
-            with k.when(numeric.any_lane(~is_fit)), k.loop(count) as row:  # noqa: SIM117
-                with k.when(inverses[row].equals(0)):
-                    is_zero = self._is_zero(k, floats(row))
-                    scales[top + row] = k.select(is_zero, k.constant(0, float32), math.nan)
+            with k.when(unfit.value), k.loop(count) as row, k.when(inverses[row].equals(0)):
+                is_zero = self._is_zero(k, floats(row))
+                scales[top + row] = k.select(is_zero, k.constant(0, float32), math.nan)
 
     def vectors(self, k: Writer, row: Pointer, most: int) -> Iterator[tuple[Index, list[Register]]]:
         """Loop over a row times its factors, a few vectors at a time. Spare lanes are zero."""
@@ -139,7 +142,7 @@ class RowRounding:
                 (target + place + v * self.lanes).store(low_halves(whole[v : v + 2]))
 
     def complete(self, k: Writer, rows: Index, first: Pointer, stride: Dim) -> None:
-        """Add what the product needs beside these rounded rows, which are at most `lanes`."""
+        """Add what the product needs beside these rounded rows."""
 
     def _is_zero(self, k: Writer, row: Pointer) -> Register:
         found = k.variable(k.constant(False, bool_, self.lanes))

@@ -39,6 +39,8 @@ class Reduction:
     """The distance in the weights from one step to the next."""
     skips_gaps: bool = False
     """Whether a weight of -0.0 adds nothing even for an activation that is not finite."""
+    shares_last: bool = False
+    """Whether each odd row's last vector also has the sums of the row before, in its low half."""
 
     @property
     def steps(self) -> Dim:
@@ -88,6 +90,8 @@ def multiply(
         initial = _paired(initial)
         counts = [2] * len(initial)  # such weights are always packed, so whole vectors are there
     height, width = ceil_div(len(rows), dot.rows), len(counts)
+    if reduction.shares_last:
+        initial = [*initial[:-1], _twice(initial[-1], 0)]
     run = reduction.loops[-1].extent
     is_short = isinstance(run, int) and run <= SHORT_RUN
     if height * width >= LONG_STEP and not (k.isa.by_lane or is_short):
@@ -114,7 +118,22 @@ def multiply(
         return reduce(Register.__add__, (tile[row][vector].value for tile in tiles))
 
     sums = [[total(r, v) for v in range(width)] for r in range(height)]
+    if reduction.shares_last:
+        sums = [
+            [*row[:-1], _twice(sums[min(r | 1, height - 1)][-1], r % 2)]
+            for r, row in enumerate(sums)
+        ]
     return _unpaired(sums)[: len(rows)] if dot.rows == 2 else sums
+
+
+def _twice(x: Register, half: int) -> Register:
+    size = x.lanes // 2
+    return x.shuffle([*range(half * size, (half + 1) * size)] * 2)
+
+
+def _blended(low: Register, high: Register) -> Register:
+    half = low.lanes // 2
+    return low.shuffle([*range(half), *range(3 * half, 4 * half)], high)
 
 
 def without_gaps(
@@ -306,12 +325,17 @@ def _accumulate(
         else:
             total.value = primitives.in_order(primitives.dot(total.value, x, w, dot.saturates))
 
-    if len(counts) <= len(factors):
+    if len(counts) <= len(factors) or reduction.shares_last:
         held = [weight(v) for v in range(len(counts))]
+        shared = _twice(held.pop(), 0) if reduction.shares_last else None
+        waiting = None
         for r, row in enumerate(factors):
             x = row[step]
             for v, w in enumerate(held):
                 add(r, v, x, w)
+            if shared is not None and (r % 2 or r == len(factors) - 1):
+                add(r, -1, x if waiting is None else _blended(waiting, x), shared)
+            waiting = None if r % 2 else x
     else:
         held = [row[step] for row in factors]
         for v in range(len(counts)):

@@ -31,6 +31,8 @@ class Blocking:
     """Image tiles per item; a multiple of `height`."""
     scaled: Dot | None = None
     """The product of a float layer whose rows are scaled first: in int16, or crossed, or both."""
+    shares_last: bool = False
+    """As in `Reduction`, for a layer of one panel."""
 
     @property
     def is_rounded(self) -> bool:
@@ -180,7 +182,9 @@ class Winograd(Kernel):
     ) -> None:
         blocking, dot, lanes = self.blocking, self.dot, self.lanes
         steps, step = ceil_div(self.depth, dot.group), self._panel * dot.group
-        reduction = Reduction(dot, (Walk(steps, dot.group),), weight_step=step)
+        reduction = Reduction(
+            dot, (Walk(steps, dot.group),), step, shares_last=blocking.shares_last
+        )
         sharers = blocking.block // blocking.height
         ahead = ceil_div(step * dot.weight.itemsize, sharers)
         with k.loop(blocking.points) as point, k.loop(tiles, step=blocking.height) as t:

@@ -26,6 +26,16 @@ def tiles(isa: Isa, dot: Dot, tallest: int, vectors: int) -> list[tuple[int, int
     ]
 
 
+def shares_last(isa: Isa, dot: Dot, columns: int, width: int) -> bool:
+    """Whether the last panel ends in half a vector, which two rows should fill together.
+
+    Joining their activations takes an instruction, which must not compete with the multiplies.
+    """
+    lanes = dot.lanes(isa)
+    whole, rest = divmod(columns % (width * lanes), lanes)
+    return isa.core.has_spare_adders and not dot.crosses and whole > 0 and 0 < rest <= lanes // 2
+
+
 def tile_cycles(isa: Isa, dot: Dot, height: int, width: int, steps: float) -> float:
     """A core does two multiplies and two vector loads a cycle, but never quite both."""
     height += -height % dot.rows

@@ -26,7 +26,10 @@ from nnweave_cpu.lowering.rounding import (
     product_cycles,
     rounding_dot,
 )
-from nnweave_cpu.lowering.tiling import ProductSize, choose_tiling
+from nnweave_cpu.lowering.tiling import MIN_ITEMS, ProductSize, choose_tiling
+
+OWN_TILES = 8
+"""So many tiles hide fetching the weights again, and their rows need not pass through memory."""
 
 
 def lower_rounded(
@@ -58,6 +61,9 @@ def lower_rounded(
     one_layout = is_shared and isinstance(node.op, ops.FullyConnected)
     tiling = choose_tiling(isa, dot, replace(size, steps=steps), itemsize, one_layout)
     rounding, same = scaled.row_rounding(c, loops), (0,) * (len(space) - 2)
+    chunk = OWN_TILES * tiling.heights[0]
+    if tiling.by_panel and size.has_fixed_rows and size.rows >= MIN_ITEMS * chunk:
+        tiling = replace(tiling, by_panel=False, chunk=chunk)
     if tiling.by_panel and not isinstance(floats.address, Local):
         rows, row_scales = _round_first(c, space[:-1], floats, rounding)
     else:

@@ -72,7 +72,8 @@ def _picks_inputs(weights: Array) -> bool:
 
 def rounding_cycles(isa: Isa, rows: int, runs: int, run: int) -> float:
     """For so many rows that are rounded together."""
-    return rows * (runs * (ceil_div(run, isa.lanes) * 2.5 + 1) + 3) + ceil_div(rows, isa.lanes) * 60
+    by_run = ceil_div(run, isa.lanes) * 2.25 + (3 if run % (isa.lanes // 2) else 1)
+    return rows * (runs * by_run + 1) + ceil_div(rows, isa.lanes) * 30
 
 
 def product_cycles(isa: Isa, dot: Dot, size: ProductSize, runs: int, run: int) -> float:

@@ -8,11 +8,13 @@ from nnweave.compiler.lowering import TYPICAL_EXTENT, Estimate
 from nnweave.ir import Dim, Shape, ceil_div, product
 from nnweave.lazy import dataclass
 from nnweave_cpu.isa import Dot, Isa
-from nnweave_cpu.kernels.gemm import Tiling
-from nnweave_cpu.lowering.estimates import NEAR_BYTES, tile_cycles, tiles
+from nnweave_cpu.kernels.gemm import DEEP_SUM, Tiling
+from nnweave_cpu.lowering.estimates import NEAR_BYTES, shares_last, tile_cycles, tiles
 
 MAX_ROWS = 12
 MAX_UNKNOWN_ROWS = 8
+SHALLOW_STEPS, MAX_SHALLOW_TILE = 16, 15
+"""After so short a sum, a small tile's epilogue runs beside the next tile's multiplies."""
 MIN_ITEMS = 16
 """Enough pieces for threads to share."""
 MAX_PREFETCHERS = 4
@@ -84,7 +86,11 @@ def choose_tiling(
         prefetchers = min(item_tiles, size.rows // height, MAX_PREFETCHERS)
     step_bytes = vectors * lanes * dot.group * packed_itemsize
     prefetch = ceil_div(step_bytes, prefetchers) if is_heavy and prefetchers else 0
-    return Tiling(lanes, heights, vectors, item_tiles * height, by_panel, prefetch)
+    # The core does not foresee a panel's short pieces of rows, which come from beyond its caches.
+    result_bytes = size.lines * size.rows * size.columns * dot.activation.itemsize
+    is_far = panels > 1 and size.steps >= DEEP_SUM and result_bytes > isa.core.cache_bytes
+    shares = packed_itemsize > 0 and shares_last(isa, dot, size.columns, vectors)
+    return Tiling(lanes, heights, vectors, item_tiles * height, by_panel, prefetch, is_far, shares)
 
 
 def _evened(item_tiles: int, row_tiles: int, other_items: int) -> int:
@@ -121,6 +127,8 @@ def _best_tile(
 
     most_rows = MAX_UNKNOWN_ROWS if rows is None else min(rows, MAX_ROWS)
     candidates = (tile for tile in tiles(isa, dot, most_rows, vectors) if width in (None, tile[1]))
+    if steps <= SHALLOW_STEPS and not isa.by_lane:
+        candidates = (tile for tile in candidates if tile[0] * tile[1] <= MAX_SHALLOW_TILE)
     height, width = min(candidates, key=cost)
     return heights(height), width
 

@@ -14,7 +14,7 @@ from nnweave_cpu.isa import CROSSED_FLOATS, Dot, Isa
 from nnweave_cpu.kernels.transforms import MAX_SIZE, Transform
 from nnweave_cpu.kernels.winograd import Blocking
 from nnweave_cpu.lowering.arithmetic import choose_dot
-from nnweave_cpu.lowering.estimates import fetch_cycles, tile_cycles, tiles
+from nnweave_cpu.lowering.estimates import fetch_cycles, shares_last, tile_cycles, tiles
 from nnweave_cpu.lowering.rounding import (
     MAX_DEPTH,
     MIN_GAIN,
@@ -61,7 +61,7 @@ def best_blocking(
     cycles, blocking = _best_option(layer, isa)
     direct = _direct_cycles(node, isa, estimate)
     crosses = isa.core.has_spare_adders and layer.dot.weight == float32 and layer.depth % 2 == 0
-    for dot in filter(None, (crosses and CROSSED_FLOATS, pairs)):
+    for dot in filter(None, (CROSSED_FLOATS if crosses else None, pairs)):
         scaled, other = _best_option(replace(layer, dot=dot, is_scaled=True), isa)
         if scaled * MIN_GAIN < cycles:
             cycles, blocking = scaled, other
@@ -108,6 +108,7 @@ def _options(layer: _Layer, isa: Isa) -> Iterator[tuple[float, Blocking]]:
     """Each way to run the layer, with its estimated cycles."""
     dot = layer.dot
     vectors, steps = ceil_div(layer.channels, isa.lanes), ceil_div(layer.depth, dot.group)
+    scaled = dot if layer.is_scaled else None
     transformed_depth = layer.depth if layer.is_scaled else steps
     for down, across in _transform_pairs(layer):
         points = down.size * across.size
@@ -124,13 +125,15 @@ def _options(layer: _Layer, isa: Isa) -> Iterator[tuple[float, Blocking]]:
         for height, width in tiles(isa, dot, min(image_tiles, MAX_HEIGHT), vectors):
             bands, panels = ceil_div(image_tiles, height), ceil_div(vectors, width)
             multiplying = bands * panels * points * tile_cycles(isa, dot, height, width, steps)
+            if shares := panels == 1 and shares_last(isa, dot, layer.channels, width):
+                multiplying *= 1 - height // 2 / (height * width)
             weights = points * layer.depth * panels * width * isa.lanes
             fetching = fetch_cycles(isa, weights * dot.weight.itemsize)
             # Half of the shorter one hides behind the longer.
             cycles = transforming + max(multiplying, fetching) + min(multiplying, fetching) / 2
             blocks = ceil_div(bands, largest_block // height)
             block = ceil_div(bands, blocks) * height
-            yield cycles, Blocking(down, across, height, width, block, dot if layer.is_scaled else None)
+            yield cycles, Blocking(down, across, height, width, block, scaled, shares)
 
 
 def _transform_pairs(layer: _Layer) -> Iterator[tuple[Transform, Transform]]:
