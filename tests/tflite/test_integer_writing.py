@@ -89,6 +89,30 @@ def test_activations_in_int16(kind, reach):
     check(TensorType(int16, (64, 64), quant), lambda b, x: b.add(kind(quant=quant), x), steps)
 
 
+def test_a_hard_sigmoid_between_integers_is_integer():
+    def hard_sigmoid(b, x):
+        line = compose.apply(b, ops.Mul(), b.add(ops.Dequantize(), x), 1 / 6)
+        clipped = b.add(ops.Clip(0, 1), compose.apply(b, ops.Add(), line, 0.5))
+        return b.add(ops.Quantize(int8, Q(1 / 250, -128)), clipped)
+
+    check(TensorType(int8, (16, 16), Q(0.04, 17)), hard_sigmoid)
+
+
+def test_a_layer_that_must_become_float_is_named():
+    b = Builder(RUNTIME.evaluate)
+    x = b.input(TensorType(int8, (4,), Q(0.04)))
+    with pytest.warns(UserWarning, match="no kernel for such a Sin in int8"):
+        write(b.finish([b.add(ops.Sin(quant=Q(0.01)), x)]))
+
+
+def test_vela_takes_an_arg_max_in_float(tmp_path):
+    b = Builder(RUNTIME.evaluate)
+    x = b.input(type_ := TensorType(int8, (16, 40), Q(0.04)))
+    graph, x = b.finish([b.add(ops.ArgMax(1), b.add(ops.Dequantize(), x))]), stored(type_) // 32
+    assert_close(litert(write(graph))(x), interpret(graph, [x], RUNTIME.evaluate))
+    assert len(left_to_the_cpu(write(graph), tmp_path)) >= 3
+
+
 def test_vela_takes_hard_swish_in_float_and_int16_layers(tmp_path):
     b = Builder(RUNTIME.evaluate)
     y = b.add(ops.HardSwish(), b.input(TensorType(float32, (4, 8))))

@@ -16,6 +16,7 @@ from tests.tflite import programs
 from tests.tflite.harness import RUNTIME, assert_close, litert, ours, rewritten
 from tests.tflite.test_writer import INT16_STEPS, SAMPLES, operations, write
 
+pytestmark = pytest.mark.filterwarnings("ignore:the format has no kernel")
 SEQUENCE = np.float32([[1, 2, -1], [-9, 0.5, 1], [0.1, 0.2, 0.3]])
 
 

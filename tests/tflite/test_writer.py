@@ -40,6 +40,8 @@ SAMPLES = [
 ]
 INT16_STEPS = 16  # LiteRT's int16 nonlinearities interpolate in short tables
 
+pytestmark = pytest.mark.filterwarnings("ignore:the format has no kernel")
+
 
 def write(graph):
     names = [

@@ -1,5 +1,6 @@
 """Rules for arithmetic and conversions."""
 
+import math
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -22,9 +23,9 @@ from nnweave.ir import (
 )
 from nnweave_tflite import rows
 from nnweave_tflite.format.types import TYPE_NAMES
-from nnweave_tflite.write.integer_formulas import IN_INT16, in_int16
+from nnweave_tflite.write.integer_formulas import IN_INT16, in_int16, number_like, times
 from nnweave_tflite.write.kernels import kernel_version
-from nnweave_tflite.write.lowering import Lowering, Rule, demand
+from nnweave_tflite.write.lowering import Lowering, Native, Rule, demand, is_native
 
 _BROADCAST_FURTHER = {"ADD", "SUB", "MUL", "DIV", "MAXIMUM", "MINIMUM", "SELECT_V2"}
 _PROBABILITIES = {
@@ -147,11 +148,22 @@ def clip(w: Lowering, op: ops.Clip, y: TensorType, x: Value) -> Value:
     return x
 
 
+def _positions_in_int32(w: Lowering, x: Value) -> Value | None:
+    """If `x` is of ARG_MAX or ARG_MIN. TFLite Micro has those, and CAST, for int32 alone."""
+    while is_native(x, "RESHAPE"):
+        x = x.operands[0]
+    if not (isinstance(x.op, Native) and x.op.name in rows.POSITIONS):
+        return None
+    return w.native(x.op.name, replace(x.type, dtype=int32), *x.operands, output_type="INT32")
+
+
 def cast(w: Lowering, op: ops.Cast, y: TensorType, x: Value) -> Value:
     if x.data is not None and x.dtype.kind != "f":
         return w.constant(x.data.astype(y.dtype))
     if x.dtype.kind == "f" and y.dtype.kind in "iu" and y.dtype.itemsize < 4:
         x = compose.cast(w, x, int32)  # so that it wraps around
+    if y.dtype == int32 and (narrow := _positions_in_int32(w, x)):
+        return w.reshaped(narrow, y)
     version = kernel_version("CAST", y)
     demand(version, f"CAST cannot give {y.dtype}")
     types = {"in_data_type": TYPE_NAMES[x.dtype], "out_data_type": TYPE_NAMES[y.dtype]}
@@ -164,8 +176,30 @@ def reinterpret(w: Lowering, op: ops.Reinterpret, y: TensorType, x: Value) -> Va
     return w.reshaped(x, y) if x.dtype == y.dtype else w.native("BITCAST", y, x)
 
 
+def _line_of_integers(w: Lowering, x: Value, y: TensorType) -> Value | None:
+    """`x` in `y`'s quantization, if it is `clip(a * dequantized + b)`, as a hard sigmoid is."""
+    clamp = rows.CLAMPS.get(x.op.name) if isinstance(x.op, Native) else None
+    terms = []
+    x = x.operands[0] if clamp else x
+    for name in "ADD", "MUL":
+        number = x.operands[1].data if is_native(x, name) else None
+        if number is None or number.size != 1 or not 0 < number.item() < math.inf:
+            return None
+        terms.append(number.item())
+        x = x.operands[0]
+    if not is_native(x, "DEQUANTIZE") or not y.quant or y.quant.axis is not None:
+        return None
+    (stored,), (offset, slope) = x.operands, terms
+    if (stored.dtype, stored.shape) != (y.dtype, y.shape):
+        return None
+    result = w.add(ops.Add(quant=y.quant), times(w, stored, slope), number_like(w, offset, stored))
+    return w.add(clamp, result) if clamp else result
+
+
 def quantize(w: Lowering, op: ops.Quantize, y: TensorType, x: Value) -> Value:
     demand(kernel_version("DEQUANTIZE", y), f"QUANTIZE cannot give {y}")
+    if clamped_line := _line_of_integers(w, x, y):
+        return clamped_line
     per_channel = any(quant and quant.axis is not None for quant in (x.quant, y.quant))
     if x.quant and (per_channel or {x.dtype, y.dtype} == {uint8, int16}):
         x = w.add(ops.Dequantize(), x)

@@ -1,4 +1,4 @@
-"""Activations that have kernels for 8 bits only, spelled out in int16."""
+"""Arithmetic on quantized tensors, for activations whose kernels take 8 bits only."""
 
 import math
 
@@ -21,8 +21,8 @@ def in_int16(b: Builder, x: Value) -> Value:
 
 
 def hard_swish(b: Builder, x: Value, y: TensorType) -> Value:
-    raised = b.add(ops.Add(quant=_up_to(6)), x, _number(b, 3))  # it saturates at 6
-    gate = _times(b, b.add(ops.Clip(0), raised), 1 / 6)
+    raised = b.add(ops.Add(quant=_up_to(6)), x, number_like(b, 3, x))  # it saturates at 6
+    gate = times(b, b.add(ops.Clip(0), raised), 1 / 6)
     return b.add(ops.Mul(quant=y.quant), x, gate)
 
 
@@ -31,8 +31,8 @@ def gelu(b: Builder, x: Value, y: TensorType) -> Value:
     near = b.add(ops.Quantize(int16, _up_to(_GELU_REACH)), x)
     square = b.add(ops.Mul(quant=_up_to(_GELU_REACH**2)), near, near)
     add = ops.Add(quant=_up_to(1 + _GELU_CUBIC * _GELU_REACH**2))
-    factor = b.add(add, _times(b, square, _GELU_CUBIC), _number(b, 1))
-    logit = b.add(ops.Mul(quant=_up_to(_SIGMOID_REACH)), near, _times(b, factor, _GELU_SLOPE))
+    factor = b.add(add, times(b, square, _GELU_CUBIC), number_like(b, 1, x))
+    logit = b.add(ops.Mul(quant=_up_to(_SIGMOID_REACH)), near, times(b, factor, _GELU_SLOPE))
     gate = b.add(ops.Sigmoid(quant=Quantization.of(2.0**-15)), logit)
     return b.add(ops.Mul(quant=y.quant), x, gate)
 
@@ -41,13 +41,17 @@ def _up_to(magnitude: float) -> Quantization:
     return Quantization.of(magnitude / _MOST)
 
 
-def _number(b: Builder, number: float) -> Value:
-    return b.constant(_MOST, int16, _up_to(number))
+def number_like(b: Builder, number: float, x: Value) -> Value:
+    """A positive number, exactly, as a constant of `x`'s element type."""
+    most = np.iinfo(x.dtype).max
+    return b.constant(most, x.dtype, Quantization.of(number / most))
 
 
-def _times(b: Builder, x: Value, factor: float) -> Value:
-    scale = integer.quantization(x.type).scale * factor
-    return b.add(ops.Mul(quant=Quantization.of(scale)), x, _number(b, factor))
+def times(b: Builder, x: Value, factor: float) -> Value:
+    """The same stored values on another scale. An NPU would not take that as a RESHAPE."""
+    quant = integer.quantization(x.type)
+    scaled = Quantization.of(quant.scale * factor, quant.zero_point)
+    return b.add(ops.Mul(quant=scaled), x, number_like(b, factor, x))
 
 
 IN_INT16 = {ops.HardSwish: hard_swish, ops.Gelu: gelu}

@@ -70,12 +70,19 @@ _TYPES = {
     "TRANSPOSE_CONV": "f:3 qu8:3 q8:3 q16:3",
     "UNSORTED_SEGMENT_SUM UNSORTED_SEGMENT_PROD UNSORTED_SEGMENT_MIN UNSORTED_SEGMENT_MAX": "f i32",
 }
-_VERSIONS = {
-    (kind, entry.partition(":")[0]): int(entry.partition(":")[2] or 1)
-    for kinds, entries in _TYPES.items()
-    for kind in kinds.split()
-    for entry in entries.split()
-}
+
+
+def versions(table: Mapping[str, str]) -> dict[tuple[str, str], int]:
+    """By operator and `type_code`, from a table like the one above."""
+    return {
+        (kind, entry.partition(":")[0]): int(entry.partition(":")[2] or 1)
+        for kinds, entries in table.items()
+        for kind in kinds.split()
+        for entry in entries.split()
+    }
+
+
+_VERSIONS = versions(_TYPES)
 
 
 def is_offset_int16(x: TensorType) -> bool:
@@ -90,10 +97,12 @@ def least_version(uses: Mapping[int, bool]) -> int:
 
 def kernel_version(kind: str, x: TensorType) -> int | None:
     """The least version of an operator that takes `x`, or `None` if none does."""
-    if is_offset_int16(x):
-        return None
+    return None if is_offset_int16(x) else _VERSIONS.get((kind, type_code(x)))
+
+
+def type_code(x: TensorType) -> str:
     letters: str = x.dtype.kind
     if x.quant:
         letters = "qu" if letters == "u" else "q"
     code = f"{letters}{8 * x.dtype.itemsize}"
-    return _VERSIONS.get((kind, {"f32": "f", "b8": "b"}.get(code, code)))
+    return {"f32": "f", "b8": "b"}.get(code, code)

@@ -25,6 +25,15 @@ class Lstm:
     outputs: Value
     """Of all steps."""
 
+    def tensors(self) -> set[Value]:
+        """All that the layer computes."""
+        found, pending = {self.from_input}, [self.outputs, *self.after]
+        for value in pending:
+            if value.producer and value not in found:
+                found.add(value)
+                pending += value.operands
+        return found
+
 
 class _Mismatch(Exception):
     pass
@@ -35,11 +44,11 @@ def find_lstms(graph: Graph) -> Iterator[Lstm]:
     updates = dict(zip(graph.inputs[::-1][:count], graph.outputs[::-1], strict=False))
     for output in updates.values():
         try:
-            lstm = _layer(_unshaped(output))
+            lstm = _layer(unshaped(output))
         except _Mismatch:
             continue
         pairs = zip(lstm.before, lstm.after, strict=True)
-        if all(old in updates and _unshaped(updates[old]) is new for old, new in pairs):
+        if all(old in updates and unshaped(updates[old]) is new for old, new in pairs):
             yield lstm
 
 
@@ -54,7 +63,7 @@ def _layer(output: Value) -> Lstm:
     _expect(not scan.reverse and rows == [new_output])
     row, from_output, clip, before, cell = _step(new_output)
     _expect([*before, row] == scan.body.inputs and cell is new_cell)
-    old_output, old_cell, all_rows = map(_unshaped, node.inputs)
+    old_output, old_cell, all_rows = map(unshaped, node.inputs)
     after = output, node.outputs[1]
     return Lstm(
         _product(all_rows), from_output, clip, (old_output, old_cell), after, node.outputs[2]
@@ -69,7 +78,7 @@ def _step(output: Value) -> tuple[Value, Value, float, tuple[Value, Value], Valu
     (cell,) = _operands(squashed, ops.Tanh)
     total, clip = cell, 0.0
     if isinstance(cell.op, ops.Clip) and cell.op.low == -cell.op.high:
-        total, clip = _unshaped(cell.operands[0]), cell.op.high
+        total, clip = unshaped(cell.operands[0]), cell.op.high
     kept, added = _operands(total, ops.Add)
     if any(isinstance(x.op, ops.Tanh) for x in _operands(kept, ops.Mul)):
         kept, added = added, kept
@@ -82,7 +91,7 @@ def _step(output: Value) -> tuple[Value, Value, float, tuple[Value, Value], Valu
     if not _is_recurrent(from_output):
         row, from_output = from_output, row
     _expect(_is_recurrent(from_output))
-    return row, from_output, clip, (_unshaped(from_output.operands[0]), old_cell), cell
+    return row, from_output, clip, (unshaped(from_output.operands[0]), old_cell), cell
 
 
 def _sums_of(gate: Value, index: int) -> Value:
@@ -93,7 +102,7 @@ def _sums_of(gate: Value, index: int) -> Value:
     (sums,), width = part.operands, part.shape[-1]
     _expect(sums.shape == (*part.shape[:-1], _GATES * width) and set(part.op.steps) == {1})
     _expect(part.op.starts[-1] == index * width)
-    return _unshaped(sums)
+    return unshaped(sums)
 
 
 def _is_recurrent(value: Value) -> bool:
@@ -102,7 +111,7 @@ def _is_recurrent(value: Value) -> bool:
     x, weights, bias = value.operands
     has_no_bias = bias.data is not None and not bias.data.any()
     is_square = weights.shape[0] == _GATES * weights.shape[1]
-    return has_no_bias and is_square and weights.data is not None and not _unshaped(x).producer
+    return has_no_bias and is_square and weights.data is not None and not unshaped(x).producer
 
 
 def _product(value: Value) -> Value:
@@ -113,7 +122,7 @@ def _product(value: Value) -> Value:
 
 def _operands(value: Value, kind: type[Operator]) -> list[Value]:
     _expect(isinstance(value.op, kind))
-    return list(map(_unshaped, value.operands))
+    return list(map(unshaped, value.operands))
 
 
 def _pair(value: Value, kind: type[Operator], first: type[Operator]) -> tuple[Value, Value]:
@@ -122,7 +131,7 @@ def _pair(value: Value, kind: type[Operator], first: type[Operator]) -> tuple[Va
     return (left, right) if isinstance(left.op, first) else (right, left)
 
 
-def _unshaped(value: Value) -> Value:
+def unshaped(value: Value) -> Value:
     while isinstance(value.op, ops.Reshape):
         (value,) = value.operands
     return value

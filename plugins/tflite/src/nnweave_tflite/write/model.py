@@ -89,12 +89,13 @@ def _rules_for(graph: Graph) -> dict[type[Operator], Rule]:
     rules: dict[type[Operator], Rule] = dict(RULES)
     if any(value.quant and value.data is None for value in graph.values()):
         rules[ops.HardSwish] = elementwise.hard_swish_beside_integers
+        rules[ops.ArgMax] = reductions.position_beside_integers
     if mixes_signs(graph):
         return {kind: partial(in_int8, rule) for kind, rule in rules.items()}
     return rules
 
 
-def _lower(graph: Graph) -> Graph:
+def lower(graph: Graph) -> Graph:
     refusals = [
         f"the tensor {value}: its type cannot be written"
         for value in (*graph.inputs, *graph.outputs)
@@ -174,7 +175,7 @@ class _Emitter:
         self, graph: Graph, input_names: list[str], output_names: list[str], setup: int | None
     ) -> None:
         """Lower and write a graph, between the reads and the assignments of its states."""
-        lowered = _lower(graph)
+        lowered = lower(graph)
         _fuse_activations(lowered)
         self._names.update(input_names, output_names)
         inputs = lowered.inputs[: len(input_names)]

@@ -24,6 +24,13 @@ def position(w: Lowering, op: ops.ArgExtreme, y: TensorType, x: Value) -> Value:
     return w.reshaped(w.native(name, dropped, x, w.ints([op.axis]), output_type="INT64"), y)
 
 
+def position_beside_integers(w: Lowering, op: ops.ArgMax, y: TensorType, x: Value) -> Value:
+    """Vela refuses a whole file that has ARG_MAX on floats."""
+    if x.dtype.kind != "f":
+        return position(w, op, y, x)
+    return w.add(ops.ArgMin(op.axis, op.last), w.add(ops.Neg(), x))
+
+
 def _on_last_axis(w: Lowering, op: ops.AlongAxis, x: Value) -> list[Value]:
     results = w.add_all(replace(op, axis=x.rank - 1), compose.move_axis(w, x, op.axis, -1))
     return [compose.move_axis(w, result, -1, op.axis) for result in results]

@@ -1,5 +1,6 @@
 """Runs an operator in wider types, where the format has no kernel for its own."""
 
+import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -24,6 +25,9 @@ def in_wider_types(
             return []  # float32 cannot hold every sum
         float_op, real = _dequantized(b, op, inputs)
         results = b.add_all(float_op, *real)
+        if inputs[0].quant and inputs[0].data is None:
+            lack = f"the format has no kernel for such a {op.kind} in {inputs[0].dtype}"
+            warnings.warn(f"{lack}, so the new file computes it in float", stacklevel=1)
         return [
             b.add(ops.Quantize(type_.dtype, type_.quant), y) if type_.quant else y
             for y, type_ in zip(results, types, strict=True)

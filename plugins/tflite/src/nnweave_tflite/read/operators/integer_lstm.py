@@ -1,5 +1,7 @@
 """The LSTM with 8-bit weights and activations, and 16-bit gates and cell."""
 
+from collections.abc import Sequence
+
 from nnweave import compose, integer, ops
 from nnweave.errors import UnsupportedError
 from nnweave.ir import Builder, Quantization, Value, int8, int16, require
@@ -19,17 +21,31 @@ def integer_lstm(
     call: OperatorCall, x: Value, weights: LstmWeights, output: Value, cell: Value
 ) -> tuple[Value, Value, Value]:
     """The outputs for a time-major `x`, and the last output and cell."""
-    *gate_quants, hidden_quant = _intermediates(call, weights)
+    quants, clips = _intermediates(call, weights), (call["cell_clip"], call["proj_clip"])
+    return build_integer_lstm(call.b, x, weights, (output, cell), quants, clips)
+
+
+def build_integer_lstm(
+    b: Builder,
+    x: Value,
+    weights: LstmWeights,
+    states: Sequence[Value],
+    quants: Sequence[Quantization],
+    clips: tuple[float, float],
+) -> tuple[Value, Value, Value]:
+    """`quants` are of the gates and the hidden state; `clips` of the cell and the projection."""
+    (output, cell), (cell_clip, projection_clip) = states, clips
+    *gate_quants, hidden_quant = quants
     require(
         output.quant and cell.quant and (output.dtype, cell.dtype) == (int8, int16),
         f"the states must be quantized int8 and int16, but are {output} and {cell}",
     )
     # All gates share one product, so their scales are folded into the weights.
     factors = [_GATE.scale / quant.scale for quant in gate_quants]
-    recurrent = stack_gates(call.b, weights.recurrent, factors)
-    bias = None if weights.gains else compose.concat(call.b, weights.biases, 0)
+    recurrent = stack_gates(b, weights.recurrent, factors)
+    bias = None if weights.gains else compose.concat(b, weights.biases, 0)
     from_input = compose.fully_connected(
-        call.b, x, stack_gates(call.b, weights.input, factors), bias, quant=_GATE, dtype=int16
+        b, x, stack_gates(b, weights.input, factors), bias, quant=_GATE, dtype=int16
     )
 
     def finish_gate(b: Builder, index: int, gate: Value, cell: Value) -> Value:
@@ -59,7 +75,7 @@ def integer_lstm(
             admit = finish_gate(b, _INPUT, gates[_INPUT], cell)
         kept = b.add(ops.Mul(quant=cell.quant), forget, cell)
         added = b.add(ops.Mul(quant=cell.quant), admit, candidate)
-        cell = _clipped(b, b.add(ops.Add(quant=cell.quant), kept, added), call["cell_clip"])
+        cell = _clipped(b, b.add(ops.Add(quant=cell.quant), kept, added), cell_clip)
         squashed = b.add(ops.Tanh(quant=_UNIT), cell)
         emit = finish_gate(b, _OUTPUT, gates[_OUTPUT], cell)
         hidden = b.add(ops.Mul(quant=Quantization.of(hidden_quant.scale)), emit, squashed)
@@ -68,12 +84,12 @@ def integer_lstm(
             hidden = compose.fully_connected(
                 b, hidden, weights.projection, weights.projection_bias, quant=output.quant
             )
-            hidden = _clipped(b, hidden, call["proj_clip"])
+            hidden = _clipped(b, hidden, projection_clip)
         elif hidden.quant != output.quant:
             hidden = b.add(ops.Reinterpret(int8, output.quant), hidden)
         return [hidden, cell], [hidden]
 
-    (output, cell), (ys,) = compose.scan(call.b, step, [output, cell], [from_input])
+    (output, cell), (ys,) = compose.scan(b, step, [output, cell], [from_input])
     return ys, output, cell
 
 
