@@ -183,6 +183,31 @@ def packed_weights(bits, depth, block, zeros):
     return partial(fused, "MatMulNBits", *operands, K=depth, N=6, bits=bits, block_size=block)
 
 
+@pytest.mark.parametrize(
+    ("subject", "shape"),
+    [
+        *(("weights", shape) for shape in [(6, 3, 8), (6, 2, 16), (12, 2, 8), (2, 6, 8)]),
+        *(("scales", shape) for shape in [(6, 3), (2, 6), (24,), (6, 1)]),
+        *(("zero points", shape) for shape in [(6, 2), (12,), (1, 6)]),
+        ("g_idx", (33,)),
+    ],
+)
+def test_matmul_nbits_refuses_the_shapes_that_onnx_runtime_refuses(subject, shape):
+    arrays = {
+        "weights": np.ones((6, 2, 8), np.uint8),
+        "scales": np.ones((6, 2), np.float32),
+        "zero points": np.ones((6, 1), np.uint8),
+        "g_idx": np.zeros(32, np.int32),
+    }
+    arrays[subject] = np.resize(arrays[subject], shape)
+    x, sizes = np.ones((1, 32), np.float32), {"K": 32, "N": 6, "block_size": 16}
+    case = fused("MatMulNBits", x, *map(Const, arrays.values()), **sizes)
+    with pytest.raises(nnweave.Error, match=f"{subject} must be"):
+        ours(*case)
+    with pytest.raises(Exception, match="shape"):
+        peer(*case)
+
+
 def kernels_of(model, feeds):
     """Those that `cpu` runs, with the results of ONNX Runtime."""
     profiler = Profiler()

@@ -53,13 +53,12 @@ def _widened(stored: Array) -> Array:
     return ElementType.of(stored.dtype).widen(stored)
 
 
-def _rows(array: Array, count: int, least: int, subject: str) -> Array:
-    require(
-        array.size % count == 0
-        and array.size // count * ElementType.of(array.dtype).per_item >= least,
-        f"{subject} must have {count} rows of {least}, but are {list(array.shape)}",
-    )
-    return array.reshape(count, -1)
+def _shaped(c: NodeContext, value: Value, subject: str, *shapes: tuple[int, ...]) -> Array:
+    """Spare or reordered elements would be read as other channels' or blocks'."""
+    data = _constant(c, value, subject)
+    allowed = " or ".join(dict.fromkeys(str(list(shape)) for shape in shapes))
+    require(value.shape in shapes, f"{subject} must be {allowed}, but are {list(value.shape)}")
+    return data
 
 
 def matmul_nbits(
@@ -76,19 +75,23 @@ def matmul_nbits(
     if c.integer("weight_prepacked", 0):
         raise Declined("weights prepacked for a GPU are not supported")
     count = ceil_div(depth, block)
-    codes = _rows(
-        _packed(_constant(c, packed, "the weights"), bits), channels, depth, "the weights"
-    )
-    scale = _rows(_constant(c, scales, "the scales"), channels, count, "the scales")
+
+    def rows(value: Value, subject: str, length: int) -> Array:
+        data = _shaped(c, value, subject, (channels, length), (channels * length,))
+        return data.reshape(channels, -1)
+
+    require(block * bits % 8 == 0, f"blocks of {block} elements of {bits} bits are no whole bytes")
+    octets = _shaped(c, packed, "the weights", (channels, count, block * bits // 8))
+    codes, scale = _packed(octets, bits).reshape(channels, -1), rows(scales, "the scales", count)
     zero = np.array(2 ** (bits - 1), np.uint8)
-    if zeros is not None:
-        zero = _constant(c, zeros, "the zeros")
-        zero = _packed(zero, bits) if zero.dtype == np.uint8 else zero
-        zero = _rows(zero, channels, count, "the zero points")
+    if zeros is not None and zeros.dtype == np.uint8:
+        zero = _packed(rows(zeros, "the zero points", -(-count * bits // 8)), bits)
+    elif zeros is not None:
+        zero = rows(zeros, "the zero points", count)
     if groups is not None:  # any element may lie in any block, so each becomes a block of its own
-        blocks = _constant(c, groups, "g_idx")[:depth]
-        is_valid = blocks.shape == (depth,) and blocks.dtype.kind == "i"
-        require(is_valid, f"g_idx must be {depth} integers")
+        blocks = _shaped(c, groups, "g_idx", (depth,), (count * block,))[:depth]
+        is_valid = blocks.dtype.kind == "i" and blocks.min() >= 0 and blocks.max() < count
+        require(is_valid, f"g_idx must be integers from 0 to {count - 1}")
         scale, zero = (_widened(x).take(blocks, 1) if x.ndim else x for x in (scale, zero))
         block = 1
     may_round = c.integer("accuracy_level", 0) == _INT8_ACCURACY
@@ -119,8 +122,11 @@ def matmul_bnb4(c: NodeContext, x: Value, packed: Value, peaks: Value) -> Value:
     require(kind in (0, 1), f"quant_type must be 0 or 1, but is {kind}")
     size = channels * depth
     codes = _widened(_packed(_constant(c, packed, "the weights").reshape(-1, 1), 4))[:, ::-1]
-    levels = _BNB4_LEVELS[kind, _rows(codes, 1, size, "the weights")[0, :size]]
-    scales = _widened(_constant(c, peaks, "absmax")).ravel()[np.arange(size) // block]
+    peak = _widened(_constant(c, peaks, "absmax")).ravel()
+    for subject, found, least in ("weights", codes, size), ("absmax", peak, ceil_div(size, block)):
+        require(found.size >= least, f"{subject} must have {least} elements, not {found.size}")
+    levels = _BNB4_LEVELS[kind, codes.ravel()[:size]]
+    scales = peak[np.arange(size) // block]
     w = c.b.constant((levels * scales).reshape(channels, depth))
     return matmul(c, x, c.transpose(w, 1, 0) if c.flag("transB", True) else w)
 
