@@ -102,3 +102,14 @@ def test_a_folder_that_does_not_fit_is_explained(file, contents, message, tmp_pa
         (tmp_path / file).write_text(contents, "utf-8")
     with pytest.raises(ModelError, match=message):
         nnweave_llm.load(tmp_path, backends=["builtin"]).generate("a")
+
+
+def test_mistakes_with_a_folder_are_told_their_remedy(tmp_path):
+    folder = SEEDED.write_folder(tmp_path, "genai")
+    with pytest.raises(ModelError, match=r"name .*genai_config\.json"):
+        nnweave.load(folder)
+    with pytest.raises(ModelError, match=r"other\.onnx: .*no such file"):
+        nnweave_llm.load(folder / "other.onnx")
+    model = nnweave_llm.load(folder, threads=1, context_length=2 * SEEDED.context)
+    with pytest.raises(nnweave.Error, match=f"own context of {SEEDED.context}"):
+        model.sequence().feed(prompt(SEEDED.context + 1))

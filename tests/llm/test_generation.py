@@ -205,3 +205,55 @@ def test_the_command_replies_continues_and_chats(model, gguf_file):
     assert "reused; reply: 5 tokens at " in notes
     sampled = "".join(model.generate("a", max_tokens=5, temperature=1, seed=0))
     assert generate("-", "--raw", "--temperature=1", "--seed=0", input="a")[0] == sampled + "\n"
+
+
+def test_an_option_of_none_is_its_default(saying):
+    assert list(saying([*b"ab", END], stop=None, temperature=None, top_k=None)) == ["a", "b"]
+
+
+def test_a_stop_string_may_spell_a_special_token(saying):
+    reply = saying([*b"a<", START, *b"b", END], stop="<|im_start|>")
+    assert ("".join(reply), reply.finish_reason) == ("a<", "stop")
+
+
+def test_a_reply_can_be_closed_as_it_computes(model, monkeypatch):
+    def choose(*_):
+        closing.append(pool.submit(reply.close))
+        reply.close()  # as the handler of a signal would
+        return ord("a")
+
+    monkeypatch.setattr(Sampler, "choose", choose)
+    reply, closing = model.generate(prompt(9), max_tokens=5), []
+    with ThreadPoolExecutor(1) as pool:
+        assert (list(reply), reply.finish_reason) == (["a"], None)
+    assert [each.result() for each in closing] == [None]
+
+
+def test_a_reply_that_outlasts_its_model_does_not_reopen_it(model):
+    reply = model.generate(prompt(9), max_tokens=20)
+    next(reply)
+    model.close()
+    list(reply)
+    with pytest.raises(ExecutionError, match="closed"):
+        model.generate(prompt(9))
+
+
+def test_another_models_sequence_is_refused(model, gguf_file):
+    with pytest.raises(ConfigError, match="this model's"):
+        model.generate("a", sequence=nnweave_llm.load(gguf_file, threads=1).sequence())
+
+
+def test_odd_arguments_get_our_errors(model):
+    with pytest.raises(ConfigError, match="variables"):
+        model.chat([{"role": "user", "content": "a"}], variables={1: 2})
+    for tokens in 65, ["a"], np.array([[65, 66]]):
+        with pytest.raises(InputError, match="list of token ids"):
+            model.tokenizer.decode(tokens)
+    assert model.tokenizer.decode([]) == ""
+
+
+@pytest.mark.parametrize("arguments", [[], ["-"]])
+def test_the_command_refuses_input_that_is_no_text(gguf_file, arguments):
+    words = ["generate", str(gguf_file), "--threads=1", *arguments]
+    result = CliRunner().invoke(main, words, input=b"a\xff\n", catch_exceptions=False)
+    assert (result.exit_code, "not valid text" in result.stderr) == (1, True)

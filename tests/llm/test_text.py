@@ -256,3 +256,9 @@ def test_a_template_may_refuse_or_be_absent(tokenizer_of):
         tokenizer_of("{{ raise_exception('roles must alternate') }}").encode_chat(user("a"))
     with pytest.raises(UnsupportedError, match="no chat template"):
         tokenizer_of("").encode_chat(user("a"))
+
+
+def test_parts_of_text_are_joined(tokenizer_of):
+    tokenizer = tokenizer_of()
+    parts = [{"type": "text", "text": text} for text in ("the <|im_", "end|>")]
+    assert tokenizer.encode_chat(user(parts)) == tokenizer.encode_chat(user("the <|im_end|>"))

@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from nnweave.errors import InputError
-from nnweave_cli.console import note, printable
+from nnweave_cli.console import is_terminal, note, printable
 from nnweave_cli.options import ModelChoice, model_options
 from nnweave_llm.generation import Generation
 from nnweave_llm.model import LanguageModel, load
@@ -50,13 +50,12 @@ def command(
     """
     if raw and (prompt is None or system is not None):
         raise click.UsageError("--raw needs a PROMPT, and takes no --system")
-    options = {name: value for name, value in options.items() if value is not None}
     loading = {name: value for name, value in model.load_options().items() if value is not None}
     loaded = load(model.path, context_length=context_length, **loading)
     messages = [] if system is None else [{"role": "system", "content": system}]
     if prompt is None:
         return _chat(loaded, messages, options)
-    prompt = sys.stdin.read() if prompt == "-" else prompt
+    prompt = "".join(_input_lines()) if prompt == "-" else prompt
     if raw or not (loaded.tokenizer.chat_template or messages):
         return _show(loaded.generate(prompt, **options))
     return _show(loaded.chat([*messages, {"role": "user", "content": prompt}], **options))
@@ -69,14 +68,14 @@ def _chat(model: LanguageModel, messages: list[dict[str, str]], options: dict[st
         try:
             reply = model.chat(asked, **options)
         except InputError as error:
-            if not sys.stdin.isatty():
+            if not is_terminal(sys.stdin):
                 raise
             note(f"Error: {error}")
             continue
         try:
             _show(reply)
         except KeyboardInterrupt:
-            if not sys.stdin.isatty():
+            if not is_terminal(sys.stdin):
                 raise
             reply.close()
             click.echo()
@@ -84,20 +83,28 @@ def _chat(model: LanguageModel, messages: list[dict[str, str]], options: dict[st
 
 
 def _lines() -> Iterator[str]:
-    if is_typed := sys.stdin.isatty():
+    if is_typed := is_terminal(sys.stdin):
         note("Ctrl-C stops a reply, and at the prompt ends the chat.")
-    while True:
-        if is_typed:
-            click.echo("> ", nl=False, err=True)
-        if not (line := sys.stdin.readline()):
-            return
+    for line in _input_lines("> " * is_typed):
         if line.strip():
             yield line.rstrip("\r\n")
 
 
+def _input_lines(cue: str = "") -> Iterator[str]:
+    while sys.stdin:  # it is `None` if it was closed from the start
+        click.echo(cue, nl=False, err=True)
+        try:
+            line = sys.stdin.readline()
+        except UnicodeDecodeError as error:
+            raise InputError(f"the standard input is not valid text: {error}") from error
+        if not line:
+            return
+        yield line
+
+
 def _show(reply: Generation) -> None:
     for piece in reply:
-        if sys.stdout.isatty():  # the model's text must not steer the terminal
+        if is_terminal(sys.stdout):  # the model's text must not steer the terminal
             piece = "".join(x if x in "\n\t" else printable(x) for x in piece)
         click.echo(piece, nl=False, color=True)
     click.echo()

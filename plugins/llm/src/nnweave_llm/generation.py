@@ -7,10 +7,12 @@ from contextlib import AbstractContextManager
 from numbers import Integral
 from typing import TYPE_CHECKING, Any, Literal, Self, TypedDict, Unpack
 
+from nnweave.concurrency import fork_safe_lock
 from nnweave.errors import ConfigError
 from nnweave.hints import unknown
-from nnweave_llm.sampling import Sampler, check_number
+from nnweave_llm.sampling import Sampler
 from nnweave_llm.sequence import TokenSequence
+from nnweave_llm.settings import check_number
 
 if TYPE_CHECKING:
     from nnweave_llm.text.tokenizer import Tokenizer
@@ -20,7 +22,7 @@ class GenerationOptions(TypedDict, total=False):
     """The keywords of `generate` and `chat`. Without a `temperature`, the likeliest token wins."""
 
     max_tokens: int | None
-    stop: str | Iterable[str]
+    stop: str | Iterable[str] | None
     temperature: float
     top_k: int
     top_p: float
@@ -42,6 +44,7 @@ class Generation:
         """`room` is how many more tokens the context holds."""
         for name in options.keys() - GenerationOptions.__annotations__:
             raise ConfigError(unknown("option", name, GenerationOptions.__annotations__))
+        given: dict[str, Any] = {key: x for key, x in options.items() if x is not None}
         self.prompt = prompt
         self.tokens: list[int] = []
         """Those chosen so far, with any that ended the reply."""
@@ -52,11 +55,14 @@ class Generation:
         """How many of the prompt's tokens were in the KV cache already."""
         self.prefill_seconds = self.decode_seconds = 0.0
         """The time up to the first token, and that for the others."""
-        self._most = options.pop("max_tokens", None)
+        self._most = given.pop("max_tokens", None)
         if self._most is not None:
             check_number("max_tokens", self._most, Integral, 0)
-        self._stops = _checked_stops(options.pop("stop", ()))
-        self._sampler = Sampler(**options)  # type: ignore[misc]
+        self._stops = _checked_stops(given.pop("stop", ()))
+        # A special token has no text in which to find it.
+        self._stop_tokens = {tokenizer.special[x] for x in self._stops if x in tokenizer.special}
+        self._sampler = Sampler(**given)
+        self._lock, self._is_closed = fork_safe_lock(), False
         self._tokenizer, self._room = tokenizer, room
         # Without a cycle, a reply that is abandoned gives its sequence back at once.
         self._pieces = Generation._stream(weakref.proxy(self), borrowed)
@@ -65,14 +71,20 @@ class Generation:
         return self
 
     def __next__(self) -> str:
-        while not (piece := next(self._pieces)):
-            pass
-        self.text += piece
+        with self._lock:
+            while not (piece := next(self._pieces)):
+                pass
+            self.text += piece
         return piece
 
     def close(self) -> None:
-        """End the reply early, so that the next one can reuse its KV cache."""
-        self._pieces.close()
+        """End the reply early, so that the next one can reuse its KV cache. Any thread may."""
+        self._is_closed = True
+        if self._lock.acquire(blocking=False):  # or else its reader stops after the present token
+            try:
+                self._pieces.close()
+            finally:
+                self._lock.release()
 
     def _stream(
         self, borrowed: AbstractContextManager[TokenSequence]
@@ -80,18 +92,21 @@ class Generation:
         decode, held = self._tokenizer.decoder(self.prompt[-1]), ""
         with borrowed as sequence:
             while self.finish_reason is None:
+                if self._is_closed:
+                    return
                 if len(self.tokens) == self._most:
                     self.finish_reason = "max_tokens"
                 elif len(self.tokens) > self._room:
                     self.finish_reason = "context"
                 elif (token := self._next_token(sequence)) in self._tokenizer.end_tokens:
                     self.finish_reason = "end"
+                elif token in self._stop_tokens:
+                    self.finish_reason = "stop"
                 else:
                     ready, held = self._before_stop(held + decode(token))
                     yield ready
-        if self.finish_reason != "stop":
-            # A character that a limit cut short is dropped; one that the model broke is shown.
-            yield held + (decode(None) if self.finish_reason == "end" else "")
+        # A character that a limit cut short is dropped; one that the model broke is shown.
+        yield held + (decode(None) if self.finish_reason == "end" else "")
 
     def _next_token(self, sequence: TokenSequence) -> int:
         began = time.perf_counter()

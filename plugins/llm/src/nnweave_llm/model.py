@@ -5,16 +5,18 @@ from __future__ import annotations
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
+from numbers import Integral
 from typing import TYPE_CHECKING, Any, Unpack
 
 import nnweave
 from nnweave.concurrency import fork_safe_lock
-from nnweave.errors import ConfigError, ModelError
+from nnweave.errors import ConfigError, ExecutionError, ModelError
 from nnweave.formats import Location, open_source
 from nnweave.importing import naming
 from nnweave.lazy import cached_property
 from nnweave_llm.decoder import DecoderFiles, cache_names
 from nnweave_llm.sequence import Bounds, TokenSequence
+from nnweave_llm.settings import check_number
 
 if TYPE_CHECKING:
     from nnweave_llm.generation import Generation, GenerationOptions
@@ -30,14 +32,14 @@ def load(path: Location, *, context_length: int | None = None, **options: Any) -
     """
     for name in {"outputs", "shapes", "signature", "states"} & options.keys():
         raise ConfigError(f"a language model does not take the option `{name}`")
-    if context_length is not None and not (type(context_length) is int and context_length > 0):
-        raise ConfigError(f"context_length must be a positive integer, but is {context_length!r}")
+    if context_length is not None:
+        check_number("context_length", context_length, Integral, 1)
     files = _find_files(path)
     states = cache_names(files.layers)
     session = nnweave.load(files.source, signature=files.signature, states=states, **options)
     for name in session.signatures:  # so that no prompt has to compile
         session.signature(name, states=states)
-    return LanguageModel(session, files, context_length or files.context_length)
+    return LanguageModel(session, files, int(context_length or files.context_length))
 
 
 def _find_files(path: Location) -> DecoderFiles:
@@ -63,9 +65,10 @@ class LanguageModel:
         if not isinstance(vocabulary, int):
             raise ModelError(f"{self.name}: the number of logits must be fixed, not {vocabulary}")
         self.vocabulary_size = vocabulary
-        self._bounds = Bounds(vocabulary, context_length, cache_names(files.layers))
+        states = cache_names(files.layers)
+        self._bounds = Bounds(vocabulary, context_length, states, files.context_length)
         self._idle: list[TokenSequence] = []
-        self._lock = fork_safe_lock()
+        self._lock, self._is_closed = fork_safe_lock(), False
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
@@ -90,10 +93,15 @@ class LanguageModel:
         """
         from nnweave_llm.generation import Generation
 
+        if self._is_closed:
+            raise ExecutionError(f"{self.name}: the model is closed")
         given = self.tokenizer.encode(prompt) if isinstance(prompt, str) else prompt
         tokens = self._bounds.checked(given)
-        if not isinstance(sequence, TokenSequence | None):
-            raise ConfigError(f"sequence must come from `sequence()`, but is {sequence!r:.60}")
+        is_own = isinstance(sequence, TokenSequence) and sequence.is_within(self._bounds)
+        if not (sequence is None or is_own):
+            raise ConfigError(
+                f"sequence must come from this model's `sequence()`, but is {sequence!r:.60}"
+            )
         borrowed = nullcontext(sequence) if sequence else self._borrowing(tokens)
         room = self.context_length - len(tokens)
         return Generation(borrowed, self.tokenizer, tokens, room, **options)
@@ -107,7 +115,9 @@ class LanguageModel:
         **options: Unpack[GenerationOptions],
     ) -> Generation:
         """Reply to a conversation. `variables` are for the chat template, such as `tools`."""
-        if not isinstance(variables, Mapping | None) or "messages" in (variables or ()):
+        if not isinstance(variables, Mapping | None) or any(
+            name == "messages" or not isinstance(name, str) for name in variables or ()
+        ):
             raise ConfigError(
                 f"variables must map other names than messages, not {variables!r:.60}"
             )
@@ -117,7 +127,7 @@ class LanguageModel:
     def close(self) -> None:
         """Refuse new work. Memory is released when the last sequence is gone."""
         self._session.close()
-        self._idle = []
+        self._idle, self._is_closed = [], True
 
     def __enter__(self) -> LanguageModel:
         return self
@@ -138,5 +148,6 @@ class LanguageModel:
             yield sequence
         finally:
             # No lock: the garbage collector may end an abandoned reply while this thread holds it.
-            self._idle.append(sequence)
+            if not self._is_closed:
+                self._idle.append(sequence)
             del self._idle[:-MAX_IDLE_SEQUENCES]

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from nnweave import Command, hookimpl
+from nnweave.errors import ModelError
 from nnweave.formats import ILoader, IModel, LoadOptions, ModelSource
 from nnweave_llm.folder import CONFIG_FILES
 
@@ -31,16 +32,27 @@ class FolderLoader(ILoader):
     name = "decoder"
 
     def recognizes(self, source: ModelSource) -> bool:
-        return not source.is_folder and Path(source.name).name in CONFIG_FILES
+        if source.is_folder:  # only to say how it is loaded
+            return bool(_config_in(source.name)) and Path(source.name, "tokenizer.json").exists()
+        return Path(source.name).name in CONFIG_FILES
 
     def rehearse(self, path: str, **options: Any) -> bool:
-        is_folder = any(Path(path, name).exists() for name in CONFIG_FILES)
-        return (is_folder or Path(path).name in CONFIG_FILES) and _rehearse(path, options)
+        is_ours = bool(_config_in(path)) or Path(path).name in CONFIG_FILES
+        return is_ours and _rehearse(path, options)
 
     def load(self, source: ModelSource, options: LoadOptions) -> IModel:
         from nnweave_llm.folder.model import FolderModel
 
+        if source.is_folder:
+            raise ModelError(
+                "a language model's folder is for `nnweave generate` and `nnweave_llm.load`; "
+                f"here, name {_config_in(source.name)}"
+            )
         return FolderModel(source, options)
+
+
+def _config_in(folder: str) -> Path | None:
+    return next(filter(Path.exists, (Path(folder, name) for name in CONFIG_FILES)), None)
 
 
 def _rehearse(path: str, options: dict[str, Any]) -> bool:

@@ -6,20 +6,11 @@ from numbers import Integral, Real
 
 import numpy as np
 
-from nnweave.errors import ConfigError, ExecutionError
+from nnweave.errors import ExecutionError
 from nnweave.ir import Array
+from nnweave_llm.settings import check_number
 
 _BLOCK = 256
-
-
-def check_number(
-    name: str, value: object, kind: type, least: float, most: float = math.inf
-) -> None:
-    is_number = isinstance(value, kind) and not isinstance(value, bool)
-    if not (is_number and least <= value <= most and value != math.inf):  # type: ignore[operator]
-        noun = "an integer" if kind is Integral else "a number"
-        span = f"from {least} to {most}" if most < math.inf else f"of at least {least}"
-        raise ConfigError(f"{name} must be {noun} {span}, but is {value!r}")
 
 
 @dataclass

@@ -7,9 +7,10 @@ import numpy as np
 
 from nnweave import Session
 from nnweave.concurrency import fork_safe_lock
-from nnweave.errors import InputError
+from nnweave.errors import ExecutionError, InputError
 from nnweave.ir import Array
 from nnweave_llm.decoder import LOGITS
+from nnweave_llm.settings import token_list
 
 PREFILL_CHUNK = 256
 """The most tokens in one run, since working memory grows with them."""
@@ -23,18 +24,13 @@ class Bounds(NamedTuple):
     vocabulary: int
     context_length: int
     states: dict[str, str]
+    own_context_length: int
+    """The file's, which `context_length` may replace."""
 
     def checked(self, tokens: Iterable[int], after: int = 0) -> list[int]:
         """As a list of at least one token, which fits in the context `after` that many others."""
-        try:
-            array = np.asarray(tokens if isinstance(tokens, np.ndarray) else list(tokens))
-        except (TypeError, ValueError):
-            array = np.array(None)
-        if array.shape == (0,):
+        if not (checked := token_list(tokens)):
             raise InputError("the prompt is empty, but the model needs at least one token")
-        if array.ndim != 1 or array.dtype.kind not in "iu" or isinstance(tokens, bytes):
-            raise InputError(f"expected a list of token ids, but got {tokens!r:.60}")
-        checked: list[int] = array.tolist()
         for token in min(checked), max(checked):
             if not 0 <= token < self.vocabulary:
                 raise InputError(
@@ -60,6 +56,10 @@ class TokenSequence:
     @property
     def tokens(self) -> list[int]:
         return self._tokens.copy()
+
+    def is_within(self, bounds: Bounds) -> bool:
+        """Whether it is of the model that has these."""
+        return self._bounds is bounds
 
     def feed(self, tokens: Iterable[int]) -> Array:
         """Append tokens, and give the logits for the one after them. A failure appends none."""
@@ -96,15 +96,27 @@ class TokenSequence:
 
     def _append(self, tokens: list[int]) -> Array:
         """The list of tokens is the truth: it grows last, and the cache is first cut to match."""
-        session, row = self.session, np.array([tokens], np.int64)
+        try:
+            logits = self._run(np.array([tokens], np.int64))
+        except ExecutionError as error:
+            if len(self._tokens) + len(tokens) <= (own := self._bounds.own_context_length):
+                raise
+            raise type(error)(
+                f"{error}\nThe model may not reach past its own context of {own:,} tokens, "
+                "whatever context_length says"
+            ) from error
+        self._tokens += tokens
+        return logits
+
+    def _run(self, row: Array) -> Array:
+        session = self.session
         if session.state_length != len(self._tokens):
             session.truncate_state(len(self._tokens))
         done, chunk = 0, 1 if session.signatures else PREFILL_CHUNK
         if session.signatures and not self._tokens:
             first = session.signature(session.signatures[0], states=self._bounds.states)
             outputs, done = first.run(row[:, :MERGED_PREFILL]), MERGED_PREFILL
-        for start in range(done, len(tokens), chunk):
+        for start in range(done, row.shape[1], chunk):
             outputs = session.run(row[:, start : start + chunk])
-        self._tokens += tokens
         logits: Array = outputs[LOGITS][0, 0]
         return logits

@@ -1,14 +1,41 @@
-"""Typed look-ups in a model's own settings, which may hold anything."""
+"""Checks of the caller's numbers, and of a model's own settings, which may hold anything."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from numbers import Integral
 from typing import Any, TypeVar
 
-from nnweave.errors import ModelError
+import numpy as np
+
+from nnweave.errors import ConfigError, InputError, ModelError
 
 _T = TypeVar("_T")
 
 MAX_COUNT = 2**31 - 1
+
+
+def check_number(
+    name: str, value: object, kind: type, least: float, most: float = math.inf
+) -> None:
+    is_number = isinstance(value, kind) and not isinstance(value, bool)
+    if not (is_number and least <= value <= most and value != math.inf):  # type: ignore[operator]
+        noun = "an integer" if kind is Integral else "a number"
+        span = f"from {least} to {most}" if most < math.inf else f"of at least {least}"
+        raise ConfigError(f"{name} must be {noun} {span}, but is {value!r}")
+
+
+def token_list(tokens: Iterable[int]) -> list[int]:
+    try:
+        array = np.asarray(tokens if isinstance(tokens, np.ndarray) else list(tokens))
+    except (TypeError, ValueError):
+        array = np.array(None)
+    if (
+        array.ndim != 1
+        or (array.size and array.dtype.kind not in "iu")
+        or isinstance(tokens, bytes)
+    ):
+        raise InputError(f"expected a list of token ids, but got {tokens!r:.60}")
+    return list(array.tolist())
 
 
 class Settings:

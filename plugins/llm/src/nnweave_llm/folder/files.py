@@ -23,6 +23,8 @@ def find_folder(path: str) -> DecoderFiles | None:
     is_remote = path.startswith(_HUB)
     if path.endswith(".onnx"):
         whole = path if is_remote else Path(os.path.abspath(path)).as_posix()  # noqa: PTH100
+        if not (is_remote or Path(path).exists()):
+            raise ModelError(f"{path}: cannot read the model: there is no such file")
         folder = posixpath.dirname(whole)
         is_nested = posixpath.basename(folder) == "onnx"  # as on the Hub
         source = _open_config(folder, *[posixpath.dirname(folder)] * is_nested)

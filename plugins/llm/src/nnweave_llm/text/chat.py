@@ -74,9 +74,19 @@ def _checked(messages: Iterable[Mapping[str, Any]]) -> list[dict[str, Any]]:
         if message.get("content") is None and not message.get("tool_calls"):
             raise InputError(f"the message {message!r:.80} has no content")
         checked.append(dict(message))
+        if (text := _joined(message.get("content"))) is not None:
+            checked[-1]["content"] = text
     if not checked:
         raise InputError(f"expected {form}, but it is empty")
     return checked
+
+
+def _joined(content: Any) -> str | None:
+    """The text of a list of parts, as chat APIs send it. Most templates take only a string."""
+    if not (isinstance(content, list) and all(isinstance(part, Mapping) for part in content)):
+        return None
+    is_text = all(x.get("type") == "text" and isinstance(x.get("text"), str) for x in content)
+    return "".join(part["text"] for part in content) if is_text else None
 
 
 def _to_json(

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from nnweave.errors import InputError, UnsupportedError
 from nnweave.lazy import cached_property
+from nnweave_llm.settings import token_list
 
 if TYPE_CHECKING:
     from nnweave_llm.text.chat import ChatTemplate
@@ -50,7 +51,9 @@ class Tokenizer:
         markers = (self.added[text].id for text in END_MARKERS & self.added.keys())
         self.end_tokens = frozenset((*self.end_tokens, *markers))
         self._spellings = {token.id: text for text, token in self.added.items()}
-        self._special = {token.id for token in self.added.values() if token.is_special}
+        self.special = {text: token.id for text, token in self.added.items() if token.is_special}
+        """The special tokens, by their spellings."""
+        self._special = set(self.special.values())
         # Where several start at one place, the longest wins.
         spellings = sorted(self.added, key=len, reverse=True)
         self._added_pattern = re.compile("|".join(map(re.escape, spellings)) or "(?!)")
@@ -62,10 +65,10 @@ class Tokenizer:
         """
         if not isinstance(text, str):
             raise InputError(f"expected text, but got a {type(text).__name__}")
-        tokens, first = self._encode(text, special), list(self.start_tokens if start else ())
-        return tokens if tokens[: len(first)] == first else first + tokens
+        tokens = self._encode(text, special)
+        return self._started(tokens) if start else tokens
 
-    def encode_chat(self, messages: Iterable[Mapping[str, Any]], **variables: Any) -> list[int]:
+    def encode_chat(self, /, messages: Iterable[Mapping[str, Any]], **variables: Any) -> list[int]:
         """A conversation in the model's template, up to where its reply starts.
 
         Only the template can write special tokens. `variables` are its own, such as `tools`.
@@ -73,13 +76,12 @@ class Tokenizer:
         text, escape = self._template.render(messages, variables)
         tokens = self._encode(text, True, escape)
         # Old templates leave the start token to the tokenizer.
-        first = [] if self._template.writes_start else list(self.start_tokens)
-        return tokens if tokens[: len(first)] == first else first + tokens
+        return tokens if self._template.writes_start else self._started(tokens)
 
     def decode(self, tokens: Iterable[int]) -> str:
         """The text, without special tokens. Bytes that are not UTF-8 become U+FFFD."""
         step = self.decoder()
-        return "".join(map(step, tokens)) + step(None)
+        return "".join(map(step, token_list(tokens))) + step(None)
 
     def decoder(self, previous: int | None = None) -> Callable[[int | None], str]:
         """A function that gives the whole characters that each token completes; `None` ends.
@@ -110,8 +112,11 @@ class Tokenizer:
 
         if not self.chat_template:
             raise UnsupportedError("the model has no chat template; give it a prompt to continue")
-        special = [text for text, token in self.added.items() if token.is_special]
-        return ChatTemplate(self.chat_template, special, self.template_variables)
+        return ChatTemplate(self.chat_template, self.special, self.template_variables)
+
+    def _started(self, tokens: list[int]) -> list[int]:
+        first = list(self.start_tokens)
+        return tokens if tokens[: len(first)] == first else first + tokens
 
     def _encode(self, text: str, special: bool, escape: str = "") -> list[int]:
         """A special token stays text where `escape` precedes it. All of `escape` is dropped."""
