@@ -89,6 +89,12 @@ def test_activations_in_int16(kind, reach):
     check(TensorType(int16, (64, 64), quant), lambda b, x: b.add(kind(quant=quant), x), steps)
 
 
+@pytest.mark.parametrize(("window", "pads"), [((2, 2), (0, 0)), ((6, 6), (0, 0)), ((9, 9), (0, 3))])
+def test_an_average_may_change_the_scale(window, pads):
+    op = ops.AveragePool2D(window=window, pads=(pads, pads), quant=Q(0.01, -9))
+    check(TensorType(int8, (1, 6, 6, 8), Q(0.04, 17)), lambda b, x: b.add(op, x))
+
+
 def test_a_hard_sigmoid_between_integers_is_integer():
     def hard_sigmoid(b, x):
         line = compose.apply(b, ops.Mul(), b.add(ops.Dequantize(), x), 1 / 6)
@@ -96,6 +102,16 @@ def test_a_hard_sigmoid_between_integers_is_integer():
         return b.add(ops.Quantize(int8, Q(1 / 250, -128)), clipped)
 
     check(TensorType(int8, (16, 16), Q(0.04, 17)), hard_sigmoid)
+
+
+def test_plain_integer_edges_get_their_scales(tmp_path):
+    b = Builder(RUNTIME.evaluate)
+    x = b.add(ops.Reinterpret(int8, Q(0.5, 3)), b.input(TensorType(int8, (2, 4))))
+    y = b.add(ops.Reinterpret(int8), b.add(ops.Abs(quant=Q(0.25, -128)), x))
+    model = write(b.finish([compose.reshape(b, y, (8,))]))
+    opened = RUNTIME.open(model)
+    assert [s.quantization for s in (*opened.inputs, *opened.outputs)] == [Q(0.5, 3), Q(0.25, -128)]
+    assert left_to_the_cpu(model, tmp_path) == []
 
 
 def test_a_layer_that_must_become_float_is_named():

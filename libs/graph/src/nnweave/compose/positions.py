@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import DTypeLike
 
-from nnweave import ops
+from nnweave import integer, ops
 from nnweave.compose.arithmetic import apply, full
 from nnweave.compose.shapes import axis_index, expand, reshape_to
 from nnweave.compose.slicing import pad
@@ -45,6 +45,8 @@ def pad_with(b: Builder, x: Value, pads: Sequence[tuple[Dim, Dim]], fill: Value)
         fill.type.size == 1 and fill.dtype == x.dtype,
         f"{x} cannot be padded with {fill}",
     )
+    if isinstance(fill.op, ops.Dequantize) and (stored := fill.operands[0]).data is not None:
+        fill = b.constant(integer.dequantize(stored.data, stored.type))  # as in QDQ models
     if fill.data is not None:
         return pad(b, x, pads, value=fill.data.item())
     padded = pad(b, x, pads)

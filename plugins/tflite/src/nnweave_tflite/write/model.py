@@ -25,7 +25,7 @@ from nnweave_tflite.write import (
 )
 from nnweave_tflite.write.assembly import FileWriter, SubgraphWriter
 from nnweave_tflite.write.entries import SIDES, entries_of
-from nnweave_tflite.write.lowering import Inexpressible, Lowering, Native, Rule
+from nnweave_tflite.write.lowering import Inexpressible, Lowering, Native, Rule, is_native
 from nnweave_tflite.write.metadata import metadata_of, with_files
 from nnweave_tflite.write.signs import in_int8, mixes_signs
 
@@ -132,6 +132,28 @@ def _fuse_activations(graph: Graph) -> None:
     graph.prune()
 
 
+def _quantize_edges(inputs: Sequence[Value], outputs: Sequence[Value]) -> None:
+    """ONNX's integer inputs and outputs have no scale. An NPU needs it, and so does the user."""
+
+    def share(plain: Value, other: Value) -> None:
+        if not plain.quant and other.quant and other.quant.axis is None:
+            plain.type = replace(plain.type, quant=other.quant)
+
+    def is_reshaped_alone(value: Value) -> bool:
+        return bool(value.only_user and is_native(value.only_user.outputs[0], "RESHAPE"))
+
+    def from_source(y: Value) -> None:
+        if is_native(y, "RESHAPE") and (not y.users or is_reshaped_alone(y)):
+            from_source(y.operands[0])
+            share(y, y.operands[0])
+
+    for x in inputs:
+        if x.only_user and is_reshaped_alone(x):
+            share(x, x.only_user.output)
+    for y in outputs:
+        from_source(y)
+
+
 class _Emitter:
     """Writes one lowered graph. `names` are those that are taken in the whole file."""
 
@@ -180,6 +202,7 @@ class _Emitter:
         self._names.update(input_names, output_names)
         inputs = lowered.inputs[: len(input_names)]
         outputs = lowered.outputs[: len(output_names)]
+        _quantize_edges(inputs, outputs)
         for value, name in zip((*inputs, *outputs), input_names + output_names, strict=True):
             self.declare(value, name)
         if graph.states:

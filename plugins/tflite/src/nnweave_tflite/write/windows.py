@@ -10,9 +10,10 @@ from typing import Any, Literal
 import numpy as np
 
 from nnweave import compose, ops
-from nnweave.ir import Array, Dim, Operator, TensorType, Value
+from nnweave.ir import Array, Dim, Operator, TensorType, Value, int8
 from nnweave.ops import NO_PADS, same_pads
 from nnweave_tflite.rows import resize_operator
+from nnweave_tflite.write.integer_formulas import in_int16
 from nnweave_tflite.write.lowering import Lowering, Rule, demand, numbers
 
 _RESIZE_NAMES: dict[Literal["nearest", "linear"], str] = {
@@ -80,9 +81,25 @@ def _counts(op: ops.AveragePool2D, x: Value, y: TensorType, axis: int) -> Array:
     return np.asarray(((places >= -counted[0]) & (places < size + counted[1])).sum(axis=1))
 
 
+def _is_global_mean(op: ops.AveragePool2D, x: Value, y: TensorType) -> bool:
+    """Whether one window holds the whole image and counts no padding, but is no plain pool."""
+    if y.shape[1:3] != (1, 1) or not x.type.is_static or (op.pads, x.quant) == (NO_PADS, y.quant):
+        return False
+    sides = zip(numbers(x.shape[1:3]), op.window, op.pads, strict=True)
+    return all(
+        numbers([taps - before])[0] >= size == _counts(op, x, y, axis)[0]
+        for axis, (size, taps, (before, _)) in enumerate(sides)
+    )
+
+
 def average_pool(w: Lowering, op: ops.AveragePool2D, y: TensorType, x: Value) -> Value:
-    demand(x.quant == y.quant, "AVERAGE_POOL_2D cannot change the scale")
     is_dense = op.dilations == (1, 1)
+    if x.quant and is_dense and _is_global_mean(op, x, y):
+        return w.add(ops.ReduceMean((1, 2), quant=y.quant), x)
+    if x.dtype == int8 and y.quant and x.quant != y.quant:  # the kernel keeps the scale
+        wide = in_int16(w, x)
+        return w.add(ops.Quantize(y.dtype, y.quant), w.add(replace(op, quant=wide.quant), wide))
+    demand(x.quant == y.quant, "AVERAGE_POOL_2D cannot change the scale")
     padding = _named_padding(op, x, op.window)
     if is_dense and padding and (padding == "VALID" or op.counted_pads == NO_PADS):
         return _pool(w, "AVERAGE_POOL_2D", op, y, x, padding)
