@@ -12,6 +12,7 @@ from nnweave import compose, ops
 from nnweave.compiler import launches
 from nnweave.composites import Attention
 from nnweave.testing import assert_same, interpret
+from nnweave.testing.draft import Sample
 from nnweave_builtin.kernels import evaluate
 from nnweave_cpu.export.targets import find_target
 from nnweave_cpu.lowering.compiler import compile_graph
@@ -20,11 +21,12 @@ from tests.support.fast_cases import FAST_CASES
 from tests.support.fences import run_fenced
 from tests.support.kernel_cases import CASES
 from tests.support.rewriting import Sketch
-from tests.support.toolchains import HOST, X86_BY_NAME
+from tests.support.toolchains import ARM64, HOST, X86_BY_NAME
 
 TOLERANCE = 5e-3
 """The cost model allows an error of 1.3e-3 of a typical result; this is four such deviations."""
 AVX2 = find_target("x86_64", "avx2")
+HALF_CASES = "one row", "odd runs", "dynamic image"
 LAYERS = {
     "dense": (ops.FullyConnected(), (2, 100, 81), (70,)),
     "dense, rounded first": (ops.FullyConnected(), (2, 9, 296), (280,)),
@@ -72,6 +74,23 @@ def test_kernels_are_close_and_stay_in_their_buffers(machine, tmp_path):
             assert_same([placed[0][0] / size], [expected[0] / size], TOLERANCE)
             for other in placed[1:]:  # one of them is cut up as threads would cut it
                 assert_array_equal(other[0], placed[0][0])
+
+
+def test_float16_on_arm_is_close_and_keeps_special_values(tmp_path):
+    samples = [case.sample(evaluate) for case in FAST_CASES if case.name in HALF_CASES]
+    graph, x = layer("dense, rounded first")
+    x[0, :5, 3] = np.inf, -np.inf, np.nan, 1e6, 1e30
+    x[0, 5:7] *= np.float32([[1e-12], [1e12]])
+    x[0, 7], x[1] = 0, graph.nodes[0].inputs[1].data[:9]  # those meet the bound on a sum
+    samples.append(Sample("special", graph, [[x]]))
+    results = run_fenced(samples, ARM64[1], tmp_path, ["start", "end"], "fast")
+    for sample, by_feed in zip(samples, results, strict=True):
+        assert "float16" in kernels_of(sample.graph, ARM64[1].target), sample.name
+        for feed, ((found,), _) in zip(sample.feeds, by_feed, strict=True):
+            (expected,) = interpret(sample.graph, feed, evaluate)
+            finite = np.nan_to_num(expected, posinf=0, neginf=0)
+            size = np.maximum(np.abs(finite).max(-1, keepdims=True, initial=0), 1e-30)
+            assert_allclose(found / size, expected / size, atol=TOLERANCE)
 
 
 @pytest.mark.parametrize("cpu", ["avx2", "avx512vnni"])

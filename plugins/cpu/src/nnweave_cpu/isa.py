@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from nnweave.ir import DType, ceil_div, float32, int8, int16, int32, uint8
+from nnweave.ir import DType, ceil_div, float16, float32, int8, int16, int32, uint8
 from nnweave.lazy import dataclass
 
 
@@ -40,6 +40,7 @@ _UNSIGNED_QUADS = Dot(uint8, int8, int32, group=4)
 _SIGNED_QUADS = Dot(int8, int8, int32, group=4)
 _SIGNED_MATRICES = Dot(int8, int8, int32, group=8, rows=2)
 WIDENING = Dot(int16, int16, int32)
+HALVES = Dot(float16, float16, float32, cycles=0.28)
 CROSSED_FLOATS = Dot(float32, float32, float32, temporaries=4, cycles=0.36, crosses=True)
 CROSSED_PAIRS = Dot(int16, int16, int32, group=2, temporaries=4, cycles=0.36, crosses=True)
 
@@ -92,6 +93,8 @@ class Isa:
     def fits(self, dot: Dot, height: int, width: int) -> bool:
         """Whether the registers hold a tile of so many rows and vectors, with its operands."""
         height, width = ceil_div(height, dot.rows), width * dot.rows
+        if dot.weight == float16:
+            width = ceil_div(width, 2)
         # By lane all operands stay, and cores that run in order need room to load ahead.
         operands = height + width + 2 if self.by_lane else min(height, width) + 1
         if dot.crosses:
@@ -102,7 +105,7 @@ class Isa:
 _AVX2 = frozenset({"avx", "avx2", "fma", "f16c", "bmi", "bmi2", "sse4.1"})
 _AVX512 = _AVX2 | {"avx512f", "avx512bw", "avx512dq", "avx512vl"}
 _NEON = frozenset({"neon"})
-_NEON_DOT = _NEON | {"dotprod"}
+_NEON_DOT = _NEON | {"dotprod", "fullfp16"}
 
 _VNNI_DOTS = (_UNSIGNED_QUADS, _FUSED_PAIRS)
 _AVX_DOTS = (_SATURATING_QUADS, _PAIRS)

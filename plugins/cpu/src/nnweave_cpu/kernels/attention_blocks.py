@@ -10,7 +10,8 @@ from nnweave.ir import Dim, ceil_div, float32, int32, nominal_size, static, uint
 from nnweave.lazy import dataclass
 from nnweave_cpu.isa import Dot
 from nnweave_cpu.kernels.attention_rows import Operands
-from nnweave_cpu.kernels.tile import Prefetch, Reduction, Sums, multiply
+from nnweave_cpu.kernels.tile import Prefetch, Sums, multiply
+from nnweave_cpu.kernels.tile_step import Reduction
 from nnweave_cpu.kernels.writer import Writer, lanes_in_use
 from nnweave_cpu.llvm import primitives
 

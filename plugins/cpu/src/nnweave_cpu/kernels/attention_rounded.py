@@ -14,7 +14,8 @@ from nnweave.compiler.dsl import Index, Pointer, Register, numeric
 from nnweave.ir import Dim, bool_, ceil_div, float32, int16, int32, static
 from nnweave_cpu.kernels.attention_blocks import Held, PackedBlock, Tiling, greater_magnitude
 from nnweave_cpu.kernels.rounding import ROUNDER, low_halves, norm_limit
-from nnweave_cpu.kernels.tile import Reduction, Sums, multiply
+from nnweave_cpu.kernels.tile import Sums, multiply
+from nnweave_cpu.kernels.tile_step import Reduction
 
 _LEAST_SQUARE = 2.0**-110
 """Sums of squares start here: above all that underflows, and far below any score that counts."""

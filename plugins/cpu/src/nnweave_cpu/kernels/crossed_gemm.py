@@ -6,14 +6,12 @@ provided that activations and weights are alike in size, so both are scaled to a
 In int16 the identity is exact, provided that the additions do not overflow.
 """
 
-import math
 from collections.abc import Callable, Sequence
 
 from nnweave.compiler import Access, round_up
 from nnweave.compiler.dsl import Index, Pointer, Register, numeric
-from nnweave.ir import Dim, DType, float32
+from nnweave.ir import Dim, float32
 from nnweave.lazy import dataclass
-from nnweave_cpu.isa import CROSSED_FLOATS, CROSSED_PAIRS, Dot
 from nnweave_cpu.kernels.gemm import Panel
 from nnweave_cpu.kernels.rounded_gemm import RoundedGemm
 from nnweave_cpu.kernels.rounding import RowRounding
@@ -21,22 +19,10 @@ from nnweave_cpu.kernels.tile import Sums
 from nnweave_cpu.kernels.writer import Writer
 from nnweave_cpu.llvm import primitives
 
-_CHAINS = 4
-MAX_CROSSED_WEIGHT = 2**13
-"""In int16. Activations get the rest of the range."""
-
 
 @dataclass(frozen=True)
 class CrossedRounding(RowRounding):
     """After a row comes its excess: the product of its first third with its second."""
-
-    @property
-    def dot(self) -> Dot:
-        return CROSSED_PAIRS
-
-    @property
-    def norm(self) -> float:
-        return super().norm - MAX_CROSSED_WEIGHT
 
     @property
     def room(self) -> int:
@@ -56,28 +42,6 @@ class CrossedRounding(RowRounding):
                 total.value = k.select(k.first_lanes(count // dot.group, lanes), added, total.value)
             excess = numeric.across(total.value, Register.__add__)
             (row + self.depth).view(dot.accumulator).store(excess)
-
-
-@dataclass(frozen=True)
-class RowBalancing(CrossedRounding):
-    """A scaled row stays in float32."""
-
-    @property
-    def dot(self) -> Dot:
-        return CROSSED_FLOATS
-
-    @property
-    def dtype(self) -> DType:
-        return float32
-
-    @property
-    def norm(self) -> float:
-        return math.sqrt(self.depth)
-
-    def write(self, k: Writer, row: Pointer, inverse: Register, target: Pointer) -> None:
-        for place, vectors in self.vectors(k, row, _CHAINS):
-            for v, x in enumerate(vectors):
-                (target + place + v * self.lanes).store(x * inverse)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -108,8 +72,3 @@ class CrossedGemm(RoundedGemm):
             ]
 
         return [rescaled(r) for r in range(len(sums))]
-
-    def weight_at(self, first: Pointer, depth: Index, lane: Index) -> Register:
-        if first.dtype != float32:
-            return super().weight_at(first, depth, lane)
-        return (first + depth * self.tiling.panel + lane).load(self.tiling.lanes)

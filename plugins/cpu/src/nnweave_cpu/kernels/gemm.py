@@ -11,15 +11,8 @@ from nnweave.compiler.kernels import FusedExpression, Kernel, Scope
 from nnweave.ir import Dim, Shape, ceil_div, product, uint8
 from nnweave.lazy import dataclass
 from nnweave_cpu.kernels.epilogue import finish_rows, finish_tile, is_long
-from nnweave_cpu.kernels.tile import (
-    MAX_UNROLL,
-    Prefetch,
-    Reduction,
-    Repeats,
-    Sums,
-    multiply,
-    without_gaps,
-)
+from nnweave_cpu.kernels.tile import MAX_UNROLL, Prefetch, Repeats, Sums, multiply, without_gaps
+from nnweave_cpu.kernels.tile_step import Reduction
 from nnweave_cpu.kernels.writer import Writer, lanes_in_use
 from nnweave_cpu.llvm import primitives
 

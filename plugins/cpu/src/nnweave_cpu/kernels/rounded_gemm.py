@@ -1,4 +1,4 @@
-"""A float product that is computed in int16, on the tiles of the integer one."""
+"""A float product that is computed on scaled rows, in int16 or float16."""
 
 from collections.abc import Callable, Sequence
 
@@ -65,7 +65,9 @@ class RoundedGemm(Gemm):
         self, k: Writer, panel: Panel, row: Index, multiplied: Callable[[Sequence[Register]], Sums]
     ) -> Sums:
         lanes = self.tiling.lanes
-        sums = multiplied([k.constant(0, int32, lanes)] * len(panel.counts))
+        sums = multiplied(
+            [k.constant(0, self.reduction.dot.accumulator, lanes)] * len(panel.counts)
+        )
         across, biases = self.by_column(k, panel, self.column_scales), self.biases(k, panel)
         down = k.start(self.row_scales, [*panel.line, row])
 
@@ -99,5 +101,7 @@ class RoundedGemm(Gemm):
     def weight_at(self, first: Pointer, depth: Index, lane: Index) -> Register:
         """A vector of the panel that starts at `first`, as floats."""
         depth, tiling = first.k.as_register(depth), self.tiling
+        if first.dtype.kind == "f":
+            return (first + depth * tiling.panel + lane).load(tiling.lanes).astype(float32)
         pairs = (first + (depth & -2) * tiling.panel + 2 * lane).view(int32).load(tiling.lanes)
         return (pairs << ((~depth & 1) * 16).astype(int32) >> 16).astype(float32)

@@ -1,7 +1,7 @@
-"""Rounds rows of floats to int16, each with a scale of its own, for `precision="fast"`.
+"""Scales rows of floats, each by a factor of its own, and rounds them to int16 or float16.
 
-A row is scaled to an L2 norm under 2**15, and a channel's weights to one under 2**16. By the
-Cauchy-Schwarz inequality, no int32 sum of their products can then overflow.
+For int16 a row is scaled to an L2 norm under 2**15, and a channel's weights to one under 2**16. By
+the Cauchy-Schwarz inequality, no int32 sum of their products can then overflow. So too in float16.
 """
 
 import math
@@ -14,6 +14,7 @@ from nnweave.compiler.dsl import Index, Pointer, Register, numeric
 from nnweave.compiler.kernels import Kernel
 from nnweave.ir import Dim, DType, Shape, bool_, ceil_div, float32, int16, product, static
 from nnweave.lazy import dataclass
+from nnweave_cpu.isa import Dot
 from nnweave_cpu.kernels.writer import Writer, lanes_in_use
 
 _LEAST_SQUARE = 2.0**-80
@@ -37,15 +38,13 @@ class RowRounding:
     factors: Access
     """One for each place in a rounded row, which is multiplied by it first."""
     lanes: int
+    dot: Dot
+    norm: float
+    """Of a scaled row."""
 
     @property
     def dtype(self) -> DType:
-        return int16
-
-    @property
-    def norm(self) -> float:
-        """Of a scaled row."""
-        return norm_limit(self.depth)
+        return self.dot.activation
 
     @property
     def runs(self) -> int:
@@ -135,11 +134,14 @@ class RowRounding:
         return reduce(Register.__add__, (total.value for total in sums))
 
     def write(self, k: Writer, row: Pointer, inverse: Register, target: Pointer) -> None:
-        """A whole or half register at a time."""
         for place, vectors in self.vectors(k, row, _CHAINS):
-            whole = [numeric.muladd(x, inverse, ROUNDER) for x in vectors]
-            for v in range(0, len(whole), 2):
-                (target + place + v * self.lanes).store(low_halves(whole[v : v + 2]))
+            if self.dtype == int16:
+                whole = [numeric.muladd(x, inverse, ROUNDER) for x in vectors]
+                for v in range(0, len(whole), 2):
+                    (target + place + v * self.lanes).store(low_halves(whole[v : v + 2]))
+            else:
+                for v, x in enumerate(vectors):
+                    (target + place + v * self.lanes).store((x * inverse).astype(self.dtype))
 
     def complete(self, k: Writer, rows: Index, first: Pointer, stride: Dim) -> None:
         """Add what the product needs beside these rounded rows."""

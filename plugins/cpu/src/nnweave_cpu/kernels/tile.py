@@ -7,12 +7,12 @@ from functools import reduce
 from itertools import chain
 from typing import TypeAlias
 
-from nnweave.compiler import CACHE_LINE, Walk
+from nnweave.compiler import CACHE_LINE
 from nnweave.compiler.dsl import Index, Pointer, Register, Variable, numeric
-from nnweave.ir import Dim, ceil_div, int32, int64, product
+from nnweave.ir import ceil_div, float16, float32, int64
 from nnweave.lazy import dataclass
-from nnweave_cpu.isa import Dot
-from nnweave_cpu.kernels.writer import Writer
+from nnweave_cpu.kernels.tile_step import Reduction, accumulate, doubled_half, factors_of
+from nnweave_cpu.kernels.writer import Writer, lanes_in_use
 from nnweave_cpu.llvm import primitives
 
 Sums: TypeAlias = list[list[Register]]
@@ -25,26 +25,8 @@ LONG_STEP = 16
 """So many multiplies hide a loop's own instructions, and unrolling only makes more to compile."""
 SHORT_RUN = 8
 """An inner loop of so few steps is unrolled all the same, as starting and ending it is slow."""
-_GAP_BITS = -(2**31)
-
-
-@dataclass(frozen=True)
-class Reduction:
-    """The loops of a sum, outermost first. One step takes `dot.group` activations."""
-
-    dot: Dot
-    loops: tuple[Walk, ...]
-    """Over the activations."""
-    weight_step: Dim
-    """The distance in the weights from one step to the next."""
-    skips_gaps: bool = False
-    """Whether a weight of -0.0 adds nothing even for an activation that is not finite."""
-    shares_last: bool = False
-    """Whether each odd row's last vector also has the sums of the row before, in its low half."""
-
-    @property
-    def steps(self) -> Dim:
-        return product(loop.extent for loop in self.loops)
+HALF_STEPS = 32
+"""A float16 sum of so many products is off by about 1e-3 of its size."""
 
 
 @dataclass(frozen=True)
@@ -86,12 +68,14 @@ def multiply(
     dot = reduction.dot
     if dot.crosses:
         return _multiply_crossed(k, reduction, rows, weights, initial, prefetch)
+    if dot.weight == float16:
+        return _multiply_halves(k, reduction, rows, weights, initial, prefetch)
     if dot.rows == 2:
         initial = _paired(initial)
         counts = [2] * len(initial)  # such weights are always packed, so whole vectors are there
     height, width = ceil_div(len(rows), dot.rows), len(counts)
     if reduction.shares_last:
-        initial = [*initial[:-1], _twice(initial[-1], 0)]
+        initial = [*initial[:-1], doubled_half(initial[-1], 0)]
     run = reduction.loops[-1].extent
     is_short = isinstance(run, int) and run <= SHORT_RUN
     if height * width >= LONG_STEP and not (k.isa.by_lane or is_short):
@@ -107,10 +91,10 @@ def multiply(
         if prefetch:
             prefetch.ask(done, unroll)
         weights = k.advance(weights, done, reduction.weight_step)
-        factors = _factors(k, reduction, [row + offset for row in rows], unroll)
+        factors = factors_of(k, reduction, [row + offset for row in rows], unroll)
         for step in range(unroll):
             step_weights = k.advance(weights, step, reduction.weight_step)
-            _accumulate(k, reduction, tiles[step % copies], factors, step, step_weights, counts)
+            accumulate(k, reduction, tiles[step % copies], factors, step, step_weights, counts)
     if repeats:
         _repeat_steps(k, reduction, tiles[0], rows, repeats, counts)
 
@@ -120,20 +104,10 @@ def multiply(
     sums = [[total(r, v) for v in range(width)] for r in range(height)]
     if reduction.shares_last:
         sums = [
-            [*row[:-1], _twice(sums[min(r | 1, height - 1)][-1], r % 2)]
+            [*row[:-1], doubled_half(sums[min(r | 1, height - 1)][-1], r % 2)]
             for r, row in enumerate(sums)
         ]
     return _unpaired(sums)[: len(rows)] if dot.rows == 2 else sums
-
-
-def _twice(x: Register, half: int) -> Register:
-    size = x.lanes // 2
-    return x.shuffle([*range(half * size, (half + 1) * size)] * 2)
-
-
-def _blended(low: Register, high: Register) -> Register:
-    half = low.lanes // 2
-    return low.shuffle([*range(half), *range(3 * half, 4 * half)], high)
 
 
 def without_gaps(
@@ -211,51 +185,10 @@ def _repeat_steps(
     with k.loop_while(lambda: repeats.positions[done.value] >= 0):
         position = k.position(repeats.positions[done.value].astype(int64), extents)
         offset = sum(index * stride for index, stride in zip(position, strides, strict=True))
-        factors = _factors(k, reduction, [row + offset for row in rows], steps=1)
+        factors = factors_of(k, reduction, [row + offset for row in rows], steps=1)
         weights = k.advance(repeats.weights, done.value, reduction.weight_step)
-        _accumulate(k, reduction, sums, factors, step=0, weights=weights, counts=counts)
+        accumulate(k, reduction, sums, factors, step=0, weights=weights, counts=counts)
         done.value += 1
-
-
-class _Factors:
-    """One row's activations for some steps, each spread over a vector when it is asked for."""
-
-    def __init__(self, k: Writer, reduction: Reduction, row: Pointer, steps: int) -> None:
-        self._k, self._row, self._dot = k, row, reduction.dot
-        self._lanes, self._stride = reduction.dot.lanes(k.isa), reduction.loops[-1].stride
-        # A group of narrow numbers travels as one wide one.
-        self._unit = self._dot.activation if self._dot.group == 1 else self._dot.accumulator
-        together = k.isa.by_lane and steps > 1 and self._stride == self._dot.group
-        self._loaded = row.view(self._unit).load(steps) if together else None
-
-    def __getitem__(self, step: int) -> Register:
-        if self._loaded is not None:
-            spread = self._loaded.shuffle([step] * self._lanes)
-        else:
-            at = self._k.advance(self._row, step, self._stride)
-            spread = at.view(self._unit).load().splat(self._lanes)
-        return spread.view(self._dot.activation)
-
-
-class _PairedFactors:
-    """Two rows' activations, which share a vector at each step."""
-
-    def __init__(self, k: Writer, reduction: Reduction, rows: Sequence[Pointer]) -> None:
-        self._k, self._rows, self._dot = k, rows, reduction.dot
-        self._stride = reduction.loops[-1].stride
-
-    def __getitem__(self, step: int) -> Register:
-        k = self._k
-        halves = [k.advance(row, step, self._stride).view(int64).load() for row in self._rows]
-        return k.vector(halves, lanes=2).view(self._dot.activation)
-
-
-def _factors(
-    k: Writer, reduction: Reduction, rows: Sequence[Pointer], steps: int
-) -> Sequence[_Factors | _PairedFactors]:
-    if reduction.dot.rows == 2:
-        return [_PairedFactors(k, reduction, rows[r : r + 2]) for r in range(0, len(rows), 2)]
-    return [_Factors(k, reduction, row, steps) for row in rows]
 
 
 def _multiply_crossed(
@@ -282,7 +215,7 @@ def _multiply_crossed(
         if prefetch:
             prefetch.ask(3 * turn, 3)
         first = at(weights, turn)
-        factors = _factors(k, reduction, [row + turn * dot.group for row in rows], steps=1)
+        factors = factors_of(k, reduction, [row + turn * dot.group for row in rows], steps=1)
         held = [
             [(at(first, step) + v * width).load(width) for step in (0, third)]
             for v in range(len(initial))
@@ -292,53 +225,48 @@ def _multiply_crossed(
             for total, (u, v) in zip(totals, held, strict=True):
                 x, y = a + v, b + u
                 total.value = primitives.in_order(primitives.dot(total.value, x, y, False), x, y)
-        _accumulate(k, reduction, sums, factors, 2 * third, at(first, 2 * third), counts)
+        accumulate(k, reduction, sums, factors, 2 * third, at(first, 2 * third), counts)
     if steps % 3:
         with k.loop(steps, start=3 * third) as step:
-            factors = _factors(k, reduction, [row + step * dot.group for row in rows], steps=1)
-            _accumulate(k, reduction, sums, factors, 0, at(weights, step), counts)
+            factors = factors_of(k, reduction, [row + step * dot.group for row in rows], steps=1)
+            accumulate(k, reduction, sums, factors, 0, at(weights, step), counts)
     return [[total.value for total in row] for row in sums]
 
 
-def _accumulate(
+def _multiply_halves(
     k: Writer,
     reduction: Reduction,
-    sums: list[list[Variable]],
-    factors: Sequence[_Factors | _PairedFactors],
-    step: int,
+    rows: Sequence[Pointer],
     weights: Pointer,
-    counts: Sequence[Index],
-) -> None:
-    """One step. The shorter side of the tile stays in registers while the longer streams by."""
-    dot = reduction.dot
-    width = dot.lanes(k.isa) * dot.group // dot.rows
-
-    def weight(v: int) -> Register:
-        return (weights + v * width).load(width, counts[v] * dot.group).astype(dot.weight)
-
-    def add(r: int, v: int, x: Register, w: Register) -> None:
-        total = sums[r][v]
-        if reduction.skips_gaps:
-            x = k.select(w.view(int32).equals(_GAP_BITS), 0, x)
-        if dot.rows == 2:
-            total.value = primitives.matrix_dot(total.value, x, w)
-        else:
-            total.value = primitives.in_order(primitives.dot(total.value, x, w, dot.saturates))
-
-    if len(counts) <= len(factors) or reduction.shares_last:
-        held = [weight(v) for v in range(len(counts))]
-        shared = _twice(held.pop(), 0) if reduction.shares_last else None
-        waiting = None
-        for r, row in enumerate(factors):
-            x = row[step]
-            for v, w in enumerate(held):
-                add(r, v, x, w)
-            if shared is not None and (r % 2 or r == len(factors) - 1):
-                add(r, -1, x if waiting is None else _blended(waiting, x), shared)
-            waiting = None if r % 2 else x
-    else:
-        held = [row[step] for row in factors]
-        for v in range(len(counts)):
-            w = weight(v)
-            for r, x in enumerate(held):
-                add(r, v, x, w)
+    initial: Sequence[Register],
+    prefetch: Prefetch | None,
+) -> Sums:
+    """A float16 sum loses digits with each term, so it soon joins one in float32, on the stack."""
+    lanes = initial[0].lanes
+    width, counts = len(initial) * lanes, lanes_in_use(len(initial) * lanes, 2 * lanes)
+    totals = k.stack_array(float32, len(rows) * width)
+    places = [[totals + (r * width + n) for n in range(0, width, lanes)] for r in range(len(rows))]
+    for row in places:
+        for place, value in zip(row, initial, strict=True):
+            place.store(value)
+    for start, run in k.strips(k.size(reduction.steps), HALF_STEPS):
+        sums = [[k.variable(k.constant(0, float16, 2 * lanes)) for _ in counts] for _ in rows]
+        for offset, steps in k.strips(run, MAX_UNROLL):
+            assert isinstance(steps, int)
+            done = start + offset
+            if prefetch:
+                prefetch.ask(done, steps)
+            first = k.advance(weights, done, reduction.weight_step)
+            factors = [(row + done).load(steps) for row in rows]
+            for step in range(steps):
+                line = k.advance(first, step, reduction.weight_step)
+                for v, count in enumerate(counts):
+                    w = (line + v * 2 * lanes).load(2 * lanes, count)
+                    for x, partial in zip(factors, sums, strict=True):
+                        spread = x.shuffle([step] * (2 * lanes))
+                        partial[v].value = numeric.muladd(w, spread, partial[v].value)
+        for row, partial in zip(places, sums, strict=True):
+            for v, place in enumerate(row):
+                half = partial[v // 2].value.shuffle(range(v % 2 * lanes, (v % 2 + 1) * lanes))
+                place.store(place.load(lanes) + half.astype(float32))
+    return [[place.load(lanes) for place in row] for row in places]

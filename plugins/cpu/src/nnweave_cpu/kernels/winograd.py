@@ -10,7 +10,8 @@ from nnweave.compiler.kernels import FusedExpression, Kernel, Scope
 from nnweave.ir import Dim, Shape, ceil_div, product, uint8
 from nnweave.lazy import dataclass
 from nnweave_cpu.isa import Dot
-from nnweave_cpu.kernels.tile import Prefetch, Reduction, Sums, multiply
+from nnweave_cpu.kernels.tile import Prefetch, Sums, multiply
+from nnweave_cpu.kernels.tile_step import Reduction
 from nnweave_cpu.kernels.transforms import Transform
 from nnweave_cpu.kernels.winograd_check import DirectTile, TileCheck
 from nnweave_cpu.kernels.writer import Writer

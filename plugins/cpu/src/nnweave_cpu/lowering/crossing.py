@@ -1,5 +1,6 @@
 """Which float32 products may use `CrossedGemm`, and their balanced weights."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -8,7 +9,7 @@ from nnweave.compiler import Walk
 from nnweave.ir import Array, Node, ceil_div, float32, float64
 from nnweave.passes import has_one_signed_channel, sum_meets_edge
 from nnweave_cpu.isa import CROSSED_FLOATS
-from nnweave_cpu.kernels.crossed_gemm import RowBalancing
+from nnweave_cpu.kernels.crossed_gemm import CrossedRounding
 from nnweave_cpu.lowering.context import CpuContext
 from nnweave_cpu.lowering.private_ops import WidenedConv
 from nnweave_cpu.lowering.rounding import corrections, rounding_cycles
@@ -79,9 +80,10 @@ class BalancedWeights(NamedTuple):
         is_dense = (used >= (1 - MAX_FAINT_SHARE) * inputs).all()
         return cls(levels.reshape(shape), scales.reshape(shape[:-1]), factors) if is_dense else None
 
-    def row_rounding(self, c: CpuContext, loops: tuple[Walk, ...]) -> RowBalancing:
-        lanes = c.target.isa.lanes
-        return RowBalancing(loops, c.constant(np.pad(self.factors, (0, lanes))).access, lanes)
+    def row_rounding(self, c: CpuContext, loops: tuple[Walk, ...]) -> CrossedRounding:
+        lanes, norm = c.target.isa.lanes, math.sqrt(len(self.factors))
+        factors = c.constant(np.pad(self.factors, (0, lanes))).access
+        return CrossedRounding(loops, factors, lanes, CROSSED_FLOATS, norm)
 
     @property
     def corrections(self) -> Array:

@@ -12,7 +12,7 @@ from nnweave.ir import Array, Dim, Node, Shape, ceil_div, int8, product
 from nnweave.lazy import dataclass
 from nnweave_cpu.isa import Dot
 from nnweave_cpu.kernels.gemm import Excess, Gemm
-from nnweave_cpu.kernels.tile import Reduction
+from nnweave_cpu.kernels.tile_step import Reduction
 from nnweave_cpu.lowering.arithmetic import choose_dot, encoding_for
 from nnweave_cpu.lowering.context import CpuContext
 from nnweave_cpu.lowering.packing import split_excess, storage_dtype, tiled

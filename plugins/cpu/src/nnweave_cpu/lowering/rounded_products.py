@@ -9,12 +9,12 @@ import numpy as np
 from nnweave import ops
 from nnweave.compiler import Access, Encoding, Local, Walk, fresh_view, round_up
 from nnweave.compiler.kernels import FusedExpression
-from nnweave.ir import Array, Node, Shape, ceil_div, float32
+from nnweave.ir import Array, Node, Shape, float32
 from nnweave_cpu.isa import CROSSED_FLOATS, Dot
 from nnweave_cpu.kernels.crossed_gemm import CrossedGemm
 from nnweave_cpu.kernels.rounded_gemm import OWN_ROWS, OWN_SCALES, RoundedGemm
 from nnweave_cpu.kernels.rounding import RoundRows, RowRounding
-from nnweave_cpu.kernels.tile import Reduction
+from nnweave_cpu.kernels.tile_step import Reduction
 from nnweave_cpu.lowering.arithmetic import choose_dot
 from nnweave_cpu.lowering.context import CpuContext
 from nnweave_cpu.lowering.crossing import BalancedWeights, crossing_pays
@@ -56,7 +56,7 @@ def lower_rounded(
     if not (scaled := scaled_weights(weights.reshape(columns, -1), dot)):
         return None
 
-    steps, itemsize = runs * ceil_div(run, dot.group), dot.weight.itemsize
+    steps, itemsize = runs * round_up(run, 2) // dot.group, dot.weight.itemsize
     is_shared = c.assets.store is not None and c.assets.store.shares(weights.size * itemsize)
     one_layout = is_shared and isinstance(node.op, ops.FullyConnected)
     tiling = choose_tiling(isa, dot, replace(size, steps=steps), itemsize, one_layout)
@@ -76,7 +76,10 @@ def lower_rounded(
 
     assert bias is not None
     padding = (0, -columns % isa.lanes)
-    levels = tiled(scaled.levels.reshape(weights.shape), tiling.panel, dot.group)
+    levels = scaled.levels.reshape(weights.shape)
+    if run % 2:  # as the rounded rows are
+        levels = np.pad(levels, ((0, 0), (0, 0), (0, 0), (0, 1)))
+    levels = tiled(levels, tiling.panel, dot.group)
     kernel: Callable[..., RoundedGemm] = RoundedGemm
     if dot.crosses:
         kernel = partial(CrossedGemm, corrections=by_column(np.pad(scaled.corrections, padding), 1))

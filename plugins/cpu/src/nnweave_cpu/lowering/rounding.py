@@ -1,4 +1,4 @@
-"""For `precision="fast"`: which float products may run in int16, and their rounded weights."""
+"""For `precision="fast"`: which float products may run in 16 bits, and their rounded weights."""
 
 import math
 from typing import NamedTuple
@@ -7,11 +7,11 @@ import numpy as np
 
 from nnweave.compiler import Walk
 from nnweave.compiler.lowering import real_weights
-from nnweave.ir import Array, Node, ceil_div, float32, int16
+from nnweave.ir import Array, Node, ceil_div, float16, float32, int16
 from nnweave.passes import sum_meets_edge
-from nnweave_cpu.isa import CROSSED_PAIRS, Dot, Isa
-from nnweave_cpu.kernels.crossed_gemm import MAX_CROSSED_WEIGHT, CrossedRounding
-from nnweave_cpu.kernels.rounding import RowRounding
+from nnweave_cpu.isa import CROSSED_PAIRS, HALVES, Dot, Isa
+from nnweave_cpu.kernels.crossed_gemm import CrossedRounding
+from nnweave_cpu.kernels.rounding import RowRounding, norm_limit
 from nnweave_cpu.lowering.context import CpuContext
 from nnweave_cpu.lowering.estimates import fetch_cycles
 from nnweave_cpu.lowering.private_ops import WidenedConv
@@ -25,6 +25,10 @@ RESCALING_CYCLES = 1.25
 """For a vector of results."""
 MIN_CROSSED_ROWS = 12
 """With fewer, fetching the weights is the limit."""
+MAX_CROSSED_WEIGHT = 2**13
+"""In int16. Activations get the rest of the range."""
+HALF_NORM = 240.0
+"""Of rows and channels in float16. Its square, with all that rounding adds, is still finite."""
 MAX_ZEROS = 0.25
 SAMPLED_CHANNELS = 64
 
@@ -37,9 +41,10 @@ def pair_dot(c: CpuContext) -> Dot | None:
 
 
 def rounding_dot(c: CpuContext, node: Node) -> Dot | None:
-    """`pair_dot`, if this layer may use it."""
+    """`pair_dot`, or else the product of float16s, if this layer may use it."""
     x, w, _ = node.inputs
-    if not (dot := pair_dot(c)) or x.dtype != float32 or w.data is None:
+    has_halves = c.precision == "fast" and "fullfp16" in c.target.features
+    if not (dot := HALVES if has_halves else pair_dot(c)) or x.dtype != float32 or w.data is None:
         return None
     if isinstance(node.op, WidenedConv) or not 0 < math.prod(w.data.shape[1:]) <= MAX_DEPTH:
         return None
@@ -50,7 +55,7 @@ def rounding_dot(c: CpuContext, node: Node) -> Dot | None:
 
 def crossed_if_faster(dot: Dot, isa: Isa, size: ProductSize, runs: int, run: int) -> Dot:
     """`dot`, or its form that gives a part of the work to the core's spare adders."""
-    if dot.temporaries or not isa.core.has_spare_adders or run % dot.group:
+    if dot.weight != int16 or dot.temporaries or not isa.core.has_spare_adders or run % dot.group:
         return dot
     steps = runs * run / dot.group
     saved = ceil_div(size.columns, isa.lanes) * steps * (dot.cycles - CROSSED_PAIRS.cycles)
@@ -77,12 +82,12 @@ def rounding_cycles(isa: Isa, rows: int, runs: int, run: int) -> float:
 
 
 def product_cycles(isa: Isa, dot: Dot, size: ProductSize, runs: int, run: int) -> float:
-    """In floats, or in int16 with all that this adds."""
+    """In float32, or in 16 bits with all that this adds."""
     steps = runs * ceil_div(run, dot.group)
     vectors = size.lines * size.rows * ceil_div(size.columns, isa.lanes)
     fetching = fetch_cycles(isa, size.columns * runs * run * dot.weight.itemsize)
     cycles = max(vectors * steps * dot.cycles, fetching)
-    if dot.weight == int16:
+    if dot.rounds:
         cycles += vectors * RESCALING_CYCLES + size.lines * rounding_cycles(
             isa, size.rows, runs, run
         )
@@ -110,23 +115,30 @@ class RoundedWeights(NamedTuple):
         scales = _divide(rows, np.maximum(largest, largest.max() * 2.0**-60))
         typical = np.sqrt(np.einsum("ij,ij->j", rows, rows) / len(rows))
         factors = _divide(rows, np.maximum(typical, 2.0**-30) * rows.any(0))
-        limit = 2**16 - 32 - math.sqrt(depth)  # less what rounding may add to the norm
-        most = MAX_CROSSED_WEIGHT if dot.crosses else 2**15 - 2
+        limit, most = 2**16 - 32 - math.sqrt(depth), 2**15 - 2  # less what rounding may add
+        if dot.weight == float16:
+            limit = HALF_NORM
+        elif dot.crosses:
+            most = MAX_CROSSED_WEIGHT
         steps = np.maximum(
             np.sqrt(np.einsum("ij,ij->i", rows, rows)) / limit, np.abs(rows).max(1) / most
         )
         scales *= _divide(rows, np.maximum(steps, 2.0**-16)[:, np.newaxis])
-        levels = np.rint(rows).astype(int16)
+        levels = (rows if dot.weight == float16 else np.rint(rows)).astype(dot.weight)
         # A weight of 0 would turn an infinity into NaN.
-        np.copyto(levels, np.sign(rows), casting="unsafe", where=levels == 0)
+        is_lost, least = levels == 0, 2.0**-24 if dot.weight == float16 else 1
+        levels[is_lost] = np.sign(rows[is_lost]) * least
         return cls(levels.reshape(weights.shape), scales.reshape(weights.shape[:-1]), factors, dot)
 
     def row_rounding(self, c: CpuContext, loops: tuple[Walk, ...]) -> RowRounding:
         """For the activations, which `loops` visit."""
         lanes, run = c.target.isa.lanes, c.estimate(loops[-1].extent)
         factors = np.pad(self.factors.reshape(-1, run), ((0, 0), (0, run % 2)))
-        kind = CrossedRounding if self.dot.crosses else RowRounding
-        return kind(loops, c.constant(np.pad(factors.ravel(), (0, lanes))).access, lanes)
+        access = c.constant(np.pad(factors.ravel(), (0, lanes))).access
+        norm = HALF_NORM if self.dot.weight == float16 else norm_limit(factors.size)
+        if self.dot.crosses:
+            return CrossedRounding(loops, access, lanes, self.dot, norm - MAX_CROSSED_WEIGHT)
+        return RowRounding(loops, access, lanes, self.dot, norm)
 
     @property
     def corrections(self) -> Array:

@@ -8,7 +8,7 @@ from functools import lru_cache
 
 from nnweave import ops
 from nnweave.compiler.lowering import Estimate
-from nnweave.ir import Node, ceil_div, float32
+from nnweave.ir import Node, ceil_div, float32, int16
 from nnweave.lazy import dataclass
 from nnweave_cpu.isa import CROSSED_FLOATS, Dot, Isa
 from nnweave_cpu.kernels.transforms import MAX_SIZE, Transform
@@ -55,13 +55,14 @@ def best_blocking(
 ) -> Blocking | None:
     """The fastest way, if it is `min_gain` times as fast as the direct convolution.
 
-    Both may use `pairs`, the product of a float layer that is rounded to int16.
+    Both may use `pairs`, the product of a float layer that is rounded to 16 bits.
     """
     layer = _typical_layer(node, isa, estimate)
     cycles, blocking = _best_option(layer, isa)
     direct = _direct_cycles(node, isa, estimate)
+    in_int16 = pairs and pairs.weight == int16  # the transforms amplify float16's errors too much
     crosses = isa.core.has_spare_adders and layer.dot.weight == float32 and layer.depth % 2 == 0
-    for dot in filter(None, (CROSSED_FLOATS if crosses else None, pairs)):
+    for dot in filter(None, (CROSSED_FLOATS if crosses else None, pairs if in_int16 else None)):
         scaled, other = _best_option(replace(layer, dot=dot, is_scaled=True), isa)
         if scaled * MIN_GAIN < cycles:
             cycles, blocking = scaled, other

@@ -36,6 +36,7 @@ X86_FEATURES = frozenset(name for name, _, _ in _X86_FEATURES)
 _AT_HWCAP, _AT_HWCAP2 = 16, 26
 # LLVM's name, its place among Linux's capabilities, and macOS's name. LLVM does not report these.
 _ARM_FEATURES = (
+    ("fullfp16", _AT_HWCAP, 10, "hw.optional.arm.FEAT_FP16"),
     ("dotprod", _AT_HWCAP, 20, "hw.optional.arm.FEAT_DotProd"),
     ("i8mm", _AT_HWCAP2, 13, "hw.optional.arm.FEAT_I8MM"),
 )
