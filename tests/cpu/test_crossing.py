@@ -3,14 +3,16 @@
 import re
 from dataclasses import replace
 from functools import partial
+from itertools import product
 
 import numpy as np
 import pytest
-from numpy.testing import assert_array_equal
+from numpy.testing import assert_allclose, assert_array_equal
 
 import nnweave
 from nnweave import ops
 from nnweave.compiler import launches
+from nnweave.composites import Attention
 from nnweave.testing import assert_same, interpret
 from nnweave_builtin.kernels import evaluate
 from nnweave_cpu.lowering.compiler import compile_graph
@@ -141,6 +143,29 @@ def test_layers_whose_meaning_could_change_stay_plain(changes):
 
 def test_the_option_keeps_all_layers_plain():
     assert "crossed" not in kernels_of(layer()[0], winograd=False)
+
+
+@pytest.mark.parametrize("window", [{}, {"after": 0}], ids=str)
+def test_attention_is_as_close_as_with_plain_products(window):
+    s = Sketch()
+    parts = [s.floats(2, 1, 300, 64) for _ in range(3)]
+    positions = [s.constant(np.arange(300).reshape(1, 1, -1, 1))] if window else []
+    graph = s.finish([s.label(s(Attention(0.125, **window), *parts, *positions), "y")])
+    assert "crossed" in kernels_of(graph) and "crossed" not in kernels_of(graph, winograd=False)
+    crossed, plain = (
+        nnweave.load(nnweave.GraphModel(graph), backend_options={"cpu": {"winograd": choice}})
+        for choice in (True, False)
+    )
+    clean = crossed.run(*s.feed)["y"]
+    changes = [np.s_[0, 0, 200, 7], np.s_[0, 0, :, 7], np.s_[0, 0, 100:]]
+    for part, place, factor in product((0, 1), changes, (0, 30, 1e-30, 1e4, np.inf, np.nan)):
+        feed = [x.copy() for x in s.feed]
+        feed[part][place] *= factor
+        feed[1 - part][0, 0, :, 7] /= factor if factor in (30, 1e4) else 1  # units of their own
+        found = crossed.run(*feed)["y"]
+        assert_array_equal(found[1], clean[1])
+        # Scores of up to some hundred have rounding errors of 3e-5 either way.
+        assert_allclose(found, plain.run(*feed)["y"], atol=2e-4)
 
 
 def test_two_rows_share_a_last_half_vector():

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from nnweave_cpu.isa import Core
-from tests.support.kernel_cases import FLOAT, INT8, Case, M, N, conv, dense
+from tests.support.kernel_cases import FLOAT, INT8, Case, M, N, attention, conv, dense
 from tests.support.toolchains import HOST
 
 CROSSED_CASES = [
@@ -12,6 +12,7 @@ CROSSED_CASES = [
     Case("dynamic rows", "crossed", FLOAT, (N, M, 96), dense(200)),
     Case("windows", "crossed", FLOAT, (2, 13, 29, 12), conv(130, (3, 3), stride=3)),
     Case("winograd", "winograd.*crossed", FLOAT, (2, 17, 18, 194), conv(200, (3, 3))),
+    Case("attention", "attention crossed", FLOAT, (2, 277, 70), attention),
 ]
 HALF_VECTOR_CASES = [
     Case(f"{element.dtype} {name}", kernel, element, shape, build)

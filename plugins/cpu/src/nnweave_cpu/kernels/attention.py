@@ -18,8 +18,8 @@ from nnweave_cpu.kernels.attention_blocks import (
     Tiling,
     greater_magnitude,
 )
-from nnweave_cpu.kernels.attention_rounded import RoundedBlock
 from nnweave_cpu.kernels.attention_rows import Operands, Split, Tally
+from nnweave_cpu.kernels.attention_scaled import RoundedBlock, ScaledBlock
 from nnweave_cpu.kernels.writer import Writer
 
 MIN_PART = 256
@@ -45,7 +45,8 @@ class Attend(Kernel):
 
     @property
     def name(self) -> str:
-        return "attention int16" if self.tiling.pairs else "attention"
+        crosses = self.tiling.scoring is not None and self.tiling.scoring.crosses
+        return "attention" + " int16" * bool(self.tiling.pairs) + " crossed" * crosses
 
     @property
     def items(self) -> Dim:
@@ -76,7 +77,7 @@ class Attend(Kernel):
         """In floats, for the windows, the queries, the scores, the tallies and the packed block."""
         tiling, sums = self.tiling, size(self.tally.width)
         depth = round_up(size(self.operands.width), tiling.lanes)
-        rounded = RoundedBlock.room(tiling, depth, sums) if tiling.pairs else 0
+        rounded = ScaledBlock.room(tiling, depth, sums) if tiling.scoring else 0
         return [
             round_up(4 * tiling.band, 16),
             tiling.band * depth,
@@ -176,7 +177,8 @@ class _Band:
 
     def _take_block(self, held: Held, start: Index, size: Index, following: list[Index]) -> None:
         k, tiling = self.k, self.tiling
-        kind = RoundedBlock if tiling.pairs else PackedBlock if tiling.packs else BlockInPlace
+        packed = RoundedBlock if tiling.pairs else ScaledBlock if tiling.scoring else PackedBlock
+        kind = packed if tiling.packs else BlockInPlace
         block: Block = kind(k, self.of, tiling, size, [*self.matrix, start], following)
         if isinstance(block, PackedBlock):
             block.pack(self.packed, held, start, self.kernel.skips_masked)

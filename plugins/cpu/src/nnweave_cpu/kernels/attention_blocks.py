@@ -36,6 +36,8 @@ class Tiling:
     packs: bool
     pairs: Dot | None = None
     """The product of int16s, if packed blocks are rounded."""
+    scoring: Dot | None = None
+    """The first product, if it takes scaled queries and keys: `pairs`, or one that crosses."""
 
     @property
     def panel(self) -> int:

@@ -12,6 +12,7 @@ from nnweave.compiler import Access, round_up
 from nnweave.compiler.dsl import Index, Pointer, Register, numeric
 from nnweave.ir import Dim, float32
 from nnweave.lazy import dataclass
+from nnweave_cpu.isa import Dot
 from nnweave_cpu.kernels.gemm import Panel
 from nnweave_cpu.kernels.rounded_gemm import RoundedGemm
 from nnweave_cpu.kernels.rounding import RowRounding
@@ -22,7 +23,7 @@ from nnweave_cpu.llvm import primitives
 
 @dataclass(frozen=True)
 class CrossedRounding(RowRounding):
-    """After a row comes its excess: the product of its first third with its second."""
+    """After a row comes its excess."""
 
     @property
     def room(self) -> int:
@@ -31,17 +32,23 @@ class CrossedRounding(RowRounding):
         return round_up(max(self.depth + self.lanes, 3 * width), width) | width
 
     def complete(self, k: Writer, rows: Index, first: Pointer, stride: Dim) -> None:
-        dot, lanes = self.dot, self.lanes
-        third, width = self.depth // dot.group // 3 * dot.group, lanes * dot.group
         with k.loop(rows) as number:
             row = k.advance(first, number, stride)
-            total = k.variable(k.constant(0, dot.accumulator, lanes))
-            for place, count in k.strips(third, width):
-                a, b = ((row + place + n).load(width) for n in (0, third))
-                added = primitives.dot(total.value, a, b, may_saturate=False)
-                total.value = k.select(k.first_lanes(count // dot.group, lanes), added, total.value)
-            excess = numeric.across(total.value, Register.__add__)
-            (row + self.depth).view(dot.accumulator).store(excess)
+            (row + self.depth).view(self.dot.accumulator).store(
+                excess(k, self.dot, row, self.depth)
+            )
+
+
+def excess(k: Writer, dot: Dot, row: Pointer, depth: int) -> Register:
+    """The product of a row's first third with its second. It may read a vector past those."""
+    lanes = k.isa.lanes
+    third, width = depth // dot.group // 3 * dot.group, lanes * dot.group
+    total = k.variable(k.constant(0, dot.accumulator, lanes))
+    for place, count in k.strips(third, width):
+        a, b = ((row + place + n).load(width) for n in (0, third))
+        added = primitives.dot(total.value, a, b, may_saturate=False)
+        total.value = k.select(k.first_lanes(count // dot.group, lanes), added, total.value)
+    return numeric.across(total.value, Register.__add__)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -7,7 +7,7 @@ from nnweave.compiler.kernels import FusedExpression, Load, Number
 from nnweave.compiler.lowering import Group
 from nnweave.compiler.rules import FusedAttention
 from nnweave.ir import Dim, Shape, Value, ceil_div, float32, if_negative, maximum, minimum, product
-from nnweave_cpu.isa import Dot, Isa
+from nnweave_cpu.isa import CROSSED_FLOATS, CROSSED_PAIRS, Dot, Isa
 from nnweave_cpu.kernels.attention import MIN_PART, Attend
 from nnweave_cpu.kernels.attention_blocks import FLOATS, Tiling
 from nnweave_cpu.kernels.attention_rows import MergeParts, Operands, Split, Tally
@@ -23,6 +23,8 @@ FEW_ROWS = 12
 """From here, packing the keys pays."""
 MIN_ROUNDED = 64
 """From so many rows and keys, rounding heads as wide to int16 pays. Narrower ones need more."""
+MIN_CROSSED = 128
+"""Likewise for crossing the first product of heads that are at least `MIN_ROUNDED` wide."""
 ROUNDED_WIDTHS = range(16, 257, 2)
 WANTED_ITEMS = 16
 """For few rows, the keys are divided until there are this many, for the threads to share."""
@@ -38,7 +40,7 @@ def lower_attention(c: CpuContext, group: Group) -> None:
     if is_few != 0:
         _launch_for_few_rows(c, of, is_few)
     if is_few != 1:
-        tiling = _packed_tiling(c, of, _rounding_dot(c, of))
+        tiling = _packed_tiling(c, of, *_scaled_dots(c, of))
         by_query = any(strides[-2] != 0 for strides in of.scores.strides)
         skips_masked = op.is_monotone and by_query and c.estimate(of.keys) >= MAX_BLOCK // 2
         tally, bands = _tally(of, tiling), _count_bands(c, of, tiling)
@@ -90,26 +92,35 @@ def _tally(of: Operands, tiling: Tiling) -> Tally:
     return Tally(round_up(of.value_width, tiling.value_panel), tiling.lanes)
 
 
-def _rounding_dot(c: CpuContext, of: Operands) -> Dot | None:
+def _scaled_dots(c: CpuContext, of: Operands) -> tuple[Dot | None, Dot | None]:
+    """`Tiling.pairs` and `Tiling.scoring`, where scaling the operands pays."""
     widths = of.width, of.value_width
     if not all(isinstance(n, int) and n in ROUNDED_WIDTHS for n in widths):
-        return None
+        return None, None
     reuse = min(map(c.estimate, (of.rows, of.keys)))
     pays = reuse >= MIN_ROUNDED and reuse * c.estimate(sum(widths)) >= 2 * MIN_ROUNDED**2
-    return pair_dot(c) if pays else None
+    pairs = pair_dot(c) if pays else None
+    crosses = c.target.isa.core.has_spare_adders and reuse >= MIN_CROSSED
+    if not crosses or c.estimate(of.width) < MIN_ROUNDED:
+        return pairs, pairs
+    if pairs:
+        return pairs, pairs if pairs.temporaries else CROSSED_PAIRS
+    return None, CROSSED_FLOATS if c.winograd else None
 
 
-def _packed_tiling(c: CpuContext, of: Operands, pairs: Dot | None = None) -> Tiling:
-    isa = c.target.isa
-    widest = 4 if isa.registers >= 32 else 2
+def _packed_tiling(
+    c: CpuContext, of: Operands, pairs: Dot | None = None, scoring: Dot | None = None
+) -> Tiling:
+    isa, crosses = c.target.isa, scoring is not None and scoring.crosses
+    widest = 4 if isa.registers >= 32 and not crosses else 2
     value_vectors = _least_padded(ceil_div(c.estimate(of.value_width), isa.lanes), widest)
     key_vectors = widest if c.estimate(of.keys) > 8 * isa.lanes else 2
-    height = _tallest(isa, max(key_vectors, value_vectors), 8, pairs or FLOATS)
+    height = _tallest(isa, max(key_vectors, value_vectors), 8, scoring or FLOATS)
     # The band's queries and tallies, and the packed block, should each stay in the second cache.
     lines = isa.core.far_bytes // (c.estimate(of.width + of.value_width) * float32.itemsize)
     band = max(min(lines, MAX_BAND), MIN_BLOCK) // height * height
     block = max(min(lines, MAX_BLOCK) // MIN_BLOCK, 1) * MIN_BLOCK
-    return Tiling(isa.lanes, height, key_vectors, value_vectors, band, block, True, pairs)
+    return Tiling(isa.lanes, height, key_vectors, value_vectors, band, block, True, pairs, scoring)
 
 
 def _count_bands(c: CpuContext, of: Operands, tiling: Tiling) -> Dim:
