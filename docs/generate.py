@@ -32,7 +32,7 @@ PUBLIC_MODULES = {
     ],
     "Graphs": [
         *("nnweave.ir", "nnweave.ops", "nnweave.compose", "nnweave.passes", "nnweave.integer"),
-        *("nnweave.composites", "nnweave.importing"),
+        *("nnweave.composites", "nnweave.importing", "nnweave.state_pairs"),
     ],
     "The compiler library": [
         "nnweave.compiler",

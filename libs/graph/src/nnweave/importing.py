@@ -32,7 +32,7 @@ from nnweave.lazy import dataclass
 from nnweave.limits import Limits
 from nnweave.model import IModel, TensorSpec
 
-__all__ = ["declared_shapes", "naming", "symbolic", "trace"]
+__all__ = ["declared_shapes", "naming", "symbolic", "trace", "trace_declared"]
 
 KeepsWhole: TypeAlias = Callable[[Node], bool]
 """Whether a composite operator stays whole, in place of its decomposition."""
@@ -178,16 +178,29 @@ def trace_declared(
     evaluate: Evaluator,
     limits: Limits,
     *,
-    outputs: Sequence[str] | None,
-    float_io: bool,
+    outputs: Sequence[str] | None = None,
+    float_io: bool = False,
+    keeps_whole: KeepsWhole | None = None,
 ) -> ImportedGraph:
     """The one graph for the declared shapes, or for those that `shapes` put in their place."""
     dims = [symbolic(shape) for shape in declared_shapes(model.inputs, shapes)]
     try:
-        imported = trace(model, dims, evaluate, limits, outputs=outputs, float_io=float_io)
+        imported = trace(
+            model,
+            dims,
+            evaluate,
+            limits,
+            outputs=outputs,
+            float_io=float_io,
+            keeps_whole=keeps_whole,
+        )
     except NeedsSpecialization as need:
         names = ", ".join(f'"{model.inputs[i].name}"' for i in sorted(need.inputs))
-        cause = f"the values of {names}" if names else "the inputs' sizes; give `shapes`"
+        cause = (
+            f"the values of {names}; `convert` takes them with --constant"
+            if names
+            else "the inputs' sizes; give `shapes`"
+        )
         raise UnsupportedError(f"the form of its graph depends on {cause}") from need
     return replace(imported, model=model)
 

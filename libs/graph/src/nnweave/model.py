@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from types import MappingProxyType
 
-from nnweave.ir import Builder, DType, Quantization, Value
+from nnweave.ir import Array, Builder, DType, Quantization, Value
 from nnweave.lazy import dataclass
 
 ANY_RANK = ("...",)
@@ -50,6 +50,10 @@ class IModel(ABC):
 
     def with_inputs(self, names: Sequence[str]) -> IModel:
         """The model with these of its `optional_inputs` after its `inputs`."""
+        raise NotImplementedError
+
+    def default_of(self, name: str) -> Array:
+        """The value of one of its `optional_inputs`."""
         raise NotImplementedError
 
     def other_graphs(self) -> Sequence[IModel]:

@@ -10,6 +10,10 @@ from nnweave.ir import Builder, Dim, Value
 from nnweave.ir.guards import presume_at_least
 from nnweave.model import ANY_RANK, IModel, TensorSpec
 
+__all__ = ["NEXT_STATE", "PairedModel"]
+
+NEXT_STATE = "{}.next"
+"""The name of a state's output, where a writer must make an input and an output of it."""
 LENGTH_INPUT = TensorSpec("(length of the state)", np.dtype(np.uint8), ("state_length_plus_1",))
 """The last input of a model with growing states, which the session supplies. Only its size counts.
 
@@ -20,13 +24,15 @@ As a dimension, the length is guarded and specialized like any other. None is ev
 class PairedModel(IModel):
     """A model without the inputs and outputs that `pairs` names, and with a state for each pair.
 
-    A state starts as zeros. Its dynamic dimensions follow those of the same name in the other
-    inputs. If none has the name, that is the axis along which it grows, from a length of 0.
+    A state starts as its input's default, or else as zeros. Its dynamic dimensions follow those of
+    the same name in the other inputs. If none has the name, it grows along that axis from 0.
     """
 
     def __init__(
         self, model: IModel, pairs: Mapping[str, str], shapes: Mapping[str, Sequence[int | str]]
     ) -> None:
+        self._defaults = {n: model.default_of(n) for n in pairs if n in model.optional_inputs}
+        model = model.with_inputs(list(self._defaults)) if self._defaults else model
         self._model, self._pairs, self._shapes = model, pairs, shapes
         _check_names(pairs, model)
         self._given = [spec for spec in model.inputs if spec.name not in pairs]
@@ -46,6 +52,9 @@ class PairedModel(IModel):
                 named = zip(shape, values[spec.name].shape, strict=False)
                 dims |= {name: dim for name, dim in named if isinstance(name, str)}
         for spec in (spec for spec in self._model.inputs if spec.name in self._pairs):
+            if spec.name in self._defaults:
+                values[spec.name] = b.state(spec.name, self._defaults[spec.name])
+                continue
             axis = self._axes[spec.name]
             shape_ = tuple(
                 inputs[-1].shape[0] - 1 if at == axis else dims.get(dim, dim)
@@ -63,6 +72,8 @@ class PairedModel(IModel):
         return {name: y for name, y in results.items() if name not in self._pairs.values()}
 
     def _shape(self, spec: TensorSpec) -> Sequence[int | str]:
+        if spec.name in self._defaults:
+            return tuple(self._defaults[spec.name].shape)
         return self._shapes.get(spec.name, spec.shape)
 
 

@@ -38,6 +38,13 @@ class OnnxModel(IModel):
         model.inputs = [*self.inputs, *map(edge_spec, model._fed)]
         return model
 
+    def default_of(self, name: str) -> Array:
+        file = self._file
+        if name in file.replaced:
+            return file.replaced[name]
+        tensor = next(tensor for tensor in file.graph.initializer if tensor.name == name)
+        return Decoder(file.source, file.options.limits).dense(tensor)
+
     def build(self, b: Builder, inputs: Sequence[Value]) -> dict[str, Value]:
         file, graph = self._file, self._file.graph
         limits = file.options.limits

@@ -60,7 +60,8 @@ def simplify(
 ) -> None:
     """Simplify a graph and its subgraphs in place. `checked` verifies it after every rewrite.
 
-    Quantized constants that float operators read become floats, unless a writer is to keep them.
+    Quantized constants that float operators read become floats. For a writer,
+    `keep_quantized_weights` spares the large ones.
     """
 
     def settle(*rules: Rule) -> None:
@@ -78,6 +79,9 @@ def simplify(
             break
         settle(reorder, *_IN_PLACE)
     settle(*_IN_PLACE, *_SINKING)
-    nodes = () if keep_quantized_weights else graph.all_nodes()
+    nodes = graph.all_nodes()
     if any(isinstance(node.op, ops.Dequantize) and is_constant(node.output) for node in nodes):
-        settle(quantized.dequantize_constant, *_IN_PLACE, *_SINKING)
+        expand = quantized.dequantize_constant
+        settle(
+            quantized.dequantize_small if keep_quantized_weights else expand, *_IN_PLACE, *_SINKING
+        )

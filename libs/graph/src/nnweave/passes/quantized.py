@@ -10,6 +10,7 @@ from nnweave.passes.accumulators import integer_operands, presume_sums_fit
 from nnweave.passes.axes import axis_groups
 from nnweave.passes.matching import op_of, real_constant
 
+MIN_KEPT_WEIGHTS = 1024
 _RESCALING = ops.Unary | ops.Binary | ops.AveragePool2D | ops.ReduceSum | ops.ReduceMean
 _SELECTING = ops.MaxPool2D | ops.ReduceExtreme | ops.GatherElements | ops.GatherND | ops.Broadcast
 
@@ -106,6 +107,15 @@ def dequantize_constant(b: Builder, node: Node) -> Value | None:
     (x,) = node.inputs
     with np.errstate(over="ignore"):
         return None if x.data is None else b.constant(integer.dequantize(x.data, x.type))
+
+
+@rewrite(ops.Dequantize)
+def dequantize_small(b: Builder, node: Node) -> Value | None:
+    """As `dequantize_constant`, but not where that would make a file much larger."""
+    data = node.inputs[0].data
+    if data is None or (data.itemsize == 1 and data.size >= MIN_KEPT_WEIGHTS):
+        return None
+    return b.constant(integer.dequantize(data, node.inputs[0].type))
 
 
 RULES = (move_before_dequantize, fold_group)

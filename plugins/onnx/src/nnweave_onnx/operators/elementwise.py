@@ -7,7 +7,7 @@ from functools import reduce
 import numpy as np
 
 from nnweave import compose, ops
-from nnweave.ir import Operator, Value, require
+from nnweave.ir import Operator, Quantization, Value, require
 from nnweave_onnx.context import Converter, Declined, NodeContext
 from nnweave_onnx.elements import Element, Tensor, convert, held_as, is_exotic, stored_as
 from nnweave_onnx.operators.activations import ACTIVATIONS
@@ -112,7 +112,22 @@ def cast_to(c: NodeContext, x: Value, element: Element) -> Tensor:
         return Tensor(_rounded_to_bfloat16(c, c.cast(x, np.float32)), element)
     if is_exotic(element) or stored_as(element).kind in "Oc":
         raise Declined(f"a cast to {element} is not compiled")
-    return Tensor(convert(c.b, c.cast(x, stored_as(element)), held_as(element)), element)
+    y = convert(c.b, c.cast(x, stored_as(element)), held_as(element))
+    if x.data is not None and x.rank > 2 and x.dtype == np.int8 and element == "float32":
+        c.scope.stored[y] = x.data
+    return Tensor(y, element)
+
+
+def multiply(c: NodeContext, x: Value, y: Value) -> Value:
+    """A filter of int8 that is cast and scaled by channel stays quantized, for writers to keep."""
+    steps, scales = c.scope.stored.get(x), y.data
+    if steps is not None and steps.dtype == np.int8 and scales is not None and y.rank == x.rank:
+        axes = [axis for axis, size in enumerate(y.shape) if size != 1]
+        fits = len(axes) < 2 and all(y.shape[axis] == x.shape[axis] for axis in axes)
+        if fits and x.dtype == y.dtype == np.float32 and np.all((scales > 0) & (scales < np.inf)):
+            quant = Quantization.of(scales, axis=next(iter(axes), None))
+            return c.b.add(ops.Dequantize(), c.b.constant(steps, quant=quant))
+    return c.b.add(ops.Mul(), x, y)
 
 
 def _rounded_to_bfloat16(c: NodeContext, x: Value) -> Value:
@@ -179,6 +194,7 @@ OPERATORS: dict[str, Converter] = {
     "Min": variadic(ops.Minimum()),
     "Mish": lambda c, x: c.mul(x, c.apply(ops.Tanh(), c.apply(ops.Softplus(), x))),
     "Mod": lambda c, a, b: c.apply(ops.Rem() if c.flag("fmod") else ops.FloorMod(), a, b),
+    "Mul": multiply,
     "Pow": power,
     "PRelu": prelu,
     "Reciprocal": lambda c, x: c.div(1, x),

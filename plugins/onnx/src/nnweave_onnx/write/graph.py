@@ -88,6 +88,7 @@ class GraphWriter:
         self.constants: dict[str, Array] = parent.constants if parent else {}
         self.renamed: dict[str, str] = parent.renamed if parent else {}
         """The names that tensors get once all is written, in place of made-up ones."""
+        self.refusals: list[str] = parent.refusals if parent else []
         self._by_content: dict[Hashable, str] = parent._by_content if parent else {}
         self._sizes: ChainMap[Hashable, str] = parent._sizes.new_child() if parent else ChainMap()
         self._axes: ChainMap[str, tuple[str, int]] = (
@@ -119,9 +120,14 @@ class GraphWriter:
             hashlib.sha256(array.reshape(-1).view(np.uint8).data).digest(),
         )
         if key not in self._by_content:
-            self._by_content[key] = self.tensor_names.unique("constant")
-            self.constants[self._by_content[key]] = x
+            self._by_content[key] = self.own_constant(x)
         return self._by_content[key]
+
+    def own_constant(self, array: Array) -> str:
+        """One that no other node shares."""
+        name = self.tensor_names.unique("constant")
+        self.constants[name] = array
+        return name
 
     def cast(self, x: Input, dtype: DType) -> Input:
         if isinstance(x, Operand) and x.dtype == dtype:

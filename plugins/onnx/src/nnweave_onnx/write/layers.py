@@ -1,7 +1,6 @@
 """Convolutions, pools, resizing and matrix products, on operands in ONNX's layouts."""
 
 import math
-from dataclasses import replace
 from functools import reduce
 from typing import Any
 
@@ -114,46 +113,33 @@ def average_pool(g: GraphWriter, op: ops.AveragePool2D, y: TensorType, x: Operan
 
 def resize(g: GraphWriter, op: ops.Resize2D, y: TensorType, x: Operand) -> Input:
     sizes = list(zip(x.shape[2:], op.size, strict=True))
-    if all(isinstance(dim, int) for pair in sizes for dim in pair) and _is_delicate(op, sizes):
-        return _resize_by_taps(g, op, x)
-    demand(not (op.crop and op.antialias), "runtimes disagree on a smoothed crop of dynamic size")
-    if op.coordinates == "tf_half_pixel_for_nn":
-        demand((op.mode, op.rounding) == ("nearest", "floor"), f"ONNX has no {op.coordinates}")
-        op = replace(op, coordinates="half_pixel", rounding="round_prefer_ceil")
+    is_disputed = op.coordinates in ("tf_half_pixel_for_nn", "tf_crop_and_resize")
+    if not any(isinstance(dim, Expr) for pair in sizes for dim in pair):
+        ratios = np.divide(op.size, np.maximum(np.array(x.shape[2:]), 1))
+        # Rounding may decide which pixel is nearest, but not in a ratio that is a power of two.
+        is_exact = op.coordinates != "align_corners" and (np.frexp(ratios)[0] == 0.5).all()
+        may_tie = op.mode == "nearest" and not is_exact
+        is_rare = op.antialias or (op.mode == "cubic" and ratios.min() < 1)
+        if is_disputed or may_tie or is_rare or op.scales not in (None, tuple(ratios)):
+            return _resize_by_taps(g, op, x)
+    demand(not is_disputed, f"{op.coordinates} needs an image of a fixed size")
     attributes: dict[str, Any] = {"mode": op.mode, "coordinate_transformation_mode": op.coordinates}
     if op.mode == "nearest":
         attributes["nearest_mode"] = op.rounding
-    else:
+    elif op.mode == "cubic" or op.antialias:
         attributes |= {"cubic_coeff_a": float(op.cubic_a), "antialias": int(op.antialias)}
-        attributes["exclude_outside"] = int(
-            op.exclude_outside and (op.mode == "cubic" or op.antialias)
-        )
-    roi: Input = ""
-    if op.crop:
-        roi = np.array([(0, 1), (0, 1), *op.crop], np.float32).T.ravel()
-        attributes["extrapolation_value"] = float(op.fill)
+        attributes["exclude_outside"] = int(op.exclude_outside)
+        # Else ONNX Runtime moves it before a transposition, to a kernel that cannot shrink.
+        x = Operand(g.add("Reshape", x, g.ints([0] * 4)), x.type)
     if scales := op.scales or _whole_scales(sizes):
-        return g.add("Resize", x, roi, np.array([1, 1, *scales], np.float32), **attributes)
-    return g.add("Resize", x, roi, "", g.ints(y.shape), **attributes)
+        return g.add("Resize", x, "", np.array([1, 1, *scales], np.float32), **attributes)
+    return g.add("Resize", x, "", "", g.ints(y.shape), **attributes)
 
 
 def _whole_scales(sizes: list[tuple[Dim, Dim]]) -> list[Dim] | None:
     scales = [new // old if old != 0 else 0 for old, new in sizes]
     pairs = zip(scales, sizes, strict=True)
     return scales if all(isinstance(s, int) and 0 != s * a == b for s, (a, b) in pairs) else None
-
-
-def _is_delicate(op: ops.Resize2D, sizes: list[tuple[Dim, Dim]]) -> bool:
-    """Whether rounding may decide which pixels are read, or what size the scales give."""
-    ratios = np.array([new / max(old, 1) for old, new in np.array(sizes)])
-    if op.scales and tuple(ratios) != op.scales:
-        return True
-    if op.mode != "nearest":
-        shrinks_cubic = op.mode == "cubic" and ratios.min() < 1  # which not every kernel does
-        is_rare = op.coordinates in ("tf_half_pixel_for_nn", "tf_crop_and_resize")
-        return shrinks_cubic or is_rare or op.antialias
-    has_ties = op.coordinates in ("align_corners", "tf_crop_and_resize")
-    return has_ties or not (np.frexp(ratios)[0] == 0.5).all()  # all but powers of two
 
 
 def _resize_by_taps(g: GraphWriter, op: ops.Resize2D, x: Operand) -> Input:

@@ -13,10 +13,11 @@ from nnweave.errors import Error, UnsupportedError
 from nnweave.files import write_atomically
 from nnweave.formats import IModel
 from nnweave.ir import Graph
+from nnweave.state_pairs import NEXT_STATE
 from nnweave_onnx.schema import Proto, subgraphs
 from nnweave_onnx.write.graph import GraphWriter, demand, value_info
 from nnweave_onnx.write.legalize import legalized
-from nnweave_onnx.write.nodes import NodeWriter
+from nnweave_onnx.write.nodes import write_graph
 
 OPSET, IR_VERSION = 21, 10
 """The first with blocks, and with quantized tensors of 4 and 16 bits."""
@@ -26,7 +27,6 @@ MIN_EXTERNAL_BYTES = 1024
 """Smaller constants may be shapes, which runtimes need as they read the graph."""
 ALIGNMENT = 1 << 16
 """Of large constants in the data file, so that every system can map them."""
-NEXT_STATE = "{}.next"
 
 
 class OnnxDraft:
@@ -96,17 +96,15 @@ class OnnxDraft:
         for name, state in zip(states, graph.states, strict=True):
             if state.shape is None:
                 g.constants[name] = np.asarray(state.initial)
-        refusals: list[str] = []
-        writer = NodeWriter(g, refusals)
-        writer.write(graph, inputs)
-        if refusals:
-            lines = (f"  {refusal}" for refusal in dict.fromkeys(refusals))
+        results = write_graph(g, graph, inputs)
+        if g.refusals:
+            lines = (f"  {refusal}" for refusal in dict.fromkeys(g.refusals))
             raise UnsupportedError(
                 "\n".join(["the format cannot express these operators:", *lines])
             )
         fixed = {*inputs}
-        for value, name in zip(graph.outputs, outputs, strict=True):
-            if (result := g.name(writer.stored(value))) != name:
+        for result, name in zip(map(g.name, results), outputs, strict=True):
+            if result != name:
                 demand(name not in inputs, f'an input and an output are both named "{name}"')
                 if result in fixed or result in g.constants:
                     result = g.add("Identity", result)
