@@ -10,8 +10,9 @@ if TYPE_CHECKING:
     from nnweave_quantize.accuracy import Accuracy, evaluate
     from nnweave_quantize.calibration import calibrate
     from nnweave_quantize.comparison import Comparison, compare
+    from nnweave_quantize.conversion import convert
     from nnweave_quantize.data import Dataset
-    from nnweave_quantize.models import Model, convert
+    from nnweave_quantize.models import Model
     from nnweave_quantize.quantizer import Quantized, quantize
     from nnweave_quantize.recording import read_minmax, record_minmax
     from nnweave_quantize.statistics import Statistics
@@ -36,8 +37,9 @@ _MODULES = {
     "accuracy": ["Accuracy", "evaluate"],
     "calibration": ["calibrate"],
     "comparison": ["Comparison", "compare"],
+    "conversion": ["convert"],
     "data": ["Dataset"],
-    "models": ["Model", "convert"],
+    "models": ["Model"],
     "quantizer": ["Quantized", "quantize"],
     "recording": ["read_minmax", "record_minmax"],
     "statistics": ["Statistics"],

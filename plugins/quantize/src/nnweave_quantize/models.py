@@ -46,7 +46,7 @@ class Model:
     ) -> None:
         self.source = source if isinstance(source, ModelSource) else open_source(source)
         self.runtime = runtime or nnweave.Runtime()
-        self.options, self.signature = options, signature
+        self.options, self.shapes, self.signature = options, shapes, signature
         self._form: dict[str, Any] = {"shapes": shapes, "signature": signature}
 
     @staticmethod
@@ -64,7 +64,7 @@ class Model:
     @property
     def inputs(self) -> list[TensorSpec]:
         specs = self.parsed.inputs
-        shapes = declared_shapes(specs, self._form["shapes"])
+        shapes = declared_shapes(specs, self.shapes)
         return [replace(spec, shape=shape) for spec, shape in zip(specs, shapes, strict=True)]
 
     def load(self, **options: Any) -> nnweave.Session:
@@ -189,17 +189,6 @@ class Model:
 
 
 AnyModel: TypeAlias = Model | Location
-
-
-def convert(model: AnyModel, path: str | os.PathLike[str]) -> None:
-    """Write a model with the types that it has, in the format that the suffix names.
-
-    It keeps its metadata and all its signatures, unless the `Model` was made for one of them.
-    """
-    model = Model.of(model)
-    model.runtime.writer_for(path)
-    is_alone = model.signature is not None
-    model.save(model.imported(standalone=is_alone), () if is_alone else model.others, path)
 
 
 def set_elsewhere(graph: Graph, others: Iterable[ImportedGraph]) -> list[Value]:

@@ -9,10 +9,10 @@ from nnweave import Command, hookimpl
 
 SUMMARIES = {
     "calibrate": "Record the range of each tensor over a data set.",
-    "quantize": "Write a float model as integers, to .tflite or .circle.",
+    "quantize": "Write a float model as integers, to .tflite, .circle or .onnx.",
     "compare": "Find the layer where two models, or two backends, part ways.",
     "eval": "Measure a classifier's top-1 and top-5 accuracy on labelled samples.",
-    "convert": "Write a model unquantized, to .tflite or .circle.",
+    "convert": "Write a model with the types that it has, to .tflite, .circle or .onnx.",
 }
 
 

@@ -13,8 +13,10 @@ from nnweave import ImportedGraph, Session
 from nnweave.errors import ConfigError, UnsupportedError
 from nnweave.hints import unknown
 from nnweave.ir import Array, Builder, Node
+from nnweave_cli.files import ImageOptions
 from nnweave_quantize.calibration import calibrate
 from nnweave_quantize.data import Dataset, is_minmax
+from nnweave_quantize.image_inputs import with_image_inputs
 from nnweave_quantize.layers import has_large_weights, is_layer, layer_output, select_layers
 from nnweave_quantize.models import AnyModel, Model, set_elsewhere
 from nnweave_quantize.plan import CHOSEN, QuantizationPlan
@@ -45,9 +47,17 @@ class Quantized:
     data_files: Sequence[Path] = field(repr=False)
     """The files that it was made from, which `save` must not write over."""
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """As .tflite or .circle."""
-        self.model.save(self.imported, self.others, path, self.data_files)
+    def save(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        channels_last: bool = False,
+        uint8_pixels: ImageOptions | bool = False,
+    ) -> None:
+        """As .tflite, .circle or .onnx. The options are those of `convert`."""
+        evaluate = self.model.runtime.evaluate
+        imported = with_image_inputs(self.imported, evaluate, channels_last, uint8_pixels)
+        self.model.save(imported, self.others, path, self.data_files)
 
     def load(self, **options: Any) -> Session:
         return self.model.start(self.imported, **options)

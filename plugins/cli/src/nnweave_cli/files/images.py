@@ -178,24 +178,34 @@ def _takes_plain_pixels(spec: TensorSpec) -> bool:
 
 
 def _scaled(pixels: Array, spec: TensorSpec, options: ImageOptions) -> Array:
-    mean, std = options.mean, options.std
-    if not (options.range or mean or std):
+    if not (options.range or options.mean or options.std):
         if options.raw_pixels and spec.dtype == np.int8:
             return pixels.view(np.int8)
         if _takes_plain_pixels(spec):
             return (
                 (pixels - 128).view(np.int8) if spec.dtype == np.int8 else pixels.astype(spec.dtype)
             )
-        if not spec.normalization:
+    gains, offsets = pixel_scaling(spec, options, pixels.shape[-1])
+    return from_real((pixels * gains + offsets).astype(np.float32), spec)
+
+
+def pixel_scaling(spec: TensorSpec, options: ImageOptions, channels: int) -> tuple[Array, Array]:
+    """For each channel, the gain and offset that turn a pixel of 0 to 255 into a real number."""
+    mean, std = options.mean, options.std
+    if not (options.range or mean or std):
+        if spec.quantization and _takes_plain_pixels(spec):
+            step, zero = spec.quantization.scale, spec.quantization.zero_point
+            mean, std = (zero - np.iinfo(spec.dtype).min,), (1 / step,)
+        elif spec.normalization:
+            mean, std = spec.normalization
+        else:
             raise InputError(
                 f"the model does not say how to scale pixels for {spec}; give "
                 "--range LOW,HIGH (such as 0,1 or -1,1 or 0,255), or --mean and --std"
             )
-        mean, std = spec.normalization
-    channels = pixels.shape[-1]
     for name, numbers in ("mean", mean), ("std", std):
         if numbers and len(numbers) not in (1, channels):
             raise InputError(f"{name} has {len(numbers)} numbers for {channels} channel(s)")
     low, high = options.range or (0, 255)
-    real = (low + pixels * ((high - low) / 255) - np.array(mean or 0)) / np.array(std or 1)
-    return from_real(real.astype(np.float32), spec)
+    spread = np.broadcast_to(std or 1, channels)
+    return (high - low) / 255 / spread, (low - np.array(mean or 0)) / spread

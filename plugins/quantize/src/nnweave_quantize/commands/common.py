@@ -12,7 +12,19 @@ from nnweave_quantize.models import Model
 DATA = click.Path(exists=True, path_type=Path)
 
 model_output = click.option(
-    "-o", "--output", type=OUTPUT_FILE, required=True, help="The .tflite or .circle to write."
+    "-o",
+    "--output",
+    type=OUTPUT_FILE,
+    required=True,
+    help="The .tflite, .circle or .onnx to write.",
+)
+channels_last_option = click.option(
+    "--channels-last", is_flag=True, help="Take images as [batch, height, width, channels]."
+)
+uint8_pixels_option = click.option(
+    "--uint8-pixels",
+    is_flag=True,
+    help="Take images as bytes, and scale them in the model as --range, --mean and --std say.",
 )
 continuous_option = click.option(
     "--continuous", is_flag=True, help="Keep a model's state from one sample to the next."

@@ -12,13 +12,16 @@ from nnweave_cli.options import ModelChoice, image_options, json_option, model_o
 from nnweave_quantize.accuracy import read_labels
 from nnweave_quantize.commands.common import (
     DATA,
+    channels_last_option,
     continuous_option,
     model_output,
     note_saved,
     note_skipped,
     open_model,
+    uint8_pixels_option,
 )
 from nnweave_quantize.data import Dataset, is_minmax
+from nnweave_quantize.image_inputs import with_image_inputs
 from nnweave_quantize.quantizer import Quantized, quantize
 from nnweave_quantize.schemes import SCHEMES
 from nnweave_quantize.search import Metric
@@ -32,6 +35,8 @@ from nnweave_quantize.statistics import DEFAULT_PERCENTILE, METHODS
 @rate_option
 @continuous_option
 @model_output
+@channels_last_option
+@uint8_pixels_option
 @click.option(
     "--scheme",
     type=click.Choice(list(SCHEMES)),
@@ -87,6 +92,8 @@ def command(
     rate: int | None,
     continuous: bool,
     output: Path,
+    channels_last: bool,
+    uint8_pixels: bool,
     validation: Path | None,
     labels: str | None,
     as_json: bool,
@@ -108,6 +115,10 @@ def command(
     others = [Path(labels)] if labels else []
     source.check_target(output, chain(others, *(dataset.files() for dataset in datasets)))
     source.check_writable(output)
+    pixels = uint8_pixels and images
+    with_image_inputs(
+        source.in_float, source.runtime.evaluate, channels_last, pixels
+    )  # fails early
     result = quantize(
         source,
         data if is_minmax(data) else samples,
@@ -115,7 +126,7 @@ def command(
         labels=read_labels(labels, held_out or samples) if labels else None,
         **options,
     )
-    result.save(output)
+    result.save(output, channels_last=channels_last, uint8_pixels=pixels)
     for dataset in datasets:
         note_skipped(dataset)
     if is_minmax(data) and options["bias_correction"]:

@@ -145,7 +145,14 @@ def _note(old: Record, edge: Edge) -> Record:
     spec, value = edge.spec, edge.value
     assert spec
     new = dict(old)
-    if old["stats"] and (spec.dtype, spec.quantization) != (value.dtype, value.quant):
+    kinds = [unit["options"] and unit["options"]["kind"] for unit in old["process_units"]]
+    if (
+        "NormalizationOptions" in kinds
+        and not spec.normalization
+        and spec.quantization != value.quant
+    ):
+        new |= {"process_units": (), "stats": None}  # the model now scales its pixels itself
+    elif old["stats"] and (spec.dtype, spec.quantization) != (value.dtype, value.quant):
         new["stats"] = {
             end: _stored_as(old["stats"][end], spec, value.type) for end in old["stats"]
         }
