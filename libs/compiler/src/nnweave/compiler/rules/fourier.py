@@ -102,13 +102,17 @@ def _in_stages(b: Builder, x: Value, length: int, sign: int, scale: float = 1) -
 
 def _by_chirps(b: Builder, x: Value, length: int, sign: int, scale: float) -> Value:
     """Bluestein's algorithm: a circular convolution whose length is a power of two."""
-    size = 1 << (2 * length - 2).bit_length()
+    size, is_real = 1 << (2 * length - 2).bit_length(), _parts(x) == 1
     chirp = _roots(np.arange(length, dtype=np.int64) ** 2, 2 * length, sign)
     taps = np.concatenate([chirp, np.zeros(size - 2 * length + 1), chirp[:0:-1]]).conj()
     x = compose.pad(b, _times(b, x, chirp), ((0, 0), (0, 0), (0, size - length)))
     x = _times(b, compose.move_axis(b, _in_stages(b, x, size, -1), 1, 2), np.fft.fft(taps) / size)
     x = compose.narrow(b, compose.move_axis(b, _in_stages(b, x, size, 1), 1, 2), 2, 0, length)
-    return compose.move_axis(b, _times(b, x, chirp * scale), 1, 2)
+    x = _times(b, x, chirp * scale)
+    if is_real:  # the first and middle bins are too, and noise there would flip their phases
+        is_kept = np.stack([np.ones(length, bool), 2 * np.arange(length) % length != 0])
+        x = b.add(ops.Where(), b.constant(is_kept), x, b.constant(0, float32))
+    return compose.move_axis(b, x, 1, 2)
 
 
 def _parts(x: Value) -> int:
