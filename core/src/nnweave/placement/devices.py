@@ -12,7 +12,7 @@ from nnweave.backend import (
     IRuntimeContext,
 )
 from nnweave.concurrency import fork_safe_lock
-from nnweave.errors import BackendUnavailable
+from nnweave.errors import BackendUnavailable, ConfigError
 from nnweave.registry import Registry
 
 
@@ -56,6 +56,8 @@ class Devices:
                     return device
             try:
                 context = backend.create_runtime_context(options)
+            except ConfigError:
+                raise
             except Exception as error:
                 message = f'the backend "{backend.id}" is unavailable: {error}'
                 raise BackendUnavailable(message) from error
