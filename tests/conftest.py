@@ -4,6 +4,7 @@ A test, or a module of tests, that imports a peer which is not installed is skip
 """
 
 import os
+import signal
 import tempfile
 from contextlib import contextmanager
 
@@ -52,3 +53,11 @@ def pytest_runtest_call():
 
 
 pytest_runtest_setup = pytest_runtest_call
+
+
+@pytest.fixture
+def interruptible():
+    """A shell starts background jobs with SIGINT ignored, and Python then leaves it so."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)

@@ -176,7 +176,7 @@ def test_a_changed_file_gives_no_session_other_weights(load, tmp_path, monkeypat
 
     monkeypatch.setattr("nnweave.model_file.SMALL_FILE_BYTES", 0)
     monkeypatch.setattr("nnweave.session.loaded.COLLECT_ABOVE_BYTES", 0)
-    monkeypatch.setattr("gc.collect", lambda: 0)  # it would take most of the test's time
+    monkeypatch.setattr("gc.collect", lambda _: 0)  # it would take most of the test's time
     old, new = (
         np.random.default_rng([*(layout + change).encode()]).permutation(99)[:4].reshape(2, 2)
     )

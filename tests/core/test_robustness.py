@@ -3,7 +3,6 @@
 import _thread
 import gc
 import multiprocessing
-import signal
 import subprocess
 import sys
 import threading
@@ -54,14 +53,6 @@ def endless(b, x, stacks=False):
 
     carried, stacked = compose.while_(b, compose.apply(b, ops.Less(), x, 2), body, [x])
     return *carried, *stacked, b.add(ops.Cos(), x)
-
-
-@pytest.fixture
-def interruptible():
-    """A shell starts background jobs with SIGINT ignored, and Python then leaves it so."""
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)
-    yield
-    signal.signal(signal.SIGINT, before)
 
 
 @pytest.mark.usefixtures("interruptible")

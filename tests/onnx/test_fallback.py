@@ -38,6 +38,7 @@ def test_a_timeout_stops_it_and_the_session_lives_on(backtracking):
     assert backtracking.run(EASY)["y0"].tolist() == [True]
 
 
+@pytest.mark.usefixtures("interruptible")
 def test_ctrl_c_stops_it_and_ends_the_process(backtracking):
     busy = worker._idle[-1]
     threading.Timer(0.2, signal.pthread_kill, [threading.get_ident(), signal.SIGINT]).start()

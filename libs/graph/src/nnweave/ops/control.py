@@ -139,7 +139,7 @@ class Custom(Opaque):
 
     name: str
     function: Callable[..., Sequence[Array]] = field(repr=False)
-    presents: bool = field(default=False, repr=False)
+    presents: bool = field(default=False, repr=False, kw_only=True)
     """It turns any one array into a new one of objects, so a run may call it without checks."""
 
     @property
