@@ -5,6 +5,7 @@ import subprocess
 import sys
 from dataclasses import replace
 from itertools import product
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -112,6 +113,18 @@ def test_a_device_is_chosen_by_number_or_name():
     for device in (99, "no such card"):
         with pytest.raises(BackendUnavailable, match="no OpenCL device matches"):
             load(dense(), {"device": device})
+
+
+@needs_driver
+def test_a_broken_driver_hides_no_other(monkeypatch):
+    import pyopencl as cl
+
+    def fail():
+        raise cl.RuntimeError("clGetDeviceIDs failed")
+
+    platforms = [SimpleNamespace(get_devices=fail), *cl.get_platforms()]
+    monkeypatch.setattr(cl, "get_platforms", lambda: platforms)
+    assert_multiplies(load(dense()))
 
 
 @needs_driver

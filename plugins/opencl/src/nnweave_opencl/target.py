@@ -25,5 +25,6 @@ class Target:
     def build_options(self) -> list[str]:
         return [
             "-cl-std=CL1.2",
+            "-w",  # some drivers print their count of warnings
             *["-cl-fp32-correctly-rounded-divide-sqrt"] * self.divides_exactly,
         ]

@@ -39,9 +39,12 @@ class Event(IEvent):
         status: Any = self._last.get_info(_STATUS)
         if status < _COMPLETE:
             raise ExecutionError(f"the OpenCL device failed, with the error code {status}")
-        if status == _COMPLETE and self._check:
+        if status != _COMPLETE:
+            return False
+        self._last.wait()  # it returns at once; only a wait, not a query, synchronizes memory
+        if self._check:
             self._check()
-        return bool(status == _COMPLETE)
+        return True
 
     def steps(self) -> Sequence[StepProfile]:
         return list(self._steps()) if self._steps else ()

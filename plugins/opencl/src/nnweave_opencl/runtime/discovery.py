@@ -2,6 +2,7 @@
 
 import os
 import re
+from contextlib import suppress
 
 import pyopencl as cl
 
@@ -68,7 +69,10 @@ def _usable_devices() -> list[cl.Device]:
         platforms = cl.get_platforms()
     except cl.Error as error:
         raise BackendUnavailable(NO_DRIVER) from error
-    cards = [card for platform in platforms for card in platform.get_devices() if _suits(card)]
+    cards: list[cl.Device] = []
+    for platform in platforms:
+        with suppress(cl.Error):  # one broken driver must not hide the others
+            cards += filter(_suits, platform.get_devices())
     if not cards:
         raise BackendUnavailable(NO_DRIVER)
     return sorted(cards, key=lambda card: (not _is_gpu(card), card.host_unified_memory))

@@ -25,7 +25,9 @@ from nnweave_opencl.runtime.device import Device, Event
 from nnweave_opencl.runtime.programs import Code
 from nnweave_opencl.runtime.table import LaunchTable
 
-LAUNCHES_AHEAD = 2048
+LAUNCHES_PER_FLUSH = 32
+"""A driver may start nothing until a flush, and the device should work while the host queues."""
+LAUNCHES_AHEAD = 64 * LAUNCHES_PER_FLUSH
 """A long loop stays within twice this of the device, so that a timeout leaves little queued."""
 WAIT_SECONDS = 0.02
 NO_FAILURE = np.zeros(1, np.int32)
@@ -134,6 +136,8 @@ def enqueue(queue: cl.CommandQueue, steps: Sequence[Step], log: Log | None) -> c
         else:
             now, event = perf_counter_ns(), launch(queue, kernel, grid, group)
             log.append((described, event, now))
+        if number % LAUNCHES_PER_FLUSH == 0:
+            queue.flush()
         if number % LAUNCHES_AHEAD == 0:
             checkpoint()
             while earlier and not earlier.is_done():
