@@ -28,6 +28,7 @@ from nnweave.compiler.size_program import Size, SizeOp, SizeProgram, SizeProgram
 from nnweave.compiler.views import (
     Access,
     Address,
+    Buffer,
     Encoding,
     Local,
     View,
@@ -52,6 +53,7 @@ __all__ = [
     "Address",
     "BoundLaunch",
     "BoundLoop",
+    "Buffer",
     "Encoding",
     "Launch",
     "LaunchList",

@@ -106,6 +106,14 @@ def round_to_int32(x: Register) -> Register:
     return (x + _SMALL_ROUNDER).view(int32) - int(np.float32(_SMALL_ROUNDER).view(int32))
 
 
+def round_between(x: Register, offset: int, low: int, high: int) -> Register:
+    """`rint(x) + offset`, clamped as an integer: the bits of positive floats are in order."""
+    bits = x.k.maximum((x + _SMALL_ROUNDER).view(int32), 0)
+    whole = bits - (int(np.float32(_SMALL_ROUNDER).view(int32)) - offset)
+    whole = x.k.select(whole > low, whole, low)  # the form that becomes Arm's `ssat`
+    return x.k.select(whole < high, whole, high)
+
+
 def narrow(x: Register, dtype: DType) -> Register:
     """An int32 that fits a narrower type, as that type."""
     return Register(x.k, x.k.emitter.narrow(x, dtype), dtype, x.lanes)

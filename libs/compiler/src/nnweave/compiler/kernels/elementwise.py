@@ -32,6 +32,15 @@ class RoundToInteger(Operator):
 
 
 @operator
+class RoundBetween(Operator):
+    """Round a float32 that is not NaN half to even, add `offset` and clamp, as an int32."""
+
+    offset: int
+    low: int
+    high: int
+
+
+@operator
 class Narrow(Operator):
     """An int32 that `dtype` can hold, as that type."""
 
@@ -192,6 +201,7 @@ _OPERATORS: dict[type[Operator], _Code] = {
     Convert: _Code(Register.astype, ("dtype",)),
     Narrow: _Code(numeric.narrow, ("dtype",)),
     Bound: _Code(numeric.clamp_number),
+    RoundBetween: _Code(numeric.round_between, ("offset", "low", "high")),
     RoundSmall: _Code(numeric.rint_small),
     RoundToInteger: _Code(numeric.round_to_int32),
 }

@@ -39,15 +39,19 @@ class Fold:
         is_long = not isinstance(steps, int) or steps > MAX_FLOAT32_STEPS
         return replace(self, wide=is_long and (self.kind, self.dtype) == ("sum", float32))
 
-    def identity(self, k: Function, lanes: int) -> Register:
+    @property
+    def neutral(self) -> float:
+        """The number that changes no result."""
         least: float
         most: float
         if self.dtype.kind in "iu":
             least, most = np.iinfo(self.dtype).min, np.iinfo(self.dtype).max
         else:
             least, most = (-math.inf, math.inf) if self.dtype.kind == "f" else (0, 1)
-        number = {"sum": 0, "product": 1, "max": least, "min": most}[self.kind]
-        return k.constant(number, float64 if self.wide else self.dtype, lanes)
+        return {"sum": 0, "product": 1, "max": least, "min": most}[self.kind]
+
+    def identity(self, k: Function, lanes: int) -> Register:
+        return k.constant(self.neutral, float64 if self.wide else self.dtype, lanes)
 
     def read(self, pointer: Pointer, lanes: int, count: Index, stride: Index = 1) -> Register:
         value = pointer.load(lanes, count, stride).astype(self.dtype)

@@ -16,6 +16,7 @@ from nnweave.compiler.lowering.arithmetic import (
     sum_dtype,
     weights_objection,
 )
+from nnweave.compiler.lowering.bands import Band, Reach, plan_bands, spent_operand
 from nnweave.compiler.lowering.context import Context, lower_partition
 from nnweave.compiler.lowering.control import lower_while
 from nnweave.compiler.lowering.estimates import TYPICAL_EXTENT, Estimate
@@ -31,12 +32,14 @@ from nnweave.compiler.lowering.support import LayerSupport, type_objection
 __all__ = [
     "COMMON_OPERATORS",
     "TYPICAL_EXTENT",
+    "Band",
     "Context",
     "Estimate",
     "Fusion",
     "Group",
     "LayerSupport",
     "Operators",
+    "Reach",
     "Registration",
     "exact_dtype",
     "extreme_fold",
@@ -52,8 +55,10 @@ __all__ = [
     "needs_steady_sizes",
     "packed_objection",
     "place_panels",
+    "plan_bands",
     "real_weights",
     "reduction_fold",
+    "spent_operand",
     "sum_dtype",
     "sum_fold",
     "type_objection",

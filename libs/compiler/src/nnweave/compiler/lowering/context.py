@@ -41,6 +41,8 @@ class Context(ABC):
     assets: Assets
     max_fused_nodes: int = 64
     """In one kernel. Each may add to its parameters."""
+    clamps_integers: bool = False
+    """Whether to requantize with fewer float steps, for cores that compare floats slowly."""
     counter: int = FIRST_COUNTER
     """The first loop counter that is free."""
     conditions: tuple[tuple[Access, bool], ...] = ()
@@ -114,7 +116,7 @@ class Context(ABC):
 
     def epilogue(self, group: Group, result: Encoding, saturate: bool = False) -> FusedExpression:
         """The rest of a group, for a kernel that computes its head in this encoding."""
-        builder = ExpressionBuilder(group.head.output.shape, self.view_of)
+        builder = ExpressionBuilder(group.head.output.shape, self.view_of, self.clamps_integers)
         builder.take_result(group.head.output, result)
         if saturate:
             builder.saturate(group.head.output)
@@ -122,7 +124,7 @@ class Context(ABC):
 
     def expression(self, group: Group) -> FusedExpression:
         """All of a group whose head is element-wise too."""
-        builder = ExpressionBuilder(group.head.output.shape, self.view_of)
+        builder = ExpressionBuilder(group.head.output.shape, self.view_of, self.clamps_integers)
         return self._finish(builder, group.nodes, group)
 
     def copy(self, value: Value, source: View, target: View) -> View:

@@ -4,13 +4,21 @@ In registers a quantized number is a float32 less its zero point. Loads and stor
 and to the tensor's encoding.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
 
 from nnweave import integer, ops
-from nnweave.compiler.kernels.elementwise import Bound, Convert, Narrow, RoundSmall, RoundToInteger
+from nnweave.compiler.kernels.elementwise import (
+    Bound,
+    Convert,
+    Narrow,
+    RoundBetween,
+    RoundSmall,
+    RoundToInteger,
+)
 from nnweave.compiler.kernels.expression import ExpressionStep, FusedExpression, Load, Result, Save
 from nnweave.compiler.kernels.kernel import Number
 from nnweave.compiler.rules.private_ops import Copy, FusedGather, Position, Store, SubtractZeroPoint
@@ -35,9 +43,23 @@ def _is_clipped_to_fit(x: Value, dtype: DType) -> bool:
     return is_clip and x.dtype == float32 and dtype == uint8
 
 
+def _greatest_size(x: Value, steps: int = 4) -> float:
+    """A bound on scaled integers and their sums. Infinite or NaN for all that might be NaN."""
+    if x.dtype.kind != "f" or isinstance(x.op, SubtractZeroPoint):
+        return 2.0**64
+    if x.data is not None:
+        return float(np.abs(x.data).max(initial=1))
+    if not steps or not isinstance(x.op, ops.Cast | ops.Add | ops.Sub | ops.Mul):
+        return math.inf
+    sizes = [_greatest_size(operand, steps - 1) for operand in x.operands]
+    return math.prod(sizes) if isinstance(x.op, ops.Mul) else sum(sizes)
+
+
 class ExpressionBuilder:
-    def __init__(self, space: Shape, view_of: Callable[[Value], View]) -> None:
-        self._space, self._view_of = space, view_of
+    def __init__(
+        self, space: Shape, view_of: Callable[[Value], View], clamps_integers: bool = False
+    ) -> None:
+        self._space, self._view_of, self._clamps_integers = space, view_of, clamps_integers
         self._steps: list[ExpressionStep] = []
         self._terms: dict[Value, _Term] = {}
 
@@ -88,6 +110,11 @@ class ExpressionBuilder:
                 return _Term(self._exact(x))
             case Copy():
                 return self._term(x)
+            case Store() if self._clamps_integers and _greatest_size(x) < 2.0**127:
+                zero = op.quant.zero_point
+                rounding = RoundBetween(zero, op.low + zero, op.high + zero)
+                whole = self._apply(rounding, int32, self._exact(x))
+                return self._decoded(whole, Encoding(int32, zero), y)
             case Store():
                 return self._bounded(x, op.low, op.high)
             case Position():
