@@ -141,6 +141,14 @@ class Custom(Opaque):
     function: Callable[..., Sequence[Array]] = field(repr=False)
     presents: bool = field(default=False, repr=False, kw_only=True)
     """It turns any one array into a new one of objects, so a run may call it without checks."""
+    decompose: Callable[..., Sequence[Value]] | None = field(
+        default=None, repr=False, compare=False, kw_only=True
+    )
+    """From a `Builder` and a node of fixed shapes, the same results where there is no Python."""
+
+    def __getstate__(self) -> dict[str, object]:
+        """A cached model needs only `function`, and so imports nothing for `decompose`."""
+        return vars(self) | {"decompose": None}
 
     @property
     def kind(self) -> str:

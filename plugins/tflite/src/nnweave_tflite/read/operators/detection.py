@@ -1,10 +1,13 @@
 """The operators that choose among detected boxes."""
 
+from functools import partial
+
 import numpy as np
 
 from nnweave import compose, integer, ops
 from nnweave.ir import TensorType, Value, float32, int32, require
 from nnweave.ops import require_shape
+from nnweave_tflite.read import suppression_loops
 from nnweave_tflite.read.call import OperatorCall, Reader, fixed, require_rank
 from nnweave_tflite.read.custom import typed_options
 from nnweave_tflite.suppression import Options, PostProcess, soft_suppress
@@ -51,6 +54,7 @@ def detection_postprocess(
         call.operation.origin.kind,
         PostProcess(options, (codes.type, scores.type), divisors),
         results=tuple(TensorType(float32, shape) for shape in shapes),
+        decompose=partial(suppression_loops.post_process, options, divisors),
     )
     return list(b.add_all(op, codes, scores, call.real(anchors), best))
 
@@ -71,7 +75,12 @@ def soft_suppression(
         require(x.dtype == float32, f"{x} must be float32")
     slots = call.b.dims(numbers[0])
     results = TensorType(int32, slots), TensorType(float32, slots), TensorType(int32, ())
-    op = ops.Custom(call.operation.origin.kind, soft_suppress, results=results)
+    op = ops.Custom(
+        call.operation.origin.kind,
+        soft_suppress,
+        results=results,
+        decompose=suppression_loops.soft_suppress,
+    )
     return list(call.b.add_all(op, boxes, scores, *numbers))
 
 
