@@ -10,6 +10,7 @@ import nnweave
 from nnweave_cli.main import main
 from tests.support.corpus import REPOSITORY, corpus_file
 from tests.support.toolchains import STRICT, call
+from tests.tflite.harness import Case, out
 
 DIGITS = REPOSITORY / "examples/digits/digits.tflite"
 
@@ -120,8 +121,9 @@ def test_a_bad_option_writes_nothing(options, message, tmp_path):
 
 
 def test_an_operator_outside_generated_code_is_named_with_the_remedy(tmp_path):
-    output = run(corpus_file("ssd_mobilenetv1_uint8.tflite"), "-o", tmp_path, status=1)
-    assert "node 63 (TFLite_Detection_PostProcess" in output
+    (tmp_path / "net.tflite").write_bytes(Case("WHERE", [np.ones(5, bool)], out(np.int64)).model())
+    output = run(tmp_path / "net.tflite", "-o", tmp_path, status=1)
+    assert "node 0 (WHERE" in output
     assert "--until" in output
 
 

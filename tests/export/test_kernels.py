@@ -28,17 +28,17 @@ DIVISIONS_AND_CONVERSIONS = re.compile(r"__aeabi_(u?[il]div(mod)?|u?l2[fd]|[fd]2
 """32-bit Arm has no instructions for these. They come with the C compiler, not with libc."""
 
 
-def check(samples, machine: Machine, folder):
+def check(samples, machine: Machine, folder, lower=compile_graph):
     """Kernels over dynamic dimensions stay so, as they would be in a session on that machine."""
     jobs, expected = [], []
     for n, sample in enumerate(samples):
         feed = sample.feeds[0]
         expected.append(interpret(sample.graph, feed, evaluate))
-        program, kernels = compile_graph(sample.graph.copy(), machine.target, evaluate)
+        program, kernels = lower(sample.graph.copy(), machine.target, evaluate)
         schedule = program.schedule(sizes_of(sample.graph, feed), interval_colouring)
         name = re.sub(r"\W+", "_", f"s{n} {sample.name}")
         writer = ObjectWriter(name, machine.target, schedule, kernels, ())
-        jobs.append(Job(name, writer.write(), writer.arena.size, False, [feed], expected[-1]))
+        jobs.append(Job(name, writer.write()[0], writer.arena.size, False, [feed], expected[-1]))
     wrong = []
     for sample, (found,), wanted in zip(samples, machine.run(jobs, folder), expected, strict=True):
         try:
@@ -51,6 +51,8 @@ def check(samples, machine: Machine, folder):
         needed = {name for name in listed.decode().split() if not ALLOWED.fullmatch(name)}
         if machine.target.architecture == "armv7":
             needed = {name for name in needed if not DIVISIONS_AND_CONVERSIONS.fullmatch(name)}
+        if machine.target.is_microcontroller:  # whose driver has only libgcc for the helpers
+            needed = {name for name in needed if not re.fullmatch(r"__\w+|sqrtf?", name)}
         assert not needed
 
 
@@ -63,6 +65,10 @@ def test_edges(machine, tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("machine", MACHINES, ids=str)
 def test_every_operator(machine, tmp_path):
+    check(every_operator(), machine, tmp_path)
+
+
+def every_operator():
     """One flavour of each operator and type, in rotation, and all flavours of the products."""
     pairs = [(kind, element) for kind, recipe in RECIPES.items() for element in recipe.elements]
     samples = []
@@ -70,7 +76,7 @@ def test_every_operator(machine, tmp_path):
         flavours = list(operator_samples(kind, element, evaluate))
         one = flavours[1 + turn % (len(flavours) - 1)]
         samples += flavours if issubclass(kind, ops.Linear) else [one]
-    check(list(filter(is_exportable, samples)), machine, tmp_path)
+    return list(filter(is_exportable, samples))
 
 
 def test_loops_branches_and_pipelines_on_arm(tmp_path):

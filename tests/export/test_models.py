@@ -6,12 +6,14 @@ import numpy as np
 import pytest
 
 from nnweave_cpu.export import export
-from tests.support.corpus import corpus_file, sample_inputs
-from tests.support.exports import export_model, exportable_models, fixed_session
+from tests.support.corpus import corpus_file, model_names, sample_inputs
+from tests.support.exports import export_model, fixed_session
 from tests.support.toolchains import ARM64, HOST, PORTABLE, X86, Job
 
 KWS, RESNET = "kws_dscnn_int8.tflite", "ic_resnet8_f32.tflite"
 WITH_STATE = ["dtln_lstm_int8.tflite", "mnist_lstm_f32.tflite"]
+DETECTOR = "ssd_mobilenetv1_uint8.tflite"
+"""Its session decodes boxes with NumPy's exponential."""
 TOLERANCE = 1e-3
 """Of an output's range. Another machine sums in another order, and may not fuse multiply-adds."""
 
@@ -28,7 +30,7 @@ def check(names, machine, folder, runs=2):
         jobs.append(Job.of(exported, feeds))
     for found, wanted in zip(machine.run(jobs, folder, fences=["end"]), expected, strict=True):
         for actual, desired in zip(chain(*found), chain(*wanted), strict=True):
-            if desired.dtype.kind == "f" and machine is not HOST:
+            if desired.dtype.kind == "f" and (machine is not HOST or DETECTOR in names):
                 limit = TOLERANCE * max(np.abs(desired).max(), 1)
                 np.testing.assert_allclose(actual, desired, 0, limit, strict=True)
             else:
@@ -47,7 +49,7 @@ def test_state_lasts_from_run_to_run(machine, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("machine", [HOST, *ARM64], ids=str)
-@pytest.mark.parametrize("name", exportable_models())
+@pytest.mark.parametrize("name", model_names())
 def test_the_corpus(name, machine, tmp_path):
     check([name], machine, tmp_path, runs=2 if name in WITH_STATE else 1)
 

@@ -2,15 +2,14 @@
 
 import nnweave
 from nnweave_cpu.export import export
-from tests.support.corpus import corpus_file, manifest, model_names
+from tests.support.corpus import corpus_file, manifest
 
-NOT_ALL_GENERATED = {"ssd_mobilenetv1_uint8.tflite"}
+MLPERF_TINY = [
+    f"{name}_int8.tflite"
+    for name in ("kws_dscnn", "vww_mobilenetv1", "ic_resnet8", "ad_autoencoder")
+]
 CONSTANTS = {"silero_vad_f32.onnx": {"sr": 16000}}
 """These inputs come last."""
-
-
-def exportable_models():
-    return [name for name in model_names() if name not in NOT_ALL_GENERATED]
 
 
 def fixed_shapes(name, without=()):

@@ -87,14 +87,7 @@ class Machine:
         for job, path in zip(jobs, objects, strict=True):
             path.write_bytes(job.code)
         given = b"".join(x.tobytes() for job in jobs for feed in job.feeds for x in feed)
-        if self.target.architecture == "wasm32":
-            answer = self._run_in_node(jobs, objects, folder, given)
-        else:
-            (folder / "jobs.h").write_text(_job_table(jobs))
-            launcher, program = self.launcher, self.link("fenced.c", objects, folder)
-            answer, *others = (call(*launcher, program, fence, input=given) for fence in fences)
-            assert all(other == answer for other in others), "the result depends on the addresses"
-        stream = memoryview(answer)
+        stream = memoryview(self.answer(jobs, objects, folder, given, fences))
 
         def take(like):
             nonlocal stream
@@ -102,6 +95,16 @@ class Machine:
             return np.frombuffer(taken, like.dtype).reshape(like.shape)
 
         return [[list(map(take, job.outputs)) for _ in job.feeds] for job in jobs]
+
+    def answer(self, jobs, objects, folder, given, fences):
+        """The bytes of all outputs, for those of all inputs."""
+        if self.target.architecture == "wasm32":
+            return self._run_in_node(jobs, objects, folder, given)
+        (folder / "jobs.h").write_text(job_table(jobs))
+        launcher, program = self.launcher, self.link("fenced.c", objects, folder)
+        answer, *others = (call(*launcher, program, fence, input=given) for fence in fences)
+        assert all(other == answer for other in others), "the result depends on the addresses"
+        return answer
 
     def link(self, driver, objects, folder):
         program = folder / "program"
@@ -115,7 +118,7 @@ class Machine:
         return call("node", DRIVERS / "run.mjs", module, json.dumps(table), input=given)
 
 
-def _job_table(jobs):
+def job_table(jobs):
     functions, rows = [], []
     for job in jobs:
         name, count = job.name, len(job.sizes) + 1

@@ -5,14 +5,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-struct job {
-    const char *name;
-    int (*run)(void **);
-    void (*reset)(void *);
-    int runs, inputs, buffers;
-    size_t *sizes; /* of the arena, the inputs and the outputs */
-};
-
+#include "job.h"
 #include "jobs.h"
 
 static void *fenced(size_t size, int at_end) {

@@ -88,7 +88,7 @@ class Isa:
 
     def lanes_of(self, dtype: DType) -> int:
         """How many sums of this type fill a register. Narrow numbers get no more than others."""
-        return self.vector_bytes // max(dtype.itemsize, 4)
+        return max(self.vector_bytes // max(dtype.itemsize, 4), 1)
 
     def fits(self, dot: Dot, height: int, width: int) -> bool:
         """Whether the registers hold a tile of so many rows and vectors, with its operands."""
@@ -152,6 +152,10 @@ class Target:
     def system(self) -> str:
         """Such as "linux", "darwin" or "windows"."""
         return self.triple.split("-")[2].rstrip("0123456789.")
+
+    @property
+    def is_microcontroller(self) -> bool:
+        return self.architecture.startswith(("thumb", "riscv32"))
 
     @property
     def converts_halves(self) -> bool:

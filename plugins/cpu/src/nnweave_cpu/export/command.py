@@ -2,7 +2,7 @@
 
 import json
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import click
 
@@ -54,6 +54,11 @@ def _constants(
     default=True,
     help="Whether float convolutions may use Winograd's algorithm. Default: they may.",
 )
+@click.option(
+    "--optimize",
+    type=click.Choice(["speed", "size"]),
+    help="With size, the least flash and RAM. Default: size on a microcontroller, else speed.",
+)
 @precision_option
 @click.option(
     "-o",
@@ -72,6 +77,7 @@ def command(
     outputs: tuple[str, ...],
     constants: dict[str, Any],
     winograd: bool,
+    optimize: Literal["speed", "size"] | None,
     precision: Precision | None,
     folder: Path,
 ) -> None:
@@ -87,6 +93,7 @@ def command(
         constants=constants,
         outputs=outputs or None,
         winograd=winograd,
+        optimize=optimize,
         precision=precision,
         **model.options,
     )
@@ -98,6 +105,9 @@ def command(
     for port in interface.ports:
         click.echo(printable(f"  {port.variable}: {port.spec}"))
     click.echo(f"  arena: {interface.arena_bytes:,} bytes")
+    if footprint := exported.footprint:
+        click.echo(f"  flash: {footprint.flash_bytes:,} bytes")
+        click.echo(f"  stack: {footprint.stack_bytes:,} bytes")
     for path in written:
         click.echo(printable(f"Wrote {path} ({size(path.stat().st_size)})"))
     if (main := folder / "main.c") not in written:

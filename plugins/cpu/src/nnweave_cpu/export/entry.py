@@ -20,12 +20,13 @@ from nnweave.compiler.dsl import Pointer
 from nnweave.compiler.kernels import KernelSignature
 from nnweave.ir import Array, State, bool_, int32, int64, uint8
 from nnweave.memory import ALIGNMENT
+from nnweave_cpu.export.footprint import Footprint, measure
 from nnweave_cpu.isa import Target
 from nnweave_cpu.kernels.writer import write_kernel
 from nnweave_cpu.llvm.function import LlvmFunction
 from nnweave_cpu.llvm.linkage import ConstantData, call_function, copy_bytes
 from nnweave_cpu.llvm.system import address
-from nnweave_cpu.runtime.codegen import compile_linked
+from nnweave_cpu.runtime.codegen import generate, linked_module, with_unwind_tables
 
 
 @dataclass(frozen=True)
@@ -69,14 +70,19 @@ class ObjectWriter:
         self._kernels = {symbol: write_kernel(kernels[symbol], target) for symbol in symbols}
         self._data: list[ConstantData] = []
 
-    def write(self) -> bytes:
-        entries = [self._write_run()]
+    def write(self) -> tuple[bytes, Footprint | None]:
+        """The object and, for a microcontroller, what it takes."""
+        entries, target = [self._write_run()], self._target
         if self._states:
             entries.append(self._write_reset())
-        code = bytearray(compile_linked(self._target, entries, self._kernels.values()))
+        module = linked_module(entries, self._kernels.values())
+        if target.system == "windows":  # which cannot walk through a frame without them
+            module = with_unwind_tables(module)
+        unfinished = bytearray(generate(target, module))
         for data in self._data:
-            data.fill(code)
-        return bytes(code)
+            data.fill(unfinished)
+        code, names = bytes(unfinished), [k.name for k in entries]
+        return code, measure(target, code, module, names) if target.is_microcontroller else None
 
     def _write_run(self) -> LlvmFunction:
         schedule, layout = self._schedule, self.arena

@@ -1,24 +1,30 @@
 """From a model to the files of a C library."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from typing import Literal
 
 from numpy.typing import ArrayLike
 
 from nnweave import ImportedGraph, Model, Runtime
 from nnweave.backend import Precision
-from nnweave.errors import Error, LimitError
+from nnweave.compiler import LaunchList
+from nnweave.compiler.kernels import KernelSignature
+from nnweave.errors import ConfigError, Error, LimitError
 from nnweave.files import write_atomically
 from nnweave.formats import spec_of
 from nnweave.importing import naming
-from nnweave.ir import Bindings, Evaluator
+from nnweave.ir import Bindings, Graph
 from nnweave.memory import interval_colouring
+from nnweave_cpu.compact.lowering import compile_compact
 from nnweave_cpu.export.c_text import library_name
 from nnweave_cpu.export.checks import check_operators
 from nnweave_cpu.export.entry import ObjectWriter
 from nnweave_cpu.export.example import example, is_unedited
+from nnweave_cpu.export.footprint import Footprint
 from nnweave_cpu.export.header import Interface, header, is_generated
 from nnweave_cpu.export.targets import find_target
 from nnweave_cpu.export.tracing import WithConstants, trace_fixed
@@ -35,6 +41,8 @@ class Export:
 
     interface: Interface
     code: bytes
+    footprint: Footprint | None = None
+    """For a microcontroller, its flash and stack."""
 
     def save(self, folder: str | os.PathLike[str]) -> list[Path]:
         """Write NAME.o, NAME.h and main.c, unless a main.c is the user's. Gives those written."""
@@ -73,14 +81,20 @@ def export(
     float_io: bool = False,
     precision: Precision | None = None,
     winograd: bool = True,
+    optimize: Literal["speed", "size"] | None = None,
     runtime: Runtime | None = None,
 ) -> Export:
     """Compile a model for the triple `target` and the processor `cpu`; by default, this machine.
 
-    `name` starts every name in C. `constants` builds the values of some inputs in. `winograd`
-    is the cpu backend's option, and the others are those of `Runtime.load`.
+    `name` starts every name in C. `constants` builds the values of some inputs in. `optimize`
+    is "size" for a microcontroller, else "speed". `winograd` is the cpu backend's option, and the
+    others are those of `Runtime.load`.
     """
     machine = find_target(target, cpu)
+    if optimize not in (None, "speed", "size"):
+        raise ConfigError(f'optimize must be "speed" or "size", not {optimize!r}')
+    if optimize == "speed" and machine.is_microcontroller:
+        raise ConfigError("a microcontroller has only the kernels for size, which are its fastest")
     runtime = runtime or Runtime()
     precision = runtime.config.with_options(precision=precision).precision
     path = Path(model if isinstance(model, str | os.PathLike) else "model")
@@ -89,22 +103,24 @@ def export(
     with naming(path.name):
         fixed = WithConstants(parsed, constants or {})
         imported = trace_fixed(fixed, runtime, shapes, outputs, float_io)
-        return _compile(imported, name, machine, runtime.evaluate, winograd, precision)
+        check_operators(imported)
+        if optimize == "size" or machine.is_microcontroller:
+            lower = partial(compile_compact, precision=precision)
+        else:
+            lower = partial(compile_graph, winograd=winograd, precision=precision)
+        return _compile(imported, name, machine, partial(lower, evaluate=runtime.evaluate))
 
 
 def _compile(
     imported: ImportedGraph,
     name: str,
     target: Target,
-    evaluate: Evaluator,
-    winograd: bool,
-    precision: Precision,
+    lower: Callable[[Graph, Target], tuple[LaunchList, dict[str, KernelSignature]]],
 ) -> Export:
-    check_operators(imported)
     graph = imported.graph
     inputs = tuple(map(spec_of, imported.input_names, graph.inputs))
     outputs = tuple(map(spec_of, imported.output_names, graph.outputs))
-    program, kernels = compile_graph(graph, target, evaluate, winograd, precision)
+    program, kernels = lower(graph, target)
     schedule = program.schedule(Bindings({}), interval_colouring)
     writer = ObjectWriter(name, target, schedule, kernels, graph.states)
     size = schedule.constants.nbytes + schedule.tables.nbytes + writer.arena.size
@@ -116,4 +132,4 @@ def _compile(
     interface = Interface(
         name, target, inputs, outputs, writer.arena.size, has_state=bool(graph.states)
     )
-    return Export(interface, writer.write())
+    return Export(interface, *writer.write())

@@ -15,6 +15,10 @@ def _level(name: str, *features: str, **changes: Any) -> Isa:
     return replace(isa, features=isa.features.union(features), **changes)
 
 
+def _small(name: str, *features: str, lanes: int = 1, registers: int = 14) -> Isa:
+    return Isa(name, None, frozenset(features), lanes, registers, dots=(WIDENING,))
+
+
 _RV64GC = ("m", "a", "f", "d", "c", "unaligned-scalar-mem")
 
 # Each instruction set with the names that --cpu takes for it. The first of an architecture is its
@@ -44,15 +48,35 @@ _LEVELS = {
     # Without vectors, its 32 registers hold eight groups of four lanes.
     "riscv64": [(_level("portable", *_RV64GC, registers=8, dots=(WIDENING,)), "rv64gc")],
     "wasm32": [(_level("portable", "simd128", "bulk-memory", "nontrapping-fptoint"), "simd128")],
+    "thumbv6m": [(_small("armv6-m", "strict-align", registers=8), "cortex-m0 cortex-m0plus")],
+    "thumbv7m": [(_small("armv7-m"), "cortex-m3")],
+    "thumbv7em": [
+        (_small("dsp", "dsp", "vfp4d16sp"), "cortex-m4"),
+        (_small("dsp", "dsp", "fp-armv8d16sp"), "cortex-m7"),
+    ],
+    "thumbv8m.main": [(_small("dsp", "dsp", "fp-armv8d16sp"), "cortex-m33")],
+    "thumbv8.1m.main": [
+        (_small("helium", "dsp", "mve", "mve.fp", lanes=4, registers=8), "cortex-m55 cortex-m85")
+    ],
+    "riscv32": [
+        (_small("rv32imc", "m", "c", registers=28), "rv32imc rv32imac"),
+        (_small("rv32imfc", "m", "f", "c", registers=28), "rv32imfc rv32imafc"),
+    ],
 }
+_FLOAT_FEATURES = frozenset({"vfp4d16sp", "fp-armv8d16sp"})
 _SPELLINGS = {
     "amd64": "x86_64",
     "x86-64": "x86_64",
     "arm64": "aarch64",
     **dict.fromkeys(("arm", "armv7a", "armv7l", "armhf"), "armv7"),
 }
-_BASE_CPUS = {"x86_64": "x86-64", "riscv64": "generic-rv64", "wasm32": "mvp"}
-_TRIPLE = re.compile(r"(x86-64|\w+)(?:-(?:(unknown|pc|apple)-)?([a-z0-9_.-]+))?", re.ASCII)
+_BASE_CPUS = {
+    "x86_64": "x86-64",
+    "riscv64": "generic-rv64",
+    "riscv32": "generic-rv32",
+    "wasm32": "mvp",
+}
+_TRIPLE = re.compile(r"(x86-64|[\w.]+)(?:-(?:(unknown|pc|apple|w64)-)?([a-z0-9_.-]+))?", re.ASCII)
 
 
 class _Systems(NamedTuple):
@@ -69,8 +93,18 @@ _DESKTOP = _Systems(
     _ELF + r"|(darwin|macosx?|ios)[\d.]*",
     "Linux, Android, macOS, iOS and bare ELF (none-elf)",
 )
+_WITHOUT_FPU = _Systems("none-eabi", "none-eabi", "none-eabi")
+_WITH_FPU = _Systems(
+    "none-eabihf", "none-eabi(hf)?", "none-eabihf or, to use no floating-point unit, none-eabi"
+)
 _SYSTEMS = {
-    "x86_64": _DESKTOP,
+    "x86_64": _Systems(
+        "linux-gnu", _DESKTOP.pattern + "|windows-(msvc|gnu)", f"Windows, {_DESKTOP.description}"
+    ),
+    **dict.fromkeys(("thumbv6m", "thumbv7m"), _WITHOUT_FPU),
+    **dict.fromkeys(("thumbv7em", "thumbv8m.main"), _WITH_FPU),
+    "thumbv8.1m.main": _Systems("none-eabihf", "none-eabihf", "none-eabihf"),
+    "riscv32": _Systems("none-elf", "(none-)?elf", "bare ELF (none-elf)"),
     "aarch64": _DESKTOP,
     "armv7": _Systems(
         "linux-gnueabihf",
@@ -84,16 +118,29 @@ _SYSTEMS = {
 
 def find_target(triple: str | None = None, cpu: str | None = None) -> Target:
     """With neither, this very machine; with a triple alone, any machine of its architecture."""
-    if triple is None and host_target().system == "windows":
-        raise ConfigError("objects for Windows cannot be exported; name another --target")
     if triple is None and cpu in (None, "native"):
-        return tuned(host_target())
-    architecture, full_triple = _parse(triple or host_target().triple)
-    processors = {name: isa for isa, names in _LEVELS[architecture] for name in names.split()}
+        host = tuned(host_target())
+        return replace(host, triple=_host_triple())
+    if triple is None:  # a microcontroller's name is enough
+        small = (name for name in _LEVELS if name.startswith(("thumb", "riscv32")))
+        triple = next((name for name in small if cpu in _processors(name)), None)
+    architecture, full_triple = _parse(triple or _host_triple())
+    processors = _processors(architecture)
     if cpu is not None and cpu not in processors:
         raise ConfigError(f"{architecture} has no cpu {cpu!r}; it has {', '.join(processors)}")
     isa = processors[cpu or next(iter(processors))]
+    if full_triple.endswith("none-eabi"):
+        isa = replace(isa, features=isa.features - _FLOAT_FEATURES)
     return Target(full_triple, _BASE_CPUS.get(architecture, "generic"), isa.features, isa)
+
+
+def _host_triple() -> str:
+    """A session on Windows loads ELF objects, which no linker there takes."""
+    return host_target().triple.replace("windows-elf", "windows-msvc")
+
+
+def _processors(architecture: str) -> dict[str, Isa]:
+    return {name: isa for isa, names in _LEVELS[architecture] for name in names.split()}
 
 
 def _parse(triple: str) -> tuple[str, str]:
@@ -104,6 +151,7 @@ def _parse(triple: str) -> tuple[str, str]:
     if (architecture := _SPELLINGS.get(spelling, spelling)) not in _LEVELS:
         raise ConfigError(f"the target {triple}: {unknown('architecture', spelling, _LEVELS)}")
     systems = _SYSTEMS[architecture]
+    system = {"mingw32": "windows-gnu", "windows": "windows-msvc"}.get(system, system)
     if not re.fullmatch(systems.pattern, system := system or systems.usual):
         raise ConfigError(f"the target {triple}: {architecture} code is for {systems.description}")
     return architecture, f"{architecture}-{vendor or 'unknown'}-{system}"

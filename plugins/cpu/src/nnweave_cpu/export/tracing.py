@@ -5,12 +5,12 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from numpy.typing import ArrayLike
 
-from nnweave import ImportedGraph, Runtime
+from nnweave import ImportedGraph, Runtime, ops
 from nnweave.errors import InputError, UnsupportedError
 from nnweave.formats import ANY_RANK, IModel, TensorSpec
 from nnweave.hints import unknown
 from nnweave.importing import declared_shapes, symbolic, trace
-from nnweave.ir import Array, Builder, NeedsSpecialization, Value
+from nnweave.ir import Array, Builder, NeedsSpecialization, Node, Value, apply_rules, rewrite
 from nnweave.passes import simplify
 from nnweave_cpu.export.checks import is_exportable
 
@@ -66,8 +66,16 @@ def trace_fixed(
         raise UnsupportedError(
             f"the form of its graph depends on the values of its inputs: fix them with {options}"
         ) from need
+    apply_rules(imported.graph, [_decompose_custom], evaluate)
     simplify(imported.graph, evaluate)
     return imported
+
+
+@rewrite(ops.Custom)
+def _decompose_custom(b: Builder, node: Node) -> Sequence[Value] | None:
+    assert isinstance(node.op, ops.Custom)
+    is_fixed = all(x.type.is_static and x.type.size for x in (*node.inputs, *node.outputs))
+    return node.op.decompose(b, node) if node.op.decompose and is_fixed else None
 
 
 def _fixed_shapes(

@@ -43,6 +43,7 @@ class LlvmEmitter(Emitter):
         """The loops and branches that are being written, outermost first."""
         # x86's scaled indices do as well as strength reduction, which is 40% of compiling.
         self._hides_counters = target.architecture == "x86_64"
+        self._is_aligned = target.is_microcontroller  # where an unaligned word is read by bytes
 
     def constant(self, number: int | float, dtype: DType, lanes: int) -> Value:
         return llvm_constant(number, dtype, lanes)
@@ -124,6 +125,11 @@ class LlvmEmitter(Emitter):
         suffix = _suffix(x.dtype, x.lanes)
         if name == "any":
             return self.intrinsic(f"vector.reduce.or.{suffix}", llvm_type(bool_), *handles)
+        if name == "round_to_int32" and "mve.fp" in self._target.features:
+            signed = llvm_constant(0, int32)
+            return self.intrinsic(
+                "arm.mve.vcvtn.v4i32.v4f32", llvm_type(int32, 4), signed, *handles
+            )
         if name == "round_to_int32":
             name = "x86.avx.cvt.ps2dq.256" if x.lanes == 8 else "aarch64.neon.fcvtns.v4i32.v4f32"
             return self.intrinsic(name, llvm_type(int32, x.lanes), *handles)
@@ -131,6 +137,8 @@ class LlvmEmitter(Emitter):
 
     def has_builtin(self, name: str, x: Typed) -> bool:
         features, architecture = self._target.features, self._target.architecture
+        if "mve.fp" in features and x.dtype.itemsize == 4 and x.lanes == 4:
+            return name in ("rint", "floor", "round_to_int32", "fmin", "fmax")
         if name in ("rint", "floor"):
             is_arm32 = architecture.startswith("arm")  # whose NEON cannot round
             return bool(_ROUNDING_FEATURES & features) and not is_arm32
@@ -153,10 +161,10 @@ class LlvmEmitter(Emitter):
 
     def load(self, pointer: Value, dtype: DType, lanes: int) -> Value:
         type_ = llvm_type(dtype, lanes)
-        return self._perform(type_, f"load {type_}, ptr {pointer[1]}, align 1")
+        return self._perform(type_, f"load {type_}, ptr {pointer[1]}, {self._align(dtype)}")
 
     def store(self, pointer: Value, x: Typed) -> None:
-        self._perform(VOID, f"store {operands((x.handle, pointer))}, align 1")
+        self._perform(VOID, f"store {operands((x.handle, pointer))}, {self._align(x.dtype)}")
 
     def load_masked(self, pointer: Value, dtype: DType, mask: Typed) -> Value:
         name = f"masked.load.{_suffix(dtype, mask.lanes)}.p0"
@@ -214,6 +222,9 @@ class LlvmEmitter(Emitter):
 
     def ret(self, result: Typed | None) -> None:
         self._code.end_block(f"ret {VOID if result is None else ' '.join(result.handle)}")
+
+    def _align(self, dtype: DType) -> str:
+        return f"align {min(dtype.itemsize, 4) if self._is_aligned else 1}"
 
     def _compare(self, instruction: str, a: Typed, b: Typed) -> Value:
         (type_, x), (_, y) = a.handle, b.handle

@@ -52,6 +52,10 @@ class LlvmFunction(Function):
         """The pointer whose address an int64 holds."""
         return Pointer(self, self.emitter.cast("inttoptr", address.handle, POINTER), dtype)
 
+    def either(self, condition: Register, then: Pointer, otherwise: Pointer) -> Pointer:
+        choice = operands((condition.handle, then.handle, otherwise.handle))
+        return Pointer(self, self.code.compute(POINTER, f"select {choice}"), then.dtype)
+
     def intrinsic(
         self, name: str, like: Register | None, *operands: Register | Pointer
     ) -> Register:

@@ -148,7 +148,8 @@ def _launch_for_few_rows(c: CpuContext, of: Operands, is_chosen: Dim) -> None:
         vectors = min(ceil_div(of.value_width, isa.lanes), 4)
         is_small = of.width * of.key.dtype.itemsize * MIN_BLOCK <= STREAMED_BYTES
         block = MIN_BLOCK if is_small else MIN_BLOCK // 2
-        tiling = replace(tiling, key_vectors=4, value_vectors=vectors, block=block, packs=False)
+        keys = min(isa.lanes, 4)
+        tiling = replace(tiling, key_vectors=keys, value_vectors=vectors, block=block, packs=False)
     tally, split = _tally(of, tiling), None
     most = ceil_div(WANTED_ITEMS, c.estimate(product(of.matrices)))
     if (parts := minimum(maximum(of.keys // MIN_PART, 1), most)) != 1:

@@ -26,10 +26,8 @@ def assembly(target: Target, function: LlvmFunction) -> str:
     return generate(target, str(function.module), as_object=False).decode()
 
 
-def compile_linked(
-    target: Target, entries: Sequence[LlvmFunction], callees: Iterable[LlvmFunction]
-) -> bytes:
-    """One object with all these functions, of which only the entries can be seen from outside."""
+def linked_module(entries: Sequence[LlvmFunction], callees: Iterable[LlvmFunction]) -> str:
+    """One module with all these functions, of which only the entries can be seen from outside."""
     texts, names = [str(k.module) for k in (*entries, *callees)], {k.name for k in entries}
     with in_llvm():
         import llvmlite.binding as llvm
@@ -42,8 +40,11 @@ def compile_linked(
             for function in module.functions:
                 if not function.is_declaration and function.name not in names:
                     function.linkage = "internal"
-            whole = str(module)
-    return generate(target, whole)
+            return str(module)
+
+
+def with_unwind_tables(text: str) -> str:
+    return text.replace("= { nounwind", "= { nounwind uwtable")
 
 
 def generate(target: Target, text: str, as_object: bool = True) -> bytes:
@@ -96,7 +97,8 @@ def _new_machine(target: Target, features: str) -> tuple[int, bytes]:
     kind = llvm_library.find_target(triple, text)
     assert kind, text.value
     processor = target.cpu.encode(), features.encode()
-    relocation = b"static" if target.architecture == "wasm32" else b"pic"
+    is_placed = target.architecture == "wasm32" or target.is_microcontroller
+    relocation = b"static" if is_placed else b"pic"
     machine = llvm_library.create_machine(
         kind, triple, *processor, _LEVEL, relocation, b"small", False, False, b""
     )
