@@ -66,7 +66,7 @@ def main():
     if options.threads != 1:
         raise SystemExit("exported code runs on one thread")
     rows = []
-    for model in exports.exportable_models():
+    for model in corpus.model_names():
         if timing.is_selected(model, options.words):
             session, library, code, arena = timing.in_new_process(measure, model, options.rounds)
             times = (f"{spent * 1e6:,.2f}" for spent in (session, library))
