@@ -115,9 +115,9 @@ def _narrowest(codes: Operand, zeros: Operand) -> tuple[Array, Array] | None:
 def dequantize_blocks(
     g: GraphWriter, op: DequantizeBlocks, y: TensorType, codes: Operand, scales: Operand, z: Operand
 ) -> str:
-    stored, zeros = _narrowest(codes, z) or (codes, z)
-    is_centred = codes.dtype.kind == "i" and not np.any(np.asarray(z.data))
-    parts: list[Input] = [stored, scales] if is_centred else [stored, scales, zeros]
+    stored, zeros = _narrowest(codes, z) or (codes, np.asarray(z.data))
+    is_centred = zeros.dtype.name == "int4" and not zeros.any()
+    parts: list[Input] = [stored, scales, *([] if is_centred else [g.own_constant(zeros)])]
     return g.add("DequantizeLinear", *parts, axis=op.axis, block_size=op.block)
 
 

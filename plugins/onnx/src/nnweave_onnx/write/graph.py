@@ -124,7 +124,7 @@ class GraphWriter:
         return self._by_content[key]
 
     def own_constant(self, array: Array) -> str:
-        """One that no other node shares."""
+        """One that no other node shares, as ONNX Runtime needs of the weights' zero points."""
         name = self.tensor_names.unique("constant")
         self.constants[name] = array
         return name

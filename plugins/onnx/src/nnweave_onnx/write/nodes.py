@@ -62,7 +62,7 @@ def _write_node(g: GraphWriter, values: Values, node: Node) -> list[Operand]:
         return [Operand("", y, np.empty(y.static_shape, y.dtype)) for y in types]
     if isinstance(op, ops.Dequantize):
         (x,), readers = node.inputs, [user.op for user in node.output.users]
-        if x.rank > 1 and all(isinstance(reader, InOnnxLayout) for reader in readers):
+        if all(isinstance(reader, InOnnxLayout) for reader in readers):
             return [values.float_weights(x)]
         return [values.real(x)]
     if isinstance(op, ops.Quantize):

@@ -75,17 +75,17 @@ class Values:
     def float_weights(self, w: Value) -> Operand:
         """As `real`, for the weights of a float layer, in a form that is not redone on each run.
 
-        ONNX Runtime never folds `DequantizeLinear`, but fuses it with a `MatMul` if it has no zero
-        point.
+        ONNX Runtime fuses `DequantizeLinear` with a `MatMul`, but never folds it for a filter.
         """
-        if w.data is None or not w.quant or w.dtype != int8 or any(w.quant.zero_points):
+        if (
+            w.data is None
+            or not w.quant
+            or w.dtype != int8
+            or any(w.quant.zero_points)
+            or w.rank < 3
+        ):
             return self.real(w)
-        g, scales = self._g, w.quant.arrays(w.rank)[0]
-        if w.rank == 2:
-            shape = () if w.quant.axis is None else -1
-            name = g.add("DequantizeLinear", w.data, scales.reshape(shape), axis=w.quant.axis)
-        else:
-            name = g.add("Mul", g.cast(w.data, float32), scales)
+        name = self._g.add("Mul", self._g.cast(w.data, float32), w.quant.arrays(w.rank)[0])
         return Operand(name, TensorType(float32, w.shape))
 
     def bias(self, x: Value, w: Value, bias: Value) -> Operand:
@@ -119,8 +119,7 @@ class Values:
         shape = () if quant.axis is None else -1
         scales = np.array(quant.scales, float32).reshape(shape)
         zeros: Input = np.array(quant.zero_points, stored.dtype).reshape(shape)
-        if x.data is not None and x.dtype == int8:
-            # ONNX Runtime's exact mode for AVX2 rewrites each, and fails on one that is shared.
+        if x.data is not None and x.data.ndim > 1:
             zeros = self._g.own_constant(np.asarray(zeros))
         return self._g.add(kind, x, scales, zeros, axis=quant.axis)
 
