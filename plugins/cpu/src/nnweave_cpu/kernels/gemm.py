@@ -8,7 +8,7 @@ from typing import TypeAlias
 from nnweave.compiler import CACHE_LINE, Access, Local
 from nnweave.compiler.dsl import Index, Pointer, Register, may_hold
 from nnweave.compiler.kernels import FusedExpression, Kernel, Scope
-from nnweave.ir import Dim, Shape, ceil_div, product, uint8
+from nnweave.ir import Dim, Shape, ceil_div, product, static, uint8
 from nnweave.lazy import dataclass
 from nnweave_cpu.kernels.epilogue import finish_rows, finish_tile, is_long
 from nnweave_cpu.kernels.tile import MAX_UNROLL, Prefetch, Repeats, Sums, multiply, without_gaps
@@ -20,6 +20,8 @@ Span: TypeAlias = tuple[Index, Index]
 
 MAIN_UNROLL = 3
 """Steps per turn of the tallest tile's loop, where multiplies do not go by lane."""
+MAX_PREFETCHERS = 16
+"""The more tiles share the fetching of the next panel, the less they wait for memory."""
 DEEP_SUM = 64
 """From so many steps, passing a tile's results through the stack takes no time to speak of."""
 
@@ -36,7 +38,7 @@ class Tiling:
     by_panel: bool = False
     """Whether an item has one panel instead of all. A panel then serves all lines in turn."""
     prefetch: int = 0
-    """Bytes of the next panel to ask for at each step."""
+    """The most bytes of the next panel to ask for at each step."""
     prefetches_results: bool = False
     """Whether a tile first asks for the lines that its epilogue will read or write."""
     shares_last: bool = False
@@ -164,6 +166,7 @@ class Gemm(Kernel):
         row_axis, vectors = len(panel.line), len(panel.counts)
         weights = k.start(self.weights, panel.corner)
         repeats = self._repeats(k, panel)
+        prefetch = self._prefetcher(k, weights, (bottom - top) // tiling.heights[0])
         scope = scope.shift(row_axis + 1, panel.column)
         is_last = tiling.shares_last and panel.counts[-1] != tiling.lanes
         reduction = replace(self.reduction, shares_last=is_last)
@@ -189,7 +192,7 @@ class Gemm(Kernel):
                     weights,
                     [tiling.lanes] * vectors if self.packed else panel.counts,
                     unroll=MAX_UNROLL if k.isa.by_lane else unroll,
-                    prefetch=self._prefetch(k, weights, (row - top) // height) if is_main else None,
+                    prefetch=prefetch((row - top) // height) if is_main and prefetch else None,
                     repeats=repeats,
                 )
                 sums = self.sums(k, panel, row, multiplied)
@@ -235,14 +238,19 @@ class Gemm(Kernel):
                     for offset in range(0, width, CACHE_LINE):
                         primitives.prefetch(k.advance(corner, row, down).view(uint8) + offset)
 
-    def _prefetch(self, k: Writer, weights: Pointer, tile: Index) -> Prefetch | None:
-        """The `tile`-th tile of a panel asks for its share of the next panel."""
-        share_bytes = self.tiling.prefetch
-        if not share_bytes:
+    def _prefetcher(
+        self, k: Writer, weights: Pointer, tiles: Index
+    ) -> Callable[[Index], Prefetch] | None:
+        """Gives each of so many tiles, by its number, a share of the next panel to ask for."""
+        if not (most := self.tiling.prefetch):
             return None
-        steps, weight_step = self.reduction.steps, self.reduction.weight_step
-        assert isinstance(steps, int) and isinstance(weight_step, int)
-        following = k.advance(weights, self.tiling.panel, self.weights.strides[-1])
-        shares = ceil_div(weight_step * weights.dtype.itemsize, share_bytes)
-        share = k.minimum(tile, shares - 1)
-        return Prefetch(following.view(uint8) + share * (steps * share_bytes), share_bytes)
+        steps, step = static([self.reduction.steps, self.reduction.weight_step])
+        step *= weights.dtype.itemsize
+        following = k.advance(weights, self.tiling.panel, self.weights.strides[-1]).view(uint8)
+        shares: Index = ceil_div(step, most)
+        if not isinstance(self.space[-2], int):
+            shares = k.minimum(k.maximum(tiles, shares), MAX_PREFETCHERS)
+        each = ceil_div(step, shares)
+        return lambda tile: Prefetch(
+            following + k.minimum(tile, shares - 1) * (steps * each), most, each
+        )

@@ -35,10 +35,13 @@ class Prefetch:
 
     start: Pointer
     step: int
+    actual_step: Index | None = None
+    """A shorter one, which only the run knows."""
 
     def ask(self, done: Index, steps: int) -> None:
+        line = self.start + done * (self.step if self.actual_step is None else self.actual_step)
         for ahead in range(0, steps * self.step, CACHE_LINE):
-            primitives.prefetch(self.start + done * self.step + ahead)
+            primitives.prefetch(line + ahead)
 
 
 @dataclass(frozen=True)

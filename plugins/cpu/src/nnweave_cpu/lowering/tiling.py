@@ -8,7 +8,7 @@ from nnweave.compiler.lowering import TYPICAL_EXTENT, Estimate
 from nnweave.ir import Dim, Shape, ceil_div, product
 from nnweave.lazy import dataclass
 from nnweave_cpu.isa import Dot, Isa
-from nnweave_cpu.kernels.gemm import DEEP_SUM, Tiling
+from nnweave_cpu.kernels.gemm import DEEP_SUM, MAX_PREFETCHERS, Tiling
 from nnweave_cpu.lowering.estimates import NEAR_BYTES, shares_last, tile_cycles, tiles
 
 MAX_ROWS = 12
@@ -17,8 +17,8 @@ SHALLOW_STEPS, MAX_SHALLOW_TILE = 16, 15
 """After so short a sum, a small tile's epilogue runs beside the next tile's multiplies."""
 MIN_ITEMS = 16
 """Enough pieces for threads to share."""
-MAX_PREFETCHERS = 4
-"""How many tiles share the fetching of the next panel; more would not finish it on short inputs."""
+SURE_PREFETCHERS = 4
+"""So few tiles can fetch the next panel, if the rows are not known."""
 VARIANT_COST = 0.02
 """What each shape of tile adds to a product's cost, as more code to compile and fetch."""
 
@@ -75,13 +75,13 @@ def choose_tiling(
     by_panel = panels > 1 and (has_few_tiles or (is_heavy and (input_stays or size.lines == 1)))
 
     if by_panel or is_heavy:
-        item_tiles = max(isa.core.far_bytes // row_bytes // height, 2 * MAX_PREFETCHERS)
+        item_tiles = max(isa.core.far_bytes // row_bytes // height, 16 if by_panel else 8)
     else:
         item_tiles = max(NEAR_BYTES // row_bytes // height, 1)
     if size.has_fixed_rows or not is_heavy:
         item_tiles = _evened(item_tiles, row_tiles, size.lines * (panels if by_panel else 1))
 
-    prefetchers = MAX_PREFETCHERS
+    prefetchers = SURE_PREFETCHERS
     if size.has_fixed_rows:
         prefetchers = min(item_tiles, size.rows // height, MAX_PREFETCHERS)
     step_bytes = vectors * lanes * dot.group * packed_itemsize
