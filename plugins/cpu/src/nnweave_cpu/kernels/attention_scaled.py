@@ -15,7 +15,7 @@ from nnweave.ir import Dim, bool_, ceil_div, float32, int16, int32, static
 from nnweave_cpu.kernels.attention_blocks import Held, PackedBlock, Tiling, greater_magnitude
 from nnweave_cpu.kernels.crossed_gemm import excess
 from nnweave_cpu.kernels.rounding import ROUNDER, low_halves, norm_limit
-from nnweave_cpu.kernels.tile import Sums, multiply
+from nnweave_cpu.kernels.tile import Sums, crossed_place, multiply
 from nnweave_cpu.kernels.tile_step import Reduction
 from nnweave_cpu.llvm import primitives
 
@@ -155,7 +155,9 @@ class ScaledBlock(PackedBlock):
                     (floats + (step * dot.group + n) * panel).load(lanes) for n in range(dot.group)
                 ]
                 level = _paired(xs[0], inverse, xs[1], inverse) if dot.rounds else xs[0] * inverse
-                at(step).store(level.view(dot.weight))
+                at(crossed_place(k.as_register(step), steps) if dot.crosses else step).store(
+                    level.view(dot.weight)
+                )
             crossed = k.variable(k.constant(0, dot.accumulator, lanes))
             if dot.crosses:
                 with k.loop(steps // 3) as step:

@@ -16,7 +16,7 @@ from nnweave_cpu.isa import Dot
 from nnweave_cpu.kernels.gemm import Panel
 from nnweave_cpu.kernels.rounded_gemm import RoundedGemm
 from nnweave_cpu.kernels.rounding import RowRounding
-from nnweave_cpu.kernels.tile import Sums
+from nnweave_cpu.kernels.tile import Sums, crossed_place
 from nnweave_cpu.kernels.writer import Writer
 from nnweave_cpu.llvm import primitives
 
@@ -29,7 +29,7 @@ class CrossedRounding(RowRounding):
     def room(self) -> int:
         """An odd number of vectors, so that a tile's rows do not share cache sets."""
         width = self.lanes * self.dot.group
-        return round_up(max(self.depth + self.lanes, 3 * width), width) | width
+        return round_up(self.depth + width, width) | width
 
     def complete(self, k: Writer, rows: Index, first: Pointer, stride: Dim) -> None:
         with k.loop(rows) as number:
@@ -40,15 +40,20 @@ class CrossedRounding(RowRounding):
 
 
 def excess(k: Writer, dot: Dot, row: Pointer, depth: int) -> Register:
-    """The product of a row's first third with its second. It may read a vector past those."""
+    """The sum of the products of a row's steps that cross. It may read a vector past the row."""
     lanes = k.isa.lanes
-    third, width = depth // dot.group // 3 * dot.group, lanes * dot.group
-    total = k.variable(k.constant(0, dot.accumulator, lanes))
-    for place, count in k.strips(third, width):
-        a, b = ((row + place + n).load(width) for n in (0, third))
-        added = primitives.dot(total.value, a, b, may_saturate=False)
-        total.value = k.select(k.first_lanes(count // dot.group, lanes), added, total.value)
-    return numeric.across(total.value, Register.__add__)
+    total, following = k.variable(k.constant(0, dot.accumulator, lanes)), [*range(1, lanes), 0]
+    for step, count in k.strips(depth // dot.group // 3 * 3, lanes // 3 * 3):
+        x = (row + step * dot.group).load(lanes * dot.group)
+        y = x.view(dot.accumulator).shuffle(following).view(dot.activation)
+        added = primitives.dot(total.value, x, y, may_saturate=False)
+        is_whole = count == lanes // 3 * 3
+        total.value = (
+            added if is_whole else k.select(k.first_lanes(count, lanes), added, total.value)
+        )
+    firsts = [*range(0, lanes - 2, 3)]
+    padded = firsts + [lanes] * (lanes // 2 - len(firsts))
+    return numeric.across(total.value.shuffle(padded), Register.__add__)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -79,3 +84,8 @@ class CrossedGemm(RoundedGemm):
             ]
 
         return [rescaled(r) for r in range(len(sums))]
+
+    def weight_at(self, first: Pointer, depth: Index, lane: Index) -> Register:
+        depth, group = first.k.as_register(depth), self.reduction.dot.group
+        place = crossed_place(depth // group, self.rounding.depth // group)
+        return super().weight_at(first, place * group + depth % group, lane)

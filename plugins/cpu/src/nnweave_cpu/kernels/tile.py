@@ -194,6 +194,12 @@ def _repeat_steps(
         done.value += 1
 
 
+def crossed_place(step: Register, steps: int) -> Register:
+    """Where a step's weights lie: all turns' first steps, then second, third, and the rest."""
+    turns = steps // 3
+    return step.k.select(step < 3 * turns, step % 3 * turns + step // 3, step)
+
+
 def _multiply_crossed(
     k: Writer,
     reduction: Reduction,
@@ -202,9 +208,10 @@ def _multiply_crossed(
     initial: Sequence[Register],
     prefetch: Prefetch | None,
 ) -> Sums:
-    """A turn takes a step from each third of the sum, and the first two share a multiply.
+    """A turn takes three steps, and the first two share a multiply.
 
-    That also adds the product of their activations, and that of their weights.
+    That also adds the product of their activations, and that of their weights. The weights lie as
+    `crossed_place` says, since the core fetches three streams faster than one.
     """
     dot, steps, lanes = reduction.dot, reduction.steps, initial[0].lanes
     assert isinstance(steps, int)
@@ -218,17 +225,17 @@ def _multiply_crossed(
         if prefetch:
             prefetch.ask(3 * turn, 3)
         first = at(weights, turn)
-        factors = factors_of(k, reduction, [row + turn * dot.group for row in rows], steps=1)
+        factors = factors_of(k, reduction, [row + turn * (3 * dot.group) for row in rows], steps=1)
         held = [
             [(at(first, step) + v * width).load(width) for step in (0, third)]
             for v in range(len(initial))
         ]
         for row, totals in zip(factors, sums, strict=True):
-            a, b = row[0], row[third]
+            a, b = row[0], row[1]
             for total, (u, v) in zip(totals, held, strict=True):
                 x, y = a + v, b + u
                 total.value = primitives.in_order(primitives.dot(total.value, x, y, False), x, y)
-        accumulate(k, reduction, sums, factors, 2 * third, at(first, 2 * third), counts)
+        accumulate(k, reduction, sums, factors, 2, at(first, 2 * third), counts)
     if steps % 3:
         with k.loop(steps, start=3 * third) as step:
             factors = factors_of(k, reduction, [row + step * dot.group for row in rows], steps=1)

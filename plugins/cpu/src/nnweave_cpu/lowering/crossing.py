@@ -12,7 +12,7 @@ from nnweave_cpu.isa import CROSSED_FLOATS
 from nnweave_cpu.kernels.crossed_gemm import CrossedRounding
 from nnweave_cpu.lowering.context import CpuContext
 from nnweave_cpu.lowering.private_ops import WidenedConv
-from nnweave_cpu.lowering.rounding import corrections, rounding_cycles
+from nnweave_cpu.lowering.rounding import rounding_cycles
 from nnweave_cpu.lowering.tiling import ProductSize
 
 MIN_ROWS = 24
@@ -71,7 +71,7 @@ class BalancedWeights(NamedTuple):
             levels = weights / np.where(scales, scales, 1)[:, np.newaxis]
             factors = _root_mean_squares(levels.T)
             # The products of activations that are all positive then cancel, rather than pile up.
-            factors[: len(factors) // 3 : 2] *= -1
+            factors[::6] *= -1
             levels /= np.where(factors, factors, 1)
         if not np.isfinite(scales).all():
             return None
@@ -84,10 +84,6 @@ class BalancedWeights(NamedTuple):
         lanes, norm = c.target.isa.lanes, math.sqrt(len(self.factors))
         factors = c.constant(np.pad(self.factors, (0, lanes))).access
         return CrossedRounding(loops, factors, lanes, CROSSED_FLOATS, norm)
-
-    @property
-    def corrections(self) -> Array:
-        return corrections(self.levels, CROSSED_FLOATS)
 
 
 def _root_mean_squares(rows: Array) -> Array:

@@ -22,6 +22,7 @@ from nnweave_cpu.lowering.packing import tiled
 from nnweave_cpu.lowering.rounding import (
     MIN_GAIN,
     RoundedWeights,
+    crossed,
     crossed_if_faster,
     product_cycles,
     rounding_dot,
@@ -76,13 +77,15 @@ def lower_rounded(
 
     assert bias is not None
     padding = (0, -columns % isa.lanes)
-    levels = scaled.levels.reshape(weights.shape)
+    levels = scaled.levels
+    kernel: Callable[..., RoundedGemm] = RoundedGemm
+    if dot.crosses:
+        levels, corrections = crossed(levels, dot)
+        kernel = partial(CrossedGemm, corrections=by_column(np.pad(corrections, padding), 1))
+    levels = levels.reshape(weights.shape)
     if run % 2:  # as the rounded rows are
         levels = np.pad(levels, ((0, 0), (0, 0), (0, 0), (0, 1)))
     levels = tiled(levels, tiling.panel, dot.group)
-    kernel: Callable[..., RoundedGemm] = RoundedGemm
-    if dot.crosses:
-        kernel = partial(CrossedGemm, corrections=by_column(np.pad(scaled.corrections, padding), 1))
     return kernel(
         space=space,
         activations=rows,

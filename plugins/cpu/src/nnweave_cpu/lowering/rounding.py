@@ -140,16 +140,16 @@ class RoundedWeights(NamedTuple):
             return CrossedRounding(loops, access, lanes, self.dot, norm - MAX_CROSSED_WEIGHT)
         return RowRounding(loops, access, lanes, self.dot, norm)
 
-    @property
-    def corrections(self) -> Array:
-        return corrections(self.levels, self.dot)
 
-
-def corrections(levels: Array, dot: Dot) -> Array:
-    """For each sum along the last axis, minus the products of the weights that cross."""
+def crossed(levels: Array, dot: Dot) -> tuple[Array, Array]:
+    """The last axis in the order of `crossed_place`, and minus the products that cross along it."""
     third = levels.shape[-1] // dot.group // 3 * dot.group
-    first, second = levels[..., :third], levels[..., third : 2 * third]
-    return np.asarray(-np.einsum("...i,...i->...", first, second, dtype=dot.accumulator))
+    steps = np.ascontiguousarray(levels).view(f"V{dot.group * levels.itemsize}")
+    turns = steps[..., : 3 * third // dot.group]
+    parts = [turns[..., n::3] for n in range(3)] + [steps[..., turns.shape[-1] :]]
+    moved = np.concatenate(parts, -1).view(levels.dtype)
+    first, second = moved[..., :third], moved[..., third : 2 * third]
+    return moved, np.asarray(-np.einsum("...i,...i->...", first, second, dtype=dot.accumulator))
 
 
 def _divide(values: Array, divisors: Array) -> Array:

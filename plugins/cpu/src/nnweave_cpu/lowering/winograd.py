@@ -18,6 +18,7 @@ from nnweave_cpu.lowering.linear import activations
 from nnweave_cpu.lowering.packing import tiled
 from nnweave_cpu.lowering.private_ops import WinogradConv
 from nnweave_cpu.lowering.rounded_products import scaled_weights
+from nnweave_cpu.lowering.rounding import crossed
 
 
 def lower_winograd(c: CpuContext, group: Group) -> Winograd:
@@ -42,6 +43,8 @@ def lower_winograd(c: CpuContext, group: Group) -> Winograd:
     kind: Callable[..., Winograd] = Winograd
     if (scaled := op.blocking.scaled) and (rounded := scaled_weights(by_point, scaled)):
         dot, by_point = scaled, rounded.levels
+        if dot.crosses:
+            by_point, corrections = crossed(by_point, dot)
 
         def by_panel(array: Array) -> Access:
             return c.constant(tiled(array.reshape(1, *array.shape[:2], -1), panel, 1)).access
@@ -50,7 +53,7 @@ def lower_winograd(c: CpuContext, group: Group) -> Winograd:
             RoundedWinograd,
             rounding=rounded.row_rounding(c, (Walk(depth, 1),)),
             column_scales=by_panel(rounded.scales),
-            corrections=by_panel(rounded.corrections) if dot.crosses else None,
+            corrections=by_panel(corrections) if dot.crosses else None,
             filter=by_panel(taps.astype(float32)),
         )
     packed = tiled(by_point[np.newaxis], panel, dot.group)
