@@ -94,7 +94,7 @@ def _residual_network(b, x):
         w = b.constant(w * 250, int8, scales) if quant else b.constant(w)
         return b.add(ops.Conv2D(pads=((1, 1), (1, 1)), quant=quant), x, w, b.constant(bias))
 
-    x = conv(x, 8)
+    x = b.add(ops.Clip(-1, 2), conv(x, 8))
     x = b.add(ops.Add(quant=quant), x, conv(x, 9))
     x = b.add(ops.Concat(3), x, b.add(ops.Sigmoid(quant=quant), x))
     return b.add(ops.ReduceMean((1, 2), quant), b.add(ops.MaxPool2D((2, 2)), x))
@@ -110,6 +110,8 @@ def test_images_are_transposed_once_and_integer_layers_fuse(dtype):
     if quant:  # all that is left converts int8 at the two ends
         fused = fused_kinds(model)
         assert (fused["QLinearConv"], fused["QLinearAdd"], fused["DequantizeLinear"]) == (2, 1, 2)
+        nodes = RUNTIME.import_graph(model).graph.nodes
+        assert all(node.output.quant for node in nodes if node.op.kind in ("Clip", "Conv2D"))
 
 
 def test_a_transformer_keeps_its_layer_norms():
@@ -180,7 +182,7 @@ def test_what_protobuf_cannot_hold_goes_to_a_data_file(tmp_path, monkeypatch):
     monkeypatch.setattr(writing, "MAX_FILE_BYTES", 50_000)
     b, path = Builder(RUNTIME.evaluate), tmp_path / "m.onnx"
     y = b.input(TensorType(float32, (2, 20)))
-    for w in (noise(30, 20), noise(700, 30)):
+    for w in (noise(30, 20).astype("bfloat16").astype(float32) * 5, noise(700, 30)):
         y = compose.fully_connected(b, y, b.constant(w / 5))
     graph, arrays = b.finish([compose.reshape(b, y, [-1])]), [noise(2, 20)]
     for _ in range(2):  # the second time over its own files

@@ -57,7 +57,7 @@ def _in_a_folder(tmp_path, monkeypatch):
     [
         pytest.param(name, marks=() if name.startswith(QUICK) else pytest.mark.slow)
         for name in model_names()
-        if not name.startswith(("ssd", "silero", "minilm_l6_dynint8"))  # see below
+        if not name.startswith(("silero", "minilm_l6_dynint8"))  # see below
     ],
 )
 def test_published_models_go_to_the_other_format_and_back(name):
@@ -88,13 +88,7 @@ def test_published_models_go_to_the_other_format_and_back(name):
             got = onnxruntime_outputs("m.onnx", arrays)[: len(want)]
             assert_close(got, want, steps=4, tolerance=1e-4)
     if "int8" in name and "lstm" not in name:
-        assert fused_kinds("m.onnx").keys().isdisjoint({"Conv", "Gemm", "MatMul", "Add"})
-
-
-def test_what_onnx_cannot_hold_is_named():
-    with pytest.raises(UnsupportedError, match="TFLite_Detection_PostProcess"):
-        nq.convert(corpus_file("ssd_mobilenetv1_uint8.tflite"), "m.onnx")
-    assert not list(Path().iterdir())
+        assert fused_kinds("m.onnx").keys().isdisjoint({"Conv", "Gemm", "MatMul", "Softmax"})
 
 
 def test_an_input_that_decides_the_form_can_become_a_constant():

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
@@ -13,7 +13,7 @@ from typing import Any, TypeAlias
 
 import nnweave
 from nnweave import ImportedGraph, integer, ops
-from nnweave.errors import UnsupportedError
+from nnweave.errors import LimitError, UnsupportedError
 from nnweave.formats import IModel, Location, ModelSource, TensorSpec, open_source
 from nnweave.importing import declared_shapes, naming, trace
 from nnweave.ir import (
@@ -135,7 +135,8 @@ class Model:
     def check_writable(self, path: str | os.PathLike[str]) -> None:
         """Find out, before any long work, what the path's format cannot express."""
         writer, imported = self.runtime.writer_for(path), self.in_float
-        with self._advising_shapes(), naming(os.fspath(path)):
+        # The float model may be too large for one file, and the result not.
+        with self._advising_shapes(), naming(os.fspath(path)), suppress(LimitError):
             writer.write(imported.graph, imported.input_names, imported.output_names)
         others = self.others
         with self._advising_signature(), naming(os.fspath(path)):

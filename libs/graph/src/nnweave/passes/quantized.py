@@ -42,6 +42,22 @@ def move_before_dequantize(b: Builder, node: Node) -> Value | None:
     return b.add(x.op, b.add(node.op, stored, *indices))
 
 
+@rewrite(ops.Clip)
+def clip_quantized(b: Builder, node: Node) -> Value | None:
+    """ONNX clamps the stored bytes, but only a clamp of the quantized tensor joins its layer."""
+    (x,) = node.inputs
+    if x.quant or x.op != ops.Reinterpret(x.dtype) or x.dtype.itemsize > 1:
+        return None
+    (stored,) = x.operands
+    if stored.dtype != x.dtype or not stored.quant or stored.quant.axis is not None:
+        return None
+    bounds = integer.clip_bounds(op_of(node, ops.Clip), x.type)
+    clip = ops.Clip(*integer.dequantize(np.array(bounds), stored.type).tolist())
+    if integer.clip_bounds(clip, stored.type) != bounds:
+        return None
+    return b.add(x.op, b.add(clip, stored))
+
+
 @rewrite(ops.Quantize)
 def fold_group(b: Builder, node: Node) -> Value | None:
     quantize = op_of(node, ops.Quantize)
@@ -118,4 +134,4 @@ def dequantize_small(b: Builder, node: Node) -> Value | None:
     return b.constant(integer.dequantize(data, node.inputs[0].type))
 
 
-RULES = (move_before_dequantize, fold_group)
+RULES = (move_before_dequantize, clip_quantized, fold_group)

@@ -115,7 +115,7 @@ def resize(g: GraphWriter, op: ops.Resize2D, y: TensorType, x: Operand) -> Input
     sizes = list(zip(x.shape[2:], op.size, strict=True))
     is_disputed = op.coordinates in ("tf_half_pixel_for_nn", "tf_crop_and_resize")
     if not any(isinstance(dim, Expr) for pair in sizes for dim in pair):
-        ratios = np.divide(op.size, np.maximum(np.array(x.shape[2:]), 1))
+        ratios = np.divide(np.array(op.size), np.maximum(np.array(x.shape[2:]), 1))
         # Rounding may decide which pixel is nearest, but not in a ratio that is a power of two.
         is_exact = op.coordinates != "align_corners" and (np.frexp(ratios)[0] == 0.5).all()
         may_tie = op.mode == "nearest" and not is_exact

@@ -1,5 +1,6 @@
 """Rewrites a graph into the operators and layouts that ONNX has."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -65,7 +66,7 @@ class LayerNorm(Operator):
 def legalized(graph: Graph, evaluate: Evaluator) -> Graph:
     """A copy. Simplifying cancels the transpositions between one image operator and the next."""
     graph = _deep_copy(graph)
-    apply_rules(graph, (_decompose, _channels_first), evaluate)
+    apply_rules(graph, (_decompose, _without_python, _channels_first), evaluate)
     simplify(graph, evaluate, keep_quantized_weights=True)
     apply_rules(graph, _RULES, evaluate)
     return graph
@@ -97,6 +98,12 @@ def _decompose(b: Builder, node: Node) -> Value | None:
             with b.guarding():
                 return op.decompose(b, *inputs)
     return None
+
+
+@rewrite(ops.Custom)
+def _without_python(b: Builder, node: Node) -> Sequence[Value] | None:
+    assert isinstance(node.op, ops.Custom)
+    return node.op.decompose(b, node) if node.op.decompose and not node.symbols else None
 
 
 @rewrite(ops.Windowed, ops.Resize2D)

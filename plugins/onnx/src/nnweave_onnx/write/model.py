@@ -5,17 +5,17 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
-import onnx
-from onnx import external_data_helper, helper, numpy_helper
+from onnx import TensorProto, helper, numpy_helper
 
 from nnweave import ImportedGraph, Runtime
-from nnweave.errors import Error, UnsupportedError
+from nnweave.errors import Error, LimitError, UnsupportedError
 from nnweave.files import write_atomically
 from nnweave.formats import IModel
-from nnweave.ir import Graph
+from nnweave.ir import Array, Graph
 from nnweave.state_pairs import NEXT_STATE
+from nnweave_onnx.elements import is_exotic
 from nnweave_onnx.schema import Proto, subgraphs
-from nnweave_onnx.write.graph import GraphWriter, demand, value_info
+from nnweave_onnx.write.graph import GraphWriter, code_of, demand, value_info
 from nnweave_onnx.write.legalize import legalized
 from nnweave_onnx.write.nodes import write_graph
 
@@ -55,7 +55,7 @@ class OnnxDraft:
 
     def to_bytes(self) -> bytes:
         if self.nbytes > MAX_FILE_BYTES:
-            raise UnsupportedError("a model of over 2 GB needs a data file, so save it to a path")
+            raise LimitError("a model of over 2 GB needs a data file, so save it to a path")
         return self._with([numpy_helper.from_array(x, n) for n, x in self._g.constants.items()])
 
     def save(self, path: Path) -> None:
@@ -66,16 +66,22 @@ class OnnxDraft:
         data_path = path.with_name(f"{path.name}.data")
         if data_path.exists() and not path.exists():
             raise Error(f"{data_path} may be another model's; remove it, or choose another name")
-        tensors, pieces, end = [], [], 0
+        tensors, end = [], 0
+        pieces: list[bytes | memoryview] = []
         for name, array in self._g.constants.items():
-            tensors.append(tensor := numpy_helper.from_array(array, name))
-            if len(data := tensor.raw_data) >= MIN_EXTERNAL_BYTES:
-                gap = -end % (ALIGNMENT if len(data) >= ALIGNMENT else 64)
-                external_data_helper.set_external_data(tensor, data_path.name, end + gap, len(data))
-                tensor.ClearField("raw_data")
-                tensors[-1] = onnx.TensorProto.FromString(tensor.SerializeToString())  # frees it
-                pieces += [bytes(gap), data]
-                end += gap + len(data)
+            if array.nbytes < MIN_EXTERNAL_BYTES:
+                tensors.append(numpy_helper.from_array(array, name))
+                continue
+            data = _stored_bytes(array)
+            gap = -end % (ALIGNMENT if len(data) >= ALIGNMENT else 64)
+            tensor = TensorProto(name=name, data_type=code_of(array.dtype), dims=array.shape)
+            tensor.data_location = TensorProto.EXTERNAL
+            place = {"location": data_path.name, "offset": end + gap, "length": len(data)}
+            for key, value in place.items():
+                tensor.external_data.add(key=key, value=str(value))
+            tensors.append(tensor)
+            pieces += [bytes(gap), data]
+            end += gap + len(data)
         model = self._with(tensors)
         write_atomically(data_path, *pieces)
         write_atomically(path, model)
@@ -117,6 +123,13 @@ class OnnxDraft:
             for names in (node.input, node.output):
                 names[:] = [g.renamed.get(name, name) for name in names]
         return body
+
+
+def _stored_bytes(array: Array) -> bytes | memoryview:
+    """The array's own memory where that will do, as there are gigabytes."""
+    if is_exotic(array.dtype.name):
+        return bytes(numpy_helper.from_array(array).raw_data)
+    return np.ravel(array).view(np.uint8).data
 
 
 def _all_nodes(graph: Proto) -> Iterator[Proto]:

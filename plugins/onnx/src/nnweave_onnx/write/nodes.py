@@ -11,7 +11,18 @@ import numpy as np
 from nnweave import integer, ops
 from nnweave.composites import DequantizeBlocks
 from nnweave.errors import UnsupportedError
-from nnweave.ir import DType, Graph, Node, Operator, TensorType, float16, float32, int32, int64
+from nnweave.ir import (
+    DType,
+    Graph,
+    Node,
+    Operator,
+    TensorType,
+    float16,
+    float32,
+    int32,
+    int64,
+    uint8,
+)
 from nnweave_onnx.write import blocks, elementwise, layers, tensors
 from nnweave_onnx.write.control import control_flow
 from nnweave_onnx.write.graph import GraphWriter, Operand, demand
@@ -67,6 +78,8 @@ def _write_node(g: GraphWriter, values: Values, node: Node) -> list[Operand]:
         return [values.real(x)]
     if isinstance(op, ops.Quantize):
         return [values.requantized(node.inputs[0], unsigned(types[0]))]
+    if isinstance(op, ops.Clip) and (y := unsigned(types[0])).quant and y.dtype == uint8:
+        return _apply(g, op, [y], [values.requantized(node.inputs[0], y)])  # no group of it fuses
     demand(type(op) in RULES or node.subgraphs, f"ONNX has nothing like {op.kind}")
     if _is_in_reals(op, node):
         return [_in_reals(g, values, op, node)]

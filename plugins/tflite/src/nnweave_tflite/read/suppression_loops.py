@@ -20,7 +20,7 @@ _OUT = -math.inf
 def _best(b: Builder, scores: Value) -> tuple[Value, Value]:
     """The position of the first of the highest scores, and that score."""
     flat = compose.reshape(b, scores, (-1,))
-    index = compose.reshape(b, b.add(ops.ArgMax(0), flat), ())
+    index = compose.cast(b, compose.reshape(b, b.add(ops.ArgMax(0), flat), ()), int32)
     return index, b.add(ops.Gather(0), flat, index)
 
 
