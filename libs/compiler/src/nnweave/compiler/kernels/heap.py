@@ -12,30 +12,47 @@ class HeapStorage(Protocol):
 
 
 class Heap:
-    """Its root is the position that comes before all others by `precedes`."""
+    """Its root is the position that comes before all others by `precedes`.
+
+    Each level waits for the loads of the one above, so cheap comparisons gain by a greater `arity`.
+    """
 
     def __init__(
-        self, k: Function, slots: HeapStorage, precedes: Callable[[Register, Register], Register]
+        self,
+        k: Function,
+        slots: HeapStorage,
+        precedes: Callable[[Register, Register], Register],
+        arity: int = 2,
     ) -> None:
-        self._k, self._slots, self._precedes = k, slots, precedes
+        self._k, self._slots, self._precedes, self._arity = k, slots, precedes, arity
 
     def sink(self, start: Index, position: Register, size: Register) -> None:
         """Put a position at `start`, or as far below it as it belongs."""
         k, slots = self._k, self._slots
         hole, going = k.variable(start), k.variable(size > 0)
-        with k.loop_while(lambda: going.value & (2 * hole.value + 1 < size)):
-            left = 2 * hole.value + 1
-            right = k.minimum(left + 1, size - 1)
-            child = k.select(self._precedes(slots[right], slots[left]), right, left)
-            going.value = self._precedes(slots[child], position)
+
+        def first(children: range) -> tuple[Register, Register]:
+            """The place and the position of the one that precedes the others."""
+            if len(children) == 1:
+                place = k.minimum(self._arity * hole.value + children[0], size - 1)
+                return place, slots[place]
+            half = len(children) // 2
+            (place, held), (other_place, other) = first(children[:half]), first(children[half:])
+            wins = self._precedes(other, held)
+            return k.select(wins, other_place, place), k.select(wins, other, held)
+
+        with k.loop_while(lambda: going.value & (self._arity * hole.value + 1 < size)):
+            child, held = first(range(1, self._arity + 1))
+            going.value = self._precedes(held, position)
             with k.when(going.value):
-                slots[hole.value], hole.value = slots[child], child
+                slots[hole.value], hole.value = held, child
         slots[hole.value] = position
 
     def build(self, size: Register) -> None:
         """Order the first `size` slots."""
-        with self._k.loop(size // 2) as done:
-            parent = size // 2 - 1 - done
+        parents = (size + (self._arity - 2)) // self._arity
+        with self._k.loop(parents) as done:
+            parent = parents - 1 - done
             self.sink(parent, self._slots[parent], size)
 
     def pop(self, size: Register) -> Register:

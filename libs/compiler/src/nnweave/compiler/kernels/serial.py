@@ -125,7 +125,7 @@ class TopK(LineKernel):
             a, b = source[j], source[i]
             return beats(a, b) | (~beats(b, a) & (i > j))
 
-        heap = Heap(k, kept, is_worse)
+        heap = Heap(k, kept, is_worse, arity=4)
         with k.when(count > 0):
             with k.loop(count) as index:
                 kept[index] = place(index)
