@@ -9,6 +9,9 @@ from nnweave_onnx.context import Converter, NodeContext, require_rank, require_r
 from nnweave_onnx.operators.activations import named_activation
 from nnweave_onnx.operators.windows import auto_pad, declared_window, per_axis, read_window
 
+FEW_PIECES = 4
+"""Of a window that is added to its neighbours. Up to so many get a step each."""
+
 
 def filter_taps(c: NodeContext, x: Value, w: Value) -> Shape:
     require_rank_within(x, "the image", least=3)
@@ -108,10 +111,29 @@ def _overlap_add(c: NodeContext, x: Value, stride: int, dilation: int) -> Value:
     x = c.reshape(x, lines, taps * dilation, count, *rest)
     x = _pad_axis(c, x, 1, 0, pieces * stride - taps * dilation)
     x = compose.move_axis(c.b, c.reshape(x, lines, pieces, stride, count, *rest), 2, 3)
+    if pieces <= FEW_PIECES:
+        return c.reshape(_add_in_turn(c, x), lines, (count + pieces - 1) * stride, *rest)
     x = c.reshape(_pad_axis(c, x, 2, 0, pieces), lines, pieces * (count + pieces) * stride, *rest)
     length = (count + pieces - 1) * stride
     x = c.reshape(compose.narrow(c.b, x, 1, 0, pieces * length), lines, pieces, length, *rest)
     return compose.reduce(c.b, ops.ReduceSum, x, [1], keepdims=False)
+
+
+def _add_in_turn(c: NodeContext, x: Value) -> Value:
+    """Adds each piece where it belongs, which spares the padded copy that skewing needs."""
+    _, pieces, count, *_ = x.shape
+    assert isinstance(pieces, int)
+    total = compose.narrow(c.b, x, 1, 0, 1)
+    for number in range(1, pieces):
+        piece = compose.narrow(c.b, x, 1, number, 1)
+        done, growing = (
+            compose.narrow(c.b, total, 2, *run) for run in ((0, number), (number, count - 1))
+        )
+        over, beyond = (
+            compose.narrow(c.b, piece, 2, *run) for run in ((0, count - 1), (count - 1, 1))
+        )
+        total = compose.concat(c.b, [done, c.b.add(ops.Add(), growing, over), beyond], 2)
+    return total
 
 
 OPERATORS: dict[str, Converter] = {
