@@ -121,9 +121,10 @@ def test_a_bad_option_writes_nothing(options, message, tmp_path):
 
 
 def test_an_operator_outside_generated_code_is_named_with_the_remedy(tmp_path):
-    (tmp_path / "net.tflite").write_bytes(Case("WHERE", [np.ones(5, bool)], out(np.int64)).model())
+    case = Case("UNIQUE", [np.ones(5, np.int32)], [out(np.int32), out(np.int32)])
+    (tmp_path / "net.tflite").write_bytes(case.model())
     output = run(tmp_path / "net.tflite", "-o", tmp_path, status=1)
-    assert "node 0 (WHERE" in output
+    assert "node 0 (UNIQUE" in output
     assert "--until" in output
 
 

@@ -149,7 +149,7 @@ def test_every_obstacle_is_named():
         with b.source(Origin(0, "WHERE", "found")):
             found = b.add(ops.NonZero(symbol("?count")), mask)
         with b.source(Origin(1, "TRANSPOSE", "turned")):
-            return [found, b.add(ops.Transpose((1, 0)), words)]
+            return [b.add(ops.ReduceSum((0,)), found), b.add(ops.Transpose((1, 0)), words)]
 
     types = {"mask": TensorType(bool_, (4,)), "words": TensorType(np.dtype(object), (2, 3))}
     with pytest.raises(UnsupportedError, match=r'(?s)"found".*data.*"turned".*"words".*--until'):

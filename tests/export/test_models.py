@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from nnweave_cpu.export import export
+from tests.support.boards import M4
 from tests.support.corpus import corpus_file, model_names, sample_inputs
 from tests.support.exports import export_model, fixed_session
 from tests.support.toolchains import ARM64, HOST, PORTABLE, X86, Job
@@ -18,19 +19,19 @@ TOLERANCE = 1e-3
 """Of an output's range. Another machine sums in another order, and may not fuse multiply-adds."""
 
 
-def check(names, machine, folder, runs=2):
+def check(names, machine, folder, runs=2, optimize=None):
     machine.require()
     jobs, expected = [], []
     for name in names:
         feeds = [sample_inputs(name, turn) for turn in range(runs)]
         session = fixed_session(name)
         expected.append([list(session.run(*feed).values()) for feed in feeds])
-        exported = export_model(name, target=machine.triple, cpu=machine.cpu)
+        exported = export_model(name, target=machine.triple, cpu=machine.cpu, optimize=optimize)
         feeds = [feed[: len(exported.interface.inputs)] for feed in feeds]
         jobs.append(Job.of(exported, feeds))
     for found, wanted in zip(machine.run(jobs, folder, fences=["end"]), expected, strict=True):
         for actual, desired in zip(chain(*found), chain(*wanted), strict=True):
-            if desired.dtype.kind == "f" and (machine is not HOST or DETECTOR in names):
+            if desired.dtype.kind == "f" and (machine is not HOST or optimize or DETECTOR in names):
                 limit = TOLERANCE * max(np.abs(desired).max(), 1)
                 np.testing.assert_allclose(actual, desired, 0, limit, strict=True)
             else:
@@ -42,7 +43,7 @@ def test_an_integer_and_a_float_model_in_one_program(machine, tmp_path):
     check([KWS, RESNET], machine, tmp_path, runs=1)
 
 
-@pytest.mark.parametrize("machine", [HOST, ARM64[0]], ids=str)
+@pytest.mark.parametrize("machine", [HOST, ARM64[0], M4], ids=str)
 def test_state_lasts_from_run_to_run(machine, tmp_path):
     check(WITH_STATE, machine, tmp_path, runs=3)
 
@@ -52,6 +53,12 @@ def test_state_lasts_from_run_to_run(machine, tmp_path):
 @pytest.mark.parametrize("name", model_names())
 def test_the_corpus(name, machine, tmp_path):
     check([name], machine, tmp_path, runs=2 if name in WITH_STATE else 1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", model_names())
+def test_the_corpus_optimised_for_size(name, tmp_path):
+    check([name], HOST, tmp_path, runs=2 if name in WITH_STATE else 1, optimize="size")
 
 
 @pytest.mark.parametrize("machine", ARM64, ids=str)

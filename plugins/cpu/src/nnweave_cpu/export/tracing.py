@@ -13,6 +13,7 @@ from nnweave.importing import declared_shapes, symbolic, trace
 from nnweave.ir import Array, Builder, NeedsSpecialization, Node, Value, apply_rules, rewrite
 from nnweave.passes import simplify
 from nnweave_cpu.export.checks import is_exportable
+from nnweave_cpu.export.selections import with_fixed_rows
 
 BATCH = "batch"
 
@@ -68,7 +69,7 @@ def trace_fixed(
         ) from need
     apply_rules(imported.graph, [_decompose_custom], evaluate)
     simplify(imported.graph, evaluate)
-    return imported
+    return with_fixed_rows(imported, evaluate)
 
 
 @rewrite(ops.Custom)

@@ -34,10 +34,13 @@ class PaddedSelection(Operator):
 
     folds = False
     non_zero: bool
+    room: int | None = None
+    """The most rows, where fewer are known to do than one for each element."""
 
     def infer(self, *inputs: TensorType) -> tuple[TensorType, TensorType]:
         searched = inputs[0 if self.non_zero else 1]
-        return TensorType(int64, (searched.size, searched.rank)), TensorType(int64, ())
+        room = searched.size if self.room is None else self.room
+        return TensorType(int64, (room, searched.rank)), TensorType(int64, ())
 
 
 @operator
