@@ -99,6 +99,12 @@ def test_bands(seeds, tmp_path):
     check(list(map(image_network, range(seeds))), M55, tmp_path, compile_compact)
 
 
+def test_attention_without_vectors(tmp_path):
+    names = "one query", "free attention"
+    cases = [at_fixed_sizes(case) for case in CASES if case.name in names]
+    check([case.sample(evaluate) for case in cases], M0, tmp_path, compile_compact)
+
+
 def test_a_band_needs_only_rows():
     layers = chain(conv(32), residual(depthwise(3), depthwise(3)), conv(2))
     program, arena = plan(INT8, (1, 100, 10, 3), layers)

@@ -85,7 +85,7 @@ class Tally:
     @property
     def extra(self) -> int:
         """The floats that follow the values."""
-        return 2 * self.lanes
+        return self.lanes + max(self.lanes, 2)
 
     def weights(self, k: Writer, tally: Pointer) -> Pointer:
         return tally + k.size(self.width)
