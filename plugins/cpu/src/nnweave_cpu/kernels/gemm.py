@@ -250,7 +250,7 @@ class Gemm(Kernel):
         shares: Index = ceil_div(step, most)
         if not isinstance(self.space[-2], int):
             shares = k.minimum(k.maximum(tiles, shares), MAX_PREFETCHERS)
-        each = ceil_div(step, shares)
+        each: Index = (step + shares - 1) // shares
         return lambda tile: Prefetch(
             following + k.minimum(tile, shares - 1) * (steps * each), most, each
         )

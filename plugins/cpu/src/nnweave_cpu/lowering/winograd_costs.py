@@ -22,12 +22,14 @@ from nnweave_cpu.lowering.rounding import (
     product_cycles,
     rounding_cycles,
 )
-from nnweave_cpu.lowering.tiling import ProductSize
+from nnweave_cpu.lowering.tiling import SHALLOW_STEPS, ProductSize
 
 MAX_POINTS = 49
 """Rounding errors grow with the points; up to here they stay near 1e-5 of the largest sum."""
 MIN_BLOCK = 24
 """Enough uses of each weight to hide fetching it."""
+SHALLOW_BLOCK = 16
+"""Tiles of an item, where few input channels make short sums."""
 MAX_HEIGHT = 11
 """Of a register tile."""
 
@@ -122,18 +124,20 @@ def _options(layer: _Layer, isa: Isa) -> Iterator[tuple[float, Blocking]]:
             transforming += image_tiles * (rounding_cycles(isa, points, 1, layer.depth) + rescaling)
         tiles_in_cache = isa.core.far_bytes // (points * layer.depth * dot.activation.itemsize)
         largest_block = min(max(tiles_in_cache, MIN_BLOCK), 2 * MIN_BLOCK)
+        if steps <= 2 * SHALLOW_STEPS:  # storing the products is the limit, so keep them near
+            largest_block = SHALLOW_BLOCK
 
-        for height, width in tiles(isa, dot, min(image_tiles, MAX_HEIGHT), vectors):
+        widest = min(vectors, 2) if steps <= SHALLOW_STEPS else vectors
+        for height, width in tiles(isa, dot, min(image_tiles, MAX_HEIGHT), widest):
             bands, panels = ceil_div(image_tiles, height), ceil_div(vectors, width)
             multiplying = bands * panels * points * tile_cycles(isa, dot, height, width, steps)
-            if shares := panels == 1 and shares_last(isa, dot, layer.channels, width):
-                multiplying *= 1 - height // 2 / (height * width)
             weights = points * layer.depth * panels * width * isa.lanes
             fetching = fetch_cycles(isa, weights * dot.weight.itemsize)
             # Half of the shorter one hides behind the longer.
             cycles = transforming + max(multiplying, fetching) + min(multiplying, fetching) / 2
             blocks = ceil_div(bands, largest_block // height)
             block = ceil_div(bands, blocks) * height
+            shares = panels == 1 and shares_last(isa, dot, layer.channels, width)
             yield cycles, Blocking(down, across, height, width, block, scaled, shares)
 
 
