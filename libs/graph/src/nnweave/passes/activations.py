@@ -31,7 +31,7 @@ def _polynomial(value: Value, x: Value, depth: int = _DEPTH) -> Array | None:
         return np.convolve(left, right)
     size = max(len(left), len(right))
     left, right = (np.pad(terms, (0, size - len(terms))) for terms in (left, right))
-    return left + right if isinstance(value.op, ops.Add) else left - right
+    return np.asarray(left + right if isinstance(value.op, ops.Add) else left - right)
 
 
 def _is_close(found: Array | None, expected: Array | list[float]) -> bool:

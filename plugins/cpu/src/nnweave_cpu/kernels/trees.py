@@ -27,7 +27,7 @@ WALKS = 8
 def keys_of(numbers: Array) -> Array:
     """Integers that compare as the numbers do. Both zeros give 0, and NaN follows infinity."""
     sizes = np.minimum(abs(numbers).view(f"i{numbers.itemsize}"), _nan_key(numbers.dtype))
-    return np.where(numbers < 0, -sizes, sizes)
+    return np.asarray(np.where(numbers < 0, -sizes, sizes))
 
 
 def _nan_key(dtype: DType) -> int:

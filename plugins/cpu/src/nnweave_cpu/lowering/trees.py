@@ -54,7 +54,7 @@ def lower_trees(c: CpuContext, group: Group) -> Kernel:
 
 
 def _place(slots: Array) -> Array:
-    return slots // 2 * PAIR_WORDS + slots % 2
+    return np.asarray(slots // 2 * PAIR_WORDS + slots % 2)
 
 
 def _nodes(forest: ops.Forest, roots: Array) -> Array:
@@ -68,7 +68,7 @@ def _nodes(forest: ops.Forest, roots: Array) -> Array:
     branches[3, :-1] = (len(roots) // 2 + np.arange(len(low))) * PAIR_WORDS
     words, leaves = branches.take(np.maximum(named, -1), 1), np.flatnonzero(named < 0)
     words[0, leaves], words[3, leaves] = ~named[leaves], _place(leaves)
-    return words.reshape(4, -1, 2).transpose(1, 0, 2)
+    return np.asarray(words.reshape(4, -1, 2).transpose(1, 0, 2))
 
 
 def _blind_steps(forest: ops.Forest, roots: Array) -> Array:

@@ -111,7 +111,7 @@ def _overlap_add(c: NodeContext, x: Value, stride: int, dilation: int) -> Value:
     x = c.reshape(x, lines, taps * dilation, count, *rest)
     x = _pad_axis(c, x, 1, 0, pieces * stride - taps * dilation)
     x = compose.move_axis(c.b, c.reshape(x, lines, pieces, stride, count, *rest), 2, 3)
-    if pieces <= FEW_PIECES:
+    if isinstance(pieces, int) and pieces <= FEW_PIECES:
         return c.reshape(_add_in_turn(c, x), lines, (count + pieces - 1) * stride, *rest)
     x = c.reshape(_pad_axis(c, x, 2, 0, pieces), lines, pieces * (count + pieces) * stride, *rest)
     length = (count + pieces - 1) * stride

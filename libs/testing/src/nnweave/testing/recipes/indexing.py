@@ -96,7 +96,7 @@ def tree_ensemble(d: Draft, kind: Any, x: Value) -> Value:
     bounds = draw.choice([-np.inf, -1, -0.3, -0.0, 0.2, 1, np.inf, np.nan], (branches, 2))
     forest = ops.Forest(
         roots=draw.integers(-1, branches, d.pick(11, 1, 8)),
-        features=draw.choice(columns, branches),
+        features=draw.choice(int(columns), branches),
         bounds=bounds.astype(x.dtype),
         children=np.where(later < branches, later, ~draw.integers(0, leaves, later.shape)),
         weights=draw.standard_normal((leaves, width)).astype(x.dtype),

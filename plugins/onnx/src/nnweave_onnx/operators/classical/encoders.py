@@ -82,7 +82,8 @@ def one_hot_encoder(c: NodeContext, x: Value) -> Value:
     if x.dtype.kind == "f":  # NaN is no category
         x = c.cast(c.where(c.apply(ops.Equal(), x, x), x, -np.inf), int64)
     columns = _positions(c, keys, x, is_strict=not c.flag("zeros", True))
-    return compose.one_hot(c.b, columns, len(keys), *(c.b.constant(n, float32) for n in (1, 0)))
+    on, off = (c.b.constant(n, float32) for n in (1, 0))
+    return compose.one_hot(c.b, columns, len(keys), on, off)
 
 
 def dict_vectorizer(c: NodeContext, maps: Value) -> Value:

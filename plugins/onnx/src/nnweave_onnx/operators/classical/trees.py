@@ -185,7 +185,7 @@ def _by_ids(c: NodeContext, prefix: str) -> tuple[_Branches, _Votes]:
         found = order.take(np.searchsorted(keys, (in_trees << 32) + wanted), mode="clip")
         if (bad := np.flatnonzero((trees[found] != in_trees) | (ids[found] != wanted))).size:
             raise ModelError(f"tree {in_trees[bad[0]]} has no node {wanted[bad[0]]}")
-        return numbers[found]
+        return np.asarray(numbers[found])
 
     weights = _numbers(c, f"{prefix}_weights")
     *voters, targets = _table(c, prefix, weights, "treeids", "nodeids", "ids")
@@ -272,7 +272,8 @@ def ensemble(c: NodeContext, x: Value) -> Value:
         describe="node {}".format,
         sets=[values[:-1] for values in sets],
     )
-    votes = _Votes(np.arange(len(weights)), *_table(c, "leaf", weights, "targetids"), weights)
+    (targets,) = _table(c, "leaf", weights, "targetids")
+    votes = _Votes(np.arange(len(weights)), targets, weights)
     aggregate = _coded(c, "aggregate_function", list(_AGGREGATES), 1)
     y = _scores(c, x, branches, votes, c.integer("n_targets"), aggregate)
     return _coded(c, "post_transform", list(scores.TRANSFORMS.values()), 0)(c, y)
