@@ -26,7 +26,7 @@ class TestDesktop(BackendConformance):
     backend = "opencl"
     options = {"backend_options": {"opencl": {"family": "desktop"}}}  # noqa: RUF012
     must_accept = dict.fromkeys((*LAYERS, *OTHERS), ("float32", "int8")) | dict.fromkeys(
-        (Attention, PackedFullyConnected, ops.Normalize), ("float32",)
+        (Attention, PackedFullyConnected, ops.Normalize, ops.Fft), ("float32",)
     )
 
 

@@ -22,6 +22,7 @@ from nnweave.compiler.rules import (
     add_packed_bias,
     average_by_sum,
     convolve_by_phase,
+    fourier_objection,
     fuse_composite,
     mean_by_sum,
     mean_in_float32,
@@ -31,6 +32,7 @@ from nnweave.compiler.rules import (
     spell_softmax,
     spell_sum,
     split_requantization,
+    transform_by_products,
 )
 from nnweave_opencl.lowering.attention import (
     attention_objection,
@@ -97,5 +99,6 @@ def operators_for(target: Target) -> Operators[GpuContext]:
         ops.CumSum: Registration(lower_lines),
         ops.ScatterElements: Registration(lower_scatter_apart),
         ops.ScatterND: Registration(lower_scatter_apart),
+        ops.Fft: Registration(rules=[transform_by_products], check=fourier_objection),
     }
     return operators
