@@ -12,7 +12,7 @@ from nnweave.ir import Dim, Shape, ceil_div, float32, int64, product
 from nnweave_opencl.kernels.writer import GpuKernel, Writer
 
 UNROLL = 8
-RUN = 512
+RUN = 32
 """A float32 sum starts afresh after so many terms, or each would round against a large total."""
 
 
