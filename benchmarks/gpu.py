@@ -73,10 +73,10 @@ def seconds_to_queue_a_kernel(session, sample):
 
     enqueue, times = workload.enqueue, []
 
-    def timed(queue, steps, log):
-        start, event = time.perf_counter(), enqueue(queue, steps, log)
-        times.append((time.perf_counter() - start) / len(steps))
-        return event
+    def timed(*arguments):
+        start, (event, count) = time.perf_counter(), enqueue(*arguments)
+        times.append((time.perf_counter() - start) / count)
+        return event, count
 
     workload.enqueue = timed
     for _ in range(50):

@@ -1,10 +1,10 @@
-"""The backend as a user meets it. The models are tiny, and the same, as drivers compile slowly."""
+"""The backend as a user meets it."""
 
 import os
 import subprocess
 import sys
-from dataclasses import replace
-from itertools import product
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import numpy as np
@@ -12,74 +12,21 @@ import pytest
 
 import nnweave
 from nnweave import compose, ops
-from nnweave.compiler.dsl import Register, numeric
 from nnweave.errors import BackendUnavailable
-from nnweave.ir import Builder, TensorType, float32, float64, int32, symbol
-from nnweave.testing.comparison import FLOAT_TOLERANCE, assert_same
+from nnweave.ir import TensorType, float32, int32, symbol
 from nnweave_builtin.observers import Tracer
-from nnweave_opencl.families import CPU, FAMILIES, Tile
+from tests.opencl.models import RNG, assert_multiplies, dense, load, model
 from tests.support.corpus import REPOSITORY
 
 DIGITS = str(REPOSITORY / "examples/digits/digits.tflite")
-RNG = np.random.default_rng(0)
-W, X = (RNG.standard_normal(shape, np.float32) for shape in ((8, 12), (6, 12)))
+TABLE = np.float32([0, 1, 4])
 
 needs_driver = pytest.mark.usefixtures("driver")
-
-
-def model(build, type_):
-    b = Builder(nnweave.Runtime().evaluate)
-    y = build(b, b.input(type_, "x"))
-    b.label(y, "y")
-    return nnweave.GraphModel(b.finish([y]))
-
-
-def dense(rows=6):
-    def build(b, x):
-        return compose.fully_connected(b, x, b.constant(W))
-
-    return model(build, TensorType(float32, (rows, 12)))
-
-
-def load(source, options=None, **more):
-    return nnweave.Runtime().load(
-        source, backends=["opencl"], backend_options={"opencl": options or {}}, **more
-    )
-
-
-def assert_multiplies(session, x=X):
-    assert_same(session.run(x).values(), [x @ W.T], FLOAT_TOLERANCE)
 
 
 def python(program, **variables):
     environment = os.environ | variables
     return subprocess.check_output([sys.executable, "-c", program], env=environment, text=True)
-
-
-@pytest.fixture
-def builds(monkeypatch):
-    """The kernels and options of each source that the driver compiles."""
-    from nnweave_opencl.runtime.programs import Code
-
-    seen, build = [], Code._built
-
-    def spy(code, device, *contents):
-        seen.extend([code] * isinstance(contents[0], str))
-        return build(code, device, *contents)
-
-    monkeypatch.setattr(Code, "_built", spy)
-    return seen
-
-
-@pytest.fixture
-def limit(monkeypatch):
-    """Takes abilities from the device."""
-    from nnweave_opencl.runtime import discovery
-
-    def change(target_of=discovery.target_of, **changes):
-        monkeypatch.setattr(discovery, "target_of", lambda *x: replace(target_of(*x), **changes))
-
-    return change
 
 
 def test_a_load_that_does_not_name_it_imports_only_its_entry_point():
@@ -147,69 +94,6 @@ def test_new_shapes_compile_nothing(builds):
 
 
 @needs_driver
-def test_rounding_is_asked_for(builds, limit):
-    """PoCL divides exactly either way, so no result would show the lack."""
-    limit(divides_exactly=True)
-    load(dense(), cache=False)
-    assert "-cl-fp32-correctly-rounded-divide-sqrt" in builds[0].options
-    assert builds[0].source.startswith("#pragma OPENCL FP_CONTRACT OFF")
-
-
-@needs_driver
-@pytest.mark.parametrize("ulps", [-4, 3])
-def test_inexact_division_is_corrected(limit, monkeypatch, ulps):
-    """OpenCL allows an error of 2.5 units, with which `floor(6 / 3)` could be 1."""
-
-    def spoiled(a, b, divide=Register.__truediv__):
-        exact = divide(a, b)
-        is_ordinary = (numeric.absolute(exact) > 1e-37) & (numeric.absolute(exact) < 1e38)
-        return a.k.select(is_ordinary, (exact.view(int32) + ulps).view(float32), exact)
-
-    limit(divides_exactly=False)
-    monkeypatch.setattr(Register, "__truediv__", spoiled)
-    edges = np.float32([0, -0.0, 1, -3, 6, 1 - 2**-24, 1 + 2**-23, 2e-38, 3e38, np.inf, np.nan])
-    spread = RNG.choice([-1, 1], (50_000, 2)) * 2 ** RNG.uniform(-126, 127, (50_000, 2))
-    pairs = np.float32([*product(edges, edges), *spread])
-
-    def build(b, x):
-        return b.add(ops.Div(), *(compose.take(b, x, 1, column) for column in (0, 1)))
-
-    session = load(model(build, TensorType(float32, pairs.shape)), cache=False, strict=True)
-    with np.errstate(all="ignore"):
-        expected = pairs[:, 0] / pairs[:, 1]
-    size = np.abs(expected)
-    is_extreme = ((size > 0) & (size < 3e-38)) | ((size > 1.7e38) & (size < np.inf))
-    np.testing.assert_array_equal(session.run(pairs)["y"][~is_extreme], expected[~is_extreme])
-
-
-@needs_driver
-def test_a_device_without_float64_gets_none(builds, limit):
-    def build(b, x):
-        deviation = b.add(ops.Sub(), x, b.add(ops.ReduceMean((1,)), x))
-        return b.add(ops.Add(), b.add(ops.Pow(), b.add(ops.Cos(), x), x), deviation)
-
-    limit(has_float64=False)
-    x = np.float32([[0.1] * 7, np.linspace(-1, 1, 7)])
-    source = model(build, TensorType(float32, x.shape))
-    found = load(source, cache=False, strict=True).run(x).values()
-    assert_same(found, [np.cos(x) ** x + x - x.mean(1, keepdims=True)], FLOAT_TOLERANCE)
-    assert "double" not in builds[0].source
-    session = load(model(lambda b, x: b.add(ops.Neg(), x), TensorType(float64, (4,))))
-    assert "no float64" in session.explain().operators[0].declined["opencl"]
-
-
-@needs_driver
-def test_a_kernel_past_its_limits_gets_fewer_threads(builds, monkeypatch):
-    def oversized(code, device, program):
-        return [symbol for symbol, kernel in code.interfaces.items() if kernel.threads > 4]
-
-    monkeypatch.setitem(FAMILIES, "cpu", replace(CPU, tiles=(Tile(1, 1, 1, 8, 1, 0),)))
-    monkeypatch.setattr("nnweave_opencl.runtime.programs.Code.oversized", oversized)
-    assert_multiplies(load(dense(), {"family": "cpu"}, cache=False, strict=True))
-    assert [kernel.threads for code in builds for kernel in code.interfaces.values()] == [8, 8, 1]
-
-
-@needs_driver
 def test_tuning_stores_the_fastest_tile_for_later_loads(builds, monkeypatch, tmp_path):
     from nnweave_opencl.lowering.tuning import Tuner
 
@@ -238,48 +122,49 @@ def test_binaries_are_cached(builds, monkeypatch, tmp_path):
     assert len(builds) == 1
 
 
-@needs_driver
-def test_a_long_chain_is_cut_to_fit_the_arguments_of_a_kernel(builds, limit):
+def long_loop():
+    """Sums the entries of `TABLE` that its input names, one in each turn."""
+
     def build(b, x):
-        for row in W:
-            x = b.add(ops.Maximum(), b.add(ops.Neg(), x), b.constant(row))
-        return x
+        def step(s, carried, rows):
+            entry = s.add(ops.Gather(0), s.constant(TABLE), *rows)
+            return [s.add(ops.Add(), *carried, entry)], []
 
-    limit(argument_bytes=128)
-    source = model(build, TensorType(float32, X.shape))
-    expected = nnweave.load(source, backends=["builtin"]).run(X).values()
-    assert_same(load(source, cache=False, strict=True).run(X).values(), expected, 0)
-    (code,) = builds
-    assert "restrict m3" in code.source and "restrict m5" not in code.source  # 24 bytes each
+        (total,), _ = compose.scan(b, step, [b.constant([0], float32)], [x])
+        return total
 
-
-@needs_driver
-def test_working_memory_past_the_largest_buffer_is_refused(monkeypatch):
-    def build(b, x):
-        sums = [b.add(ops.CumSum(axis), x) for axis in (0, 1)]
-        return b.add(ops.Add(), *sums)
-
-    device = load(dense()).run(X, on_device=True)["y"].device
-    monkeypatch.setattr(device, "max_buffer_bytes", 2 * X.nbytes - 1)
-    session = load(model(build, TensorType(float32, X.shape)), cache=False)
-    assert "needs a buffer of" in session.explain().operators[0].declined["opencl"]
-    assert_same(session.run(X).values(), [X.cumsum(0) + X.cumsum(1)], FLOAT_TOLERANCE)
+    return load(model(build, TensorType(int32, (symbol("steps"), 1))), strict=True)
 
 
 @needs_driver
 def test_a_timeout_ends_a_long_loop_and_the_session_goes_on():
-    def build(b, x):
-        def step(s, carried, rows):
-            return [s.add(ops.Add(), *carried, *rows)], []
-
-        (total,), _ = compose.scan(b, step, [compose.take(b, x, 0, 0)], [x])
-        return total
-
-    session = load(model(build, TensorType(float32, (symbol("steps"), 1))), strict=True)
-    assert session.run(np.ones((3000, 1), float32))["y"] == 3001
+    session = long_loop()
+    assert session.run(np.ones((3000, 1), int32))["y"] == 3000
     with pytest.raises(nnweave.Error, match="time"):
-        session.run(np.ones((20_000_000, 1), float32), timeout=0.2)
-    assert session.run(np.ones((5, 1), float32))["y"] == 6
+        session.run(np.ones((20_000_000, 1), int32), timeout=0.2)
+    assert session.run(np.ones((5, 1), int32))["y"] == 5
+
+
+@needs_driver
+def test_another_run_comes_between_the_batches_of_a_long_loop(monkeypatch):
+    """With the same kernels and other sizes. Each run has its own result and its own bad index."""
+    from nnweave_opencl.runtime import workload
+
+    session, good, bad = long_loop(), np.int32([[1], [2]] * 10), np.int32([[1], [9], [1]])
+    expected, intrusions = TABLE[good].sum(), []
+
+    def intrude():
+        if threading.current_thread() is threading.main_thread():
+            assert pool.submit(session.run, good[:3]).result(60)["y"] == TABLE[good[:3]].sum()
+            intrusions.append(pool.submit(session.run, bad).exception(60))
+
+    monkeypatch.setattr(workload, "BATCH", 4)
+    monkeypatch.setattr(workload, "checkpoint", intrude)
+    with ThreadPoolExecutor(1) as pool:
+        assert session.run(good)["y"] == expected
+        with pytest.raises(nnweave.Error, match="out of range"):
+            session.run(np.concatenate([bad, good]))
+    assert intrusions and all("out of range" in str(error) for error in intrusions)
 
 
 @needs_driver

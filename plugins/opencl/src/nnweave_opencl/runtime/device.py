@@ -46,6 +46,11 @@ class Event(IEvent):
             self._check()
         return True
 
+    @property
+    def is_pending(self) -> bool:
+        status: Any = self._last.get_info(_STATUS)
+        return bool(status > _COMPLETE)
+
     def steps(self) -> Sequence[StepProfile]:
         return list(self._steps()) if self._steps else ()
 
@@ -71,6 +76,7 @@ class Device(IDevice):
         self.is_timed = False
         self._clock_lead = -(1 << 64), 0
         """How far the host's clock is ahead of the device's, and when that was seen."""
+        self._kept: set[Event] = set()
         self._observers: WeakSet[Timestamps] = WeakSet()
         self._weights: WeakValueDictionary[int, _Weight] = WeakValueDictionary()
 
@@ -89,6 +95,11 @@ class Device(IDevice):
         place = {"src_offset": source.offset, "dst_offset": target.offset}
         place["byte_count"] = source.nbytes
         return self._transfer("copy", target.buffer, source.buffer, place)
+
+    def keep(self, *events: Event) -> None:
+        """Until they are over, as dropping that of a transfer waits for it, past any timeout."""
+        with self.lock:
+            self._kept = {event for event in (*self._kept, *events) if event.is_pending}
 
     def lacks_room_for(self, size: int) -> str:
         return f"needs a buffer of {size:,} bytes, but {self.name} allows {self.max_buffer_bytes:,}"

@@ -1,6 +1,6 @@
 """A workload's kernels on the device. Their arguments stay set from run to run."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from struct import pack
 from time import perf_counter_ns
 from typing import NamedTuple, TypeAlias
@@ -8,7 +8,6 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 import pyopencl as cl
 
-from nnweave.backend import checkpoint
 from nnweave.compiler import (
     CONSTANTS,
     FIRST_COUNTER,
@@ -21,15 +20,12 @@ from nnweave.compiler import (
     launches,
 )
 from nnweave.ir import Array, Bindings
-from nnweave_opencl.runtime.device import Device, Event
+from nnweave_opencl.runtime.device import Device
 from nnweave_opencl.runtime.programs import Code
 from nnweave_opencl.runtime.table import LaunchTable
 
 LAUNCHES_PER_FLUSH = 32
 """A driver may start nothing until a flush, and the device should work while the host queues."""
-LAUNCHES_AHEAD = 64 * LAUNCHES_PER_FLUSH
-"""A long loop stays within twice this of the device, so that a timeout leaves little queued."""
-WAIT_SECONDS = 0.02
 NO_FAILURE = np.zeros(1, np.int32)
 
 
@@ -49,8 +45,9 @@ class Repeat(NamedTuple):
     body: list["Step"]
 
 
-Step: TypeAlias = tuple[Slot, tuple[int]] | Repeat
-"""A launch comes with its grid."""
+Call: TypeAlias = tuple[Slot, tuple[int]]
+"""A launch with its grid."""
+Step: TypeAlias = Call | Repeat
 Log: TypeAlias = list[tuple[Launch, cl.Event, int]]
 """With the host's time when each was queued."""
 
@@ -127,35 +124,31 @@ class Launcher:
         return Slot(kernel, (interface.threads,), following * interface.takes_turns, launch)
 
 
-def enqueue(queue: cl.CommandQueue, steps: Sequence[Step], log: Log | None) -> cl.Event | None:
-    """Gives the last event."""
-    event, earlier, launch = None, None, cl.enqueue_nd_range_kernel
-    for number, ((kernel, group, _, described), grid) in enumerate(_unrolled(steps), 1):
+def enqueue(
+    queue: cl.CommandQueue, calls: Iterable[Call], log: Log | None
+) -> tuple[cl.Event | None, int]:
+    """Gives the last event, and the number of launches."""
+    event, count, launch = None, 0, cl.enqueue_nd_range_kernel
+    for count, ((kernel, group, _, described), grid) in enumerate(calls, 1):
         if log is None:
             event = launch(queue, kernel, grid, group)
         else:
             now, event = perf_counter_ns(), launch(queue, kernel, grid, group)
             log.append((described, event, now))
-        if number % LAUNCHES_PER_FLUSH == 0:
+        if count % LAUNCHES_PER_FLUSH == 0:
             queue.flush()
-        if number % LAUNCHES_AHEAD == 0:
-            checkpoint()
-            while earlier and not earlier.is_done():
-                earlier.wait(WAIT_SECONDS)
-                checkpoint()
-            earlier = Event(event)
-    return event
+    return event, count
 
 
-def _unrolled(
+def unrolled(
     steps: Sequence[Step], turns: tuple[int, ...] = (0,) * (FIRST_TENSOR - FIRST_COUNTER)
-) -> Iterator[tuple[Slot, tuple[int]]]:
+) -> Iterator[Call]:
     """Each launch in turn, with its loop counters set."""
     for step in steps:
         if isinstance(step, Repeat):
             depth = step.counter - FIRST_COUNTER
             for turn in range(step.turns if step.body else 0):
-                yield from _unrolled(step.body, (*turns[:depth], turn, *turns[depth + 1 :]))
+                yield from unrolled(step.body, (*turns[:depth], turn, *turns[depth + 1 :]))
         else:
             if (slot := step[0]).turns_argument:
                 slot.kernel.set_arg(slot.turns_argument, pack("4i", *turns))

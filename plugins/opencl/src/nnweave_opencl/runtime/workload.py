@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -16,15 +17,20 @@ from nnweave.backend import (
     ModelContext,
     PlacedTensor,
     StepProfile,
+    checkpoint,
 )
 from nnweave.compiler import ARENA, FIRST_TENSOR, LaunchList
 from nnweave.errors import ExecutionError, LimitError
 from nnweave.ir import Array, Bindings, int64, uint8
 from nnweave.lazy import cached_property
 from nnweave_opencl.runtime.device import Event
-from nnweave_opencl.runtime.launcher import NO_FAILURE, Launcher, Log, enqueue
+from nnweave_opencl.runtime.launcher import NO_FAILURE, Call, Launcher, Log, enqueue, unrolled
 from nnweave_opencl.runtime.programs import Code
 from nnweave_opencl.runtime.table import LaunchTable
+
+BATCH = 2048
+"""A long loop stays within two batches of so many launches, so a timeout leaves little queued."""
+WAIT_SECONDS = 0.02
 
 
 @dataclass
@@ -76,6 +82,7 @@ class Executable(IDeviceExecutable):
         self, inputs: Sequence[DeviceTensor], outputs: Sequence[DeviceTensor], scratch: Any
     ) -> Callable[[bool], IEvent]:
         table, launcher = self._workload.table, self._workload.launcher
+        device = launcher.device
         tensors = {ARENA: scratch} | dict(enumerate((*inputs, *outputs), FIRST_TENSOR))
         offsets = np.zeros(FIRST_TENSOR + len(tensors), int64)  # the last is that of no region
         offsets[list(tensors)] = [tensor.offset for tensor in tensors.values()]
@@ -84,21 +91,34 @@ class Executable(IDeviceExecutable):
         grids = self._numbers[table.grids]
         steps = launcher.steps(self._workload.program.steps, grids, self._sizes)
 
-        def submit(profile: bool) -> IEvent:
-            device, status = launcher.device, launcher.status
+        def batch(calls: Iterator[Call], log: Log | None) -> tuple[Event, bool]:
+            """Also gives whether it was the last. Between two, another run may use the kernels."""
             with device.lock:
-                queue, check = device.queue, None
+                queue, status, check = device.queue, launcher.status, None
                 upload = launcher.prepare(buffers, words, self._tables)
                 if launcher.may_fail:
                     cl.enqueue_fill_buffer(queue, status, NO_FAILURE, 0, NO_FAILURE.nbytes)
-                log: Log | None = [] if profile and device.is_timed else None
-                last = enqueue(queue, steps, log)
+                last, count = enqueue(queue, islice(calls, BATCH), log)
                 if launcher.may_fail:
                     number = np.empty(1, NO_FAILURE.dtype)
                     last = cl.enqueue_copy(queue, number, status, is_blocking=False)
                     check = partial(_check, launcher, number)
                 timings = partial(self._profile, launcher, log) if log else None
-                return Event(last or cl.enqueue_marker(queue), timings, check, upload)
+                event = Event(last or cl.enqueue_marker(queue), timings, check, upload)
+            return event, count < BATCH
+
+        def submit(profile: bool) -> IEvent:
+            calls = unrolled(steps)
+            log: Log | None = [] if profile and device.is_timed else None
+            event, is_last = batch(calls, log)
+            while not is_last:
+                earlier, (event, is_last) = event, batch(calls, log)
+                device.keep(earlier, event)
+                checkpoint()
+                while not earlier.is_done():
+                    earlier.wait(WAIT_SECONDS)
+                    checkpoint()
+            return event
 
         return submit
 
