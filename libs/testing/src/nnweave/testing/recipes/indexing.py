@@ -90,13 +90,14 @@ def tree_ensemble(d: Draft, kind: Any, x: Value) -> Value:
     """Branches lead to any later node, so the trees are deep and share their parts."""
     draw, (_, columns) = d.numbers, x.shape
     require(isinstance(columns, int) and columns, "trees need features")
+    assert isinstance(columns, int)
     branches, leaves, width = d.pick(60, 0, 3), 20, d.pick(1, 3, 19)
     targets = width + d.pick(0, 2)
     later = np.arange(branches)[:, None] + draw.integers(1, 8, (branches, 2))
     bounds = draw.choice([-np.inf, -1, -0.3, -0.0, 0.2, 1, np.inf, np.nan], (branches, 2))
     forest = ops.Forest(
         roots=draw.integers(-1, branches, d.pick(11, 1, 8)),
-        features=draw.choice(int(columns), branches),
+        features=draw.choice(columns, branches),
         bounds=bounds.astype(x.dtype),
         children=np.where(later < branches, later, ~draw.integers(0, leaves, later.shape)),
         weights=draw.standard_normal((leaves, width)).astype(x.dtype),
