@@ -84,7 +84,7 @@ def main():
         results[model, case] = seconds
         print(f"{model}, {case}: ratio {timing.ratio(seconds):.2f}", file=sys.stderr)
     if not results:
-        parser.error(f"no such model in {corpus.CORPUS}")
+        parser.error("no such model is here; `python -m tests.fetch` gets them")
     names = timing.columns(results.values())
     header = ["Model", "Case", *(f"{timing.TITLES[name]}, ms" for name in names), "Ratio"]
     rows = [

@@ -80,7 +80,7 @@ def main():
     options = parser.parse_args()
     models = [model for model in corpus.model_names() if timing.is_selected(model, options.words)]
     if not models:
-        parser.error(f"no such model in {corpus.CORPUS}")
+        parser.error("no such model is here; `python -m tests.fetch` gets them")
 
     times, costs = {}, {}
     for model in models:

@@ -1,4 +1,4 @@
-"""Published models and data, which live beside the checkout. Tests skip where they are absent."""
+"""Published models and data, which `python -m tests.fetch` gets. Tests skip absent ones."""
 
 import json
 import os
@@ -11,7 +11,7 @@ from PIL import Image
 
 REPOSITORY = Path(__file__).parents[2]
 SHARED = REPOSITORY.parent / "shared"
-CORPUS = SHARED / "corpus"
+FETCHED = REPOSITORY / ".models"
 ONERT_SAMPLES = SHARED / "onert-samples"
 
 
@@ -23,9 +23,8 @@ def _existing(path: Path) -> Path:
 
 @cache
 def manifest() -> dict[str, dict]:
-    """Each file's entry, by name. Empty without a corpus."""
-    path = CORPUS / "manifest.json"
-    entries = json.loads(path.read_bytes()) if path.exists() else []
+    """Each file's source, licence and checksum, and a model's inputs and the peers that run it."""
+    entries = json.loads(Path(__file__).with_suffix(".json").read_bytes())
     return {entry["file"]: entry for entry in entries}
 
 
@@ -36,16 +35,14 @@ def model_names(*suffixes: str) -> list[str]:
 
 
 def find(name: str) -> Path | None:
-    """Where a corpus file is. Large models are in the folder `$NNWEAVE_LARGE_MODELS`."""
-    folders = filter(None, (CORPUS, os.environ.get("NNWEAVE_LARGE_MODELS")))
+    """Where a corpus file is: beside the checkout, in `$NNWEAVE_LARGE_MODELS`, or fetched."""
+    folders = filter(None, (SHARED / "corpus", os.environ.get("NNWEAVE_LARGE_MODELS"), FETCHED))
     return next((path for folder in folders if (path := Path(folder, name)).exists()), None)
 
 
 def corpus_file(name: str) -> Path:
     """The path of a corpus file, or a skip."""
-    if manifest().get(name, {}).get("large") and not find(name):
-        pytest.skip(f"{name} is large: set NNWEAVE_LARGE_MODELS to a folder that holds it")
-    return find(name) or _existing(CORPUS / name)
+    return find(name) or _existing(FETCHED / name)
 
 
 def onert_sample(name: str) -> Path:
@@ -69,17 +66,17 @@ def _values(spec, shape, turn, rng):
     low, high, is_float = spec["low"], spec["high"], spec["dtype"].startswith("float")
     if spec.get("source") == "photos":
         return low + (high - low) * np.stack([_photo(turn + i, shape) for i in range(shape[0])])
-    if spec.get("source") == "speech":
-        with np.load(corpus_file("eval_kws_speech_commands_1000.npz")) as data:
+    if spec.get("source") == "speech" and (speech := find("eval_kws_speech_commands_1000.npz")):
+        with np.load(speech) as data:
             stored = rng.choice(data["x"], shape[0])
             return (stored.astype(int) - data["zero_point"]) * data["scale"] if is_float else stored
     return rng.uniform(low, high, shape) if is_float else rng.integers(low, high + 1, shape)
 
 
 def _photo(index, shape):
-    photos = sorted(CORPUS.glob("photo_*.png"))
+    photos = sorted(name for name in manifest() if name.startswith("photo_"))
     planar = shape[1] == 3
     size = shape[2:] if planar else shape[1:3]
-    with Image.open(photos[index % len(photos)]) as image:
+    with Image.open(corpus_file(photos[index % len(photos)])) as image:
         pixels = np.asarray(image.convert("RGB").resize(size[::-1])) / 255
     return np.moveaxis(pixels, -1, 0) if planar else pixels
