@@ -22,7 +22,7 @@ from nnweave.concurrency import fork_safe_lock
 from nnweave.errors import ExecutionError
 from tests.core.fuzz import DIGITS, IMAGES
 from tests.core.test_executors import PATIENCE
-from tests.core.test_robustness import Gate, endless, interruptible  # noqa: F401
+from tests.core.test_robustness import Gate, endless
 from tests.core.test_shapes import negate, ones
 from tests.support.mocks import Model
 

@@ -22,7 +22,6 @@ from nnweave.model import TensorSpec
 from nnweave.testing import assert_same, random_graph
 from nnweave.timings import Timings
 from nnweave_builtin.observers import Profiler, Tracer
-from tests.core.test_robustness import interruptible  # noqa: F401
 from tests.support.mocks import Device, Mock, Model, load, named, runtime
 from tests.support.queued import Queued
 

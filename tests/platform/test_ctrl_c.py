@@ -14,7 +14,7 @@ import nnweave
 from nnweave import ops
 from nnweave.concurrency import fork_safe_lock
 from tests.core.test_interruptions import in_time, interrupted, two_counters
-from tests.core.test_robustness import endless, interruptible  # noqa: F401
+from tests.core.test_robustness import endless
 from tests.support.mocks import Model
 
 
