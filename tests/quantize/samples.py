@@ -15,9 +15,10 @@ def keywords():
         return (data["x"].astype(np.float32) - int(data["zero_point"])) * data["scale"], data["y"]
 
 
-def crops(model, count, seed):
+def crops(model, count, seed, **changes):
     """Random parts of the corpus photos as inputs of a model, each with its batch axis."""
     (spec,) = corpus.manifest()[model]["inputs"]
+    spec = spec | changes
     planar = spec["shape"][1] == 3
     size = spec["shape"][2:] if planar else spec["shape"][1:3]
     photos = [Image.open(corpus.corpus_file(name)).convert("RGB") for name in PHOTOS]

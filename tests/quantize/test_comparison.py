@@ -25,7 +25,7 @@ def layers_of(graph):
 @pytest.fixture(scope="module")
 def keyword_models():
     model, samples = on_builtin(corpus_file("kws_dscnn_dynrange.tflite")), keywords()[0][:4]
-    quantized = nq.quantize(model, keywords()[0][:30]).imported.graph
+    quantized = nq.quantize(model, keywords()[0][:30], recovery=False).imported.graph
     return model, {"float": model.in_float.graph, "int8": quantized}, samples
 
 

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from nnweave_quantize.quantizer import Quantized, quantize
     from nnweave_quantize.recording import read_minmax, record_minmax
     from nnweave_quantize.statistics import Statistics
+    from nnweave_quantize.verdict import Verdict
 
 __all__ = [
     "Accuracy",
@@ -24,6 +25,7 @@ __all__ = [
     "Model",
     "Quantized",
     "Statistics",
+    "Verdict",
     "calibrate",
     "compare",
     "convert",
@@ -41,6 +43,7 @@ _MODULES = {
     "data": ["Dataset"],
     "models": ["Model"],
     "quantizer": ["Quantized", "quantize"],
+    "verdict": ["Verdict"],
     "recording": ["read_minmax", "record_minmax"],
     "statistics": ["Statistics"],
 }

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from nnweave import Session, compose, ops
+from nnweave import ImportedGraph, Session, compose, ops
 from nnweave.errors import InputError, UnsupportedError
 from nnweave.ir import Builder, Graph, Value, bounds, float32, int32, static
 from nnweave_builtin.observers import extremes, summaries
@@ -23,7 +23,12 @@ SPREAD = 2048
 def calibrate(model: AnyModel, data: Any) -> Statistics:
     """Run a float model on a `Dataset`, or on what one takes."""
     model = Model.of(model)
-    graph = model.in_float.graph.copy()
+    return measure_tensors(model, model.in_float, data)
+
+
+def measure_tensors(model: Model, imported: ImportedGraph, data: Any) -> Statistics:
+    """Of a float graph that is made from the model."""
+    graph = imported.graph.copy()
     if not (tensors := _measured(graph)):
         raise UnsupportedError(f"{model.name}: it has no float tensors, so it is already quantized")
     layer_inputs = _layer_inputs(graph)
@@ -41,7 +46,7 @@ def calibrate(model: AnyModel, data: Any) -> Statistics:
     channel_sums = np.zeros(sum(channels))
     histograms = np.zeros((len(never_empty), BINS))
     has_histogram = np.isin(_names(tensors), _names(never_empty))
-    with model.start(with_outputs(model.in_float, graph, probes)) as session:
+    with model.start(with_outputs(imported, graph, probes)) as session:
         for sample in checked_samples(data, session):
             ends, means, spread, sizes = sample.run(session)
             ends = ends.reshape(-1, 2)
@@ -95,8 +100,8 @@ def _measured(graph: Graph) -> Sequence[Value]:
     ]
 
 
-def checked_samples(data: Any, session: Session) -> Iterator[Sample]:
-    for sample in Dataset.of(data).samples(session.inputs, "Calibrating"):
+def checked_samples(data: Any, session: Session, step: str = "Calibrating") -> Iterator[Sample]:
+    for sample in Dataset.of(data).samples(session.inputs, step):
         for spec, array in zip(session.inputs, sample.arrays, strict=True):
             if array.dtype.kind == "f" and array.size and not np.isfinite(array).any():
                 raise InputError(f'{sample.name}: its input "{spec.name}" has no finite value')

@@ -61,7 +61,7 @@ class Dataset:
         if rate is not None and not rate >= 1:
             raise InputError(f"the sample rate must be at least 1 Hz, but is {rate}")
         self._rate = rate
-        self._continuous = continuous
+        self.continuous = continuous
         self.name = str(self._source) if isinstance(self._source, Path) else "the data"
         self._is_folder = isinstance(self._source, Path) and os.path.isdir(self._source)  # noqa: PTH112
         self.folder = self._source if self._is_folder else None
@@ -82,7 +82,7 @@ class Dataset:
     def keep(self) -> None:
         """Allow more than one pass, by moving what an iterator gives to a temporary file."""
         if isinstance(self._source, Iterator):
-            self._source = _Spool(self._source)
+            self._source = Spool(self._source)
 
     def labels(self, key: str | None = None) -> Array | None:
         """An array beside the inputs in an .npz or mapping, by default under a usual name."""
@@ -117,7 +117,7 @@ class Dataset:
             whole = [np.asarray(array) for array in arrays]
             for part in zip(*whole, strict=True) if is_batch(shapes, specs) else [whole]:
                 given += 1
-                yield Sample(name, part, resets=not self._continuous)
+                yield Sample(name, part, resets=not self.continuous)
         if not given:
             others = f", only {self.describe_skipped()}" if self.skipped else ""
             raise InputError(f"{self.name} holds no samples{others}")
@@ -184,7 +184,7 @@ class Dataset:
         ]
 
 
-class _Spool:
+class Spool:
     """The items of an iterator, kept in a temporary file to be read any number of times."""
 
     def __init__(self, items: Iterable[Any]) -> None:

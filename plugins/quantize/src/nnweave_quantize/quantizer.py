@@ -2,34 +2,48 @@
 
 import os
 import warnings
-from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, get_args
-
-import numpy as np
 
 from nnweave import ImportedGraph, Session
 from nnweave.errors import ConfigError, UnsupportedError
 from nnweave.hints import unknown
-from nnweave.ir import Array, Builder, Node
+from nnweave.ir import DType, Graph, Node, int16
 from nnweave_cli.files import ImageOptions
-from nnweave_quantize.calibration import calibrate
+from nnweave_quantize.calibration import measure_tensors
 from nnweave_quantize.data import Dataset, is_minmax
+from nnweave_quantize.equalization import equalize
 from nnweave_quantize.image_inputs import with_image_inputs
-from nnweave_quantize.layers import has_large_weights, is_layer, layer_output, select_layers
-from nnweave_quantize.models import AnyModel, Model, set_elsewhere
-from nnweave_quantize.plan import CHOSEN, QuantizationPlan
+from nnweave_quantize.layers import layer_output, select_layers
+from nnweave_quantize.models import AnyModel, Model
+from nnweave_quantize.moments import measure_moments, moments_from_means
+from nnweave_quantize.plan import useful_ranges
+from nnweave_quantize.recipe import Fallback, Recipe, multiply_adds
 from nnweave_quantize.recording import read_minmax
-from nnweave_quantize.schemes import SCHEMES, Scheme, SchemeName, is_symmetric, steps_of
-from nnweave_quantize.search import Judge, Metric, fewest_float_layers
+from nnweave_quantize.rounding import Rounder
+from nnweave_quantize.schemes import (
+    ACTIVATIONS,
+    SCHEMES,
+    Precision,
+    SchemeName,
+    is_symmetric,
+    steps_of,
+)
+from nnweave_quantize.search import DEFAULT_MIN_SQNR, Limits, Outcome, Trial, raise_layers
 from nnweave_quantize.statistics import DEFAULT_PERCENTILE, Method, Range, Statistics, check_method
-from nnweave_quantize.transform import FullQuantizer, WeightQuantizer
+from nnweave_quantize.storage import Storage
+from nnweave_quantize.verdict import Metric, Part, Verdict, set_aside
+
+AMPLE_SQNR = 30.0
+"""A model that is this good is not equalised, so that `compare` can pair all of its tensors."""
 
 
 @dataclass(frozen=True)
 class Quantized:
-    """A quantized model, not yet in any format."""
+    """A quantized model, not yet in any format. Layers go by the names of their results."""
 
     model: Model = field(repr=False)
     imported: ImportedGraph = field(repr=False)
@@ -37,15 +51,25 @@ class Quantized:
     """The graphs of the model's other signatures."""
     samples: int
     """How many samples it was calibrated on."""
+    verdict: Verdict | None
+    """None if only ranges were given, and no samples to measure it on."""
     integer_layers: int
-    float_layers: Mapping[str, str]
-    """Why each stays in float, by the name of its result."""
+    """How many layers have integer activations or narrowed weights."""
+    float_layers: Mapping[str, str] = field(repr=False)
+    """Why each has float activations under an integer scheme, or float32 weights under another."""
+    raised_layers: Mapping[str, Precision]
+    """Those that were given a higher precision to keep the limits."""
+    multiply_adds: Mapping[Precision, float]
+    """The share that each precision has, in percent."""
     drop: float | None
     """The loss against the float model, in points of the metric, if `max_drop` was given."""
-    accuracy: float | None
-    """The float model's, in percent, if the drop was measured against labels."""
     data_files: Sequence[Path] = field(repr=False)
     """The files that it was made from, which `save` must not write over."""
+
+    @property
+    def accuracy(self) -> float | None:
+        """The float model's, in percent, if there were labels."""
+        return self.verdict.float_accuracy if self.verdict else None
 
     def save(
         self,
@@ -71,175 +95,187 @@ def quantize(
     method: Method | None = None,
     percentile: float = DEFAULT_PERCENTILE,
     bias_correction: bool = True,
+    recovery: bool = True,
     integer_io: bool = False,
     keep_float: Iterable[str | int] = (),
+    keep_int16: Iterable[str | int] = (),
+    fallback: Fallback = "float",
+    min_sqnr: float | None = None,
     max_drop: float | None = None,
     metric: Metric = "top1",
     validation: Any = None,
     labels: Iterable[Any] | None = None,
 ) -> Quantized:
-    """Quantize a float model.
+    """Quantize a float model, and measure the result.
 
-    `data` is a `Dataset` or what one takes, `Statistics`, or the path of a minmax.bin; the schemes
-    "weights" and "dynamic" need none. `keep_float` names layers that stay in float, and `max_drop`
-    adds the fewest that hold the `metric` on `validation` (by default `data`) within so many
-    points of the float model's. "top1" is accuracy where there are `labels`, given here or beside
-    the inputs in an .npz, and otherwise agreement with the float model.
+    `data` is a `Dataset` or what one takes, `Statistics`, or the path of a minmax.bin; schemes with
+    float activations need none. The result is measured on `validation`, or on a fifth of `data`
+    that calibration does not see. Layers are raised to `fallback` until its SQNR is `min_sqnr` dB
+    (20 unless there is a `max_drop`; 0 for no limit), and the `metric` is within `max_drop` points
+    of the float model's. "top1" is accuracy where there are `labels`, given here or beside the
+    inputs in an .npz, and otherwise agreement. `recovery` equalises channels and rounds weights by
+    their effect.
     """
-    _check_options(scheme, metric, max_drop, integer_io)
+    _check_options(scheme, fallback, metric, min_sqnr, max_drop)
     check_method(method, percentile)
-    model = Model.of(model)
-    graph = model.in_float.graph
-    kept = {*select_layers(graph, [keep_float] if isinstance(keep_float, str) else keep_float)}
-    if data is None and SCHEMES[scheme].activations:
+    model, dtype = Model.of(model), ACTIVATIONS.get(scheme)
+    imported = model.in_float
+    keep_float, keep_int16 = ([k] if isinstance(k, str) else [*k] for k in (keep_float, keep_int16))
+    select_layers(imported.graph, [*keep_float, *keep_int16])  # fails early
+    if dtype is None and (integer_io or keep_int16 or fallback == "int16"):
+        raise ConfigError(
+            f'the scheme "{scheme}" has float activations, so also float inputs and no int16'
+        )
+    if data is None and dtype is not None:
         raise ConfigError(f'the scheme "{scheme}" needs data to calibrate on')
     data_files = [*_files_of(data), *_files_of(validation)]
     if data is not None and not isinstance(data, Statistics):
         data = read_minmax(model, data) if is_minmax(data) else Dataset.of(data)
-    if max_drop is not None:
-        validation = _validation_set(validation, data)
-    elif validation is not None or labels is not None:
-        raise ConfigError("validation data and labels serve only to limit the drop: give max_drop")
+    has_samples = validation is not None or isinstance(data, Dataset)
+    if not has_samples and (min_sqnr or max_drop is not None or labels is not None):
+        raise ConfigError("measuring the result needs samples: give validation data")
+    if min_sqnr is None and max_drop is None and has_samples:
+        min_sqnr = DEFAULT_MIN_SQNR
+    limits, by_class = Limits(min_sqnr, max_drop, metric), max_drop is not None and metric == "top1"
+    data, judges = set_aside(model, data, validation, labels, by_class)
 
-    statistics = calibrate(model, data) if isinstance(data, Dataset) else data
-    recipe = _Recipe(model, SCHEMES[scheme], integer_io)
-    if statistics:
-        recipe.use(statistics, method, percentile, bias_correction)
-    layers, reasons = recipe.layers(kept)
-    if not layers:
-        cause = "".join(f"; {reason}" for reason in [*reasons.values()][:1])
-        if any(value.quant for value in graph.values()):
-            cause = "; it is already quantized"
-        raise UnsupportedError(
-            f"{model.name}: it has no float layer to quantize as {scheme}{cause}"
+    def prepare(imported: ImportedGraph, rescaled: dict[str, Range]) -> Recipe:
+        graph = imported.graph
+        statistics = data if isinstance(data, Statistics) else None
+        if isinstance(data, Part) and (dtype is not None or not recovery):
+            statistics = measure_tensors(model, imported, data)
+        ranges: dict[DType, dict[str, Range]] = {}
+        if statistics:
+            _check_statistics(model, graph, statistics)
+            has_int16 = keep_int16 or fallback == "int16"
+            for each in {dtype, int16 if has_int16 else dtype} if dtype is not None else ():
+                useful = useful_ranges(graph) | rescaled if recovery and each != int16 else {}
+                steps = steps_of(each), is_symmetric(each)
+                ranges[each] = statistics.ranges(method, percentile, *steps, useful)
+        if isinstance(data, Part) and recovery and scheme != "float16":
+            moments = measure_moments(model, imported, graph.nodes, data)
+        else:
+            moments = moments_from_means(graph.nodes, statistics) if statistics else {}
+        kept, wide = ({*select_layers(graph, patterns)} for patterns in (keep_float, keep_int16))
+        storage = Storage(Rounder(moments, bias_correction))
+        return Recipe(
+            model, imported, scheme, fallback, integer_io, kept, wide, ranges, storage, rescaled
         )
 
-    drop = accuracy = None
-    if max_drop is not None:
-        with model.start(model.in_float) as reference:
-            truth = validation.labels() if labels is None else np.array(list(labels))
-            judge = Judge(model, reference, validation, metric, truth)
-            needed, drop = fewest_float_layers(
-                layers, lambda others: recipe.build({*kept, *others}), judge, max_drop
+    trial, recipe = Trial(judges, limits), prepare(imported, {})
+    _check_layers(recipe)
+    outcome = trial.attempt(recipe, {})
+    is_lacking = outcome.complaint or outcome.sqnr < AMPLE_SQNR
+    if is_lacking and recovery and recipe.first_plan and isinstance(data, Part):
+        equalized, rescaled = equalize(model, imported, recipe.first_plan.integer, data)
+        if rescaled:
+            second = trial.attempt(prepare(equalized, rescaled), {})
+            # In a ruined model one layer may hide all that the others have gained.
+            outcome = (
+                second
+                if outcome.complaint or (second.sqnr > outcome.sqnr and not second.complaint)
+                else outcome
             )
-        accuracy = judge.accuracy
-        kept |= needed
-        layers, reasons = recipe.layers(kept)
+    if outcome.complaint:
+        outcome = raise_layers(trial, outcome)
+    _check_outcome(trial, outcome)
+
+    recipe, raised, verdict = outcome.recipe, outcome.raised, outcome.verdict
+    graph = recipe.imported.graph
+    precisions = recipe.precisions(raised)
     return Quantized(
         model,
-        recipe.build(kept),
-        recipe.build_others(),
-        samples=statistics.samples if statistics else 0,
-        integer_layers=len(layers),
-        float_layers={layer_output(node).name: reason for node, reason in reasons.items()},
-        drop=drop,
-        accuracy=accuracy,
+        outcome.imported,
+        _other_signatures(recipe),
+        samples=len(data.positions) if isinstance(data, Part) else data.samples if data else 0,
+        verdict=verdict,
+        integer_layers=sum(each != "float" for each in precisions.values()),
+        float_layers={layer_output(n).name: why for n, why in recipe.reasons(raised).items()},
+        raised_layers={layer_output(n).name: raised[n] for n in graph.nodes if n in raised},
+        multiply_adds=_shares(graph, precisions),
+        drop=verdict.drop(metric) if verdict and max_drop is not None else None,
         data_files=data_files,
     )
 
 
-def _validation_set(validation: Any, data: Dataset | Statistics | None) -> Dataset:
-    if validation is None and not isinstance(data, Dataset):
-        raise ConfigError("measuring a drop needs samples: give validation data")
-    dataset = Dataset.of(data if validation is None else validation)
-    dataset.keep()
-    return dataset
+def _check_outcome(trial: Trial, outcome: Outcome) -> None:
+    """Refuse a model that misses the limits or keeps them only in float, and name what would do."""
+    recipe = outcome.recipe
+    is_float = {*recipe.precisions(outcome.raised).values()} == {"float"}
+    if not (outcome.complaint or is_float):
+        return
+    problem = "only float keeps the limits"
+    if outcome.complaint:
+        raising = f"with its layers raised to {recipe.fallback}, " if outcome.raised else ""
+        problem = raising + outcome.complaint
+    remedy = "allow more error with --min-sqnr or --max-drop"
+    for scheme in ("weights", "float16"):
+        other = replace(recipe, scheme=scheme, fallback="none", integer_io=False)
+        if other.ladders and not (found := trial.attempt(other, {})).complaint:
+            remedy = f"--scheme {scheme} gives {found.sqnr:.1f} dB; or {remedy}"
+            break
+    edges = ", or leave the inputs and outputs in float" if recipe.integer_io else ""
+    raise UnsupportedError(f"{recipe.model.name}: as {recipe.scheme}, {problem}; {remedy}{edges}")
+
+
+def _check_layers(recipe: Recipe) -> None:
+    if {*recipe.precisions({}).values()} <= {"float"}:
+        cause = "".join(f"; {reason}" for reason in [*recipe.reasons({}).values()][:1])
+        if any(value.quant for value in recipe.imported.graph.values()):
+            cause = "; it is already quantized"
+        raise UnsupportedError(
+            f"{recipe.model.name}: it has no float layer to quantize as {recipe.scheme}{cause}"
+        )
+
+
+def _check_statistics(model: Model, graph: Graph, statistics: Statistics) -> None:
+    if strangers := {*statistics.names} - {value.name for value in graph.values()}:
+        raise ConfigError(
+            f'the statistics are of another model: {model.name} has no "{min(strangers)}"'
+        )
+
+
+def _check_options(
+    scheme: str, fallback: str, metric: str, min_sqnr: float | None, max_drop: float | None
+) -> None:
+    for what, given, known in (
+        ("scheme", scheme, SCHEMES),
+        ("fallback", fallback, get_args(Fallback)),
+        ("metric", metric, get_args(Metric)),
+    ):
+        if given not in known:
+            raise ConfigError(unknown(what, given, known))
+    if max_drop is not None and not max_drop >= 0:
+        raise ConfigError(f"the greatest drop must be 0 or more points, but is {max_drop}")
+    if min_sqnr is not None and not min_sqnr >= 0:
+        raise ConfigError(f"the least SQNR must be 0 or more dB, but is {min_sqnr}")
 
 
 def _files_of(data: Any) -> Iterable[Path]:
     return Dataset.of(data).files() if isinstance(data, Dataset | str | os.PathLike) else ()
 
 
-def _check_options(scheme: str, metric: str, max_drop: float | None, integer_io: bool) -> None:
-    if scheme not in SCHEMES:
-        raise ConfigError(unknown("scheme", scheme, SCHEMES))
-    if metric not in get_args(Metric):
-        raise ConfigError(unknown("metric", metric, get_args(Metric)))
-    if max_drop is not None and not max_drop >= 0:
-        raise ConfigError(f"the greatest drop must be 0 or more points, but is {max_drop}")
-    if integer_io and not SCHEMES[scheme].activations:
-        raise ConfigError(f'the scheme "{scheme}" has float activations, so also float inputs')
+def _shares(graph: Graph, precisions: Mapping[Node, Precision]) -> dict[Precision, float]:
+    counts: defaultdict[Precision, float] = defaultdict(float)
+    for node in filter(multiply_adds, graph.nodes):
+        counts[precisions.get(node, "float")] += multiply_adds(node)
+    return {each: 100 * count / sum(counts.values()) for each, count in counts.items()}
 
 
-@dataclass
-class _Recipe:
-    """All that is settled before the choice of float layers."""
-
-    model: Model
-    scheme: Scheme
-    integer_io: bool
-    ranges: dict[str, Range] = field(default_factory=dict)
-    means: dict[str, Array] = field(default_factory=dict)
-
-    def use(
-        self,
-        statistics: Statistics,
-        method: Method | None,
-        percentile: float,
-        bias_correction: bool,
-    ) -> None:
-        graph = self.model.in_float.graph
-        if strangers := {*statistics.names} - {value.name for value in graph.values()}:
-            raise ConfigError(
-                f'the statistics are of another model: {self.model.name} has no "{min(strangers)}"'
-            )
-        if dtype := self.scheme.activations:
-            self.ranges = statistics.ranges(
-                method, percentile, steps_of(dtype), is_symmetric(dtype)
-            )
-        if bias_correction:
-            self.means = {n: s / statistics.samples for n, s in statistics.channel_sums.items()}
-
-    def layers(self, kept: Collection[Node]) -> tuple[Sequence[Node], dict[Node, str]]:
-        """The layers that get integers, and why others do not."""
-        nodes = self.model.in_float.graph.nodes
-        if not self.scheme.activations:
-            layers = list(filter(has_large_weights, nodes))
-            reasons = {node: CHOSEN for node in layers if node in kept}
-            return [node for node in layers if node not in kept], reasons
-        plan = self._plan(kept)
-        return [node for node in nodes if node in plan.integer and is_layer(node)], plan.reasons
-
-    def build(self, kept: Collection[Node]) -> ImportedGraph:
-        b, imported = Builder(self.model.runtime.evaluate), self.model.in_float
-        if self.scheme.activations:
-            plan = self._plan(kept)
-            return FullQuantizer(b, self.scheme, self.means, plan, self.integer_io).rebuild(
-                imported
-            )
-        layers, _ = self.layers(kept)
-        return WeightQuantizer(b, self.scheme, self.means, set(layers)).rebuild(imported)
-
-    def build_others(self) -> list[ImportedGraph]:
-        """The samples fit one signature only, so the others' activations stay as they are."""
-        model = self.model
-        if not model.others:
-            return []
-        if self.scheme.activations:
-            warnings.warn(
-                f"{model.name}: its other signatures are kept as they are; to quantize one, "
-                "give the result again with --signature and that signature's data",
-                stacklevel=1,
-            )
-            return model.others
-        rebuilt = []
-        for other in model.parsed.other_graphs():
-            imported = model.to_float(model.runtime.import_graph(other, simplified=False))
-            layers = set(filter(has_large_weights, imported.graph.nodes))
-            b = Builder(model.runtime.evaluate)
-            rebuilt.append(WeightQuantizer(b, self.scheme, {}, layers).rebuild(imported))
-        return rebuilt
-
-    def _plan(self, kept: Collection[Node]) -> QuantizationPlan:
-        assert self.scheme.activations
-        imported = self.model.in_float
-        inputs = imported.graph.inputs[: len(imported.input_names)] if self.integer_io else ()
-        unseen = set_elsewhere(imported.graph, self.model.others)
-        return QuantizationPlan(
-            imported.graph,
-            self.scheme.activations,
-            self.ranges,
-            kept,
-            inputs,
-            unseen,
+def _other_signatures(recipe: Recipe) -> list[ImportedGraph]:
+    """The samples fit one signature only, so the others' activations stay as they are."""
+    model = recipe.model
+    if not model.others:
+        return []
+    if recipe.scheme in ACTIVATIONS:
+        warnings.warn(
+            f"{model.name}: its other signatures are kept as they are; to quantize one, "
+            "give the result again with --signature and that signature's data",
+            stacklevel=1,
         )
+        return model.others
+    graphs = (model.runtime.import_graph(m, simplified=False) for m in model.parsed.other_graphs())
+    return [
+        replace(recipe, imported=model.to_float(graph), storage=Storage(Rounder({}))).build({})
+        for graph in graphs
+    ]

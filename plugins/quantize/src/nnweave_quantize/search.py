@@ -1,140 +1,107 @@
-"""Finds the few layers that must stay in float to keep a model's accuracy."""
+"""Finds the few layers that must be raised to a higher precision to keep a model's accuracy."""
 
+import bisect
 import math
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
-from itertools import islice
-from typing import Literal, TypeAlias, TypeVar
 
-import numpy as np
+from nnweave import ImportedGraph
+from nnweave.ir import Node
+from nnweave_cli.console import progress
+from nnweave_quantize.harm import Rounding, measure_roundings, work
+from nnweave_quantize.recipe import Choice, Recipe
+from nnweave_quantize.schemes import Precision
+from nnweave_quantize.verdict import Judge, Metric, Verdict
 
-from nnweave import ImportedGraph, Session
-from nnweave.errors import ConfigError, InputError
-from nnweave.ir import Array
-from nnweave_cli.console import track
-from nnweave_quantize.data import Dataset
-from nnweave_quantize.models import Model
-
-Metric: TypeAlias = Literal["top1", "error"]
-_Layer = TypeVar("_Layer")
-
-RANKING_SAMPLES = 32
-"""The error that one layer causes varies far less between samples than between layers."""
+DEFAULT_MIN_SQNR = 20.0
 
 
-@dataclass
-class Judge:
-    """Measures graphs against the float model, which runs in `reference`."""
-
-    model: Model
-    reference: Session
-    data: Dataset
+@dataclass(frozen=True)
+class Limits:
+    min_sqnr: float | None
+    max_drop: float | None
     metric: Metric
-    labels: Array | None
-    accuracy: float | None = None
-    """The float model's in percent, once `drop` has used the labels."""
 
-    def drop(self, candidate: ImportedGraph) -> float:
-        """In points of top-1 accuracy or agreement, or in percent of the outputs' magnitude."""
-        if self.metric == "error":
-            return self.error(candidate, limit=None)
-        right = lost = 0.0
-        samples = 0
-        for expected, found in self._outputs(candidate, limit=None):
-            before, after = _classes(expected[0]), _classes(found[0])
-            truth = before if self.labels is None else self._label(samples, expected[0])
-            right += float(np.mean(before == truth))
-            lost += float(np.mean(before == truth) - np.mean(after == truth))
-            samples += 1
-        if self.labels is not None:
-            if samples != len(self.labels):
-                raise InputError(f"there are {len(self.labels)} labels for {samples} samples")
-            self.accuracy = 100 * right / samples
-        return 100 * lost / samples
-
-    def error(self, candidate: ImportedGraph, limit: int | None = RANKING_SAMPLES) -> float:
-        """The root mean square error of the worst output, in percent of the output's own."""
-        noise, signal = np.zeros((2, len(self.reference.outputs)))
-        for expected, found in self._outputs(candidate, limit):
-            for output, (want, have) in enumerate(zip(expected, found, strict=True)):
-                if want.shape != have.shape:
-                    return math.inf
-                want, have = want.astype(float), have.astype(float)
-                noise[output] += np.sum((have - want) ** 2)
-                signal[output] += np.sum(want**2)
-        worst = np.max(noise / np.maximum(signal, np.finfo(float).tiny))
-        return math.inf if np.isnan(worst) else 100 * math.sqrt(worst)
-
-    def _outputs(
-        self, candidate: ImportedGraph, limit: int | None
-    ) -> Iterator[tuple[list[Array], list[Array]]]:
-        self.reference.reset()
-        with self.model.start(candidate, float_io=True) as session:
-            for sample in islice(self.data.samples(self.reference.inputs), limit):
-                yield sample.run(self.reference), sample.run(session)
-
-    def _label(self, number: int, scores: Array) -> Array:
-        assert self.labels is not None
-        if number >= len(self.labels):
-            raise InputError(f"there are only {len(self.labels)} labels, but more samples")
-        label = np.squeeze(self.labels[number])
-        *places, classes = scores.shape
-        is_whole = label.dtype.kind in "iuf" and np.array_equal(label, np.trunc(label))
-        fits = is_whole and label.size in (1, math.prod(places))
-        if not (fits and label.min() >= 0 and label.max() < classes):
-            raise InputError(
-                f"label {number} is {label.tolist()}, but must be the number of a class along the "
-                f"last axis of the first output, {list(scores.shape)}"
-            )
-        return np.asarray(label).ravel()
+    def complaint(self, verdict: Verdict) -> str | None:
+        if self.min_sqnr and not verdict.sqnr >= self.min_sqnr:
+            return f"the SQNR is still {verdict.sqnr:.1f} dB, not at least {self.min_sqnr:g}"
+        if self.max_drop is not None and not (drop := verdict.drop(self.metric)) <= self.max_drop:
+            return f"the drop is still {drop:.3g} points, not at most {self.max_drop:g}"
+        return None
 
 
-def _classes(scores: Array) -> Array:
-    if not scores.ndim or scores.shape[-1] < 2:
-        raise InputError(
-            f"the first output, {list(scores.shape)}, has no classes along its last axis; "
-            'use the metric "error"'
-        )
-    return np.asarray(scores.argmax(axis=-1)).ravel()
+@dataclass(frozen=True)
+class Outcome:
+    recipe: Recipe
+    raised: Choice
+    imported: ImportedGraph
+    verdict: Verdict | None
+    complaint: str | None
+    """Which limit it misses."""
+
+    @property
+    def sqnr(self) -> float:
+        return self.verdict.sqnr if self.verdict else math.nan
 
 
-def fewest_float_layers(
-    layers: Sequence[_Layer],
-    build: Callable[[Collection[_Layer]], ImportedGraph],
-    judge: Judge,
-    max_drop: float,
-) -> tuple[frozenset[_Layer], float]:
-    """A set to keep in float of which no member can be spared, and the drop that is left.
+@dataclass(frozen=True)
+class Trial:
+    """The first judge's samples rank the layers, and the last one gives the verdict."""
 
-    Layers are ranked by the error that each causes when it alone is quantized. The shortest head
-    of that ranking that suffices is then thinned.
-    """
-    drop = cache(lambda kept: judge.drop(build(kept)))
+    judges: Sequence[Judge]
+    limits: Limits
 
-    def suffices(kept: Collection[_Layer]) -> bool:
-        return drop(frozenset(kept)) <= max_drop
+    def attempt(self, recipe: Recipe, raised: Choice) -> Outcome:
+        with progress(f"Trying {len(raised)} raised layer(s)" if raised else "Rounding weights"):
+            built = recipe.build(raised)
+            if not self.judges:
+                return Outcome(recipe, raised, built, None, None)
+            with recipe.model.start(built, float_io=True) as session:
+                verdicts = [judge.verdict(session) for judge in self.judges]
+        complaints = filter(None, map(self.limits.complaint, verdicts[::-1]))
+        return Outcome(recipe, raised, built, verdicts[-1], next(complaints, None))
 
-    kept: list[_Layer] = []
-    if not suffices(kept):
-        harm = {
-            layer: judge.error(build({*layers} - {layer}))
-            for layer in track(layers, "Ranking layers")
+
+def raise_layers(trial: Trial, first: Outcome) -> Outcome:
+    """The first model, as layers are raised, that keeps the limits; or else the last."""
+    recipe = first.recipe
+    choices = _ever_more_raised(recipe, measure_roundings(recipe, trial.judges[0]))
+    outcome = cache(lambda step: trial.attempt(recipe, choices[step]) if step else first)
+    # A few steps mostly suffice, so the bound doubles before the gap is halved.
+    low, high, last = 0, min(4, len(choices) - 1), len(choices) - 1
+    while outcome(high).complaint and high < last:
+        low, high = high, min(2 * high, last)
+    step = bisect.bisect_left(
+        range(last + 1), True, low, high, key=lambda n: not outcome(n).complaint
+    )
+    return outcome(step)
+
+
+def _ever_more_raised(recipe: Recipe, roundings: Sequence[Rounding]) -> list[Choice]:
+    """From no layer to all. Each step removes the rounding that does most harm for its cost."""
+    ladders = recipe.ladders
+    works = {node: work(node) for node in ladders}
+    sizes = {node: sum(x.data.size for x in node.inputs if x.data is not None) for node in ladders}
+    all_work, all_sizes = sum(works.values()) or 1, sum(sizes.values()) or 1
+    raised: dict[Node, Precision] = {}
+
+    def missing(rounding: Rounding) -> dict[Node, Precision]:
+        return {
+            node: wanted
+            for node, wanted in rounding.remedy.items()
+            if ladders[node].index(wanted) > ladders[node].index(raised.get(node, ladders[node][0]))
         }
-        worst_first = sorted(layers, key=lambda layer: -harm[layer])
-        for layer in track(worst_first, "Trying layers in float"):
-            kept.append(layer)
-            if suffices(kept):
-                break
-        else:
-            raise ConfigError(
-                f"with every layer in float the drop is still {drop(frozenset(kept)):.3g} points, "
-                f"not at most {max_drop:g}; allow more, or leave the inputs and outputs in float"
-            )
-        count_before = None
-        while len(kept) != count_before:
-            count_before = len(kept)
-            for layer in track(kept[::-1], "Sparing layers"):
-                if suffices({*kept} - {layer}):
-                    kept.remove(layer)
-    return frozenset(kept), drop(frozenset(kept))
+
+    def cost(node: Node, wanted: Precision) -> float:
+        """Shares of the model's time, layers and size. Float weights take four times the room."""
+        time = 0 if node in raised else works[node] / all_work + 0.25 / len(ladders)
+        grows = wanted == "float" or ladders[node][0] == "int4"
+        return time + grows * 3 * sizes[node] / all_sizes + math.ulp(1)
+
+    choices: list[Choice] = [{}]
+    while roundings := [each for each in roundings if missing(each)]:
+        best = max(roundings, key=lambda r: r.harm / sum(cost(*m) for m in missing(r).items()))
+        raised |= missing(best)
+        choices.append(dict(raised))
+    return choices

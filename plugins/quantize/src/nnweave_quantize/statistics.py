@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, TypeAlias, get_args
 
@@ -65,14 +65,19 @@ class Statistics:
         percentile: float = DEFAULT_PERCENTILE,
         steps: int = 255,
         symmetric: bool = False,
+        useful: Mapping[str, Range] | None = None,
     ) -> dict[str, Range]:
         """Each tensor's range, if it is finite. "mse" needs the `steps` that will span it.
 
         That is the default method, as the best by measurement; without histograms it is "minmax".
+        `useful` has the ranges beyond which tensors may be clipped at no loss.
         """
         check_method(method, percentile)
         method = method or ("mse" if self.histograms else "minmax")
-        spans = widest = self.extremes.widest()
+        seen = self.extremes.widest()
+        ends = [(useful or {}).get(name, (-np.inf, np.inf)) for name in self.names]
+        limits = np.reshape(ends, (-1, 2)) * [-1, 1]
+        spans = widest = np.minimum(seen, limits)
         if method == "percentile":
             spans = self.extremes.percentile(percentile)
         elif method == "moving_average":
@@ -88,10 +93,11 @@ class Statistics:
                     for name, span in zip(self.names, widest, strict=True)
                 ]
             )
-        spans = np.where(np.isfinite(spans), spans, widest)
+        # A limit that is reached stays whole, or all that lies beyond it would err to one side.
+        spans = np.where(np.isfinite(spans) & (seen < limits), spans, widest)
         return {
             name: (-float(span[0]), float(span[1]))
-            for name, span, most in zip(self.names, spans, widest, strict=True)
+            for name, span, most in zip(self.names, spans, seen, strict=True)
             if np.isfinite(most).all()
         }
 

@@ -1,5 +1,6 @@
 """`nnweave quantize`."""
 
+from collections import defaultdict
 from itertools import chain
 from pathlib import Path
 from typing import Any, get_args
@@ -23,9 +24,13 @@ from nnweave_quantize.commands.common import (
 from nnweave_quantize.data import Dataset, is_minmax
 from nnweave_quantize.image_inputs import with_image_inputs
 from nnweave_quantize.quantizer import Quantized, quantize
+from nnweave_quantize.recipe import SENSITIVE, Fallback
 from nnweave_quantize.schemes import SCHEMES
-from nnweave_quantize.search import Metric
+from nnweave_quantize.search import DEFAULT_MIN_SQNR
 from nnweave_quantize.statistics import DEFAULT_PERCENTILE, METHODS
+from nnweave_quantize.verdict import Metric
+
+MAX_LISTED = 8
 
 
 @click.command("quantize", context_settings={"show_default": True})
@@ -41,7 +46,7 @@ from nnweave_quantize.statistics import DEFAULT_PERCENTILE, METHODS
     "--scheme",
     type=click.Choice(list(SCHEMES)),
     default="int8",
-    help="The activations' type; weights and dynamic leave them in float and need no DATA.",
+    help="The activations' type; from dynamic on, the weights' alone, which needs no DATA.",
 )
 @click.option(
     "--method",
@@ -59,6 +64,11 @@ from nnweave_quantize.statistics import DEFAULT_PERCENTILE, METHODS
     default=True,
     help="Make up for the mean effect of rounding the weights.",
 )
+@click.option(
+    "--recovery/--no-recovery",
+    default=True,
+    help="Equalise channels, fit ranges to their readers, and round weights by their effect.",
+)
 @click.option("--integer-io", is_flag=True, help="Quantize the inputs and outputs too.")
 @click.option(
     "--keep-float",
@@ -67,10 +77,25 @@ from nnweave_quantize.statistics import DEFAULT_PERCENTILE, METHODS
     help="A layer's index, name or kind; * is wild. Repeat for more.",
 )
 @click.option(
+    "--keep-int16", metavar="LAYER", multiple=True, help="The same, for 16-bit activations."
+)
+@click.option(
+    "--fallback",
+    type=click.Choice(get_args(Fallback)),
+    default="float",
+    help="What layers are raised to, to keep the limits.",
+)
+@click.option(
+    "--min-sqnr",
+    type=click.FloatRange(0),
+    metavar="DB",
+    help=f"The least SQNR; 0 accepts any.  [default: {DEFAULT_MIN_SQNR:g}; with --max-drop, 0]",
+)
+@click.option(
     "--max-drop",
     type=click.FloatRange(0),
     metavar="POINTS",
-    help="Keep in float the fewest layers that hold the loss to this.",
+    help="The greatest loss by --metric.",
 )
 @click.option(
     "--metric",
@@ -78,11 +103,11 @@ from nnweave_quantize.statistics import DEFAULT_PERCENTILE, METHODS
     default="top1",
     help="For --max-drop: accuracy or agreement on classes, or the outputs' error in percent.",
 )
-@click.option("--validation", type=DATA, help="Samples for --max-drop, in place of DATA.")
+@click.option("--validation", type=DATA, help="Samples to measure on, in place of a fifth of DATA.")
 @click.option(
     "--labels",
     metavar="KEY|FILE",
-    help="Class numbers for --max-drop: an array of the samples' .npz, an .npy or a text file.",
+    help="Class numbers: an array of the samples' .npz, an .npy or a text file.",
 )
 @json_option
 def command(
@@ -99,7 +124,7 @@ def command(
     as_json: bool,
     **options: Any,
 ) -> None:
-    """Calibrate MODEL on DATA and write it quantized.
+    """Calibrate MODEL on DATA and write it quantized, if it keeps its answers.
 
     DATA is an .npy or .npz whose first axis counts samples, a folder of arrays, images or audio, or
     a minmax.bin. Inputs and outputs stay float unless --integer-io is given.
@@ -133,7 +158,8 @@ def command(
         note("Biases are not corrected, as a minmax.bin holds no means")
     note_saved(output)
     if as_json:
-        keys = "samples", "integer_layers", "float_layers", "drop", "accuracy"
+        keys = ["samples", "verdict", "integer_layers", "float_layers", "raised_layers"]
+        keys += "multiply_adds", "drop", "accuracy"
         skipped = sum(dataset.skipped for dataset in datasets)
         print_json({key: getattr(result, key) for key in keys} | {"skipped": skipped})
     else:
@@ -143,8 +169,27 @@ def command(
 def _print(result: Quantized, scheme: str) -> None:
     calibrated = f", calibrated on {result.samples:,} sample(s)" if result.samples else ""
     click.echo(f"Quantized {result.integer_layers} layer(s) as {scheme}{calibrated}")
+    if result.multiply_adds.keys() - {scheme}:
+        shares = (f"{share:.1f}% {each}" for each, share in result.multiply_adds.items())
+        click.echo(f"Its multiply-adds are {', '.join(shares)}")
+    click.echo(f"It has {result.verdict}" if result.verdict else "It is not measured")
+    if not result.verdict or result.verdict.source == "made-up":
+        note("Give samples with --validation, to know and limit its error")
     if result.drop is not None:
         start = "" if result.accuracy is None else f", from an accuracy of {result.accuracy:.2f}%"
         click.echo(f"The drop is {result.drop:.2f} points{start}")
-    if result.float_layers:
-        print_table(["still in float", "why"], result.float_layers.items())
+    if result.raised_layers:
+        print_table(["raised", "to"], result.raised_layers.items())
+    by_reason = defaultdict(list)
+    for name, reason in result.float_layers.items():
+        by_reason[reason].append(name)
+    rows = [
+        (name, reason)
+        for reason, names in by_reason.items()
+        if reason != SENSITIVE
+        for name in (
+            names if len(names) <= MAX_LISTED else [f"{names[0]} and {len(names) - 1} more"]
+        )
+    ]
+    if rows:
+        print_table(["still in float", "why"], rows)

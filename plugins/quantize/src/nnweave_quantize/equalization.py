@@ -1,0 +1,219 @@
+"""Evens out the ranges of tensors' channels, by factors that fold into the layers on both sides.
+
+One scale serves all the channels of an activation, so a channel that is a hundredth of the widest
+gets two or three steps. This is cross-layer equalisation (Nagel et al., 2019) by measured ranges,
+as in SmoothQuant (Xiao et al., 2023). The graph computes the same outputs.
+
+No factor passes through HardSwish or SiLU. But each is `x * gate(x)`, so the gate alone gets its
+input back at the old size, from a depthwise 1x1 convolution.
+"""
+
+import math
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from nnweave import ImportedGraph, compose, ops
+from nnweave.ir import Array, Builder, Graph, Node, Operator, Value, bounds, float32
+from nnweave_quantize.calibration import checked_samples
+from nnweave_quantize.data import Dataset
+from nnweave_quantize.layers import is_real
+from nnweave_quantize.models import Model, name_tensors, with_outputs
+from nnweave_quantize.plan import SATURATING
+from nnweave_quantize.rebuilding import Rebuilder, named_as
+from nnweave_quantize.statistics import Range
+
+STRENGTH = 0.75
+"""At 1 every channel would fill the range, and be clipped by a sample that goes further."""
+LEAST_SHARE = 1 / 256
+"""Of the widest channel. A narrower one may only have been idle in the samples."""
+MIN_GAIN = 2.0
+"""In noise power. Tensors that would gain less keep their numbers, and so can be compared."""
+MIN_GATED_GAIN = 4.0
+"""Where it costs a convolution."""
+
+
+def equalize(
+    model: Model, imported: ImportedGraph, integer: Collection[Node], data: Dataset
+) -> tuple[ImportedGraph, dict[str, Range]]:
+    """The graph, equalised around its `integer` nodes. Also the tensors whose channels it has
+    rescaled, each with the range beyond which its readers cannot tell numbers apart."""
+    groups = [g for g in _free_groups(imported.graph) if any(x.producer in integer for x in g)]
+    if not groups:
+        return imported, {}
+    rounded = [value for group in groups for value in group if not _is_only_clamped(value)]
+    peaks = _channel_peaks(model, imported, rounded, data)
+    factors: dict[Value, Array] = {}
+    for group in groups:
+        is_gated = any(_is_self_gate(user) for value in group for user in value.users)
+        found, gain = _factors([peaks[value] for value in group if value in peaks])
+        if gain >= (MIN_GATED_GAIN if is_gated else MIN_GAIN):
+            factors |= dict.fromkeys(group, found)
+    rescaled = _Rescaler(Builder(model.runtime.evaluate), factors).rebuild(imported)
+    name_tensors(rescaled.graph)
+    return rescaled, {x.name: (_floor(x) * float(f.max()), math.inf) for x, f in factors.items()}
+
+
+def _is_self_gate(node: Node) -> bool:
+    """Whether it is an image's HardSwish, or the Sigmoid of its SiLU."""
+    if not isinstance(node.op, ops.HardSwish | ops.Sigmoid) or node.output.rank != 4:
+        return False
+    user = node.output.only_user
+    is_silu = user and isinstance(user.op, ops.Mul) and node.inputs[0] in user.inputs
+    return isinstance(node.op, ops.HardSwish) or bool(is_silu)
+
+
+def _floor(x: Value) -> float:
+    is_cut_off = x.only_user and isinstance(x.only_user.op, ops.HardSwish)
+    return SATURATING[ops.HardSwish][0] if is_cut_off else -math.inf
+
+
+def _carriers(node: Node) -> Sequence[Value]:
+    """The operands whose channels' factors, if they all have the same, the result has too."""
+    if not node.inputs or len(node.outputs) != 1 or not is_real(y := node.output) or not y.rank:
+        return ()
+    x, last = node.inputs[0], y.rank - 1
+    computed = [value for value in node.inputs if value.data is None]
+    match node.op:
+        case ops.Clip(low=low, high=high):
+            found = computed if low in (0, -math.inf) and high in (0, math.inf) else []
+        case ops.Add() | ops.Sub() | ops.Maximum() | ops.Minimum():
+            found = computed
+        case ops.Mul() if len(set(computed)) == 2:  # the other is a gate, as in squeeze-excite
+            gated = [v for v in computed if v.shape == y.shape and not _is_gate(v)]
+            found = gated[:1]
+        case ops.HardSwish() if _is_self_gate(node):
+            found = [x]
+        case ops.LeakyRelu() | ops.PRelu() | ops.MaxPool2D() | ops.AveragePool2D() | ops.Reshape():
+            found = [x]
+        case ops.ReduceMean() | ops.ReduceSum() | ops.ReduceExtreme() | ops.Slice():
+            found = [x] if not isinstance(node.op, ops.Slice) or node.op.steps[-1] == 1 else []
+        case ops.Resize2D(crop=crop):
+            found = [] if crop else [x]
+        case ops.Pad(pads=pads, value=value):
+            found = [x] if not value and pads[-1] == (0, 0) else []
+        case ops.Transpose(perm=perm):
+            found = [x] if perm[-1] == last else []
+        case _:
+            found = []
+    return found if all(v.data is None and v.shape[-1:] == y.shape[-1:] for v in found) else ()
+
+
+def _is_gate(value: Value) -> bool:
+    op = value.op
+    return isinstance(op, ops.Sigmoid | ops.Tanh) or (isinstance(op, ops.Clip) and op.high == 1)
+
+
+def _absorbs(node: Node | None) -> bool:
+    """Whether its constants can take factors for the channels of its operand and of its result."""
+    if node is None:
+        return False
+    if isinstance(node.op, ops.Weighted):
+        _, w, bias = node.inputs
+        return w.data is not None and bias.data is not None and is_real(w) and bool(w.only_user)
+    computed = [value for value in node.inputs if value.data is None]
+    is_scaling = isinstance(node.op, ops.Mul) and len(computed) == 1
+    return is_scaling and computed[0].shape == node.output.shape
+
+
+def _free_groups(graph: Graph) -> Iterator[list[Value]]:
+    """Tensors that must share their factors, where all that makes or reads them can undo those."""
+    groups = {value: [value] for value in graph.values() if value.data is None}
+    carriers = {node: _carriers(node) for node in graph.nodes}
+    for node, operands in carriers.items():
+        for x in operands:
+            if (group := groups[x]) is not (other := groups[node.output]):
+                group += other
+                groups |= dict.fromkeys(other, group)
+
+    def is_free(x: Value) -> bool:
+        if x.is_output or not (x.producer and (carriers[x.producer] or _absorbs(x.producer))):
+            return False
+        has_channels = is_real(x) and x.rank and isinstance(x.shape[-1], int) and x.shape[-1] > 1
+        is_read_freely = all(
+            _absorbs(user) or _is_self_gate(user) or len(places) == carriers[user].count(x)
+            for user, places in x.users.items()
+        )
+        return bool(has_channels and is_read_freely and bounds(x.type.size)[0] > 0)
+
+    for value, group in groups.items():
+        if value is group[0] and all(map(is_free, group)):
+            yield group
+
+
+def _is_only_clamped(value: Value) -> bool:
+    return bool(value.only_user and isinstance(value.only_user.op, ops.Clip))
+
+
+def _channel_peaks(
+    model: Model, imported: ImportedGraph, tensors: Sequence[Value], data: Dataset
+) -> dict[Value, Array]:
+    """The greatest magnitude that each channel of each tensor reaches."""
+    graph = imported.graph.copy()
+    copies = dict(zip(imported.graph.values(), graph.values(), strict=True))
+    b = Builder(model.runtime.evaluate, graph)
+    probes = []
+    for x in tensors:
+        sizes = b.add(ops.Abs(), b.add(ops.Clip(_floor(x)), copies[x]))
+        probes.append(compose.reduce(b, ops.ReduceMax, sizes, range(x.rank - 1), keepdims=False))
+    peaks = [np.zeros(probe.type.static_shape, float32) for probe in probes]
+    with model.start(with_outputs(imported, graph, probes)) as session:
+        for sample in checked_samples(data, session, "Equalizing channels"):
+            for peak, found in zip(peaks, sample.run(session), strict=True):
+                np.maximum(peak, found, out=peak)
+    return dict(zip(tensors, peaks, strict=True))
+
+
+def _factors(peaks: Sequence[Array]) -> tuple[Array, float]:
+    """For the channels of tensors with these peaks; and by how much the noise then falls."""
+    rows = np.array([row for row in peaks if row.any()], float)
+    if not rows.size or not np.isfinite(rows).all():
+        return np.ones(1), 1
+    shares = (rows / rows.max(axis=1, keepdims=True)).max(axis=0)
+    factors = np.where(shares > 0, np.maximum(shares, LEAST_SHARE) ** -STRENGTH, 1)
+    gain = 1 / np.mean(factors[shares > 0] ** -2.0)
+    return np.asarray(factors, float32), float(gain)
+
+
+@dataclass
+class _Rescaler(Rebuilder):
+    factors: Mapping[Value, Array]
+
+    def node(self, node: Node) -> list[Value]:
+        if self.factors.keys().isdisjoint((*node.inputs, *node.outputs)):
+            return super().node(node)
+        op, one = node.op, np.ones(1, float32)
+        x = next(value for value in node.inputs if value.data is None)
+        before, after = self.factors.get(x, one), self.factors.get(node.output, one)
+        if _is_self_gate(node):
+            return [named_as(self._gated(op, self.find(x), before), node.output)]
+        if isinstance(op, ops.Weighted):
+            channels, *window, depth = node.inputs[1].type.static_shape
+            groups = op.groups if isinstance(op, ops.Convolution) else 1
+            columns = np.broadcast_to(before, groups * depth).reshape(groups, depth)
+            ratios = after[:, None] / columns.repeat(channels // groups, axis=0)
+            by_place = [one, ratios.reshape(channels, *[1] * len(window), depth), after]
+        elif isinstance(op, ops.Mul):
+            by_place = [after / before] * 2
+        elif isinstance(op, ops.PRelu):
+            by_place = [one, one]
+        else:
+            by_place = [after] * len(node.inputs)
+        operands = [
+            self.find(v) if v.data is None else named_as(self.b.constant(v.data * factor), v)
+            for v, factor in zip(node.inputs, by_place, strict=True)
+        ]
+        return [named_as(self.b.add(op, *operands), node.output)]
+
+    def _gated(self, op: Operator, x: Value, factors: Array) -> Value:
+        b = self.b
+
+        def restored(slope: float, offset: float) -> Value:
+            weights = b.constant((slope / factors).reshape(-1, 1, 1, 1), float32)
+            bias = b.constant(np.full(len(factors), offset, float32))
+            return b.add(ops.Conv2D(groups=len(factors)), x, weights, bias)
+
+        if isinstance(op, ops.Sigmoid):
+            return b.add(op, restored(1, 0))
+        return b.add(ops.Mul(), x, b.add(ops.Clip(0, 1), restored(1 / 6, 0.5)))
