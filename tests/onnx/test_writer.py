@@ -9,6 +9,7 @@ import pytest
 
 import nnweave
 from nnweave import ImportedGraph, compose, ops
+from nnweave.composites import DequantizeBlocks, PackedGather
 from nnweave.errors import UnsupportedError
 from nnweave.ir import Builder, Origin, Quantization, TensorType, float32, int8, symbol
 from nnweave.testing import RECIPES, interpret, operator_sample, random_graph, tolerance_of
@@ -20,6 +21,7 @@ from tests.tflite.harness import RUNTIME, assert_close
 REFUSED = ops.Custom, ops.TreeEnsemble, ops.Reinterpret, ops.Resize2D, ops.MaxPool2D
 # On integers their samples divide by zero or overflow, which ONNX leaves undefined.
 PARTIAL = ops.Div, ops.FloorDiv, ops.FloorMod, ops.Rem, ops.Pow, ops.ReduceProd
+PACKED = DequantizeBlocks, PackedGather
 SAMPLES = [
     (kind, element)
     for kind, recipe in RECIPES.items()
@@ -60,7 +62,7 @@ def check(graph, feeds, steps=1):
 
 @pytest.mark.parametrize(("kind", "element"), SAMPLES, ids=lambda x: getattr(x, "__name__", str(x)))
 def test_each_operator_is_right_or_refused(kind, element):
-    for flavour in ("plain", "varied", "unusual", "symbolic"):
+    for flavour in ("plain", "varied", "unusual", "symbolic", *["extreme"] * (kind in PACKED)):
         sample = operator_sample(kind, element, RUNTIME.evaluate, flavour)
         try:
             check(sample.graph, sample.feeds)

@@ -232,6 +232,17 @@ def test_the_commands_take_the_options_for_images(cli):
     assert "how to scale pixels" in cli(*command, "--uint8-pixels", status=1).stderr
 
 
+def test_compare_finds_the_layers_of_a_quantized_onnx_file(digits, images):
+    nq.convert(digits, "float.onnx")
+    for source in (digits, "float.onnx"):
+        nq.quantize(source, images[:20]).save("int8.onnx")
+        found = {
+            layer.name: layer.own_sqnr
+            for layer in nq.compare(source, "int8.onnx", images[:4]).layers
+        }
+        assert len(found) >= 6 and min(found.values()) > 25, found  # as 8 bits give
+
+
 def test_a_model_without_images_refuses_the_options():
     model = built(lambda b, x: compose.apply(b, ops.Mul(), x, 2), (2, 5))
     with pytest.raises(InputError, match="is a batch of images"):

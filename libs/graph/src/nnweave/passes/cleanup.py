@@ -34,7 +34,13 @@ def drop_idle(b: Builder, node: Node) -> Value | None:
 def keep_last(b: Builder, node: Node) -> Value | None:
     """Of two such operators in a row, only the second is needed."""
     (x,) = node.inputs
-    return b.add(node.op, *x.operands) if type(x.op) is type(node.op) else None
+    if type(x.op) is not type(node.op):
+        return None
+    (source,) = x.operands
+    if isinstance(x.op, ops.Reinterpret) and source.type == node.output.type:
+        # ONNX has its name for a quantized tensor on the bare integers.
+        source.labels += [label for label in x.labels if label not in source.labels]
+    return b.add(node.op, source)
 
 
 @rewrite(ops.Cast)

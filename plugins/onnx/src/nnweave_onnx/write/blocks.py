@@ -118,7 +118,8 @@ def dequantize_blocks(
     stored, zeros = _narrowest(codes, z) or (codes, np.asarray(z.data))
     is_centred = zeros.dtype.name == "int4" and not zeros.any()
     parts: list[Input] = [stored, scales, *([] if is_centred else [g.own_constant(zeros)])]
-    return g.add("DequantizeLinear", *parts, axis=op.axis, block_size=op.block)
+    block = None if scales.type.size == 1 else op.block  # ONNX Runtime refuses a lone block
+    return g.add("DequantizeLinear", *parts, axis=op.axis, block_size=block)
 
 
 def gather_blocks(
@@ -130,6 +131,9 @@ def gather_blocks(
         parts = narrow[0], indices, scales, narrow[1]
         return g.add("GatherBlockQuantized", *parts, domain="com.microsoft", block_size=op.block)
     rows = [g.add("Gather", x, indices) for x in table]
+    if scales.shape[1] == 1:  # one row would then be a lone block
+        steps, scale, zero = (g.cast(row, float32) for row in rows)
+        return g.add("Mul", g.add("Sub", steps, zero), scale)
     return g.add("DequantizeLinear", *rows, axis=y.rank - 1, block_size=op.block)
 
 
