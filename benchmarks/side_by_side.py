@@ -1,10 +1,11 @@
-"""Times every corpus model in nnweave and in each peer that runs it, and prints Markdown tables.
+"""Times every corpus model in nnweave and in each peer that runs it, and prints a summary.
 
-The ratio is the fastest peer's time over ours. Models that only onert runs stay out of the mean.
+The ratio is the fastest peer's time over ours. Models that only onert runs stay out of the means.
 Start-up is imports (but NumPy's), load and first run in a new process; memory is that process's
-peak. Both need Linux. Set NNWEAVE_LARGE_MODELS to include the large models.
+peak. Both need Linux.
 """
 
+import csv
 import json
 import os
 import subprocess
@@ -19,7 +20,7 @@ from benchmarks import timing
 from benchmarks.chart import ratio_chart
 from tests.support import corpus
 
-COLD = "nnweave, empty cache"
+COLD = "nnweave with an empty cache"
 STARTS = 3  # the best counts
 
 
@@ -45,37 +46,39 @@ def first_runs(model, threads):
 
 
 def summary(ratios):
-    groups = {"All": ratios.values()} | {
-        title: [ratio for model, ratio in ratios.items() if model.endswith(suffix)]
+    heavy = {model for model in ratios if corpus.manifest()[model].get("heavy")}
+    groups = {"Heavy": heavy, "All": ratios} | {
+        title: [model for model in ratios if model.endswith(suffix)]
         for title, suffix in (("TFLite", ".tflite"), ("ONNX", ".onnx"))
     }
     rows = [
         [title, str(len(group)), f"{geometric_mean(group):.2f}", f"{min(group):.2f}"]
-        for title, group in groups.items()
-        if group
+        for title, models in groups.items()
+        if (group := [ratios[model] for model in models])
     ]
     return timing.markdown_table(["Models", "Count", "Geometric mean ratio", "Worst ratio"], rows)
 
 
-def speed_table(times, names):
-    rows = [
-        [model, *timing.cells(seconds, names, 1e6), f"{timing.ratio(seconds):.2f}"]
-        for model, seconds in times.items()
-    ]
-    return timing.markdown_table(["µs a run", *map(timing.TITLES.get, names), "Ratio"], rows)
-
-
-def cost_table(title, costs, key, names, **style):
-    rows = [
-        [model, *timing.cells({name: cost[key] for name, cost in row.items()}, names, **style)]
-        for model, row in costs.items()
-    ]
-    return timing.markdown_table([title, *(timing.TITLES.get(name, name) for name in names)], rows)
+def write_figures(path, times, costs):
+    with path.open("w", encoding="utf-8", newline="") as file:
+        table = csv.writer(file, lineterminator="\n")
+        table.writerow(["model", "runtime", "run_us", "start_s", "peak_mb"])
+        for model, seconds in times.items():
+            for runtime in costs.get(model, seconds):
+                row = [
+                    model,
+                    runtime,
+                    f"{seconds[runtime] * 1e6:.1f}" if runtime in seconds else "",
+                ]
+                if cost := costs.get(model, {}).get(runtime):
+                    row += [f"{cost['seconds']:.3f}", f"{cost['peak_bytes'] / 1e6:.0f}"]
+                table.writerow(row)
 
 
 def main():
     parser = timing.argument_parser(__doc__)
     parser.add_argument("--chart", type=Path, help="write the ratios to this SVG file")
+    parser.add_argument("--data", type=Path, help="write each model's figures to this CSV file")
     parser.add_argument("--speed-only", action="store_true", help="skip start-up and memory")
     options = parser.parse_args()
     models = [model for model in corpus.model_names() if timing.is_selected(model, options.words)]
@@ -96,13 +99,9 @@ def main():
         for model, seconds in times.items()
         if seconds.keys() - {"nnweave", "onert"}
     }
-    blocks = [timing.conditions(options.threads, names), summary(ratios), speed_table(times, names)]
-    if costs:
-        blocks += [
-            cost_table("Start-up, seconds", costs, "seconds", [COLD, *names], digits=2),
-            cost_table("Peak memory, MB", costs, "peak_bytes", names, scale=1e-6, digits=0),
-        ]
-    print("\n\n".join(blocks))
+    print(timing.conditions(options.threads, names), summary(ratios), sep="\n\n")
+    if options.data:
+        write_figures(options.data, times, costs)
     if options.chart and ratios:
         title = f"nnweave's speed over the fastest peer's, on {options.threads} thread(s)"
         options.chart.write_text(ratio_chart(ratios, title), "utf-8")

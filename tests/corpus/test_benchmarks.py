@@ -1,5 +1,6 @@
 """The benchmarks still run and report. Their figures are not judged here."""
 
+import csv
 import re
 import sys
 from xml.etree import ElementTree
@@ -10,20 +11,28 @@ from tests.support.corpus import REPOSITORY, corpus_file
 from tests.support.environments import call
 
 
-def rows(module, model, *options):
+def benchmark(module, model, *options):
     corpus_file(model)
     pytest.importorskip("ai_edge_litert")
     command = sys.executable, "-m", f"benchmarks.{module}", model, "--rounds=1", *options
-    return re.findall(rf"^\| {model} \| (.*) \|$", call(*command, cwd=REPOSITORY).stdout, re.M)
+    return call(*command, cwd=REPOSITORY).stdout
+
+
+def first_cells(table, title):
+    return re.findall(rf"^\| {title} \| (.*?) \|", table, re.M)
 
 
 def test_side_by_side(tmp_path):
-    speed, _, _ = rows("side_by_side", "dtln_lstm_int8.tflite", "--chart", tmp_path / "chart.svg")
-    ours, peer, ratio = (float(cell.replace(",", "")) for cell in speed.split(" | "))
+    files = "--chart", tmp_path / "chart.svg", "--data", tmp_path / "data.csv"
+    summary = benchmark("side_by_side", "dtln_lstm_int8.tflite", *files)
+    (ratio,) = map(float, first_cells(summary, r"All \| 1"))
+    rows = csv.DictReader((tmp_path / "data.csv").read_text().splitlines())
+    ours, peer = (float(row["run_us"]) for row in rows if row["run_us"])
     assert ratio == pytest.approx(peer / ours, rel=0.05, abs=0.01)  # the cells are rounded
     assert f"{ratio:.2f}" in ElementTree.parse(tmp_path / "chart.svg").getroot().itertext()
 
 
 def test_free_shapes():
-    cases = [row.partition(" | ")[0] for row in rows("free_shapes", "silero_vad_f32.onnx")]
+    model = "silero_vad_f32.onnx"
+    cases = first_cells(benchmark("free_shapes", model), model)
     assert cases == ["batch of 8", "batch of 64"]
