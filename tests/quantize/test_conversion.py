@@ -243,6 +243,17 @@ def test_compare_finds_the_layers_of_a_quantized_onnx_file(digits, images):
         assert len(found) >= 6 and min(found.values()) > 25, found  # as 8 bits give
 
 
+def test_only_pictures_become_bytes():
+    text = """g (float[1, 3, 8, 8] x, float[1, 6, 8, 8] past, float[1, 1, 5, 5] mask) => (a, b, c) {
+        a = MaxPool<kernel_shape=[2, 2]>(x)
+        b = MaxPool<kernel_shape=[2, 2]>(past)
+        c = Neg(mask)
+    }"""
+    nq.convert(saved(text), "p.tflite", channels_last=True, uint8_pixels=IMAGENET)
+    found = [(spec.dtype.name, spec.shape) for spec in RUNTIME.open("p.tflite").inputs]
+    assert found == [("uint8", (1, 8, 8, 3)), ("float32", (1, 8, 8, 6)), ("float32", (1, 1, 5, 5))]
+
+
 def test_a_model_without_images_refuses_the_options():
     model = built(lambda b, x: compose.apply(b, ops.Mul(), x, 2), (2, 5))
     with pytest.raises(InputError, match="is a batch of images"):
