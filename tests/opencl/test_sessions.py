@@ -51,6 +51,17 @@ except nnweave.Error as error:
 
 
 @needs_driver
+def test_pyopencl_needs_no_cache_folder():
+    program = """
+import sys
+from tests.opencl.models import assert_multiplies, dense, load
+assert_multiplies(load(dense(), strict=True))
+print(hasattr(sys.modules["pyopencl.invoker"], "invoker_cache"))
+"""
+    assert python(program, PYTHONPATH=str(REPOSITORY)).strip() == "False"
+
+
+@needs_driver
 def test_a_device_is_chosen_by_number_or_name():
     backends = (backend for plugin in nnweave.Runtime().status() for backend in plugin.backends)
     first, *_ = next(backend.devices for backend in backends if backend.id == "opencl")

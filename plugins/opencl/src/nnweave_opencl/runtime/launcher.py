@@ -21,7 +21,7 @@ from nnweave.compiler import (
 )
 from nnweave.ir import Array, Bindings
 from nnweave_opencl.runtime.device import Device
-from nnweave_opencl.runtime.programs import Code
+from nnweave_opencl.runtime.programs import Code, set_bytes
 from nnweave_opencl.runtime.table import LaunchTable
 
 LAUNCHES_PER_FLUSH = 32
@@ -103,7 +103,7 @@ class Launcher:
                 self._buffers[region] = buffer
         differs = np.ones(len(words), bool) if old is None else words != old
         for number in np.flatnonzero(np.logical_or.reduceat(differs, self._starts)).tolist():
-            self.slots[number].kernel.set_arg(0, words[self._spans[number]].tobytes())
+            set_bytes(self.slots[number].kernel, 0, words[self._spans[number]].tobytes())
         upload = None
         if tables.size:
             upload = cl.enqueue_copy(self.device.queue, self._tables, tables, is_blocking=False)
@@ -151,5 +151,5 @@ def unrolled(
                 yield from unrolled(step.body, (*turns[:depth], turn, *turns[depth + 1 :]))
         else:
             if (slot := step[0]).turns_argument:
-                slot.kernel.set_arg(slot.turns_argument, pack("4i", *turns))
+                set_bytes(slot.kernel, slot.turns_argument, pack("4i", *turns))
             yield step

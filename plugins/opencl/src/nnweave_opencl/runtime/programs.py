@@ -1,5 +1,6 @@
 """Builds kernels, and keeps the driver's binaries in the cache."""
 
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,6 +11,13 @@ from pyopencl.characterize import has_src_build_cache
 
 from nnweave.cache import DiskCache
 from nnweave_opencl.runtime.device import Device
+
+# Otherwise pyopencl stores a pickle for each kernel object, in a file that only grows, and fails
+# for a user without a home folder.
+vars(cl)["_PYOPENCL_NO_CACHE"] = True
+
+set_bytes: Callable[[cl.Kernel, int, bytes], None] = vars(cl.Kernel)["_set_arg_buf"]
+"""`set_arg` takes a hundred times as long, as it tries each other kind of argument first."""
 
 
 class Interface(NamedTuple):
