@@ -90,14 +90,14 @@ def test_random_graphs(seed, symbolic):
 def _residual_network(b, x):
     quant = x.quant and Quantization.of(0.25, -7)
 
-    def conv(x, spread):
-        w, bias = noise(8, 3, 3, 8) / spread, np.ones(8, ops.accumulator_dtype(x.type))
+    def conv(x):
+        w, bias = noise(8, 3, 3, 8) / 8, np.ones(8, ops.accumulator_dtype(x.type))
         scales = Quantization.of(np.linspace(0.003, 0.004, 8), axis=0)
         w = b.constant(w * 250, int8, scales) if quant else b.constant(w)
         return b.add(ops.Conv2D(pads=((1, 1), (1, 1)), quant=quant), x, w, b.constant(bias))
 
-    x = b.add(ops.Clip(-1, 2), conv(x, 8))
-    x = b.add(ops.Add(quant=quant), x, conv(x, 9))
+    x = b.add(ops.Clip(-1, 2), conv(x))
+    x = b.add(ops.Add(quant=quant), x, conv(x))
     x = b.add(ops.Concat(3), x, b.add(ops.Sigmoid(quant=quant), x))
     return b.add(ops.ReduceMean((1, 2), quant), b.add(ops.MaxPool2D((2, 2)), x))
 

@@ -143,7 +143,7 @@ def _in_reals(g: GraphWriter, values: Values, op: Operator, node: Node) -> Opera
     y = node.output.type
     if isinstance(op, ops.Weighted):
         x, w, bias = node.inputs
-        operands = [values.activation(x), values.real(w), values.bias(x, w, bias)]
+        operands = [values.activation(x), values.weights(w), values.bias(x, w, bias)]
     else:
         operands = list(map(values.activation, node.inputs))
     if isinstance(op, ops.Pad):

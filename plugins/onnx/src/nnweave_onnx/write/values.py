@@ -20,6 +20,7 @@ from nnweave_onnx.write.graph import GraphWriter, Input, Operand, demand
 
 MIN_NARROWED = 256
 """A float32 constant of this many elements is stored in 16 bits if they hold it exactly."""
+MAX_COPIED_BYTES = 4096
 
 
 def unsigned(y: TensorType) -> TensorType:
@@ -71,6 +72,12 @@ class Values:
         if x.data is not None:
             return self._dequantize(Operand("", y, x.data.view(uint8) ^ 128))
         return self._dequantize(self.requantized(value, y))
+
+    def weights(self, w: Value) -> Operand:
+        """As `real`, but unshared if small: ONNX Runtime's exact mode for AVX2 needs that."""
+        if w.data is None or not w.quant or w.data.nbytes > MAX_COPIED_BYTES:
+            return self.real(w)
+        return self._dequantize(Operand(self._g.own_constant(w.data), w.type, w.data))
 
     def float_weights(self, w: Value) -> Operand:
         """As `real`, for the weights of a float layer, in a form that is not redone on each run.
