@@ -22,9 +22,16 @@ _FLAGS = {
 }
 
 
+class _Builder(flatbuffers.Builder):  # type: ignore[misc]
+    def __init__(self) -> None:
+        super().__init__()
+        self.vectors: dict[tuple[str, bytes], int] = {}
+        """Equal shapes and zero points are stored once. They can be a fifth of a small file."""
+
+
 def pack(schema: Schema, root: Record) -> bytes:
     """The file for a root table. Fields that a record leaves out take their defaults."""
-    builder = flatbuffers.Builder()
+    builder = _Builder()
     try:
         builder.Finish(_table(builder, schema, schema.root, root), schema.identifier)
     except flatbuffers.builder.BuilderSizeError as error:
@@ -32,7 +39,7 @@ def pack(schema: Schema, root: Record) -> bytes:
     return bytes(builder.Output())
 
 
-def _table(builder: flatbuffers.Builder, schema: Schema, name: str, record: Record) -> int:
+def _table(builder: _Builder, schema: Schema, name: str, record: Record) -> int:
     fields = [field for field in schema.fields(name) if record.get(field.name) is not None]
     assert record.keys() <= {"kind", *schema.defaults(name)}, f"{name} lacks one of {list(record)}"
     children = {
@@ -53,7 +60,7 @@ def _table(builder: flatbuffers.Builder, schema: Schema, name: str, record: Reco
     return int(builder.EndObject())
 
 
-def _child(builder: flatbuffers.Builder, schema: Schema, field: Field, value: Any) -> int:
+def _child(builder: _Builder, schema: Schema, field: Field, value: Any) -> int:
     if field.form == "string":
         return int(builder.CreateString(value))
     if field.form in ("table", "union"):
@@ -66,9 +73,12 @@ def _child(builder: flatbuffers.Builder, schema: Schema, field: Field, value: An
             builder.PrependUOffsetTRelative(offset)
         return int(builder.EndVector())
     array = np.asarray(value, field.scalar.format)
-    if field.form == "array":
+    if field.form == "array" and array.itemsize == 1:
         builder.Prep(ARRAY_ALIGNMENT, array.nbytes)
-    return int(builder.CreateNumpyVector(array))
+        return int(builder.CreateNumpyVector(array))
+    if (key := (array.dtype.str, array.tobytes())) not in builder.vectors:
+        builder.vectors[key] = int(builder.CreateNumpyVector(array))
+    return builder.vectors[key]
 
 
 def _number(names: Any, field: Field, name: str) -> int:

@@ -8,7 +8,7 @@ import numpy as np
 
 from nnweave import ImportedGraph, ops
 from nnweave.errors import UnsupportedError
-from nnweave.ir import Graph, Operator, TensorType, Value
+from nnweave.ir import Graph, Node, Operator, TensorType, Value
 from nnweave_tflite.format.flat import Schema
 from nnweave_tflite.format.types import TYPE_NAMES
 from nnweave_tflite.rows import ACTIVATIONS
@@ -21,6 +21,7 @@ from nnweave_tflite.write import (
     lstm,
     movement,
     reductions,
+    storage,
     windows,
 )
 from nnweave_tflite.write.assembly import FileWriter, SubgraphWriter
@@ -48,7 +49,7 @@ def write_model(schema: Schema, graphs: Sequence[ImportedGraph]) -> bytes:
     emitters = [
         _Emitter(file.subgraph(f"entry{n}" if n else "main"), taken) for n in range(len(entries))
     ]
-    bodies = [entry.imported.graph for entry in entries]
+    bodies = [storage.with_narrow_weights(entry.imported.graph) for entry in entries]
     if len(bodies) == 1:  # signatures cannot share a variable tensor
         bodies = [lstm.with_lstm_operators(bodies[0])]
     setup = _write_setup(file, bodies, taken)
@@ -185,6 +186,9 @@ class _Emitter:
                 name: self._subgraph(name, option) if isinstance(option, Graph) else option
                 for name, option in op.options.items()
             }
+            if op.name == storage.BLOCK_PRODUCT:
+                self._emit_block_product(node, op)
+                continue
             operands = list(map(self.tensor, node.inputs))
             results = list(map(self.tensor, node.outputs))
             if op.name == lstm.NAME:
@@ -225,6 +229,13 @@ class _Emitter:
         handle = self.out.tensor(self._unique("handle"), type_, type="RESOURCE")
         self.out.operator("VAR_HANDLE", [], [handle], {"shared_name": variable})
         return handle
+
+    def _emit_block_product(self, node: Node, op: Native) -> None:
+        x, codes, bias, scales = node.inputs
+        name = self._unique(codes.name)
+        weights = storage.declare_blocks(self.out, name, codes, scales, self.tensor(scales))
+        operands, results = [self.tensor(x), weights, self.tensor(bias)], [self.tensor(node.output)]
+        self.out.operator("FULLY_CONNECTED", operands, results, op.options, op.version)
 
     def _subgraph(self, option: str, graph: Graph) -> int:
         inner = _Emitter(self.out.file.subgraph(option.partition("_")[0]), self._names)
