@@ -110,6 +110,22 @@ def gather_as_slices(b: Builder, node: Node) -> Value | None:
     return compose.reshape(b, compose.concat(b, pieces, op.axis), node.output.shape)
 
 
+@rewrite(ops.ScatterND)
+def scatter_as_concat(b: Builder, node: Node) -> Value | None:
+    """TensorFlow's loops collect their results so, a row in each step."""
+    x, indices, row = node.inputs
+    if node.op != ops.ScatterND() or indices.data is None or indices.data.size != 1:
+        return None
+    count = x.type.static_shape[0]
+    is_in_rows = x.op == ops.Concat(0) and len(x.operands) == count
+    rows = list(x.operands) if is_in_rows else list(compose.split(b, x, 0, count))
+    at = int(indices.data.item())
+    if not -count <= at < count or rows[at].type.size != row.type.size:
+        return None
+    rows[at] = compose.reshape(b, row, rows[at].shape)
+    return compose.concat(b, rows, 0)
+
+
 @rewrite(ops.Reshape)
 def reshape_parts(b: Builder, node: Node) -> Value | None:
     """Lets a slice of an unrolled loop's rows, such as the last, find its step."""
@@ -124,7 +140,15 @@ def reshape_parts(b: Builder, node: Node) -> Value | None:
     return compose.concat(b, [compose.reshape(b, part, shape) for part in x.operands], axes[0])
 
 
-RULES = (decompose, as_sums, divide_by_rsqrt, sqrt_by_rsqrt, gather_as_slices, reshape_parts)
+RULES = (
+    decompose,
+    as_sums,
+    divide_by_rsqrt,
+    sqrt_by_rsqrt,
+    gather_as_slices,
+    scatter_as_concat,
+    reshape_parts,
+)
 
 
 @rewrite(ops.Concat)
