@@ -50,6 +50,7 @@ class QuantizationPlan:
 
     A node gets the first of its `dtypes` that can serve it. `kept` has the reasons for the nodes
     that are to stay in float. `dtype` is the scheme's own, which integer inputs and outputs have.
+    Unless the target `has_float`, `dtypes` alone say what has a kernel, and int16 must do.
     """
 
     def __init__(
@@ -61,7 +62,9 @@ class QuantizationPlan:
         kept: Mapping[Node, str],
         integer_inputs: Collection[Value],
         set_elsewhere: Collection[Value],
+        has_float: bool = True,
     ) -> None:
+        self._has_float = has_float
         self.dtype = dtype
         self._ranges = ranges
         self._dtypes = dtypes
@@ -104,6 +107,8 @@ class QuantizationPlan:
             )
         if (span := self._range(value, dtype)) is None:
             return "has no finite, measured range"
+        if dtype.itemsize == 2 and not self._has_float:
+            return None
         if value in self._uneven[dtype]:
             return "joins parts whose ranges are too far apart for one scale"
         if 0 < max(map(abs, span)) < MIN_STEPS * LEAST_SCALES[dtype.itemsize]:
@@ -157,15 +162,15 @@ class QuantizationPlan:
             return self._kept[node]
         if node in self._masks.makers:
             return "it computes a mask"
-        if not isinstance(op, COMPUTING + KEEPING_SCALE):
+        if self._has_float and not isinstance(op, COMPUTING + KEEPING_SCALE):
             return f"TFLite has no integer {op.kind}"
         if isinstance(op, ops.Pad) and op.value:
             return "it pads with a number other than zero"
         if isinstance(op, ops.Weighted) and any(v.data is None for v in node.inputs[1:]):
             return "its weights are not constant"
-        if isinstance(op, COMPUTING) and _must_not_be_zero(layer_output(node)):
+        if self._has_float and isinstance(op, COMPUTING) and _must_not_be_zero(layer_output(node)):
             return "rounding its result to zero would give an infinity"
-        needed = (*node.inputs, *node.outputs) if isinstance(op, COMPUTING) else node.inputs
+        needed = node.inputs if isinstance(op, KEEPING_SCALE) else (*node.inputs, *node.outputs)
         for value in filter(is_real, needed):
             if isinstance(op, ops.Weighted) and value.data is not None and is_bounded(value.data):
                 continue  # weights and biases have finer scales of their own

@@ -11,7 +11,7 @@ from typing import Any, get_args
 from nnweave import ImportedGraph, Session
 from nnweave.errors import ConfigError, UnsupportedError
 from nnweave.hints import unknown
-from nnweave.ir import DType, Graph, Node, int16
+from nnweave.ir import DType, Graph, Node, int8, int16
 from nnweave_cli.files import ImageOptions
 from nnweave_quantize.calibration import measure_tensors
 from nnweave_quantize.data import Dataset, is_minmax
@@ -35,6 +35,8 @@ from nnweave_quantize.schemes import (
 from nnweave_quantize.search import DEFAULT_MIN_SQNR, Limits, Outcome, Trial, raise_layers
 from nnweave_quantize.statistics import DEFAULT_PERCENTILE, Method, Range, Statistics, check_method
 from nnweave_quantize.storage import Storage
+from nnweave_quantize.targets import Target, TargetName
+from nnweave_quantize.targets.embedded import EmbeddedForm
 from nnweave_quantize.verdict import Metric, Part, Verdict, set_aside
 
 AMPLE_SQNR = 30.0
@@ -65,6 +67,7 @@ class Quantized:
     """The loss against the float model, in points of the metric, if `max_drop` was given."""
     data_files: Sequence[Path] = field(repr=False)
     """The files that it was made from, which `save` must not write over."""
+    target: Target | None = None
 
     @property
     def accuracy(self) -> float | None:
@@ -81,6 +84,10 @@ class Quantized:
         """As .tflite, .circle or .onnx. The options are those of `convert`."""
         evaluate = self.model.runtime.evaluate
         imported = with_image_inputs(self.imported, evaluate, channels_last, uint8_pixels)
+        if self.target:
+            self.target.check_path(path)
+            if channels_last or uint8_pixels:
+                self.target.check(self.model, imported.graph)
         self.model.save(imported, self.others, path, self.data_files)
 
     def load(self, **options: Any) -> Session:
@@ -91,6 +98,7 @@ def quantize(
     model: AnyModel,
     data: Any = None,
     *,
+    target: TargetName | None = None,
     scheme: SchemeName = "int8",
     method: Method | None = None,
     percentile: float = DEFAULT_PERCENTILE,
@@ -114,12 +122,17 @@ def quantize(
     (20 unless there is a `max_drop`; 0 for no limit), and the `metric` is within `max_drop` points
     of the float model's. "top1" is accuracy where there are `labels`, given here or beside the
     inputs in an .npz, and otherwise agreement. `recovery` equalises channels and rounds weights by
-    their effect.
+    their effect. With a `target`, the result runs there, or an error says why it would not.
     """
     _check_options(scheme, fallback, metric, min_sqnr, max_drop)
     check_method(method, percentile)
     model, dtype = Model.of(model), ACTIVATIONS.get(scheme)
-    imported = model.in_float
+    goal, form = Target.named(target) if target else None, None
+    if goal and goal.is_embedded:
+        goal.check_options(scheme, keep_float)
+        form = EmbeddedForm(model, goal)
+        model, integer_io, fallback = form.model, True, "none" if fallback == "none" else "int16"
+    imported = form.imported if form else model.in_float
     keep_float, keep_int16 = ([k] if isinstance(k, str) else [*k] for k in (keep_float, keep_int16))
     select_layers(imported.graph, [*keep_float, *keep_int16])  # fails early
     if dtype is None and (integer_io or keep_int16 or fallback == "int16"):
@@ -147,11 +160,13 @@ def quantize(
         ranges: dict[DType, dict[str, Range]] = {}
         if statistics:
             _check_statistics(model, graph, statistics)
-            has_int16 = keep_int16 or fallback == "int16"
-            for each in {dtype, int16 if has_int16 else dtype} if dtype is not None else ():
+            others = {int8, int16} if form else {int16} if keep_int16 or fallback == "int16" else ()
+            for each in {dtype, *others} if dtype is not None else ():
                 useful = useful_ranges(graph) | rescaled if recovery and each != int16 else {}
                 steps = steps_of(each), is_symmetric(each)
                 ranges[each] = statistics.ranges(method, percentile, *steps, useful)
+                if form:
+                    ranges[each] = form.tied(ranges[each], each)
         if isinstance(data, Part) and recovery and scheme != "float16":
             moments = measure_moments(model, imported, graph.nodes, data)
         else:
@@ -159,10 +174,22 @@ def quantize(
         kept, wide = ({*select_layers(graph, patterns)} for patterns in (keep_float, keep_int16))
         storage = Storage(Rounder(moments, bias_correction))
         return Recipe(
-            model, imported, scheme, fallback, integer_io, kept, wide, ranges, storage, rescaled
+            model,
+            imported,
+            scheme,
+            fallback,
+            integer_io,
+            kept,
+            wide,
+            ranges,
+            storage,
+            rescaled,
+            form,
         )
 
     trial, recipe = Trial(judges, limits), prepare(imported, {})
+    if form:
+        form.target.refuse_layers(model, recipe.reasons({}))
     _check_layers(recipe)
     outcome = trial.attempt(recipe, {})
     is_lacking = outcome.complaint or outcome.sqnr < AMPLE_SQNR
@@ -181,6 +208,8 @@ def quantize(
     _check_outcome(trial, outcome)
 
     recipe, raised, verdict = outcome.recipe, outcome.raised, outcome.verdict
+    if goal:
+        goal.check(model, outcome.imported.graph)
     graph = recipe.imported.graph
     precisions = recipe.precisions(raised)
     return Quantized(
@@ -195,6 +224,7 @@ def quantize(
         multiply_adds=_shares(graph, precisions),
         drop=verdict.drop(metric) if verdict and max_drop is not None else None,
         data_files=data_files,
+        target=goal,
     )
 
 
@@ -209,12 +239,16 @@ def _check_outcome(trial: Trial, outcome: Outcome) -> None:
         raising = f"with its layers raised to {recipe.fallback}, " if outcome.raised else ""
         problem = raising + outcome.complaint
     remedy = "allow more error with --min-sqnr or --max-drop"
-    for scheme in ("weights", "float16"):
+    for scheme in () if recipe.form else ("weights", "float16"):
         other = replace(recipe, scheme=scheme, fallback="none", integer_io=False)
         if other.ladders and not (found := trial.attempt(other, {})).complaint:
             remedy = f"--scheme {scheme} gives {found.sqnr:.1f} dB; or {remedy}"
             break
-    edges = ", or leave the inputs and outputs in float" if recipe.integer_io else ""
+    edges = (
+        ", or leave the inputs and outputs in float"
+        if recipe.integer_io and not recipe.form
+        else ""
+    )
     raise UnsupportedError(f"{recipe.model.name}: as {recipe.scheme}, {problem}; {remedy}{edges}")
 
 

@@ -1,19 +1,20 @@
 """The precisions that each layer may have, and the model that a choice among them gives."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
 import numpy as np
 
 from nnweave import ImportedGraph, ops
-from nnweave.ir import Builder, DType, Graph, Label, Node, int16
+from nnweave.ir import Builder, DType, Graph, Label, Node, Value, int16
 from nnweave_quantize.layers import is_layer, is_real
 from nnweave_quantize.models import Model, set_elsewhere
 from nnweave_quantize.plan import QuantizationPlan
 from nnweave_quantize.schemes import ACTIVATIONS, Precision, SchemeName
 from nnweave_quantize.statistics import Range
 from nnweave_quantize.storage import Storage, can_store
+from nnweave_quantize.targets.embedded import EmbeddedForm
 from nnweave_quantize.transform import FullQuantizer, WeightQuantizer
 
 Fallback: TypeAlias = Literal["float", "int16", "none"]
@@ -48,8 +49,8 @@ class Recipe:
     storage: Storage
     rescaled: Collection[str] = ()
     """The tensors that no longer hold the numbers of their namesakes in the model."""
-    allowed: Callable[[Node], Sequence[DType]] | None = None
-    """The types of activation that a target lets a node have, if it limits them."""
+    form: EmbeddedForm | None = None
+    """What an embedded target demands, if it is for one."""
 
     def __post_init__(self) -> None:
         graph = self.imported.graph
@@ -66,7 +67,8 @@ class Recipe:
     def reasons(self, raised: Choice) -> dict[Node, str]:
         """Why layers have float activations, or float weights if the scheme has no others."""
         if self.scheme in ACTIVATIONS:
-            return self.plan(raised).reasons
+            reasons = self.plan(raised).reasons.items()
+            return {n: why for n, why in reasons if not (self.form and self.form.is_in_lstm(n))}
         floats = [node for node, each in self.precisions(raised).items() if each == "float"]
         return {
             n: CHOSEN if n in self.kept else SENSITIVE
@@ -82,7 +84,7 @@ class Recipe:
             # What only moves numbers may do so in whichever type they come.
             may_widen = self.fallback == "int16" or (int16 in self.ranges and not is_layer(node))
             wanted = [int16] if is_wide else [dtype, int16] if may_widen else [dtype]
-            allowed = self.allowed(node) if self.allowed else wanted
+            allowed = self.form.dtypes(node) if self.form else wanted
             return [each for each in wanted if each in allowed] or allowed
 
         kept = dict.fromkeys(self._between_norms, BETWEEN_NORMS)
@@ -92,9 +94,11 @@ class Recipe:
             if each not in ACTIVATIONS and node not in kept
         }
         kept |= dict.fromkeys(self.kept, CHOSEN)
-        inputs = graph.inputs[: len(self.imported.input_names)] if self.integer_io else ()
+        inputs = {*self._integer_edges()} & {*graph.inputs}
         unseen = set_elsewhere(graph, self.model.others)
-        return QuantizationPlan(graph, dtype, self.ranges, dtypes, kept, inputs, unseen)
+        return QuantizationPlan(
+            graph, dtype, self.ranges, dtypes, kept, inputs, unseen, not self.form
+        )
 
     def build(self, raised: Choice) -> ImportedGraph:
         b = Builder(self.model.runtime.evaluate)
@@ -102,12 +106,21 @@ class Recipe:
         stored = {node: each for node, each in precisions if each in _WITH_FLOAT_ACTIVATIONS}
         if self.scheme not in ACTIVATIONS:
             return WeightQuantizer(b, self.storage, stored).rebuild(self.imported)
-        quantizer = FullQuantizer(b, self.storage, stored, self.plan(raised), self.integer_io)
+        quantizer = FullQuantizer(b, self.storage, stored, self.plan(raised), self._integer_edges())
         built = quantizer.rebuild(self.imported)
         for value in built.graph.values():
             if any(label.name in self.rescaled for label in value.labels):
                 value.labels = [Label(f"{value.name}/equalized")]
-        return built
+        return self.form.finish(built) if self.form else built
+
+    def _integer_edges(self) -> list[Value]:
+        """A target gives states their types later."""
+        graph, imported = self.imported.graph, self.imported
+        edges = (
+            graph.inputs[: len(imported.input_names)] + graph.outputs[: len(imported.output_names)]
+        )
+        states = self.form.state_edges(graph) if self.form else ()
+        return [edge for edge in edges if self.integer_io and edge not in states]
 
     def _has_choice(self, node: Node) -> bool:
         if self.first_plan is None:
@@ -121,6 +134,8 @@ class Recipe:
 
         if node in self.kept:
             return ["float"]
+        if self.form and self.form.is_in_lstm(node):
+            return ["int8"]
         if self.first_plan is None:
             ladder = from_(self.scheme)
         elif (dtype := self.first_plan.integer.get(node)) is None:
@@ -130,7 +145,7 @@ class Recipe:
             ladder = [next(name for name, each in ACTIVATIONS.items() if each == dtype)]
             if self.fallback == "float":
                 ladder += from_("weights")
-            elif dtype != int16 and (not self.allowed or int16 in self.allowed(node)):
+            elif dtype != int16 and (not self.form or int16 in self.form.dtypes(node)):
                 ladder.append("int16")
         return ladder[:1] if self.fallback == "none" else ladder
 

@@ -4,7 +4,7 @@ An integer node is put between `Dequantize` and `Quantize`, and the core's `simp
 the groups into integer operators, as it does for a file that came in that form.
 """
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -47,7 +47,7 @@ class FullQuantizer(WeightQuantizer):
     """Also makes integer operators of the nodes that the plan names."""
 
     plan: QuantizationPlan
-    integer_io: bool
+    integer_edges: Collection[Value]
 
     def rebuild(self, imported: ImportedGraph) -> ImportedGraph:
         rebuilt = super().rebuild(imported)
@@ -55,14 +55,14 @@ class FullQuantizer(WeightQuantizer):
         return rebuilt
 
     def input(self, value: Value) -> Value:
-        if not (self.integer_io and is_real(value)):
+        if not (value in self.integer_edges and is_real(value)):
             return super().input(value)
         quantize = self._edge_quantizer(value)
         type_ = replace(value.type, dtype=quantize.dtype, quant=quantize.quant)
         return self.b.add(ops.Dequantize(), self.b.input(type_, value.name))
 
     def output(self, value: Value) -> Value:
-        if not (self.integer_io and is_real(value)):
+        if not (value in self.integer_edges and is_real(value)):
             return self.find(value)
         return self._stored(value, self._edge_quantizer(value).dtype)
 

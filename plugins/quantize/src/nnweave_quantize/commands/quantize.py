@@ -28,6 +28,7 @@ from nnweave_quantize.recipe import SENSITIVE, Fallback
 from nnweave_quantize.schemes import SCHEMES
 from nnweave_quantize.search import DEFAULT_MIN_SQNR
 from nnweave_quantize.statistics import DEFAULT_PERCENTILE, METHODS
+from nnweave_quantize.targets import TARGETS
 from nnweave_quantize.verdict import Metric
 
 MAX_LISTED = 8
@@ -42,6 +43,11 @@ MAX_LISTED = 8
 @model_output
 @channels_last_option
 @uint8_pixels_option
+@click.option(
+    "--target",
+    type=click.Choice(list(TARGETS)),
+    help="Where it must run. The last two get integers alone, at the inputs and outputs too.",
+)
 @click.option(
     "--scheme",
     type=click.Choice(list(SCHEMES)),
@@ -139,7 +145,11 @@ def command(
     source = open_model(model)
     others = [Path(labels)] if labels else []
     source.check_target(output, chain(others, *(dataset.files() for dataset in datasets)))
-    source.check_writable(output)
+    target = TARGETS.get(options["target"])
+    if target:
+        target.check_path(output)
+    if not (target and target.is_embedded):  # that has its own check, on fixed shapes
+        source.check_writable(output)
     pixels = uint8_pixels and images
     with_image_inputs(
         source.in_float, source.runtime.evaluate, channels_last, pixels

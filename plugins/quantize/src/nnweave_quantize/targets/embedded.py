@@ -1,6 +1,5 @@
 """Brings a model into the all-integer form that TFLite Micro and the Ethos-U run."""
 
-import warnings
 from collections import defaultdict
 from collections.abc import Hashable, Mapping
 from dataclasses import replace
@@ -10,7 +9,6 @@ from nnweave.errors import UnsupportedError
 from nnweave.ir import (
     Builder,
     DType,
-    Evaluator,
     Graph,
     Label,
     Node,
@@ -23,18 +21,17 @@ from nnweave.ir import (
     rewrite,
 )
 from nnweave.passes import simplify
-from nnweave_quantize.layers import COMPUTING, KEEPING_SCALE
-from nnweave_quantize.models import name_tensors
+from nnweave_quantize.layers import COMPUTING, KEEPING_SCALE, is_real
+from nnweave_quantize.models import Model, name_tensors
 from nnweave_quantize.statistics import Range
 from nnweave_quantize.targets import Target, spelling
-from nnweave_quantize.targets.states import state_groups, tie_states
-from nnweave_tflite.write import embedded_refusals, find_lstms, host_operators, quantize_lstms
+from nnweave_quantize.targets.states import gated_cell, state_groups, tie_states
+from nnweave_tflite.write import find_lstms, quantize_lstms
 
 MAX_UNROLLED = 20_000
 """Operators. A microcontroller holds a record of each in RAM."""
 HEADROOM = 2
-"""Norms and loops spend one of their 16 bits on inputs unlike the samples."""
-MAX_REPORTED = 8
+"""With no float to fall back on, one of 16 bits is spent on inputs unlike the samples."""
 _ONLY_INT8 = ops.Elu, ops.Exp, ops.Gather, ops.PRelu, ops.ReduceExtreme, ops.SquaredDifference
 
 
@@ -44,8 +41,10 @@ class EmbeddedForm:
     Tensors are known here by name, as the quantizer copies the graph.
     """
 
-    def __init__(self, imported: ImportedGraph, target: Target, evaluate: Evaluator) -> None:
-        self._target, self._evaluate = target, evaluate
+    def __init__(self, model: Model, target: Target) -> None:
+        self.model, self.target = _with_fixed_shapes(model, target), target
+        self._evaluate = evaluate = model.runtime.evaluate
+        imported = self.model.in_float
         self._roles: dict[Label, Hashable] = {}
         """Marks the tensors that need 16 bits. The steps of a loop have the same roles."""
         graph = imported.graph.copy()
@@ -57,18 +56,32 @@ class EmbeddedForm:
         self.imported = replace(imported, graph=graph)
 
         self._states = state_groups(self.imported)
-        self._whole = {y.name for lstm in find_lstms(graph) for y in lstm.tensors()}
-        """Of the LSTMs that `finish` makes one operator of."""
+        self._in_lstms = {y.name for lstm in find_lstms(graph) for y in lstm.tensors()}
         self._alike: dict[Hashable, list[str]] = defaultdict(list)
         for value in graph.values():
             for label in self._roles.keys() & value.labels:
                 self._alike[self._roles[label]].append(value.name)
         self._wide = {name for names in self._alike.values() for name in names}
+        self._wide |= {y.name for group in self._states for y in gated_cell(graph, group)}
+        lacking = {
+            node: f"there is no integer {node.op.kind}"
+            for node in graph.nodes
+            if any(map(is_real, node.outputs)) and not (self.dtypes(node) or self.is_in_lstm(node))
+        }
+        target.refuse_layers(model, lacking)
+
+    def is_in_lstm(self, node: Node) -> bool:
+        """Whether it stays in float until `finish` makes one integer operator of its layer."""
+        return node.outputs[0].name in self._in_lstms
+
+    def state_edges(self, graph: Graph) -> list[Value]:
+        inputs = [graph.inputs[at] for group in self._states for at in group.inputs]
+        return inputs + [graph.outputs[at] for group in self._states for at in group.outputs]
 
     def dtypes(self, node: Node) -> tuple[DType, ...]:
         """The types of activation that the node may have, cheapest first."""
-        op, has_npu = node.op, self._target.has_npu
-        if node.outputs[0].name in self._whole:
+        op, has_npu = node.op, self.target.has_npu
+        if self.is_in_lstm(node):
             return ()
         if not isinstance(op, (*COMPUTING, *KEEPING_SCALE, ops.Rsqrt, ops.Elu)):
             return ()
@@ -84,21 +97,21 @@ class EmbeddedForm:
         is_wide = lacks_int8 or feeds_rsqrt or node.output.name in self._wide
         return (int16,) if is_wide else (int8, int16)
 
-    def tied(self, ranges: Mapping[str, Range]) -> dict[str, Range]:
+    def tied(self, ranges: Mapping[str, Range], dtype: DType) -> dict[str, Range]:
         """One range for all steps of a loop, which can then share their biases.
 
         A state's input covers its output, though it may have been zero in each sample.
         """
-        tied = dict(ranges)
+        room = HEADROOM if dtype == int16 else 1
+        tied = {name: (room * low, room * high) for name, (low, high) in ranges.items()}
 
-        def widen(names: list[str], sources: list[str], factor: float = 1) -> None:
+        def widen(names: list[str], sources: list[str]) -> None:
             if spans := [tied[name] for name in (*names, *sources) if name in tied]:
                 lows, highs = zip(*spans, strict=True)
-                span = factor * min(lows), factor * max(highs)
-                tied.update({name: span for name in names if name in tied})
+                tied.update({name: (min(lows), max(highs)) for name in names if name in tied})
 
         for names in self._alike.values():
-            widen(names, [], HEADROOM)
+            widen(names, [])
         graph = self.imported.graph
         for inputs, outputs in self._states:
             sources = [_measured(graph.outputs[at], tied).name for at in outputs]
@@ -116,21 +129,7 @@ class EmbeddedForm:
         graph.set_outputs(
             [compose.cast(b, y, int32) if y.dtype == int64 else y for y in graph.outputs]
         )
-        apply_rules(graph, [spelling.concat_in_groups], self._evaluate)
         return quantized
-
-    def check(self, graph: Graph, reasons: Mapping[str, str]) -> None:
-        """Raise unless the finished graph runs on the target. `reasons` are for float layers."""
-        target = self._target
-        refusals = list(dict.fromkeys(embedded_refusals(graph, target.has_npu)))
-        if refusals:
-            causes = [f'"{y}": {why}' for y, why in reasons.items() if y not in self._whole]
-            causes = causes or refusals
-            more = [f"and {len(causes) - MAX_REPORTED} more"] * (len(causes) > MAX_REPORTED)
-            heading = f"{target.name} cannot run it in integers:"
-            raise UnsupportedError("\n  ".join([heading, *causes[:MAX_REPORTED], *more]))
-        if target.has_npu and (kinds := host_operators(graph)):
-            warnings.warn(f"an Ethos-U55 leaves {', '.join(kinds)} to its host", stacklevel=1)
 
     def _mark(self, value: Value, name: str, role: Hashable) -> None:
         if value.data is None:
@@ -141,8 +140,9 @@ class EmbeddedForm:
         assert isinstance(node.op, ops.Normalize)
         start = len(b.graph.nodes)
         result = spelling.normalized(b, node.op, *node.inputs)
+        result.labels = list(node.output.labels)
         for new in b.graph.nodes[start:]:
-            if not new.op.rearranges and new.output is not result:
+            if not new.op.rearranges:
                 self._mark(new.output, f"{node.output.name}/{new.op.kind}", new)
         return result
 
@@ -156,7 +156,7 @@ class EmbeddedForm:
         if op.steps * len(op.body.nodes) > MAX_UNROLLED:
             raise UnsupportedError(
                 f"{node}: its {op.steps} steps would be over {MAX_UNROLLED:,} operators on "
-                f"{self._target.name}; give the model fewer steps a run with --shape"
+                f"{self.target.name}; give the model fewer steps a run with --shape"
             )
         carried, scanned = node.inputs[: op.carried], node.inputs[op.carried :][: op.scanned]
         fixed = node.inputs[op.carried + op.scanned :]
@@ -174,6 +174,23 @@ class EmbeddedForm:
             carried, rows[step] = results[: op.carried], results[op.carried :]
         columns = zip(*(rows[step] for step in range(op.steps)), strict=True)
         return [*carried, *(compose.stack(b, column, 0) for column in columns)]
+
+
+def _with_fixed_shapes(model: Model, target: Target) -> Model:
+    """A free batch becomes 1."""
+    batches = {spec.shape[0] for spec in model.inputs if spec.shape}
+    free = {size for spec in model.inputs for size in spec.shape if isinstance(size, str)}
+    if not free:
+        return model
+    if free - batches:
+        specs = (str(spec) for spec in model.inputs if (free - batches) & {*spec.shape})
+        raise UnsupportedError(
+            f"{model.name}: {target.name} needs fixed sizes for {', '.join(specs)}; "
+            "give them with --shape, or in Python with Model(..., shapes=...)"
+        )
+    shapes = {s.name: [1 if size in free else size for size in s.shape] for s in model.inputs}
+    options = {"signature": model.signature, "runtime": model.runtime, **model.options}
+    return Model(model.source, shapes=shapes, **options)
 
 
 def _measured(value: Value, ranges: Mapping[str, Range]) -> Value:

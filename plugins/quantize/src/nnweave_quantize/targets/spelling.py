@@ -8,10 +8,9 @@ import numpy as np
 from nnweave import compose, ops
 from nnweave.ir import Builder, Composite, Node, Value, int32, product, rewrite
 from nnweave_quantize.layers import is_real
-from nnweave_tflite.write import MAX_CONCATENATED
 
 _LEAST_SPREAD = 1e-3
-_MAX_PIECES = 4 * MAX_CONCATENATED
+_MAX_PIECES = 32
 
 
 def normalized(b: Builder, op: ops.Normalize, x: Value) -> Value:
@@ -149,12 +148,3 @@ RULES = (
     scatter_as_concat,
     reshape_parts,
 )
-
-
-@rewrite(ops.Concat)
-def concat_in_groups(b: Builder, node: Node) -> Value | None:
-    parts = node.inputs
-    if len(parts) <= MAX_CONCATENATED:
-        return None
-    groups = (parts[at : at + MAX_CONCATENATED] for at in range(0, len(parts), MAX_CONCATENATED))
-    return b.add(node.op, *(b.add(node.op, *group) if group[1:] else group[0] for group in groups))

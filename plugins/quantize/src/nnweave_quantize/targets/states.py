@@ -42,11 +42,21 @@ def state_groups(imported: ImportedGraph) -> list[StateGroup]:
     return [g for g in (*groups, *own) if g.inputs and is_real(graph.inputs[g.inputs[0]])]
 
 
+def gated_cell(graph: Graph, group: StateGroup) -> set[Value]:
+    """The tensors between a recurrent layer's states, whose errors add up from run to run."""
+    reached = _dependents(graph, [graph.inputs[at] for at in group.inputs])
+    cell = reached & {graph.outputs[at] for at in group.outputs}
+    for node in reversed(graph.nodes):
+        if not cell.isdisjoint(node.outputs):
+            cell |= reached & {*node.inputs}
+    return cell if any(isinstance(y.op, ops.Sigmoid | ops.Tanh) for y in cell) else set()
+
+
 def _dependents(graph: Graph, sources: list[Value]) -> set[Value]:
     reached = set(sources)
     for node in graph.nodes:
         if not reached.isdisjoint(node.inputs):
-            reached.update(filter(is_real, node.outputs) if node.outputs else ())
+            reached.update(filter(is_real, node.outputs))
     return reached
 
 
@@ -90,6 +100,5 @@ def _retype_input(b: Builder, at: int, type_: TensorType) -> None:
     graph, old = b.graph, b.graph.inputs[at]
     graph.inputs[at] = new = Value(type_, labels=old.labels)
     old.labels = []
-    convert = ops.Quantize(old.dtype, old.quant) if old.quant else ops.Dequantize()
-    graph.replace_uses(old, b.add(convert, new))
+    graph.replace_uses(old, b.add(ops.Dequantize(), new))
     graph.nodes.insert(0, graph.nodes.pop())

@@ -7,13 +7,12 @@ resort. `entries` and `metadata` keep what the model's own file said beside its 
 """
 
 from nnweave_tflite.write.elementwise import FIXED_OUTPUTS
-from nnweave_tflite.write.embedded import MAX_CONCATENATED, embedded_refusals, host_operators
+from nnweave_tflite.write.embedded import embedded_refusals, host_operators
 from nnweave_tflite.write.lstm import quantize_lstms
 from nnweave_tflite.write.lstm_pattern import find_lstms
 
 __all__ = [
     "FIXED_OUTPUTS",
-    "MAX_CONCATENATED",
     "embedded_refusals",
     "find_lstms",
     "host_operators",

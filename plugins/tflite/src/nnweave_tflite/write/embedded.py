@@ -31,8 +31,6 @@ _MICRO = versions(
     }
 )
 _NPU = versions({_BOTH: "q8 q16", _BOTH_IN_8_BITS: "q8", "EXP GELU LOG ARG_MAX": "q8"})
-MAX_CONCATENATED = 10
-"""The most inputs that TFLite Micro joins at once."""
 
 
 def embedded_refusals(graph: Graph, has_npu: bool) -> Iterator[str]:

@@ -16,6 +16,7 @@ _SLICE_RANK = 5
 _TRANSPOSE_RANK = 6
 _BROADCAST_RANK = 8
 
+_MICRO_PARTS = 10  # the most that TFLite Micro joins at once
 _FOLDED_ELEMENTS = 1 << 16  # a larger fill stays an operator, to keep the file small
 
 
@@ -69,6 +70,9 @@ def _on_axis(w: Lowering, x: Value, axis: int, change: Callable[[Value], Value])
 
 
 def concat(w: Lowering, op: ops.Concat, y: TensorType, *inputs: Value) -> Value:
+    if y.quant and len(inputs) > _MICRO_PARTS:
+        groups = (inputs[at : at + _MICRO_PARTS] for at in range(0, len(inputs), _MICRO_PARTS))
+        return w.add(op, *(compose.concat(w, group, op.axis) for group in groups))
     return w.native("CONCATENATION", y, *inputs, axis=op.axis)
 
 
