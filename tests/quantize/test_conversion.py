@@ -232,6 +232,20 @@ def test_the_commands_take_the_options_for_images(cli):
     assert "how to scale pixels" in cli(*command, "--uint8-pixels", status=1).stderr
 
 
+@pytest.mark.parametrize(
+    ("scheme", "share"), [("float16", 0.55), ("dynamic", 0.3), ("weights", 0.3), ("int4", 0.18)]
+)
+def test_narrow_weights_stay_narrow_in_onnx(scheme, share):
+    w, x = noise(128, 256), noise(3, 256, seed=1)
+    model = built(lambda b, x: compose.fully_connected(b, x, b.constant(w)), x.shape)
+    result = nq.quantize(model, scheme=scheme)
+    result.save("q.onnx")
+    assert Path("q.onnx").stat().st_size < share * w.nbytes
+    want = list(result.load(backends=["builtin"]).run(x).values())
+    assert_close(onnxruntime_outputs("q.onnx", [x]), want, tolerance=1e-4)
+    assert "DequantizeLinear" not in fused_kinds("q.onnx")
+
+
 def test_compare_finds_the_layers_of_a_quantized_onnx_file(digits, images):
     nq.convert(digits, "float.onnx")
     for source in (digits, "float.onnx"):
