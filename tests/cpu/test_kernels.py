@@ -182,6 +182,7 @@ def test_the_cases_reach_every_kernel():
     programs += [crossing(case.sample(evaluate).graph) for case in CROSSED_CASES]
     reached = {type(signature.kernel) for _, kernels in programs for signature in kernels.values()}
     shipped = {kind for kind in concrete(Kernel) if kind.__module__.startswith("nnweave")}
+    shipped -= {kind for kind in shipped if ".compact." in kind.__module__}  # see test_compact.py
     missed = {kind.__name__ for kind in shipped - reached}
     assert missed == {"NonZero", "NonMaxSuppression"}, "these two have a test of their own"
 

@@ -17,7 +17,7 @@ from nnweave_cpu.lowering.arithmetic import choose_dot, encoding_for
 from nnweave_cpu.lowering.context import CpuContext
 from nnweave_cpu.lowering.packing import split_excess, storage_dtype, tiled
 from nnweave_cpu.lowering.private_ops import WidenedConv
-from nnweave_cpu.lowering.rounded_products import lower_rounded
+from nnweave_cpu.lowering.rounded_products import has_one_layout, lower_rounded
 from nnweave_cpu.lowering.tiling import ProductSize, choose_tiling
 
 MANY_ROWS = 192
@@ -179,8 +179,7 @@ def _with_packed_weights(c: CpuContext, node: Node, work: _Product) -> Gemm:
     has_gaps, rows = isinstance(node.op, WidenedConv), c.estimate(product(work.space[:-1]))
     stored = dot.weight if has_gaps else storage_dtype(values, dot, rows, c.target)
     size = ProductSize.of(work.space, steps, c.estimate)
-    is_shared = c.assets.store is not None and c.assets.store.shares(values.size * stored.itemsize)
-    one_layout = is_shared and isinstance(node.op, ops.FullyConnected)
+    one_layout = has_one_layout(c, node, values.size * stored.itemsize)
     if (
         rows == 1
         and values.nbytes <= 4 * c.target.isa.core.far_bytes

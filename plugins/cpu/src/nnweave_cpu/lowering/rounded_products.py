@@ -9,6 +9,7 @@ import numpy as np
 from nnweave import ops
 from nnweave.compiler import Access, Encoding, Local, Walk, fresh_view, round_up
 from nnweave.compiler.kernels import FusedExpression
+from nnweave.compiler.lowering import TYPICAL_EXTENT
 from nnweave.ir import Array, Node, Shape, float32
 from nnweave_cpu.isa import CROSSED_FLOATS, Dot
 from nnweave_cpu.kernels.crossed_gemm import CrossedGemm
@@ -46,11 +47,14 @@ def lower_rounded(
     isa, bias = c.target.isa, node.inputs[2].data
     groups, columns, runs, run = weights.shape
     size = ProductSize.of(space, runs * run, c.estimate)
-    if groups > 1 or loops[-1].stride != 1 or c.is_minor(2 * weights.size * size.lines * size.rows):
+    one_layout = has_one_layout(c, node, weights.nbytes)
+    typical = replace(size, lines=1, rows=TYPICAL_EXTENT) if one_layout else size
+    is_minor = not one_layout and c.is_minor(2 * weights.size * size.lines * size.rows)
+    if groups > 1 or loops[-1].stride != 1 or is_minor:
         return None
-    if (dot := rounding_dot(c, node)) and _rounding_pays(c, node, dot, size, runs, run):
-        dot = crossed_if_faster(dot, isa, size, runs, run)
-    elif crossing_pays(c, node, size, runs, run):
+    if (dot := rounding_dot(c, node)) and _rounding_pays(c, node, dot, typical, runs, run):
+        dot = crossed_if_faster(dot, isa, typical, runs, run)
+    elif crossing_pays(c, node, typical, runs, run):
         dot = CROSSED_FLOATS
     else:
         return None
@@ -58,8 +62,6 @@ def lower_rounded(
         return None
 
     steps, itemsize = runs * round_up(run, 2) // dot.group, dot.weight.itemsize
-    is_shared = c.assets.store is not None and c.assets.store.shares(weights.size * itemsize)
-    one_layout = is_shared and isinstance(node.op, ops.FullyConnected)
     tiling = choose_tiling(isa, dot, replace(size, steps=steps), itemsize, one_layout)
     rounding, same = scaled.row_rounding(c, loops), (0,) * (len(space) - 2)
     chunk = OWN_TILES * tiling.heights[0]
@@ -100,6 +102,12 @@ def lower_rounded(
         row_scales=row_scales,
         column_scales=by_column(np.pad(scaled.scales, padding), 1),
     )
+
+
+def has_one_layout(c: CpuContext, node: Node, weight_bytes: int) -> bool:
+    """Whether all specializations share the packed weights, so that rows must not shape them."""
+    store = c.assets.store
+    return isinstance(node.op, ops.FullyConnected) and bool(store and store.shares(weight_bytes))
 
 
 def scaled_weights(weights: Array, dot: Dot) -> RoundedWeights | BalancedWeights | None:

@@ -144,7 +144,9 @@ class RoundedWeights(NamedTuple):
 def crossed(levels: Array, dot: Dot) -> tuple[Array, Array]:
     """The last axis in the order of `crossed_place`, and minus the products that cross along it."""
     third = levels.shape[-1] // dot.group // 3 * dot.group
-    steps = np.ascontiguousarray(levels).view(f"V{dot.group * levels.itemsize}")
+    steps = levels
+    if dot.group > 1:  # NumPy moves a group many times faster as one element
+        steps = np.ascontiguousarray(levels).view(f"V{dot.group * levels.itemsize}")
     turns = steps[..., : 3 * third // dot.group]
     parts = [turns[..., n::3] for n in range(3)] + [steps[..., turns.shape[-1] :]]
     moved = np.concatenate(parts, -1).view(levels.dtype)
