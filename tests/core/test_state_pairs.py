@@ -12,7 +12,7 @@ import pytest
 import nnweave
 from nnweave.errors import ConfigError, ExecutionError, InputError
 from nnweave.passes import caches
-from tests.tflite.harness import Net, out
+from tests.tflite.harness import Net, Operand, out
 
 onnxruntime = pytest.importorskip("onnxruntime")
 
@@ -280,3 +280,39 @@ def test_giving_an_input_that_has_a_default_leaves_no_cycle():
     session.run({"x": x, "gain": gain})
     del x
     assert reference() is None
+
+
+def two_logs():
+    """The signatures `a` and `b` each append to a state of their own, and `ab` to both."""
+    file, vector = None, Operand(np.ones(1, "f"), fields={"shape_signature": [-1]})
+    for names in ("a", "b", "ab"):
+        file = (net := Net(file)).file
+        x, *pasts = (net.input(vector) for _ in f"x{names}")
+        presents = [net.apply("CONCATENATION", past, x, axis=0) for past in pasts]
+        net.returns(net.apply("NEG", presents[0]), *presents)
+        net.graph.sign(names, ["x", *names], ["y", *names.upper()])
+    return net.model()
+
+
+def test_signatures_with_other_growing_states_have_other_lengths():
+    def options(names):
+        shapes = {"x": ["N"]} | {name: ["P"] for name in names}
+        return {"states": {name: name.upper() for name in names}, "shapes": shapes}
+
+    def append(session, *values):
+        return (-session.run(np.float32(values))["y"]).tolist()
+
+    a = nnweave.load(two_logs(), signature="a", **options("a"))
+    b, both = (a.signature(names, **options(names)) for names in ("b", "ab"))
+    assert append(a, 1, 2, 3) == [1, 2, 3]
+    assert append(b, 4) == [4]
+    assert (a.state_length, b.state_length) == (3, 1)
+    with pytest.raises(InputError, match=r'"b" to be \[3\], but it holds \[1\]'):
+        append(both, 5)
+    a.truncate_state(1)
+    assert append(both, 6) == [1, 6]
+    assert append(b, 7) == [4, 6, 7]
+    with pytest.raises(InputError, match=r'"a" to be \[3\], but it holds \[2\]'):
+        append(both, 8)
+    b.truncate_state(0)
+    assert append(pickle.loads(pickle.dumps(a)), 9) == append(a, 9) == [1, 6, 9]

@@ -287,3 +287,16 @@ def test_sizes_that_are_equal_only_by_a_guard_share_a_kernel(saved):
     assert [len(row.origins) for row in profiler.rows()] == [3]
     with pytest.raises(nnweave.Error):
         session.run(np.ones((2, 6, 7), "f"), np.ones((2, 6, 8), "f"))
+
+
+@pytest.mark.parametrize("way", ["timeout", "into"])
+def test_a_shape_stays_with_its_specialization_however_it_first_came(way):
+    """A wider one may add in another order, and so change the last bits."""
+    session = nnweave.load(Model(lambda b, x: b.add(ops.Neg(), x), x=(1, 1, 1)))
+    narrow, wide = np.ones((2, 1, 1), np.float32), np.ones((2, 3, 4), np.float32)
+    session.run(narrow, **{way: 60 if way == "timeout" else {"y0": np.empty_like(narrow)}})
+    first = session.explain().notes
+    session.run(wide)
+    assert session.explain().notes != first
+    session.run(narrow)
+    assert session.explain().notes == first

@@ -73,8 +73,11 @@ class Runner:
                 into = output_buffers(bound.output_names, into, on_device, on_host)
             is_plain = not (self._observers or seconds) and into is None
             self._direct.note[0] = -1
-            direct = is_plain and self._direct.after(bound, self._fallback)
-            if direct and self._use(direct):
+            if is_plain:
+                direct = self._direct.after(bound, self._fallback)
+            else:  # it takes its place in the chain now, or a wider one would take its shapes
+                direct = self._direct.extended(bound.specialization, self._fallback)
+            if direct and self._use(direct) and is_plain:
                 return direct(*arrays)
             # A run that another session's custom operator makes must not reach its observers.
             if seconds or current_run.get():
@@ -219,27 +222,30 @@ class GrowingRunner(Runner):
         if is_plain and (outputs := self._try_step(given)) is not None:
             return outputs
         with self._states.turn:
-            return super().run(*given, self._length(), **options)
-
-    def _length(self) -> Array:
-        """See `LENGTH_INPUT`. Hold the states' `turn`."""
-        return empty(self._states.length + 1, LENGTH_INPUT.dtype)
+            length = self._states.length(dict(model.recipe.states))
+            return super().run(*given, _as_input(length), **options)
 
     def _try_step(self, arrays: Sequence[Any]) -> dict[str, Any] | None:
         if not self._step:
             return None
         with (states := self._states).turn, states.lock:
-            outputs = self._step(*arrays, self._length(), *states.buffers(self._names))
+            length = states.length(self._names)
+            outputs = self._step(*arrays, _as_input(length), *states.buffers(self._names, length))
             if outputs is not None:
                 latest = self._direct.latest()
                 assert latest and latest[0].states[0].next_length
-                states.set_length(Bindings(latest[1])(latest[0].states[0].next_length))
+                states.set_length(self._names, Bindings(latest[1])(latest[0].states[0].next_length))
             return outputs
 
     def _use(self, direct: Run) -> bool:
         assert self.specializer.latest
         self._names, self._step = [state.name for state in self.specializer.latest.states], direct
         return False
+
+
+def _as_input(length: int) -> Array:
+    """See `LENGTH_INPUT`."""
+    return empty(length + 1, LENGTH_INPUT.dtype)
 
 
 def _checked_timeout(timeout: object) -> float:

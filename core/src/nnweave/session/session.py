@@ -54,6 +54,7 @@ class Session:
         self._backends = [backend.id for backend in model.compiler.backends]
         self._left_out = model.compiler.left_out
         self._states, self._specializers = states, specializers
+        self._bound_inputs = tuple(dict(model.recipe.states))
         self._signature_sessions: dict[Hashable, Session] = {}
         self._background: Background | None = None
         self._lock = fork_safe_lock()
@@ -176,12 +177,12 @@ class Session:
 
     @property
     def state_length(self) -> int:
-        """How far the states that grow have grown: the number of tokens in a KV cache."""
-        return self._states.length
+        """How far its states that grow have grown: the number of tokens in a KV cache."""
+        return self._states.length(self._bound_inputs)
 
     def truncate_state(self, length: int) -> None:
-        """Keep only the start of the states that grow."""
-        self._states.truncate(length)
+        """Keep only the start of its states that grow."""
+        self._states.truncate(self._bound_inputs, length)
 
     def clone(self) -> Session:
         """A session that shares the compiled model and the observers, with a copy of the state."""

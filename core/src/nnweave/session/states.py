@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import nullcontext
 from itertools import repeat
 from numbers import Integral
@@ -26,18 +26,18 @@ Snapshot: TypeAlias = Mapping[_Key, tuple[Array, Array]]
 
 
 class Caches(NamedTuple):
-    """The states that grow. They have one length; what lies past it in a buffer means nothing."""
+    """The states that grow. What lies past a state's length in its buffer means nothing."""
 
-    length: int
+    lengths: dict[str, int]
     buffers: dict[str, tuple[Tensor, int]]
     """By name, each with the axis along which it grows."""
 
     def trimmed(self) -> Caches:
         cut = {}
         for name, (x, axis) in self.buffers.items():
-            shape = _with_size(x.shape, axis, self.length)
-            cut[name] = _moved(x, axis, self.length, shape, _device_of(x)), axis
-        return Caches(self.length, cut)
+            shape = _with_size(x.shape, axis, length := self.lengths.get(name, 0))
+            cut[name] = _moved(x, axis, length, shape, _device_of(x)), axis
+        return Caches(self.lengths, cut)
 
 
 class States:
@@ -50,7 +50,7 @@ class States:
         self.lock = fork_safe_lock()
         """Held while the arrays are read or written."""
         self._values: dict[_Key, tuple[Array, Array]] = {}
-        self._caches: dict[Any, Caches] = {...: (caches or Caches(0, {})).trimmed()}
+        self._caches: dict[Any, Caches] = {...: (caches or Caches({}, {})).trimmed()}
         """Under the key by which `overwrite` replaces them together with the other states."""
         self._resident: dict[Any, dict[_Key, DeviceTensor]] = {...: {}}
         """Likewise: the states on a device, whose arrays in `_values` are out of date."""
@@ -60,19 +60,19 @@ class States:
         """One queue for all the sessions, which keeps their asynchronous runs in order."""
         self.restore(snapshot or {})
 
-    @property
-    def length(self) -> int:
-        return self._caches[...].length
+    def length(self, names: Collection[str]) -> int:
+        """Of those of these states that grow. They can run together only if they all have it."""
+        return max(map(self._caches[...].lengths.get, names, repeat(0)), default=0)
 
     def arrays(
         self, states: Sequence[State], sizes: Bindings, devices: Sequence[IDevice | None] = ()
     ) -> list[Any]:
         """The present values, each moved to its device or to the host. Hold `lock`."""
-        arrays = []
+        arrays, length = [], self.length([state.name for state in states])
         for state, device in zip(states, devices or repeat(None), strict=False):
             shape = sizes.shape(state.shape or state.initial.shape)
             if state.axis is not None:
-                arrays.append(self._cache(state, state.axis, shape, device))
+                arrays.append(self._cache(state, state.axis, length, shape, device))
                 continue
             array = self._fixed(state.name, shape, state.initial)
             is_host = not (device or self._has_left_host)
@@ -97,11 +97,11 @@ class States:
         """Take a run's results, all or none. Those that were updated in place cost nothing."""
         targets: list[Any] = [self._caches, self._resident]
         sources: list[Any] = []
-        length, buffers = self._caches[...]
-        replaced, resident, spares = {}, {}, {}
+        lengths, buffers = self._caches[...]
+        grown, replaced, resident, spares = {}, {}, {}, {}
         for state, before, after in zip(states, old, new, strict=True):
             if state.axis is not None:
-                length = sizes(state.next_length or after.shape[state.axis])
+                grown[state.name] = sizes(state.next_length or after.shape[state.axis])
                 replaced[state.name] = after, state.axis
             elif isinstance(after, DeviceTensor) and self._has_direct_call:
                 targets.append(self._values[_key(state, after)][0])
@@ -114,28 +114,30 @@ class States:
             elif after is not before:
                 targets.append(before)
                 sources.append(after)
-        caches = Caches(length, buffers | replaced)
+        caches = Caches(lengths | grown, buffers | replaced)
         overwrite(targets, [caches, self._resident[...] | resident, *sources])
         self._spares |= spares
 
-    def buffers(self, names: Sequence[str]) -> list[Tensor]:
-        """Those of these growing states that exist, as they are. Hold `lock`."""
-        buffers = self._caches[...].buffers
-        return [buffers[name][0] for name in names if name in buffers]
+    def buffers(self, names: Sequence[str], length: int) -> list[Tensor]:
+        """Those of these growing states that exist with this length, as they are. Hold `lock`."""
+        lengths, buffers = self._caches[...]
+        return [buffers[name][0] for name in names if lengths.get(name) == length]
 
-    def set_length(self, length: int) -> None:
+    def set_length(self, names: Collection[str], length: int) -> None:
         """Hold `turn`."""
-        self._caches[...] = Caches(length, self._caches[...].buffers)
+        lengths, buffers = self._caches[...]
+        self._caches[...] = Caches(lengths | dict.fromkeys(names, length), buffers)
 
-    def truncate(self, length: int) -> None:
+    def truncate(self, names: Collection[str], length: int) -> None:
         with self.turn:
-            if not (isinstance(length, Integral) and 0 <= length <= self.length):
-                raise InputError(f"the state's length is {self.length}, so it cannot be {length!r}")
-            self.set_length(int(length))
+            now, lengths = self.length(names), self._caches[...].lengths
+            if not (isinstance(length, Integral) and 0 <= length <= now):
+                raise InputError(f"the state's length is {now}, so it cannot be {length!r}")
+            self.set_length([x for x in names if lengths.get(x, 0) > int(length)], int(length))
 
     def reset(self) -> None:
         with self.turn, self.lock:
-            emptied: Any = (self._caches, Caches(0, {})), (self._resident, {})
+            emptied: Any = (self._caches, Caches({}, {})), (self._resident, {})
             present, initial = zip(*self._values.values(), *emptied, strict=True)
             overwrite(present, initial)
 
@@ -181,18 +183,18 @@ class States:
             self._on(None, key)
 
     def _cache(
-        self, state: State, axis: int, shape: tuple[int, ...], device: IDevice | None
+        self, state: State, axis: int, length: int, shape: tuple[int, ...], device: IDevice | None
     ) -> Tensor:
         """Its buffer, which moves if it has another size or place than the run needs."""
-        length, buffers = self._caches[...]
-        old, _ = buffers.get(state.name, (None, axis))
-        if old is not None and old.shape == shape and _device_of(old) is device:
+        lengths, buffers = self._caches[...]
+        (old, _), own = buffers.get(state.name, (None, axis)), lengths.get(state.name, 0)
+        if old is not None and (own, old.shape) == (length, shape) and _device_of(old) is device:
             return old
         kept = _with_size(shape, axis, length)
         if not length:
             old = np.empty(kept, state.initial.dtype)
-        if old is None or _with_size(old.shape, axis, min(length, old.shape[axis])) != kept:
-            held = "nothing" if old is None else list(_with_size(old.shape, axis, length))
+        if old is None or _with_size(old.shape, axis, min(own, old.shape[axis])) != kept:
+            held = "nothing" if old is None else list(_with_size(old.shape, axis, own))
             raise InputError(
                 f'these inputs need the state "{state.name}" to be {list(kept)}, '
                 f"but it holds {held}; call reset() first"
