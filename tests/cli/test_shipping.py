@@ -1,6 +1,7 @@
 """`nnweave compile` and `nnweave cache`, and a cache that is used far from where it was made."""
 
 import importlib.metadata
+import itertools
 import os
 import re
 import shlex
@@ -185,6 +186,24 @@ def test_values_that_decide_the_form_come_from_a_sample(cli, tmp_path):
     assert session.run(x, np.array([0]))["y"].tolist() == [2, 2, 2]
     with pytest.warns(CacheMissWarning, match="these shapes or values"):
         assert session.run(x, np.array([-1]))["y"].tolist() == [3, 3]
+
+
+@pytest.mark.parametrize("stated", [[], ["--shape", "1,5"]], ids=str)
+def test_each_branch_on_a_size_is_compiled(cli, tmp_path, stated):
+    body = """one = Constant<value_ints = [1]>() columns = Shape<start = 1>(x)
+        is_one = Equal(columns, one)
+        y = If(is_one) <then_branch = a () => (float[] flat) { flat = Squeeze(x, one) },
+                        else_branch = b () => (float[] negative) { negative = Neg(x) }>"""
+    path = text_model(tmp_path / "m.onnx", "(float[m, n] x) => (y)", body)
+    cli("compile", path, "--cache-dir", "c", *stated)
+    for shapes in itertools.permutations([(1, 5), (7, 1), (4, 9), (1, 1)], 2):
+        with warnings.catch_warnings(action="error", category=CacheMissWarning):
+            session = nnweave.load(path, cache_dir="c")
+            for x in (np.ones(shape, "f") for shape in shapes):
+                assert np.array_equal(session.run(x)["y"], x[:, 0] if x.shape[1] == 1 else -x)
+    session = nnweave.load(path, cache_dir="c")
+    session.run(np.ones((1, 5), "f"))
+    assert ("[1, 5]" in str(session.explain())) == bool(stated)
 
 
 def test_a_model_may_be_compiled_with_states(cli, tmp_path):

@@ -183,6 +183,11 @@ class Specializer:
                         # Sizes that never change stay numbers, which makes for faster kernels.
                         key = self._pinned_bytes(arrays)
                         first = self._from_first_call.get(key) or [shapes]
+                        if signature not in first and self._is_shipped(signature, arrays, values):
+                            first = [
+                                x for x in first if is_fixed(x) and self._is_shipped(x, arrays, {})
+                            ]
+                            first.append(signature)
                         kept = first if is_empty else self._from_first_call.put(key, first)
                         return self._dynamic(kept, shapes, arrays)
                     if known is not self._widened and self._declared not in known:
@@ -203,6 +208,18 @@ class Specializer:
                 known.append(wide)
             return bound
         return None
+
+    def _is_shipped(
+        self, signature: ShapeSignature, arrays: Sequence[Array], values: dict[str, int]
+    ) -> bool:
+        """Whether the cache is a shipped one, and these sizes' branches need no compiling."""
+        sizes, outcomes = Bindings(values), dict[Dim, bool]()
+        while self._store and self._store.is_shipped:
+            result = self._cached(self._request(signature, arrays, outcomes=outcomes), sizes)
+            if not isinstance(result, NeedsOutcome):
+                return isinstance(result, Specialization)
+            outcomes[result.condition] = bool(sizes(result.condition))
+        return False
 
     def _serves_all_sizes(self, specialization: Specialization) -> bool:
         by_cost = self.model.config.scheduler == "cost"

@@ -141,7 +141,11 @@ def _uses(
         for calls in ([], *([call] for call in stated), stated, stated[::-1]):
             yield Use(arguments, calls)
         if all(spec.shape != ANY_RANK for spec in specs):
-            yield from (Use(arguments, [call], is_guess=True) for call in _likely_calls(specs))
+            likely = list(_likely_calls(specs))
+            yield from (Use(arguments, [call], is_guess=True) for call in likely)
+            # After its first call, a model that branches on a size compiles for all sizes.
+            yield Use(arguments, calls := [*stated, *likely], is_guess=True)
+            yield Use(arguments, calls[::-1], is_guess=True)
 
 
 def _shape_tables(
@@ -206,8 +210,8 @@ def _rehearse(runtime: nnweave.Runtime, path: str, options: Mapping[str, Any]) -
 def _compile(
     runtime: nnweave.Runtime, path: str, uses: Sequence[Use], options: Mapping[str, Any]
 ) -> None:
-    for use in [x for x in uses if _try(runtime, path, x, progress=_shown_progress(), **options)]:
-        _try(runtime, path, use._replace(is_guess=False), progress=_refuse, **options)
+    for use in [_try(runtime, path, x, progress=_shown_progress(), **options) for x in uses]:
+        _try(runtime, path, use, progress=_refuse, **options)
 
 
 def _shown_progress() -> Any:
@@ -222,19 +226,21 @@ def _refuse(description: str) -> AbstractContextManager[None]:
     )
 
 
-def _try(runtime: nnweave.Runtime, path: str, use: Use, **options: Any) -> bool:
-    """Says whether the model takes these calls."""
+def _try(runtime: nnweave.Runtime, path: str, use: Use, **options: Any) -> Use:
+    """Gives the use without the guesses that the model refuses."""
+    taken = []
     with runtime.load(path, **use.arguments, **options) as session:
         for call in use.calls:
             try:
                 session.run(*call, timeout=_RUN_SECONDS)
             except ExecutionError:  # compiled, but the made-up values do not suit it
-                continue
+                pass
             except (nnweave.Error, MemoryError):
                 if use.is_guess:
-                    return False
+                    continue
                 raise
-    return True
+            taken.append(call)
+    return Use(use.arguments, taken)
 
 
 def _make_folder(folder: Path) -> None:
