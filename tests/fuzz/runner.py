@@ -10,6 +10,8 @@ from collections import Counter
 FUZZERS = {
     "tflite": "tests.tflite.fuzz",
     "onnx": "tests.onnx.fuzz",
+    "newer-onnx": "tests.fuzz.newer_onnx",
+    "blockwise": "tests.fuzz.blockwise",
     "gguf": "tests.llm.fuzz",
     "trix": "tests.trix.fuzz",
     "minmax": "tests.quantize.fuzz",

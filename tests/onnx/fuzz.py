@@ -38,12 +38,15 @@ def _families():
     return list(by_operator.values()), programs()
 
 
-def _healthy(rng):
+def _of_any_kind(rng):
     suite, written = _families()
     if (draw := rng.random()) < 0.06:
         graph = RandomGraph(rng.randrange(2**32))
         return graph.model, graph.feeds
-    model, feeds = rng.choice(written if draw < 0.25 else rng.choice(suite))
+    return rng.choice(written if draw < 0.25 else rng.choice(suite))
+
+
+def _with_some_inputs_stored(model, feeds, rng):
     model, feeds = onnx.ModelProto.FromString(model.SerializeToString()), dict(feeds)
     for name, array in list(feeds.items())[1:]:
         if hasattr(array, "dtype") and rng.random() < 0.5:
@@ -51,10 +54,10 @@ def _healthy(rng):
     return model, feeds
 
 
-def write_damaged(seed, path):
+def write_damaged(seed, path, choose=_of_any_kind):
     """Save the seed's file, and return the inputs that suited it before."""
     rng = random.Random(seed)
-    model, feeds = _healthy(rng)
+    model, feeds = _with_some_inputs_stored(*choose(rng), rng)
     if model.graph.initializer and rng.random() < 0.1:
         damage.store_sparse(model)
     if rng.random() < 0.1:
@@ -113,10 +116,10 @@ def _assert_close(got, want):
         np.testing.assert_allclose(got, want, rtol=0, atol=TOLERANCE * scale)
 
 
-def attempt(seed, backend):
+def attempt(seed, backend, choose=_of_any_kind):
     """Whether the damaged model gives a result rather than an `nnweave.Error`."""
     with tempfile.TemporaryDirectory() as folder:
-        feeds = write_damaged(seed, path := Path(folder, "model.onnx"))
+        feeds = write_damaged(seed, path := Path(folder, "model.onnx"), choose)
         if (got := _outputs(path, feeds, backend)) is None:
             return False
         comparable = backend != "builtin" and _has_one_answer(path)

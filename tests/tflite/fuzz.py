@@ -72,9 +72,9 @@ def damaged(seed):
     return r.choice([damage.well_formed] * 3 + [damage.changed_bytes])(r, _sound_model(r))
 
 
-def attempt(seed, backend, options=OPTIONS):
-    """Whether the damaged model ran."""
-    model = damaged(seed)
+def attempt(seed, backend, options=OPTIONS, model=None, tolerance=0.0):
+    """Whether the damaged model ran. `tolerance` is for rounding that its graph does not show."""
+    model = damaged(seed) if model is None else model
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="error"):
         if isinstance(model, dict):
             model = samples.unzipped(model, Path(folder))
@@ -87,7 +87,8 @@ def attempt(seed, backend, options=OPTIONS):
             return False
         # A backend need not check the indices of an empty result, as `builtin` does.
         if backend != "builtin" and all(y.size for y in found):
-            _compare(model, arrays, found, harness.RUNTIME.load(model, backends=["builtin"]))
+            reference = harness.RUNTIME.load(model, backends=["builtin"])
+            _compare(model, arrays, found, reference, tolerance)
         return True
 
 
@@ -105,7 +106,7 @@ def _inputs(specs, rng):
     return arrays
 
 
-def _compare(model, arrays, found, reference):
+def _compare(model, arrays, found, reference, tolerance):
     """Integer models must give the same bits, and others what rounding can account for."""
     expected = list(reference.run(*arrays).values())
     assert [(y.dtype, y.shape) for y in found] == [(y.dtype, y.shape) for y in expected]
@@ -122,7 +123,7 @@ def _compare(model, arrays, found, reference):
     assert floats, f"an integer model gave {found}, but {expected} on builtin"
     if any(value.data is not None and _is_extreme(value.data) for value in floats):
         return
-    tolerance = max(map(tolerance_of, graphs))
+    tolerance = max(tolerance, *map(tolerance_of, graphs))
     nearby = _nudged_runs(reference, arrays)
     for position, (x, y) in enumerate(zip(found, expected, strict=True)):
         with np.errstate(all="ignore"):

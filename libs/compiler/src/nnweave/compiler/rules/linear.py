@@ -34,7 +34,7 @@ def add_computed_bias(b: Builder, node: Node) -> Value | None:
 def add_packed_bias(b: Builder, node: Node) -> Value | None:
     """Leaves a bias of zeros, which the kernel can ignore."""
     x, bias, *stored = node.inputs
-    if bias.data is not None and not bias.data.any():
+    if bias.data is not None and not np.count_nonzero(bias.data):
         return None
     y = b.add(node.op, x, _zeros_like(b, bias), *stored)
     return b.add(ops.Add(), y, bias)
