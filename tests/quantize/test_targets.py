@@ -10,6 +10,7 @@ import nnweave_quantize as nq
 from nnweave import compose, integer, ops
 from nnweave.errors import ConfigError, UnsupportedError
 from nnweave.ir import TensorType, float32, int32
+from nnweave_cli.files import ImageOptions
 from tests.onnx.models import Const, single
 from tests.quantize.models import DIGITS, RUNTIME, built, dense, noise
 from tests.quantize.samples import crops, sqnr
@@ -190,6 +191,45 @@ def test_tokens_go_in_and_a_class_comes_out(tmp_path):
         built(classify, (1, 20), dtypes=[int32]), [tokens], "tflite-micro", tmp_path
     )
     assert (start_micro(file)(tokens)[0].ravel() == table[tokens[0], :3].argmax(1)).all()
+
+
+@pytest.mark.parametrize("scheme", ["int8", "int16"])
+@pytest.mark.parametrize("channels_last", [False, True])
+def test_pixels_go_in_as_bytes(tmp_path, scheme, channels_last):
+    source = single("Conv", noise(1, 3, 6, 6), Const(noise(4, 3, 3, 3)))[0].SerializeToString()
+    scaling = ImageOptions(mean=(120, 128, 136), std=(120, 120, 136))
+    result = nq.quantize(source, samples(1, 3, 6, 6), target="ethos-u", scheme=scheme)
+    result.save(path := tmp_path / "q.tflite", channels_last=channels_last, uint8_pixels=scaling)
+    pixels = np.random.default_rng(0).integers(16, 240, (1, 6, 6, 3), np.uint8)
+    x = np.moveaxis((pixels - np.float32(scaling.mean)) / np.float32(scaling.std), 3, 1)
+    given = pixels if channels_last else np.moveaxis(pixels, 3, 1)
+    (found,) = in_reals(path.read_bytes())(given.astype(float32))
+    assert sqnr(*RUNTIME.load(source).run(x).values(), found) > GOOD
+    assert left_to_the_cpu(path.read_bytes(), tmp_path) == []
+
+
+def test_an_output_of_boxes_and_scores_gets_16_bits(tmp_path):
+    def detect(b, x):
+        scores = b.add(ops.Sigmoid(), dense(b, x, "logits", noise(4, 8)))
+        return compose.concat(b, [dense(b, x, "boxes", 100 * noise(4, 8)), scores], 1)
+
+    file = quantized_file(built(detect, (1, 8)), samples(1, 8, count=60), "ethos-u", tmp_path)
+    assert RUNTIME.open(file).outputs[0].dtype == np.int16
+
+
+def test_ranges_alone_do_not_serve_a_norm():
+    model = nq.Model(built(transformer, (1, 6, 16)), backends=["builtin"])
+    with pytest.raises(ConfigError, match="needs samples"):
+        nq.quantize(model, nq.calibrate(model, samples(1, 6, 16, count=2)), target="ethos-u")
+
+
+def test_a_free_batch_is_fixed_and_other_sizes_are_asked_for():
+    source = single("Tanh", noise(2, 8), symbolic=True)[0].SerializeToString()
+    with pytest.raises(UnsupportedError, match="--shape"):
+        nq.quantize(source, samples(1, 8), target="tflite-micro")
+    model = nq.Model(source, shapes={"x0": ("batch", 8)})
+    result = nq.quantize(model, samples(1, 8), target="tflite-micro")
+    assert result.imported.graph.inputs[0].shape == (1, 8)
 
 
 def test_what_a_target_lacks_is_named_before_calibration():

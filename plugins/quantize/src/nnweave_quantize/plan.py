@@ -64,7 +64,7 @@ class QuantizationPlan:
         set_elsewhere: Collection[Value],
         has_float: bool = True,
     ) -> None:
-        self._has_float = has_float
+        self.has_float = has_float
         self.dtype = dtype
         self._ranges = ranges
         self._dtypes = dtypes
@@ -107,7 +107,7 @@ class QuantizationPlan:
             )
         if (span := self._range(value, dtype)) is None:
             return "has no finite, measured range"
-        if dtype.itemsize == 2 and not self._has_float:
+        if dtype.itemsize == 2 and not self.has_float:
             return None
         if value in self._uneven[dtype]:
             return "joins parts whose ranges are too far apart for one scale"
@@ -162,13 +162,13 @@ class QuantizationPlan:
             return self._kept[node]
         if node in self._masks.makers:
             return "it computes a mask"
-        if self._has_float and not isinstance(op, COMPUTING + KEEPING_SCALE):
+        if self.has_float and not isinstance(op, COMPUTING + KEEPING_SCALE):
             return f"TFLite has no integer {op.kind}"
         if isinstance(op, ops.Pad) and op.value:
             return "it pads with a number other than zero"
         if isinstance(op, ops.Weighted) and any(v.data is None for v in node.inputs[1:]):
             return "its weights are not constant"
-        if self._has_float and isinstance(op, COMPUTING) and _must_not_be_zero(layer_output(node)):
+        if self.has_float and isinstance(op, COMPUTING) and _must_not_be_zero(layer_output(node)):
             return "rounding its result to zero would give an infinity"
         needed = node.inputs if isinstance(op, KEEPING_SCALE) else (*node.inputs, *node.outputs)
         for value in filter(is_real, needed):

@@ -144,6 +144,8 @@ def quantize(
     data_files = [*_files_of(data), *_files_of(validation)]
     if data is not None and not isinstance(data, Statistics):
         data = read_minmax(model, data) if is_minmax(data) else Dataset.of(data)
+    if form and form.has_new_tensors and isinstance(data, Statistics):
+        raise ConfigError(f"{target} needs samples, to measure the insides of norms and loops")
     has_samples = validation is not None or isinstance(data, Dataset)
     if not has_samples and (min_sqnr or max_drop is not None or labels is not None):
         raise ConfigError("measuring the result needs samples: give validation data")
@@ -215,7 +217,7 @@ def quantize(
     return Quantized(
         model,
         outcome.imported,
-        _other_signatures(recipe),
+        [] if form else _other_signatures(recipe),
         samples=len(data.positions) if isinstance(data, Part) else data.samples if data else 0,
         verdict=verdict,
         integer_layers=sum(each != "float" for each in precisions.values()),

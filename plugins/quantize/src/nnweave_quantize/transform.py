@@ -11,7 +11,7 @@ import numpy as np
 
 from nnweave import ImportedGraph, integer, ops
 from nnweave.errors import UnsupportedError
-from nnweave.ir import DType, Node, Value, int8, uint8
+from nnweave.ir import DType, Node, Value, int8, int16, uint8
 from nnweave.ops import accumulator_dtype
 from nnweave.passes import simplify
 from nnweave_quantize.layers import is_real
@@ -83,12 +83,14 @@ class FullQuantizer(WeightQuantizer):
         return [b.add(ops.Dequantize(), result)]
 
     def _edge_quantizer(self, value: Value) -> ops.Quantize:
-        if objection := self.plan.objection(value, self.plan.dtype):
+        plan = self.plan
+        dtype = int16 if plan.objection(value, plan.dtype) and not plan.has_float else plan.dtype
+        if objection := plan.objection(value, dtype):
             raise UnsupportedError(
                 f"{value} cannot be an integer input or output, as it {objection}; "
                 "leave the inputs and outputs in float"
             )
-        return self._quantizer(value, self.plan.dtype)
+        return self._quantizer(value, dtype)
 
     def _quantizer(self, value: Value, dtype: DType) -> ops.Quantize:
         return ops.Quantize(dtype, self.plan.quantization(value, dtype))

@@ -55,6 +55,8 @@ class EmbeddedForm:
         name_tensors(graph)
         self.imported = replace(imported, graph=graph)
 
+        known = {value.name for value in imported.graph.values()}
+        self.has_new_tensors = any(y.name not in known for n in graph.nodes for y in n.outputs)
         self._states = state_groups(self.imported)
         self._in_lstms = {y.name for lstm in find_lstms(graph) for y in lstm.tensors()}
         self._alike: dict[Hashable, list[str]] = defaultdict(list)

@@ -26,6 +26,7 @@ from nnweave_tflite.format.types import TYPE_NAMES
 from nnweave_tflite.write.integer_formulas import IN_INT16, in_int16, number_like, times
 from nnweave_tflite.write.kernels import kernel_version
 from nnweave_tflite.write.lowering import Lowering, Native, Rule, demand, is_native
+from nnweave_tflite.write.signs import flipped
 
 _BROADCAST_FURTHER = {"ADD", "SUB", "MUL", "DIV", "MAXIMUM", "MINIMUM", "SELECT_V2"}
 _PROBABILITIES = {
@@ -201,8 +202,13 @@ def quantize(w: Lowering, op: ops.Quantize, y: TensorType, x: Value) -> Value:
     if clamped_line := _line_of_integers(w, x, y):
         return clamped_line
     per_channel = any(quant and quant.axis is not None for quant in (x.quant, y.quant))
-    if x.quant and (per_channel or {x.dtype, y.dtype} == {uint8, int16}):
+    if x.quant and per_channel:
         x = w.add(ops.Dequantize(), x)
+    elif (x.dtype, y.dtype) == (uint8, int16):
+        x = flipped(w, x, int8)
+    elif (x.dtype, y.dtype) == (int16, uint8):
+        signed = Quantization.of(op.quant.scale, op.quant.zero_point - 128)
+        return flipped(w, w.add(ops.Quantize(int8, signed), x), uint8)
     if op.quant.axis is None:
         return w.native("QUANTIZE", y, x)
     scales, _ = op.quant.arrays(x.rank)

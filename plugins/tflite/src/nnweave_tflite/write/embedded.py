@@ -27,10 +27,11 @@ _MICRO = versions(
         _BOTH_IN_8_BITS: "q8",
         "BATCH_MATMUL BROADCAST_TO": "q8 q16",
         "ARG_MAX ARG_MIN GATHER": "q8",
+        "QUANTIZE": "qu8",
         "ADD MUL MAXIMUM MINIMUM CONCATENATION RESHAPE SLICE": "i32",
     }
 )
-_NPU = versions({_BOTH: "q8 q16", _BOTH_IN_8_BITS: "q8", "EXP GELU LOG ARG_MAX": "q8"})
+_NPU = versions({_BOTH: "qu8 q8 q16", f"{_BOTH_IN_8_BITS} EXP GELU LOG ARG_MAX": "q8"})
 
 
 def embedded_refusals(graph: Graph, has_npu: bool) -> Iterator[str]:
@@ -39,8 +40,7 @@ def embedded_refusals(graph: Graph, has_npu: bool) -> Iterator[str]:
         x = _typed_by(node, name)
         result = node.outputs[0]
         if any(value.dtype.kind == "f" for value in (*node.inputs, *node.outputs)):
-            if name not in ("QUANTIZE", "DEQUANTIZE"):
-                yield f"{name} of {result} would compute in float"
+            yield f"{name} of {result} would compute in float"
         elif has_npu and _is_for_npu(node, name):
             continue
         elif (name, type_code(x.type)) not in _MICRO:

@@ -17,8 +17,15 @@ _SHIFTS = {int8: -128, uint8: 128}
 
 
 def mixes_signs(graph: Graph) -> bool:
-    """Whether a product is of types that have a kernel only under the other sign."""
+    """Whether a product is of types that have a kernel only under the other sign.
+
+    Or whether uint8 results become int8 in any case, as pixels do after a transpose.
+    """
     for node in graph.all_nodes():
+        if isinstance(node.op, ops.Quantize) and node.op.dtype != uint8:
+            (x,) = node.inputs
+            if x.dtype == uint8 and x.op and x.op.rearranges:
+                return True
         if isinstance(node.op, ops.Linear) and _is_byte(node.inputs[0].type):
             x, w, *_ = node.inputs
             is_native_uint8 = isinstance(node.op, ops.Weighted) and _suits_uint8(w)
@@ -40,13 +47,13 @@ def in_int8(
         if any(_shifted(inputs[1].type, int8).quant.zero_points):  # type: ignore[union-attr]
             dtype = uint8
     result = _shifted(y, dtype)
-    operands = [_flipped(w, x, dtype) for x in inputs]
+    operands = [flipped(w, x, dtype) for x in inputs]
     if result == y and all(new is old for new, old in zip(operands, inputs, strict=True)):
         return rule(w, op, y, *inputs)
     changes = {key: getattr(result, key) for key in ("quant", "dtype") if getattr(op, key, None)}
     if isinstance(op, ops.Pad):
         changes["value"] = op.value + _SHIFTS[dtype]
-    return _flipped(w, w.add(replace(op, **changes), *operands), y.dtype)
+    return flipped(w, w.add(replace(op, **changes), *operands), y.dtype)
 
 
 def _is_byte(x: TensorType) -> bool:
@@ -69,7 +76,7 @@ def _shifted(x: TensorType, dtype: DType) -> TensorType:
     return replace(x, dtype=dtype, quant=Quantization.of(x.quant.scales, zero_points, x.quant.axis))
 
 
-def _flipped(w: Lowering, x: Value, dtype: DType) -> Value:
+def flipped(w: Lowering, x: Value, dtype: DType) -> Value:
     result = _shifted(x.type, dtype)
     if result is x.type:
         return x
