@@ -214,6 +214,14 @@ def test_a_model_may_be_compiled_with_states(cli, tmp_path):
     assert [session.run(np.ones(2, "f"))["y"][0] for _ in range(2)] == [-1, -2]
 
 
+def test_a_simulator_that_builds_graphs_of_its_own_does_not_warn(cli):
+    cli("quantize", "digits.tflite", "held_out.npz", "-o", "q.tflite")
+    cli("compile", "q.tflite", "--cache-dir", "c", "--backends", "trix,cpu")
+    with warnings.catch_warnings(action="error", category=CacheMissWarning):
+        session = nnweave.load("q.tflite", cache_dir="c", backends=["trix", "cpu"])
+    assert any("trix" in operator.backends for operator in session.explain().operators)
+
+
 def test_every_signature_is_compiled(cli, tmp_path):
     from tests.tflite.test_signatures import trainable, vector
 

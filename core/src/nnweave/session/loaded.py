@@ -86,7 +86,8 @@ class LoadedModel:
     @contextmanager
     def compiling(self) -> Iterator[None]:
         """Around each compilation: shows progress, and then frees the weights of a large model."""
-        warn_if_shipped(self.name, self.config, self.store)
+        if self._files:  # a graph that a program or a backend has built could not be shipped
+            warn_if_shipped(self.name, self.config, self.store)
         progress = self.config.progress
         with rare_collections() as collect:
             with progress(f"preparing {self.name}") if progress else nullcontext():
