@@ -4,12 +4,16 @@ import os
 import random
 import shutil
 import tempfile
+import warnings
 from functools import cache
 from pathlib import Path
 
 import numpy as np
+from click.testing import CliRunner
 
 import nnweave
+from nnweave.cache import CacheMissWarning, mark_shipped
+from nnweave_cli.main import main
 from tests.support.corpus import REPOSITORY
 
 DIGITS = REPOSITORY / "examples/digits/digits.tflite"
@@ -77,5 +81,11 @@ def attempt(seed, backend):
         folder = shutil.copytree(sound.name, Path(scratch, "cache"))
         for victim in victims:
             rng.choice(DAMAGES)(folder / victim.relative_to(sound.name), rng, entries)
-        assert answers(folder, backend) == expected
+        # Listing a cache reads every entry's index, and so does a miss in a shipped one.
+        command = ["cache", "--cache-dir", str(folder), "--json"]
+        listing = CliRunner().invoke(main, command, catch_exceptions=False)
+        assert listing.exit_code == 0, listing.output
+        mark_shipped(folder, rng.random() < 0.5)
+        with warnings.catch_warnings(action="ignore", category=CacheMissWarning):
+            assert answers(folder, backend) == expected
     return True

@@ -8,9 +8,11 @@ import sys
 
 import numpy as np
 import pytest
+from click.testing import CliRunner
 
 import nnweave
 from nnweave.cache import DiskCache, source_fingerprint
+from nnweave_cli.main import main
 from tests.core.fuzz import DIGITS, attempt
 
 SCRIPT = """
@@ -86,6 +88,14 @@ def test_a_free_size_may_have_any_name(tmp_path, name):
 @pytest.mark.parametrize("backend", ["cpu", "builtin"])
 def test_damaged_entries_cost_only_a_rebuild(backend):
     assert all(attempt(seed, backend) for seed in range(12))
+
+
+def test_listing_does_not_read_a_file_too_large_to_be_an_entry(tmp_path, monkeypatch):
+    (tmp_path / "models").mkdir(0o700)
+    with (tmp_path / "models" / ("0" * 40)).open("wb") as file:
+        file.truncate(1 << 33)
+    monkeypatch.setattr("nnweave.cache.aligned_empty", lambda size: pytest.fail(f"read {size}"))
+    assert CliRunner().invoke(main, ["cache", "--cache-dir", str(tmp_path)]).exit_code == 0
 
 
 UPGRADING = """

@@ -21,7 +21,7 @@ from types import FunctionType
 from typing import Any, TypeAlias
 
 from nnweave.backend import HOST, DeviceTensor, IDevice, ITensorHandleFactory
-from nnweave.cache import CacheMissWarning, DiskCache, is_shipped
+from nnweave.cache import MODELS_LIMIT_BYTES, CacheMissWarning, DiskCache, is_shipped
 from nnweave.cache_index import MODEL, REQUEST, EntryIndex, explain_miss
 from nnweave.config import RuntimeConfig
 from nnweave.errors import Error
@@ -36,7 +36,6 @@ from nnweave.weights import WeightId, WeightStore
 
 Facts: TypeAlias = dict[str, str]
 
-LIMIT_BYTES = 4 << 30
 _NEVER_CACHED = "no cache keeps a model that is not a file, or that is loaded with your own code"
 _UNPICKLABLE = pickle.PicklingError, TypeError, ValueError, RecursionError
 """How pickle refuses a closure, a lock, a ctypes pointer and a long chain of objects."""
@@ -59,10 +58,11 @@ class ModelStore:
         shared: Sequence[object],
     ) -> None:
         self.is_shipped = is_shipped(cache_dir)
-        self._disk = self._digests = DiskCache(cache_dir / "models", LIMIT_BYTES)
+        self._disk = self._digests = DiskCache(cache_dir / "models", MODELS_LIMIT_BYTES)
         if self.is_shipped:  # what is known of this machine's files has no place in it
             own = Path(os.path.expanduser(user_cache_dir()), "nnweave", "models")  # noqa: PTH111
-            self._digests = DiskCache(own if own.is_absolute() else None, LIMIT_BYTES, quiet=True)
+            folder = own if own.is_absolute() else None
+            self._digests = DiskCache(folder, MODELS_LIMIT_BYTES, quiet=True)
         self._facts = {MODEL: files.file.digest(self._digests).hex(), **facts}
         self._files, self._weights, self._registry = files, weights, registry
         weights.folder = cache_dir / "weights"

@@ -18,6 +18,7 @@ from nnweave.ir import Array
 from nnweave.memory.plan import aligned_empty
 
 __all__ = [
+    "MODELS_LIMIT_BYTES",
     "CacheMissWarning",
     "DiskCache",
     "EntryIndex",
@@ -26,6 +27,8 @@ __all__ = [
     "source_fingerprint",
 ]
 
+MODELS_LIMIT_BYTES = 4 << 30
+"""The most that a cache's folder `models` holds, so a larger file there is no entry."""
 _SHIPPED_MARK = "SHIPPED"
 _MAGIC = b"nnweave\x01"  # ends in the version of the format
 _HEADER_BYTES = len(_MAGIC) + 4

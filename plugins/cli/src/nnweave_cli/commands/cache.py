@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 import nnweave
-from nnweave.cache import DiskCache, EntryIndex, cache_files, mark_shipped
+from nnweave.cache import MODELS_LIMIT_BYTES, DiskCache, EntryIndex, cache_files, mark_shipped
 from nnweave_cli.console import print_json, print_table, printable, size
 from nnweave_cli.options import CACHE_FOLDER, json_option
 
@@ -52,6 +52,7 @@ def _usage(name: str, files: Sequence[Path]) -> dict[str, Any]:
 
 def _models(cache_dir: Path) -> list[dict[str, Any]]:
     """Large weights are stored once, but count here for each model that uses them."""
+    entries = DiskCache(cache_dir / "models", MODELS_LIMIT_BYTES).values()
     models = [
         {
             "name": index.name,
@@ -59,7 +60,7 @@ def _models(cache_dir: Path) -> list[dict[str, Any]]:
             "targets": "; ".join(index.targets),
             "weight_bytes": sum(index.weight_bytes.values()) + sum(index.part_bytes[1:]),
         }
-        for index in EntryIndex.all_in(DiskCache(cache_dir / "models", 1 << 62).values())
+        for index in EntryIndex.all_in(entries)
         if index.summary is not None
     ]
     return sorted(models, key=lambda model: [*model.values()])
