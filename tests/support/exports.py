@@ -1,6 +1,9 @@
 """The corpus's models at their usual shapes, exported and as sessions."""
 
+from unittest import mock
+
 import nnweave
+from nnweave.weights import WeightStore
 from nnweave_cpu.export import export
 from tests.support.corpus import corpus_file, manifest
 
@@ -18,7 +21,9 @@ def fixed_shapes(name, without=()):
 
 
 def fixed_session(name):
-    return nnweave.load(corpus_file(name), shapes=fixed_shapes(name), threads=1)
+    """It shares no weights. Those have one layout for all shapes, so sums take another order."""
+    with mock.patch.object(WeightStore, "shares", return_value=False):
+        return nnweave.load(corpus_file(name), shapes=fixed_shapes(name), threads=1, cache=False)
 
 
 def export_model(name, /, **options):
