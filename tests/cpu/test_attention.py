@@ -138,7 +138,7 @@ def test_seeded_attention(machine, seeds, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("machine", [HOST, *X86[:4], ARM64[0], *PORTABLE[:2]], ids=str)
+@pytest.mark.parametrize("machine", [*X86, ARM64[0], *PORTABLE[:2]], ids=str)
 def test_seeded_attention_on_every_instruction_set(machine, tmp_path):
     check(range(100, 110 if machine.needs_bochs else 180), machine, tmp_path)
 

@@ -17,10 +17,15 @@ from nnweave.testing import assert_same, interpret
 from nnweave_builtin.kernels import evaluate
 from nnweave_cpu.lowering.compiler import compile_graph
 from nnweave_cpu.platform.processor import host_target, tuned
-from tests.support.crossed_cases import CROSSED_CASES, HALF_VECTOR_CASES, with_adders
+from tests.support.crossed_cases import (
+    CROSSED_CASES,
+    HALF_VECTOR_CASES,
+    with_adders,
+    with_spare_adders,
+)
 from tests.support.fences import run_fenced
 from tests.support.rewriting import Sketch
-from tests.support.toolchains import Machine
+from tests.support.toolchains import HOST, X86
 
 TOLERANCE = 5e-6
 """Of a row's largest result. A plain float32 sum of this depth is off by up to 1e-6."""
@@ -61,9 +66,12 @@ def assert_close(found, expected, axis=1):
     assert (np.abs(found - expected) <= TOLERANCE * np.abs(expected).max(axis, keepdims=True)).all()
 
 
-def test_kernels_stay_in_their_buffers(tmp_path):
-    machine = Machine(None)
-    vars(machine)["target"] = with_adders(host_target())
+@pytest.mark.parametrize(
+    "machine", [HOST, *(pytest.param(m, marks=pytest.mark.slow) for m in X86[4:])], ids=str
+)
+def test_kernels_stay_in_their_buffers(machine, tmp_path):
+    """Only cores with AVX-512 have spare adders."""
+    machine = with_spare_adders(machine)
     cases = [*CROSSED_CASES, *HALF_VECTOR_CASES]
     samples = [case.sample(evaluate) for case in cases]
     for case, sample in zip(cases, samples, strict=True):

@@ -1,6 +1,5 @@
 """`precision="fast"` is close to float32, and keeps the meaning of special values."""
 
-from copy import copy
 from itertools import product
 
 import numpy as np
@@ -16,12 +15,12 @@ from nnweave.testing.draft import Sample
 from nnweave_builtin.kernels import evaluate
 from nnweave_cpu.export.targets import find_target
 from nnweave_cpu.lowering.compiler import compile_graph
-from tests.support.crossed_cases import with_adders
+from tests.support.crossed_cases import with_spare_adders
 from tests.support.fast_cases import FAST_CASES
 from tests.support.fences import run_fenced
 from tests.support.kernel_cases import CASES
 from tests.support.rewriting import Sketch
-from tests.support.toolchains import ARM64, HOST, X86_BY_NAME
+from tests.support.toolchains import ARM64, HOST, X86
 
 TOLERANCE = 5e-3
 """The cost model allows an error of 1.3e-3 of a typical result; this is four such deviations."""
@@ -59,10 +58,18 @@ def exact(graph, x):
         return interpret(graph, [x], evaluate)[0]
 
 
-@pytest.mark.parametrize("machine", [HOST, X86_BY_NAME["x86-64"]], ids=str)
-def test_kernels_are_close_and_stay_in_their_buffers(machine, tmp_path):
-    machine = copy(machine)
-    vars(machine)["target"] = with_adders(machine.target)
+@pytest.mark.parametrize(
+    ("machine", "crosses"),
+    [
+        (HOST, True),
+        (X86[0], True),
+        *(pytest.param(m, False, marks=pytest.mark.slow) for m in X86),
+        *(pytest.param(m, True, marks=pytest.mark.slow) for m in X86[4:]),
+    ],
+    ids=str,
+)
+def test_kernels_are_close_and_stay_in_their_buffers(machine, crosses, tmp_path):
+    machine = with_spare_adders(machine) if crosses else machine
     samples = [case.sample(evaluate) for case in FAST_CASES]
     for sample in samples:
         sample.feeds[0][0].flat[-1] = np.nan  # so that the float32 path runs too
@@ -76,16 +83,19 @@ def test_kernels_are_close_and_stay_in_their_buffers(machine, tmp_path):
                 assert_array_equal(other[0], placed[0][0])
 
 
-def test_float16_on_arm_is_close_and_keeps_special_values(tmp_path):
+@pytest.mark.parametrize(
+    "machine", [ARM64[1], pytest.param(ARM64[2], marks=pytest.mark.slow)], ids=str
+)
+def test_float16_on_arm_is_close_and_keeps_special_values(machine, tmp_path):
     samples = [case.sample(evaluate) for case in FAST_CASES if case.name in HALF_CASES]
     graph, x = layer("dense, rounded first")
     x[0, :5, 3] = np.inf, -np.inf, np.nan, 1e6, 1e30
     x[0, 5:7] *= np.float32([[1e-12], [1e12]])
     x[0, 7], x[1] = 0, graph.nodes[0].inputs[1].data[:9]  # those meet the bound on a sum
     samples.append(Sample("special", graph, [[x]]))
-    results = run_fenced(samples, ARM64[1], tmp_path, ["start", "end"], "fast")
+    results = run_fenced(samples, machine, tmp_path, ["start", "end"], "fast")
     for sample, by_feed in zip(samples, results, strict=True):
-        assert "float16" in kernels_of(sample.graph, ARM64[1].target), sample.name
+        assert "float16" in kernels_of(sample.graph, machine.target), sample.name
         for feed, ((found,), _) in zip(sample.feeds, by_feed, strict=True):
             (expected,) = interpret(sample.graph, feed, evaluate)
             finite = np.nan_to_num(expected, posinf=0, neginf=0)

@@ -1,5 +1,6 @@
 """Graphs that reach the kernels for spare adders, at the edges of their tiles."""
 
+from copy import copy
 from dataclasses import replace
 
 from nnweave_cpu.isa import Core
@@ -27,3 +28,8 @@ HALF_VECTOR_CASES = [
 
 def with_adders(target):
     return replace(target, isa=replace(target.isa, core=Core(has_spare_adders=True)))
+
+
+def with_spare_adders(machine):
+    vars(machine := copy(machine))["target"] = with_adders(machine.target)
+    return machine
