@@ -1,6 +1,7 @@
 """Code that is optimised for size: its kernels, its bands, and the memory that they save."""
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -13,7 +14,10 @@ from nnweave.testing import random_graph
 from nnweave.testing.draft import Draft
 from nnweave_builtin.kernels import evaluate
 from nnweave_cpu.compact.lowering import compile_compact
+from nnweave_cpu.export import export
 from tests.export.test_kernels import check, every_operator, is_exportable
+from tests.onnx.models import noise
+from tests.onnx.test_classical_models import forest, ml
 from tests.support.boards import BOARDS, M0, M4, M55
 from tests.support.kernel_cases import (
     CASES,
@@ -123,6 +127,36 @@ def test_a_sum_replaces_its_operand():
 def test_weights_stay_bytes(element):
     program, _ = plan(element, (1, 8, 8, 64), conv(64, (3, 3)))
     assert program.constants.nbytes <= 64 * 9 * 64 + 64 * 8
+
+
+def test_shared_weights_are_stored_once():
+    def unrolled(d, x):
+        step = dense(64)(d, x).producer
+        for _ in range(5):
+            x = d.b.add(step.op, x, *step.inputs[1:])
+        return x
+
+    program, _ = plan(INT8, (1, 64), unrolled)
+    assert program.constants.nbytes < 2 * 64 * 64
+
+
+@pytest.mark.parametrize("machine", [HOST, M55], ids=str)
+def test_tables_of_int16_shrink_and_keep_every_entry(machine, tmp_path):
+    """Smooth, with a kink, too steep to shrink, and of int32."""
+    samples, every = [], np.arange(-(2**15), 2**15, dtype=np.int16).reshape(-1, 2)
+    for kind in (ops.Tanh, ops.Abs, ops.Rsqrt, partial(ops.Softmax, 1)):
+        d = Draft(evaluate, "table", "varied")
+        x = d.fed(d.type(INT16, every.shape), lambda _, d=d: d.numbers.permuted(every))
+        samples.append(d.finish([d.b.add(kind(quant=d.result_quant(x, reach=2)), x)]))
+    check(samples, machine, tmp_path, compile_compact)
+    program, _ = compile_compact(samples[0].graph, machine.target, evaluate)
+    assert program.constants.nbytes < 20_000
+
+
+def test_a_forest_takes_room_only_for_the_rows_that_it_is_given():
+    trees = forest(rng := np.random.default_rng(0), "target", [0])
+    model, _ = ml("TreeEnsembleRegressor", noise(rng, 1, 3), n_targets=1, **trees)
+    assert export(model, cpu="cortex-m4").interface.arena_bytes <= 128
 
 
 @pytest.mark.slow

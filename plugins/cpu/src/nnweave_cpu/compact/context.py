@@ -20,7 +20,7 @@ from nnweave.compiler import (
 from nnweave.compiler.kernels import FusedExpression, Kernel
 from nnweave.compiler.lowering import Band, Context, Group, Reach, plan_bands, spent_operand
 from nnweave.compiler.rules import SumPool2D
-from nnweave.ir import Node, Shape, Value, maximum
+from nnweave.ir import Array, Node, Shape, Value, maximum
 from nnweave.lazy import dataclass
 from nnweave_cpu.compact.rows import Axis, CompactMap, Stage, fixed
 from nnweave_cpu.lowering.context import CpuContext
@@ -57,6 +57,14 @@ def _reach(group: Group) -> Reach | None:
 class CompactContext(CpuContext):
     rings: dict[Buffer, int] = field(default_factory=dict)
     """The buffers that hold only so many rows of their image."""
+
+    def constant(self, array: Array) -> View:
+        """Equal ones are stored once, as the weights of an unrolled recurrent layer must be."""
+        key = array.dtype, array.shape, array.tobytes()
+        if key not in self.assets.packed:
+            self.assets.packed[key] = super().constant(array)
+        view: View = self.assets.packed[key]
+        return view
 
     def ring_of(self, access: Access) -> int:
         assert isinstance(access.address, Address)

@@ -23,6 +23,7 @@ from nnweave.compiler.lowering import (
     sum_dtype,
 )
 from nnweave.compiler.rules import (
+    FusedGather,
     SumPool2D,
     add_computed_bias,
     is_depthwise,
@@ -48,6 +49,7 @@ from nnweave.ir import (
 from nnweave_cpu.compact.context import CompactContext, axes_of
 from nnweave_cpu.compact.product import Product
 from nnweave_cpu.compact.rows import Axis, fixed
+from nnweave_cpu.compact.tables import compress_table
 from nnweave_cpu.compact.tiles import choose_tile
 from nnweave_cpu.compact.window import Filter, PixelWindow, tile_width
 from nnweave_cpu.isa import Target
@@ -78,7 +80,8 @@ def _lower_convolution(c: CompactContext, group: Group) -> Kernel:
     if w.data is None:
         return lower_convolution(c, group)
     if is_depthwise(node):
-        # Vector units multiply and add floats in one step. The zero point may triple the sums.
+        # Vector units multiply and add floats in one step, so those serve where they are exact.
+        # The input's zero point is not subtracted, which can make a partial sum 3 times as large.
         has_vectors = c.target.isa.lanes > 1
         is_exact = has_vectors and x.quant and sum_dtype(3 * greatest_sum(node)) == float32
         dtype = float32 if is_exact else bias.dtype
@@ -232,3 +235,4 @@ for _kind, _lower, _rules in (
     (SumPool2D, _lower_pool, ()),
 ):
     _OPERATORS[_kind] = replace(_OPERATORS[_kind], lower=_lower, rules=_rules)
+_OPERATORS[FusedGather] = replace(OPERATORS[ops.Elementwise], rules=[compress_table])

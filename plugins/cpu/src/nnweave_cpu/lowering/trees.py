@@ -30,12 +30,13 @@ def lower_trees(c: CpuContext, group: Group) -> Kernel:
     nodes = _nodes(forest, roots)
     starts = np.stack([_place(np.arange(len(roots))), _blind_steps(forest, roots)], 1)
     block = BLOCK_BYTES // ((forest.columns + forest.targets) * x.dtype.itemsize * WALKS) * WALKS
+    most = min(max(rows, 1), MAX_BLOCK) if isinstance(rows := x.shape[0], int) else MAX_BLOCK
 
     def stored(table: Array) -> Access:
         return c.constant(table.ravel()).access
 
     return Trees(
-        rows=x.shape[0],
+        rows=rows,
         source=c.view_of(x).access,
         result=c.destination(group.head.output).access,
         nodes=stored(nodes),
@@ -48,7 +49,7 @@ def lower_trees(c: CpuContext, group: Group) -> Kernel:
         width=width,
         fold=Fold(op.aggregate, x.dtype),
         identity=op.identity,
-        block=min(max(block, WALKS), MAX_BLOCK),
+        block=min(max(block, WALKS), most),
         typical_depth=(leaves // trees).bit_length(),
     )
 
