@@ -7,6 +7,7 @@ import pytest
 
 from nnweave.errors import ConfigError
 from nnweave_cpu.export import export
+from nnweave_cpu.export.footprint import HELPER_BYTES
 from nnweave_cpu.export.targets import find_target
 from tests.export.test_command import DIGITS, run
 from tests.support.boards import M0, M4, M7, M55, OTHER_ABIS, RV32, stack_depths
@@ -16,8 +17,6 @@ from tests.support.toolchains import Job, call
 
 TFLITE_MICRO_ARENAS = dict(zip(MLPERF_TINY, (24_000, 104_000, 56_000), strict=False))
 DRIVER_FRAME = 16
-HELPER_FRAMES = 64
-"""Of libgcc's floats, on cores that have none."""
 
 
 @cache
@@ -30,9 +29,8 @@ def check(board, models, folder):
     jobs = [Job.of(e, [sample_inputs(model)]) for e, model in zip(exports, models, strict=True)]
     for model, (found,) in zip(models, board.run(jobs, folder), strict=True):
         np.testing.assert_array_equal(found[0], answer(model)[0], strict=True)
-    slack = DRIVER_FRAME + (0 if board.triple.endswith("hf") else HELPER_FRAMES)
     for exported, used in zip(exports, stack_depths(folder), strict=True):
-        assert used - slack <= exported.footprint.stack_bytes <= used + 64
+        assert used - DRIVER_FRAME <= exported.footprint.stack_bytes <= used + HELPER_BYTES + 64
     return exports
 
 

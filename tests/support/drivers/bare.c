@@ -56,6 +56,7 @@ static uint32_t run_job(struct job *job, uintptr_t in, uintptr_t out) {
     unsigned char *buffers[job->buffers], *next = heap_start;
     for (int i = 0; i < job->buffers; i++) {
         buffers[i] = (unsigned char *)((uintptr_t)(next + FENCE + 63) & ~63);
+        if (i) buffers[i] += -job->sizes[i] & 63; /* a tensor is aligned only for its elements */
         next = buffers[i] + job->sizes[i];
     }
     if (next + FENCE > stack_limit) finish(5);

@@ -10,12 +10,15 @@ from nnweave_cpu.runtime.codegen import generate, with_unwind_tables
 
 _LOADED = b".text", b".rodata", b".srodata", b".ARM.ex"
 _FUNCTION = re.compile(r"^(\w+):$(.*?)^\.Lfunc_end", re.MULTILINE | re.DOTALL)
+_CALL = re.compile(r"^\t(?:b|b\.w|bl|call|tail)\t(\w+)", re.MULTILINE)
+HELPER_BYTES = 128
+"""For a call into libgcc or libc. With GCC 12, no operator's helpers took more than 116."""
 
 
 class Footprint(NamedTuple):
     flash_bytes: int
+    """Without the C compiler's helpers, which a program shares."""
     stack_bytes: int
-    """Without the frames of the C compiler's helpers."""
 
 
 def measure(target: Target, code: bytes, module: str, entries: Collection[str]) -> Footprint:
@@ -26,8 +29,12 @@ def measure(target: Target, code: bytes, module: str, entries: Collection[str]) 
         with llvm.ObjectFileRef.from_data(code) as file:
             flash = sum(s.size() for s in file.sections() if (s.name() or b"").startswith(_LOADED))
     # Only with tables for unwinding does LLVM say how large a frame is on RISC-V.
-    text = generate(target, with_unwind_tables(module), as_object=False)
-    frames = {name: _frame(body) for name, body in _FUNCTION.findall(text.decode())}
+    text = generate(target, with_unwind_tables(module), as_object=False).decode()
+    bodies = dict(_FUNCTION.findall(text))
+    frames = {
+        name: _frame(body) + HELPER_BYTES * any(f not in bodies for f in _CALL.findall(body))
+        for name, body in bodies.items()
+    }
     called = [size for name, size in frames.items() if name not in entries]
     return Footprint(flash, max(frames[name] for name in entries) + max(called, default=0))
 
