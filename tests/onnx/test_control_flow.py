@@ -201,6 +201,12 @@ SEQUELS = {
     "an output later on": "picked = Gather(x, i) y = Exp(picked)",
     "a reduction": "picked = Gather(x, i) sum = ReduceSum<keepdims = 0>(picked) y = Add(x, sum)",
     "its rank": "shape = Shape(i) y = Size(shape)",
+    "its shape as that of another": "shape = Shape(i) y = ConstantOfShape(shape)",
+    "a zero whose sign follows the rank": """
+        shape = Shape(i) rank = Size(shape) real = Cast<to = 1>(rank)
+        between = Constant<value_float = 1.5>() sign = Sub(real, between) signed = Mul(sign, nought)
+        total = ReduceSum<keepdims = 0>(i)
+        other = Cast<to = 1>(total) positive = Exp(other) y = Div(positive, signed)""",
     "constants and sizes from in between": """
         axes = Constant<value_ints = [0, 2]>() last = Constant<value_ints = [-1]>() size = Shape(x)
         flat = Reshape(i, last) count = Size(flat) spread = Expand(count, size)

@@ -12,7 +12,7 @@ import numpy as np
 
 from nnweave import compose, ops
 from nnweave.errors import LimitError, ModelError
-from nnweave.ir import Builder, TensorType, Value, depends_on_data
+from nnweave.ir import Array, Builder, TensorType, Value, depends_on_data
 from nnweave_onnx import python_values
 from nnweave_onnx.context import NodeContext
 from nnweave_onnx.elements import CODES, Tensor, stored_as
@@ -25,7 +25,7 @@ _Side = tuple[Builder, list[Tensor]]
 
 
 def run_forked(scope: Scope, steps: Sequence[Step], wanted: Set[str]) -> int:
-    """Build the `If` that is the first step, and as many more as it takes. Gives their number."""
+    """Build the `If` that is the first step, with the steps that it takes in. Gives their count."""
     last_read = {name: at for at, (_, node) in enumerate(steps) for name in names_read(node)}
     last_read |= dict.fromkeys(wanted, len(steps))
     count = 1
@@ -34,15 +34,21 @@ def run_forked(scope: Scope, steps: Sequence[Step], wanted: Set[str]) -> int:
         live = [name for name in written if last_read.get(name, 0) >= count]
         sides = _sides(scope, steps[:count], live)
         triples = zip(live, sides[0][1], sides[1][1], strict=True)
-        unlike = [name for name, *pair in triples if differ_in_rank(*pair)]
+        unlike = [name for name, *pair in triples if _cannot_join(*pair)]
         if not unlike or count == len(steps):
             break
-        # Growing by half keeps a long way linear.
+        # Each try builds all again, so growing by half keeps the total work linear.
         count = min(max(count + count // 2, *(last_read[name] + 1 for name in unlike)), len(steps))
     with scope.crediting(*steps[0]):
         for name, tensor in zip(live, _joined(scope, steps[0], sides), strict=True):
             scope.define(name, tensor)
     return count
+
+
+def _cannot_join(a: Tensor, b: Tensor) -> bool:
+    """Shapes of unlike length stand for unlike ranks too."""
+    is_shape = all(compose.known_dims(x.value) is not None for x in (a, b))
+    return differ_in_rank(a, b) or (is_shape and a.value.shape != b.value.shape)
 
 
 def _sides(scope: Scope, steps: Sequence[Step], live: list[str]) -> list[_Side]:
@@ -94,15 +100,17 @@ def _joined(scope: Scope, step: Step, sides: list[_Side]) -> list[Tensor]:
 def _known(b: Builder, ours: Value, theirs: Value) -> Value | None:
     """Constants and sizes on which both sides agree must stay known, to serve as axes or shapes."""
     if ours.data is not None and theirs.data is not None:
-        return (
-            b.constant(ours.data, quant=ours.quant)
-            if np.array_equal(ours.data, theirs.data)
-            else None
-        )
+        is_same = ours.type == theirs.type and _contents(ours.data) == _contents(theirs.data)
+        return b.constant(ours.data, quant=ours.quant) if is_same else None
     dims, others = compose.known_dims(ours), compose.known_dims(theirs)
     if dims is None or others is None or dims.tolist() != others.tolist():
         return None
     return b.from_dims(dims, ours.dtype)
+
+
+def _contents(array: Array) -> object:
+    """Bytes tell the two zeros apart."""
+    return array.tolist() if array.dtype.hasobject else array.tobytes()
 
 
 def _boxed(b: Builder, tensor: Tensor) -> Tensor:
