@@ -353,6 +353,13 @@ def test_a_gaussian_kernel_keeps_its_digits_where_vectors_lie_far_apart():
     assert_same(ours(*model, **CPU), peer(*model))
 
 
+def test_a_gaussian_kernel_is_zero_infinitely_far_away():
+    rng = np.random.default_rng(0)
+    attributes = machine(rng, "RBF", coefficients=4, support_vectors=12, rho=1) | {"n_supports": 4}
+    x = np.float32([[np.inf, 0, 1], [1, -np.inf, np.inf], [3e38, -3e38, 3e38], [np.nan, 0, 0]])
+    agree("SVMRegressor", x, **attributes)
+
+
 NUMBERS = np.float32([[1.5, -2, 0], [np.nan, 3, 2], [0, 0, 0]])
 WHOLE, WORDS = (
     np.int64([[1, -2, 0], [5, 3, 2]]),

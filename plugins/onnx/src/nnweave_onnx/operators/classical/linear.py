@@ -11,6 +11,8 @@ from nnweave_onnx.operators.classical.coupling import coupled
 _LEAST_CHANCE = 1e-7
 _MAX_FLOAT32_EXPONENT = 32
 """Terms of an exponent that are larger would cancel with an error above 1e-5."""
+_FAR = 1e15
+"""Beyond any Gaussian's reach. Larger features would give infinity less infinity."""
 
 
 def _matrix(c: NodeContext, name: str, rows: int) -> Array:
@@ -82,6 +84,7 @@ def _gaussian(c: NodeContext, x: Value, vectors: Array, gamma: float) -> Value:
     squares = gamma * (vectors**2).sum(1)
     dtype = float32 if squares.max() <= _MAX_FLOAT32_EXPONENT else float64
     x = c.sub(c.cast(x, dtype), c.b.constant(centre, dtype))
+    x = c.apply(ops.Clip(-_FAR, _FAR), x)
     own = c.mul(compose.reduce(c.b, ops.ReduceSum, c.mul(x, x), [1]), gamma)
     exponent = c.sub(_product(c, x, 2 * gamma * vectors, -squares), own)
     return c.apply(ops.Exp(), c.cast(exponent, float32))
