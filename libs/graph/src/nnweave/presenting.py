@@ -32,5 +32,5 @@ class PresentedRun:
         return outputs
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A copy is the fallback, as for any direct call."""
+        """Pickles as the fallback, since `compute` is machine code."""
         return next, (iter([self._fallback]),)

@@ -9,7 +9,7 @@ from nnweave_cpu.llvm.function import LlvmFunction, function_of
 
 
 def in_order(totals: Sequence[Variable], even: bool = False) -> None:
-    """Finish these sums here. Helium's sums across a vector go to `even` registers only."""
+    """Make LLVM finish these sums before it loads more. Helium's need `even` registers."""
     for total in totals:
         x = total.value
         k = function_of(x)
@@ -43,5 +43,5 @@ def walking(
 
 
 def _as_register(pointer: Pointer) -> Register:
-    """Only to hold, pass on and compare."""
+    """The int32 is nominal: the handle is still a pointer, so do no arithmetic on it."""
     return Register(pointer.k, pointer.handle, int32)

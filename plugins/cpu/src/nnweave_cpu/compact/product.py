@@ -1,5 +1,7 @@
 """Convolutions and fully connected layers, which gather the windows of a few pixels at a time."""
 
+from functools import reduce
+from operator import and_
 from typing import NamedTuple
 
 from nnweave.compiler import Access
@@ -19,6 +21,7 @@ class _Row(NamedTuple):
     image: Pointer
     y: Index
     lines: list[tuple[Pointer, Truth]]
+    """From `held_lines`. Without them, a loop finds the line for each row of taps."""
 
 
 @dataclass(frozen=True)
@@ -78,20 +81,20 @@ class Product(RowKernel):
         across, width, depth = self.across, self.space[-2], self.depth
         *_, by_pixel, by_channel = map(fixed, self.image.strides)
         start, run = across.pixel(x) * by_pixel + channel * by_channel, across.taps * depth
-        is_whole: Truth = False
+        is_unbroken: Truth = False  # whether a row of taps can be copied in one piece
         if across.taps == 1 or across.dilation * by_pixel == depth * by_channel:
-            is_whole = across.holds(x, 0, width) & across.holds(x, across.taps - 1, width)
-            for _, has_line in row.lines:
-                is_whole = has_line & is_whole
-        if row.lines and may_hold(is_whole):
+            is_unbroken = across.holds(x, 0, width) & across.holds(x, across.taps - 1, width)
+        is_whole: Truth = False  # whether all of them can
+        if row.lines and may_hold(is_unbroken):
+            is_whole = reduce(and_, (has_line for _, has_line in row.lines), is_unbroken)
             with k.when(is_whole):
                 for n, (line, _) in enumerate(row.lines):
                     _copy(k, window + n * run, line + start, by_channel, run)
             if is_whole is True:
                 return
-        with k.when(not row.lines or _negation(is_whole)), k.loop(self.down.taps) as ky:
+        with k.when(_negation(is_whole)), k.loop(self.down.taps) as ky:
             line, has_line = self.line(k, row.image, row.y, ky)
-            is_run = has_line & is_whole if not row.lines else False
+            is_run = False if row.lines else has_line & is_unbroken
             if may_hold(is_run):
                 with k.when(is_run):
                     _copy(k, window + ky * run, line + start, by_channel, run)

@@ -32,7 +32,7 @@ class Axis(NamedTuple):
         return output * self.stride + (tap * self.dilation - self.pad)
 
     def holds(self, output: Index, tap: Index, outputs: int) -> Truth:
-        """Whether a tap lies in the image, with no test that all the `outputs` would pass."""
+        """Whether a tap lies in the image. A side that no window crosses is not tested."""
         first, last = (tap, tap) if isinstance(tap, int) else (0, self.taps - 1)
         pixel = self.pixel(output, tap)
         return (self.pixel(0, first) >= 0 or pixel >= 0) & (

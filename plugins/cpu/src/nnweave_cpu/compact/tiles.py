@@ -14,7 +14,7 @@ from nnweave_cpu.llvm.function import function_of
 
 @dataclass(frozen=True)
 class Tile:
-    """Sums for `pixels` by `channels`. This one works anywhere, with channels along any lanes."""
+    """Sums for `pixels` by `channels`. The portable tile: channels lie along the lanes."""
 
     operand: DType
     """The type in which the pixels of a window are gathered."""

@@ -19,7 +19,10 @@ MAX_EDGE_TILES = 3
 
 @dataclass(frozen=True)
 class Filter:
-    """Weights are `[vectors of channels, taps, lanes]`, less `offset`. Both count channels."""
+    """Weights are `[vectors of channels, taps, lanes]`, less `offset`.
+
+    The weights and the bias are both indexed by a vector's first channel.
+    """
 
     weights: Access
     offset: int
@@ -27,7 +30,7 @@ class Filter:
 
 
 class _Tile(NamedTuple):
-    """Neighbouring results of one row. Only where `x` is a number may taps miss the image."""
+    """Neighbouring results of one row. At the image's sides, `x` is a Python integer."""
 
     x: Index
     pixels: int

@@ -91,7 +91,7 @@ int {name}_run(
 #endif
 """
 _RESET = """\
-/* Puts the state at its start. BoundLaunch it before an arena's first run, and between streams. */
+/* Puts the state at its start. Call it before an arena's first run, and between streams. */
 void {name}_reset(void *arena);
 
 """

@@ -54,13 +54,14 @@ def plan_bands(
     """
     planner = _Planner(groups, list(map(reach_of, groups)), placed)
     stops = range(1, len(groups) + 1)
-    peaks = [0]
+    peaks = [0]  # the lowest that the first so many groups can have
     for stop in stops:
         peak = max(peaks[-1], planner.cost(stop - 1, stop))
         for start in planner.starts(stop):
             if peaks[start] < peak and planner.whole_bytes(start, stop) < peak:
                 peak = min(peak, max(peaks[start], planner.cost(start, stop)))
         peaks.append(peak)
+    # For the first so many groups: the fewest joins that keep to the overall peak, and the bands.
     plans: list[tuple[int, list[Band]]] = [(0, [])]
     for stop in stops:
         fitting = (
@@ -153,7 +154,7 @@ class _Planner:
         lowest = max(stop - MAX_STAGES, 0)
         for n in reversed(range(lowest, stop)):
             barriers = [read.writer for read in self._reads[n] if not read.reach]
-            if n >= lowest:
+            if n >= lowest:  # a band holds no group without a reach, and no tensor read whole
                 lowest = 1 + max(lowest - 1, *barriers, -1 if self._reaches[n] else n)
         return range(stop - 2, lowest - 1, -1)
 

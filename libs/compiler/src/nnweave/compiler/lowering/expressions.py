@@ -44,7 +44,7 @@ def _is_clipped_to_fit(x: Value, dtype: DType) -> bool:
 
 
 def _greatest_size(x: Value, steps: int = 4) -> float:
-    """A bound on scaled integers and their sums. Infinite or NaN for all that might be NaN."""
+    """A bound on `abs(x)` if it is a sum of scaled integers. Otherwise it may be NaN: no bound."""
     if x.dtype.kind != "f" or isinstance(x.op, SubtractZeroPoint):
         return 2.0**64
     if x.data is not None:

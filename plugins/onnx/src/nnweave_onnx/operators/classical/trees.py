@@ -58,7 +58,7 @@ def _bounds(modes: Array, thresholds: Array, takes_missing: Array, dtype: DType)
     low = np.where(suffices, nearest, following)
     low[is_inverted & np.isnan(thresholds)] = -np.inf
     high = np.where(takes_missing != is_inverted, np.nan, np.inf)
-    points = np.where(nearest == thresholds, nearest, -np.inf)  # else the bounds hold nothing
+    points = np.where(nearest == thresholds, nearest, -np.inf)  # no number equals the others
     return np.stack([low, np.where(modes >= _EQ, points, high)], 1, dtype=dtype)
 
 
@@ -91,7 +91,7 @@ def _tests(branches: _Branches, dtype: DType) -> tuple[Array, Array, Array]:
 def _scores(
     c: NodeContext, x: Value, branches: _Branches, votes: _Votes, count: int, aggregate: str
 ) -> Value:
-    """In a sum, a target without votes gets -0, and no other does."""
+    """In a sum, -0 marks the targets that no leaf voted for."""
     kind, combine, identity = _AGGREGATES[aggregate]
     x = scores.as_real(c, scores.as_rows(c, x))
     _require_below(votes.targets, count, "target")
@@ -105,7 +105,7 @@ def _scores(
     weights = np.full(len(first) * width, identity, x.dtype)
     with np.errstate(all="ignore"):
         cells = votes.leaves * width + votes.targets - first[votes.leaves]
-        combine.at(weights, cells, votes.weights.astype(x.dtype) + 0)
+        combine.at(weights, cells, votes.weights.astype(x.dtype) + 0)  # never -0
     features, bounds, children = _tests(branches, x.dtype)
     x, features = _used_columns(c, x, features)
     forest = ops.Forest(
