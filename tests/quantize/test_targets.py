@@ -7,15 +7,16 @@ import pytest
 
 import nnweave
 import nnweave_quantize as nq
-from nnweave import compose, integer, ops
+from benchmarks import targets as benchmark
+from nnweave import compose, ops
 from nnweave.errors import ConfigError, UnsupportedError
-from nnweave.ir import TensorType, float32, int32
+from nnweave.ir import float32, int32
 from nnweave_cli.files import ImageOptions
 from tests.onnx.models import Const, single
 from tests.quantize.models import DIGITS, RUNTIME, built, dense, noise
-from tests.quantize.samples import crops, sqnr
+from tests.quantize.samples import sqnr
 from tests.support import corpus
-from tests.support.embedded import left_to_the_cpu, start_micro
+from tests.support.embedded import in_reals, left_to_the_cpu, start_micro
 from tests.support.peers import start_onnxruntime
 from tests.tflite.harness import litert
 from tests.tflite.test_writer import operations
@@ -30,23 +31,6 @@ def quantized_file(source, data, target, folder, **options):
     file = path.read_bytes()
     assert not [y for each in operations(file) for y in each.outputs if y.dtype == float32]
     return file
-
-
-def in_reals(file, start=start_micro):
-    """Runs the file on floats, as firmware would."""
-    opened = RUNTIME.open(file)
-    run = litert(file) if start is litert else start(file, len(opened.outputs))
-
-    def type_of(spec):
-        return TensorType(spec.dtype, spec.shape, spec.quantization)
-
-    def stored(x, spec):
-        return integer.store(x / spec.quantization.scale, type_of(spec)) if spec.quantization else x
-
-    def real(y, spec):
-        return integer.dequantize(y, type_of(spec)) if spec.quantization else y
-
-    return lambda *xs: list(map(real, run(*map(stored, xs, opened.inputs)), opened.outputs))
 
 
 def quality(source, file, samples, start=start_micro):
@@ -262,16 +246,9 @@ def test_the_command_writes_each_targets_format(cli, images):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("name", "target", "pixels"),
-    [
-        ("mobilenetv3_small_f32.onnx", "ethos-u", {}),
-        ("vit_tiny_f32.onnx", "tflite-micro", {"low": -1, "high": 1}),
-    ],
-)
-def test_pretrained_networks_reach_15_db(tmp_path, name, target, pixels):
-    source = corpus.corpus_file(name)
-    data, others = (crops("mobilenetv2_f32.onnx", n, n, **pixels) for n in (100, 8))
-    nq.quantize(source, data, target=target).save(path := tmp_path / "q.tflite")
-    assert quality(source, path.read_bytes(), others) > 15
-    assert target != "ethos-u" or left_to_the_cpu(path.read_bytes(), tmp_path) == []
+@pytest.mark.parametrize(("name", "target"), benchmark.CASES)
+def test_pretrained_networks_reach_15_db(tmp_path, name, target):
+    corpus.corpus_file(name)
+    row = benchmark.measure(name, target, tmp_path, count=8)
+    assert row["SQNR, dB"] > 15
+    assert not row["left to the host"]

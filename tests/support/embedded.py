@@ -7,6 +7,10 @@ import sys
 import numpy as np
 import pytest
 
+import nnweave
+from nnweave import integer
+from nnweave.ir import TensorType
+
 
 def start_micro(model, outputs=1):
     """A function from arrays to outputs. Either step raises `RuntimeError` if it is refused."""
@@ -20,6 +24,23 @@ def start_micro(model, outputs=1):
         return [interpreter.get_output(index) for index in range(outputs)]
 
     return run
+
+
+def in_reals(file, start=start_micro):
+    """Runs the file on floats, as firmware would."""
+    opened = nnweave.Runtime().open(file)
+    run = start(file, len(opened.outputs)) if start is start_micro else start(file)
+
+    def type_of(spec):
+        return TensorType(spec.dtype, spec.shape, spec.quantization)
+
+    def stored(x, spec):
+        return integer.store(x / spec.quantization.scale, type_of(spec)) if spec.quantization else x
+
+    def real(y, spec):
+        return integer.dequantize(y, type_of(spec)) if spec.quantization else y
+
+    return lambda *xs: list(map(real, run(*map(stored, xs, opened.inputs)), opened.outputs))
 
 
 def left_to_the_cpu(model, folder, npu="ethos-u55-128"):
