@@ -150,6 +150,46 @@ def test_outputs_may_be_inputs_constants_and_each_other():
     check(b.finish([y, y, x, b.constant([1, 2])]), [[noise(2)]])
 
 
+def _squeezed(b, x):
+    return compose.squeeze(b, x)
+
+
+def _sliced(b, x):
+    return compose.strided_slice(b, x, {0: (2, -1, 1)})
+
+
+def _added(b, x):
+    return b.add(ops.Add(), x, b.constant(noise(5, 1, 3)))
+
+
+@pytest.mark.parametrize("build", [_squeezed, _sliced, _added])
+def test_sizes_that_break_a_guard_fail_the_run(build):
+    b = Builder(RUNTIME.evaluate)
+    graph = b.finish([build(b, b.input(TensorType(float32, (symbol("n"), 1, 3))))])
+    model = check(graph, [[noise(5, 1, 3)]])
+    with pytest.raises(Exception, match="not for these sizes"):
+        onnxruntime_outputs(model, [noise(1, 1, 3)])
+    with pytest.raises(nnweave.Error, match="not for these sizes"):
+        nnweave.load(model, backends=["builtin"]).run(noise(1, 1, 3))
+    assert len(RUNTIME.import_graph(model).graph.nodes) == len(graph.nodes)
+
+
+@pytest.mark.parametrize("rows", [0, 4])
+def test_an_outlier_harms_only_its_own_row_of_a_dynamic_range_layer(rows):
+    b, quant = Builder(RUNTIME.evaluate), Quantization.of(np.linspace(1, 2, 128), axis=0)
+    w = b.constant(noise(128, 64) * 30, int8, quant)
+    x = b.input(TensorType(float32, (symbol("n"), 64)))
+    graph = b.finish([compose.fully_connected(b, x, w)])
+    arrays = [(noise(4, 64) * np.float32([[1e4], [1], [1e-4], [0]]))[:rows]]
+    (got,), (want,) = (
+        onnxruntime_outputs(write(graph), arrays),
+        interpret(graph, arrays, b.evaluate),
+    )
+    errors, sizes = (np.linalg.norm(each, axis=1) for each in (got - want, want))
+    assert got.shape == want.shape and (errors <= sizes / 64).all()  # 8 bits give some 1/128
+    assert fused_kinds(write(graph))["DynamicQuantizeMatMul"] == 1
+
+
 def test_noise_has_its_distribution():
     b = Builder(RUNTIME.evaluate)
     draws = [b.add(ops.Random((4000,), kind, seed=1)) for kind in ("uniform", "normal")]

@@ -13,6 +13,8 @@ from nnweave_onnx.write.graph import GraphWriter, Input, Operand, Rule, demand
 from nnweave_onnx.write.tensors import padded
 
 Pads = tuple[tuple[Dim, Dim], ...]
+MIN_ROUNDED_CHANNELS = 128
+"""The same as on `cpu`, where the quantizer measures its result."""
 
 
 def _steps(op: ops.Windowed) -> dict[str, Any]:
@@ -174,6 +176,27 @@ def fully_connected(
     if op.quant:
         return g.add("Gemm", x, w, bias, transB=1)
     return _plus(g, matmul(g, op, y, x, w), bias)
+
+
+def rounds_its_input(x: Operand, w: Operand) -> bool:
+    """Whether a fully connected layer is dynamic-range, and wide enough to gain by integers."""
+    is_dynamic_range = w.type.quant and not x.type.quant and w.dtype.itemsize == 1
+    return bool(is_dynamic_range) and w.data is not None and w.data.shape[1] >= MIN_ROUNDED_CHANNELS
+
+
+def dynamic_range(g: GraphWriter, x: Operand, w: Operand, bias: Operand) -> Input:
+    """The nodes that ONNX Runtime fuses into `DynamicQuantizeMatMul`.
+
+    That has one scale for all of its input, which one outlier ruins. So each row is divided by
+    its own peak before, and multiplied by it after.
+    """
+    assert w.type.quant
+    peaks = g.add("ReduceMax", g.add("Abs", x), g.ints([-1]))
+    peaks = g.add("Max", peaks, number(np.finfo(x.dtype).tiny.item(), x))
+    steps, scale, zero = g.add_all("DynamicQuantizeLinear", [g.add("Div", x, peaks)], 3)
+    sums = g.add("MatMulInteger", steps, w, zero, g.own_constant(np.asarray(_zero_points(w))))
+    scales = g.add("Mul", scale, np.squeeze(np.array(w.type.quant.scales, x.dtype)))
+    return _plus(g, g.add("Mul", g.add("Mul", g.cast(sums, x.dtype), scales), peaks), bias)
 
 
 RULES: dict[type[Operator], Rule] = {

@@ -3,7 +3,8 @@
 An integer layer becomes its float operator between `DequantizeLinear` and `QuantizeLinear`.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
@@ -14,6 +15,7 @@ from nnweave.errors import UnsupportedError
 from nnweave.ir import (
     DType,
     Graph,
+    Guard,
     Node,
     Operator,
     TensorType,
@@ -63,7 +65,29 @@ def write_graph(g: GraphWriter, graph: Graph, inputs: Sequence[str]) -> list[Ope
             values.define(value, result)
             if value.name and any(result.name in new.output for new in g.nodes[first:]):
                 g.renamed[result.name] = g.tensor_names.unique(value.name)
-    return list(map(values.stored, graph.outputs))
+    return _guarded(g, graph.guards, list(map(values.stored, graph.outputs)))
+
+
+def _guarded(g: GraphWriter, guards: Collection[Guard], outputs: list[Operand]) -> list[Operand]:
+    """The same outputs, but a run fails on sizes for which the graph may be wrong.
+
+    ONNX has no assertion. So each output gets an axis whose size is 1 only if all guards hold,
+    and loses it again. That copies nothing, and no optimizer can drop it as unused.
+    """
+    g.owner, margins = "guards", []
+    for guard in guards:
+        margin = guard.left - guard.right
+        with suppress(UnsupportedError):  # on a size whose nodes were pruned
+            margins += [g.ints([1 + m]) for m in (margin, -margin)[: 1 + guard.exact]]
+    if not margins:
+        return outputs
+    holds = g.add("Max", g.add("Min", g.ints([1]), *margins), g.ints([0]))
+    shapes = [g.add("Concat", holds, g.add("Shape", y), axis=0) for y in outputs]
+    g.owner = "this file is not for these sizes; convert the model again with --shape"
+    return [
+        Operand(g.add("Squeeze", g.add("Reshape", y, shape, allowzero=1), g.ints([0])), y.type)
+        for y, shape in zip(outputs, shapes, strict=True)
+    ]
 
 
 def _write_node(g: GraphWriter, values: Values, node: Node) -> list[Operand]:
@@ -86,6 +110,8 @@ def _write_node(g: GraphWriter, values: Values, node: Node) -> list[Operand]:
     operands = list(map(values.stored, node.inputs))
     if node.subgraphs:
         return list(map(Operand, control_flow(g, op, operands, write_graph), types))
+    if isinstance(op, ops.FullyConnected) and layers.rounds_its_input(*operands[:2]):
+        return [Operand(g.name(layers.dynamic_range(g, *operands)), types[0])]
     if isinstance(op, ops.Weighted) and not node.inputs[0].quant:
         operands[1] = values.float_weights(node.inputs[1])
     elif isinstance(op, ops.Linear) and node.inputs[0].quant:

@@ -1,6 +1,6 @@
 """Writes a model's graphs as a file."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -8,7 +8,7 @@ import numpy as np
 
 from nnweave import ImportedGraph, ops
 from nnweave.errors import UnsupportedError
-from nnweave.ir import Graph, Node, Operator, TensorType, Value
+from nnweave.ir import Bindings, Graph, Node, Operator, TensorType, Value, depends_on_data
 from nnweave_tflite.format.flat import Schema
 from nnweave_tflite.format.types import TYPE_NAMES
 from nnweave_tflite.rows import ACTIVATIONS
@@ -39,6 +39,8 @@ _TAKE_AN_ACTIVATION = {
     *("ADD", "SUB", "MUL", "DIV", "AVERAGE_POOL_2D", "MAX_POOL_2D"),
     *("CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED"),
 }
+_BATCHES = (*range(1, 10), 1 << 16)
+"""The sizes that guards are tried on: those where they tend to fail, and one that is far out."""
 
 
 def write_model(schema: Schema, graphs: Sequence[ImportedGraph]) -> bytes:
@@ -96,12 +98,24 @@ def _rules_for(graph: Graph) -> dict[type[Operator], Rule]:
     return rules
 
 
+def _broken_guards(graph: Graph) -> Iterator[str]:
+    """The format cannot check a size, so the graph must be right for any batch."""
+    for guard, origin in (entry for each in graph.walk() for entry in each.guards.items()):
+        if depends_on_data(guard.left - guard.right):
+            continue  # its nodes are refused, or were pruned
+        batches = (Bindings(dict.fromkeys(guard.symbols, size)) for size in _BATCHES)
+        if broken := next((sizes for sizes in batches if not guard.holds(sizes)), None):
+            where = f"{origin}: " if origin else ""
+            yield f"{where}the file would not serve every size: {guard.complaint(broken)}"
+
+
 def lower(graph: Graph) -> Graph:
     refusals = [
         f"the tensor {value}: its type cannot be written"
         for value in (*graph.inputs, *graph.outputs)
         if value.dtype not in TYPE_NAMES or value.dtype == object
     ]
+    refusals += _broken_guards(graph)
     try:
         types = [value.type for value in graph.inputs]
         lowering = Lowering(_rules_for(graph), refusals)
