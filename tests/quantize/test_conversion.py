@@ -130,13 +130,14 @@ def test_dynamic_quantization_keeps_its_integer_weights(target):
         y = Mul(floats, both)
     }"""
     w, scales = (noise(64, 32) * 30).astype(np.int8), np.linspace(1, 2, 32, dtype=np.float32) / 400
-    nq.convert(saved(text, w=w, scales=scales), target)
+    with pytest.warns(UserWarning, match=r"1 layer.*answers change"):
+        nq.convert(saved(text, w=w, scales=scales), target)
     assert layers(target) == {"weights": 1}
     x = noise(3, 64, seed=1)
     assert_close(runner(target)([x]), [x @ (w * scales)], tolerance=1e-4)
 
 
-def test_blocks_stay_packed_in_onnx_and_are_expanded_for_others():
+def test_blocks_stay_packed_in_onnx_and_are_expanded_where_tflite_lacks_their_form():
     text = """g (float[3, 128] x) => (float[3, 64] y) {
         w = DequantizeLinear<axis=0, block_size=32>(codes, scales)
         y = MatMul(x, w)
@@ -147,8 +148,10 @@ def test_blocks_stay_packed_in_onnx_and_are_expanded_for_others():
         .astype(onnx.helper.tensor_dtype_to_np_dtype(onnx.TensorProto.INT4))
     )
     path, x = saved(text, codes=codes, scales=noise(4, 64) / 20), noise(3, 128)
+    nq.convert(path, "b.onnx")
+    with pytest.warns(UserWarning, match="1 block-quantized tensor"):
+        nq.convert(path, "b.tflite")
     for target in ("b.onnx", "b.tflite"):
-        nq.convert(path, target)
         assert_close(runner(target)([x]), runner(path)([x]), tolerance=1e-4)
     assert Path("b.onnx").stat().st_size < 1.2 * Path(path).stat().st_size
     assert fused_kinds("b.onnx") == {"MatMulNBits": 1}
@@ -235,15 +238,44 @@ def test_the_commands_take_the_options_for_images(cli):
 @pytest.mark.parametrize(
     ("scheme", "share"), [("float16", 0.55), ("dynamic", 0.3), ("weights", 0.3), ("int4", 0.18)]
 )
-def test_narrow_weights_stay_narrow_in_onnx(scheme, share):
+def test_narrow_weights_stay_narrow_both_ways(scheme, share):
     w, x = noise(128, 256), noise(3, 256, seed=1)
     model = built(lambda b, x: compose.fully_connected(b, x, b.constant(w)), x.shape)
     result = nq.quantize(model, scheme=scheme)
     result.save("q.onnx")
-    assert Path("q.onnx").stat().st_size < share * w.nbytes
+    nq.convert("q.onnx", "q.tflite")
+    nq.convert("q.tflite", "back.onnx")
     want = list(result.load(backends=["builtin"]).run(x).values())
-    assert_close(onnxruntime_outputs("q.onnx", [x]), want, tolerance=1e-4)
+    for path in ("q.onnx", "q.tflite", "back.onnx"):
+        assert Path(path).stat().st_size < share * w.nbytes
+    assert_close(runner("q.tflite")([x]), want, tolerance=1e-4)
+    # Where a runtime rounds the activations, it is to 8 bits.
+    on_onnxruntime = 0.02 if scheme == "dynamic" else 1e-4
+    on_litert = 1e-4 if scheme == "float16" else 0.02
+    assert_close(start_litert("q.tflite")([x]), want, tolerance=on_litert)
+    assert_close(onnxruntime_outputs("q.onnx", [x]), want, tolerance=on_onnxruntime)
+    assert fused_kinds("back.onnx").keys() >= fused_kinds("q.onnx").keys()
     assert "DequantizeLinear" not in fused_kinds("q.onnx")
+
+
+def test_float16_models_stay_small_and_float32_models_stay_float32():
+    path = corpus_file(name := "face_detection_short_f16.tflite")
+    nq.convert(path, "m.tflite")
+    assert Path("m.tflite").stat().st_size < 1.1 * path.stat().st_size
+    arrays = sample_inputs(name)
+    assert_close(start_litert("m.tflite")(arrays), start_litert(path)(arrays), tolerance=1e-4)
+    text = "g (float[1, 40] x) => (y) {a = MatMul(x, whole) b = Relu(a) y = MatMul(b, w)}"
+    whole, w = np.rint(noise(40, 40) * 9), noise(40, 80)
+    nq.convert(saved(text, whole=whole, w=w), "m.tflite")
+    assert Path("m.tflite").stat().st_size > whole.nbytes + w.nbytes
+
+
+def test_a_form_that_suits_only_some_batches_is_not_written_as_tflite():
+    path = saved("g (float[n, 1, 3] x) => (y) {y = Squeeze(x)}")
+    with pytest.raises(UnsupportedError, match=r"(?s)must be at least 2, but is 1.*--shape"):
+        nq.convert(path, "m.tflite")
+    nq.convert(nq.Model(path, shapes={"x": (1, 1, 3)}), "m.tflite")
+    assert start_litert("m.tflite")([noise(1, 1, 3)])[0].shape == (3,)
 
 
 def test_compare_finds_the_layers_of_a_quantized_onnx_file(digits, images):

@@ -55,6 +55,7 @@ def operations(model):
 
 
 @pytest.mark.parametrize(("kind", "element"), SAMPLES, ids=lambda x: getattr(x, "__name__", str(x)))
+@pytest.mark.filterwarnings("ignore:.*block-quantized tensor")
 def test_each_operator_is_right_or_refused(kind, element):
     for flavour in ("plain", "varied", "unusual", "symbolic"):
         sample = operator_sample(kind, element, RUNTIME.evaluate, flavour)

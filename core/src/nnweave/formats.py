@@ -85,8 +85,8 @@ class IWriter(ABC):
 
     name: str
     suffixes: tuple[str, ...]
-    holds_blocks = False
-    """Whether `convert` is to leave block-quantized weights packed."""
+    holds_packed_weights = False
+    """Whether `convert` is to leave float16 and block-quantized weights as `PackedWeights`."""
 
     @abstractmethod
     def write(self, graph: Graph, input_names: Sequence[str], output_names: Sequence[str]) -> bytes:

@@ -35,7 +35,7 @@ class OnnxLoader(ILoader):
 class OnnxWriter(IWriter):
     name = "onnx"
     suffixes = (".onnx",)
-    holds_blocks = True
+    holds_packed_weights = True
 
     def write(self, graph: Graph, input_names: Sequence[str], output_names: Sequence[str]) -> bytes:
         return self.write_model([ImportedGraph(graph, tuple(input_names), tuple(output_names))])

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from nnweave import ops
-from nnweave.composites import DecodeBlocks, DequantizeBlocks
+from nnweave import ImportedGraph, ops
+from nnweave.composites import DecodeBlocks, DequantizeBlocks, Widen
 from nnweave.errors import InputError
 from nnweave.formats import IModel
 from nnweave.hints import unknown
@@ -16,19 +16,22 @@ from nnweave.importing import naming, trace_declared
 from nnweave.ir import (
     Array,
     Builder,
+    Evaluator,
     Graph,
     Node,
-    Operator,
-    Quantization,
     Value,
-    apply_rules,
-    rewrite,
+    float16,
+    float32,
 )
 from nnweave.passes import simplify
 from nnweave.state_pairs import NEXT_STATE, PairedModel
 from nnweave_cli.files import ImageOptions
+from nnweave_quantize.dynamic_range import restore_dynamic_range
 from nnweave_quantize.image_inputs import with_image_inputs
 from nnweave_quantize.models import AnyModel, Model
+
+MIN_NARROWED = 1024
+"""So few weights may fit float16 by chance, as those of a hand-made filter do."""
 
 
 def convert(
@@ -53,18 +56,44 @@ def convert(
     with naming(model.name):
         bound = _WithConstants(_with_states(parsed), constants or {})
         limits, shapes = runtime.config.limits, model.shapes or {}
-        keeps_whole = _is_in_blocks if writer.holds_blocks else None
+        keeps_whole = _is_in_blocks if writer.holds_packed_weights else None
         imported = trace_declared(bound, shapes, runtime.evaluate, limits, keeps_whole=keeps_whole)
         _quantize_edges(imported.graph)
-        apply_rules(imported.graph, [_as_dynamic_range], runtime.evaluate)
+        restore_dynamic_range(imported.graph, runtime.evaluate)
         simplify(imported.graph, runtime.evaluate, keep_quantized_weights=True)
         imported = replace(imported, model=parsed)
         imported = with_image_inputs(imported, runtime.evaluate, channels_last, uint8_pixels)
-    model.save(imported, () if is_alone else model.others, path)
+    graphs = [imported, *(() if is_alone else model.others)]
+    if writer.holds_packed_weights:
+        graphs = [_with_float16_weights(each, runtime.evaluate) for each in graphs]
+    model.save(graphs[0], graphs[1:], path)
 
 
 def _is_in_blocks(node: Node) -> bool:
     return isinstance(node.op, DequantizeBlocks | DecodeBlocks)
+
+
+def _with_float16_weights(imported: ImportedGraph, evaluate: Evaluator) -> ImportedGraph:
+    """Narrows again the weights of a float16 model, which were widened as it was read.
+
+    A float32 model stays as it is though a few of its weights would fit, since runtimes for
+    microcontrollers cannot read float16.
+    """
+    graph = imported.graph.copy()
+    readers = (node for node in graph.nodes if isinstance(node.op, ops.Linear | ops.Gather))
+    constants = {x: x.data for node in readers for x in node.inputs if x.data is not None}
+    weights = {x: data for x, data in constants.items() if x.dtype == float32 and x.rank > 1}
+    with np.errstate(over="ignore"):
+        halves = {x: data.astype(float16) for x, data in weights.items()}
+    halves = {x: half for x, half in halves.items() if np.array_equal(half, weights[x])}
+    size = sum(half.size for half in halves.values())
+    if size < MIN_NARROWED or 2 * size < sum(data.size for data in weights.values()):
+        return imported
+    b, nodes, graph.nodes = Builder(evaluate, graph), graph.nodes, []
+    for x, half in halves.items():
+        graph.replace_uses(x, b.add(Widen(), b.constant(half)))
+    graph.nodes += nodes
+    return replace(imported, graph=graph)
 
 
 def _with_states(model: IModel) -> IModel:
@@ -130,37 +159,3 @@ def _quantize_edges(graph: Graph) -> None:
         if new is not old:
             graph.replace_uses(old, new)
     graph.inputs = inputs
-
-
-@rewrite(ops.Mul)
-def _as_dynamic_range(b: Builder, node: Node) -> Value | None:
-    """ONNX Runtime's dynamic quantization spells out the rounding, which the IR's layer implies."""
-    floats, scales = node.inputs
-    sums = _before(floats, ops.Cast, ops.Sub)
-    steps = sums and _before(sums, ops.FullyConnected, ops.Reinterpret)
-    ratio = steps and _before(steps, ops.Cast, ops.Clip, ops.Add, ops.Round)
-    if not (sums and ratio and ratio.producer and ratio.op == ops.Div() and scales.op == ops.Mul()):
-        return None
-    origin, (x, step) = ratio.producer.origin, ratio.operands
-    _, w, bias = sums.operands
-    own = next((each.data for each in scales.operands if each is not step), None)
-    if not (origin and "DynamicQuantize" in origin.kind and step in scales.operands):
-        return None
-    if own is None or w.data is None or not w.quant or own.ndim > 1 or not (own > 0).all():
-        return None
-    # The zero point that is taken out of the sums must be the one that was added.
-    zero = _before(floats.operands[0].operands[1], ops.Mul, ops.Cast, ops.Cast)
-    if not (zero and zero.producer and zero.producer.origin == origin):
-        return None
-    quant = Quantization.of(own * w.quant.scales, w.quant.zero_points, axis=0)
-    weights, zeros = b.constant(w.data, quant=quant), np.zeros(bias.type.static_shape, x.dtype)
-    return b.add(ops.FullyConnected(), x, weights, b.constant(zeros))
-
-
-def _before(value: Value, *kinds: type[Operator]) -> Value | None:
-    """What these operators, from the last to the first, made it from by their first operands."""
-    for kind in kinds:
-        if not isinstance(value.op, kind):
-            return None
-        value = value.operands[0]
-    return value

@@ -40,6 +40,8 @@ class PackageLoader(ILoader):
 
 
 class FlatWriter(IWriter):
+    holds_packed_weights = True
+
     def __init__(self, name: str) -> None:
         self.name = name
         self.suffixes = (f".{name}",)

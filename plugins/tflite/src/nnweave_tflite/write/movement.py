@@ -9,7 +9,14 @@ import numpy as np
 from nnweave import compose, ops
 from nnweave.ir import Dim, Expr, Operator, TensorType, Value, int32, product
 from nnweave_tflite.write.kernels import least_version
-from nnweave_tflite.write.lowering import Lowering, Rule, demand, is_dequantized_constant, numbers
+from nnweave_tflite.write.lowering import (
+    Lowering,
+    Native,
+    Rule,
+    demand,
+    is_dequantized_constant,
+    numbers,
+)
 
 # The most axes that the kernels take.
 _SLICE_RANK = 5
@@ -32,7 +39,8 @@ def transpose(w: Lowering, op: ops.Transpose, y: TensorType, x: Value) -> Value:
     if x.data is not None:
         return Value(y, x.data.transpose(op.perm))
     if is_dequantized_constant(x):
-        return w.add(ops.Dequantize(), w.add(op, *x.operands))
+        assert isinstance(x.op, Native)
+        return w.add(replace(x.op, results=(y,)), w.add(op, *x.operands))
     _demand_rank("TRANSPOSE", x, _TRANSPOSE_RANK)
     version = least_version({4: x.rank == 5, 6: x.rank == 6})
     return w.native("TRANSPOSE", y, x, w.ints(op.perm), version=version)

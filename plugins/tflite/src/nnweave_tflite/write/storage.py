@@ -1,11 +1,14 @@
 """Keeps float16 and 4-bit weights as narrow in the file as they are in the graph."""
 
+import warnings
+
 import numpy as np
 
 from nnweave import ops
-from nnweave.composites import DequantizeBlocks, Widen
+from nnweave.composites import DecodeBlocks, DequantizeBlocks, PackedWeights, Widen
 from nnweave.ir import (
     NARROW_TYPES,
+    Array,
     Builder,
     Graph,
     Node,
@@ -13,6 +16,7 @@ from nnweave.ir import (
     Value,
     apply_rules,
     float16,
+    float32,
     int8,
     rewrite,
 )
@@ -27,9 +31,15 @@ _INT4 = NARROW_TYPES["int4"]
 
 def with_narrow_weights(graph: Graph) -> Graph:
     """Weights that LiteRT has no kernel for are left to become float32."""
-    if any(isinstance(node.op, Widen | DequantizeBlocks) for node in graph.nodes):
-        apply_rules(
-            graph := graph.copy(), [_dequantize_halves, _multiply_by_blocks], never_evaluate
+    if not any(isinstance(node.op, PackedWeights) for node in graph.nodes):
+        return graph
+    apply_rules(graph := graph.copy(), [_dequantize_halves, _multiply_by_blocks], never_evaluate)
+    if left := sum(isinstance(node.op, DequantizeBlocks | DecodeBlocks) for node in graph.nodes):
+        warnings.warn(
+            f"{left} block-quantized tensor(s) become float32: the format holds only a product's "
+            f"symmetric 4-bit weights, with a positive float16 scale for each {LEAST_BLOCK} or "
+            "more; `nnweave quantize --scheme int4` makes such",
+            stacklevel=1,
         )
     return graph
 
@@ -45,24 +55,32 @@ def _dequantize_halves(b: Builder, node: Node) -> Value | None:
 @rewrite(ops.FullyConnected)
 def _multiply_by_blocks(b: Builder, node: Node) -> Value | None:
     x, weights, bias = node.inputs
-    if not isinstance(op := weights.op, DequantizeBlocks) or bias.data is None:
+    is_transposed = weights.op == ops.Transpose((1, 0))
+    source = weights.operands[0] if is_transposed else weights
+    if not isinstance(op := source.op, DequantizeBlocks) or bias.data is None:
         return None
-    codes, scales, zeros = weights.operands
     channels, depth = weights.type.static_shape
-    is_symmetric = zeros.data is not None and not zeros.type.element.widen(zeros.data).any()
-    is_whole = op.axis == 1 and not op.block % LEAST_BLOCK and not depth % op.block
-    has_form = (codes.dtype, codes.shape) == (_INT4.dtype, (channels, depth // 2))
-    has_scales = (scales.dtype, scales.shape) == (float16, op.blocks) and scales.data is not None
-    if not (
-        is_symmetric
-        and is_whole
-        and has_form
-        and has_scales
-        and np.min(np.asarray(scales.data)) > 0
-    ):
+    if op.axis == is_transposed or op.block % LEAST_BLOCK or depth % op.block:
         return None
+
+    def rows(part: Value, length: int) -> Array:
+        assert part.data is not None
+        data = part.type.element.widen(part.data).astype(float32)
+        data = data.T if is_transposed else data
+        return data[:channels, :length] if data.ndim else data.reshape(1, 1)
+
+    blocks = depth // op.block
+    codes, scales, zeros = map(rows, source.operands, (depth, blocks, blocks))
+    steps = (codes.reshape(channels, blocks, -1) - zeros[..., None]).reshape(channels, depth)
+    with np.errstate(over="ignore"):
+        halves = np.ascontiguousarray(scales, float16)
+    if not (np.isin(steps, range(-8, 8)).all() and (halves == scales).all() and scales.min() > 0):
+        return None
+    nibbles = steps.astype(int8).view(np.uint8) & 15
+    pairs = np.ascontiguousarray(nibbles[:, ::2] | nibbles[:, 1::2] << 4).view(_INT4.dtype)
     options = {"keep_num_dims": x.rank != 2, "asymmetric_quantize_inputs": True}
-    return b.add(Native(BLOCK_PRODUCT, options, 13, (node.output.type,)), x, codes, bias, scales)
+    product = Native(BLOCK_PRODUCT, options, 13, (node.output.type,))
+    return b.add(product, x, b.constant(pairs), bias, b.constant(halves))
 
 
 def declare_blocks(out: SubgraphWriter, name: str, codes: Value, scales: Value, at: int) -> int:
