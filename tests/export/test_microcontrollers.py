@@ -72,6 +72,8 @@ def test_a_triple_without_hf_uses_no_floating_point_unit():
     [
         ({"cpu": "cortex-m4", "optimize": "speed"}, "only the kernels for size"),
         ({"optimize": "small"}, '"speed" or "size"'),
+        ({"cpu": "cortex-m0+"}, "give --cpu alone: cortex-m0, cortex-m0plus"),
+        ({"target": "arm-none-eabi", "cpu": "cortex-m4"}, "give --cpu alone"),
         ({"target": "thumbv6m-none-eabihf"}, "is for none-eabi"),
         ({"target": "thumbv7em-none-eabihf", "cpu": "cortex-m55"}, "it has cortex-m4, cortex-m7"),
     ],

@@ -121,13 +121,18 @@ def find_target(triple: str | None = None, cpu: str | None = None) -> Target:
     if triple is None and cpu in (None, "native"):
         host = tuned(host_target())
         return replace(host, triple=_host_triple())
-    if triple is None:  # a microcontroller's name is enough
-        small = (name for name in _LEVELS if name.startswith(("thumb", "riscv32")))
-        triple = next((name for name in small if cpu in _processors(name)), None)
-    architecture, full_triple = _parse(triple or _host_triple())
+    small = (name for name in _LEVELS if name.startswith(("thumb", "riscv32")))
+    cores = {core: name for name in small for core in _processors(name)}
+    remedy = f"For a microcontroller, give --cpu alone: {', '.join(cores)}"
+    if triple == "arm-none-eabi":  # GCC's name for them all
+        raise ConfigError(f"the target {triple} names no one architecture. {remedy}")
+    architecture, full_triple = _parse(triple or cores.get(cpu or "") or _host_triple())
     processors = _processors(architecture)
     if cpu is not None and cpu not in processors:
-        raise ConfigError(f"{architecture} has no cpu {cpu!r}; it has {', '.join(processors)}")
+        choice = f"{architecture} has no cpu {cpu!r}; it has {', '.join(processors)}"
+        if not triple:
+            choice += ". For another architecture, give --target"
+        raise ConfigError(f"{choice}. {remedy}" if cpu in cores or not triple else choice)
     isa = processors[cpu or next(iter(processors))]
     if full_triple.endswith("none-eabi"):
         isa = replace(isa, features=isa.features - _FLOAT_FEATURES)
