@@ -433,6 +433,17 @@ def test_an_unknown_category_fails_the_run_if_asked():
         ours(*ml("OneHotEncoder", WHOLE, cats_int64s=[1, 2], zeros=0), **CPU)
 
 
+def test_a_missing_number_is_no_category_even_after_a_cast():
+    """As in scikit-learn. What ONNX Runtime casts NaN to depends on the processor."""
+    model = parse("""g (float[3] x) => (float[3, 2] y) {
+        whole = Cast<to = 7>(x)
+        y = ai.onnx.ml.OneHotEncoder<cats_int64s = [0, 1]>(whole)
+    }""")
+    model.opset_import.add(domain="ai.onnx.ml", version=3)
+    (y,) = ours(model, {"x": np.float32([np.nan, 0.5, 1])})
+    assert y.tolist() == [[0, 0], [1, 0], [0, 1]]
+
+
 @pytest.mark.parametrize("count", [1, 2, 7, 300])
 def test_a_number_finds_its_key_among_any_count(count):
     rng = np.random.default_rng(count)

@@ -79,6 +79,8 @@ def label_encoder(c: NodeContext, x: Value) -> Value:
 
 def one_hot_encoder(c: NodeContext, x: Value) -> Value:
     keys = max(c.array("cats_int64s", int64), c.array("cats_strings", _OBJECT), key=len)
+    if isinstance(x.op, ops.Cast) and x.dtype == int64 and x.operands[0].dtype.kind == "f":
+        x = x.operands[0]  # skl2onnx casts first, which would make NaN the category 0
     if x.dtype.kind == "f":  # NaN is no category
         x = c.cast(c.where(c.apply(ops.Equal(), x, x), x, -np.inf), int64)
     columns = _positions(c, keys, x, is_strict=not c.flag("zeros", True))
