@@ -206,6 +206,19 @@ def test_each_branch_on_a_size_is_compiled(cli, tmp_path, stated):
     assert ("[1, 5]" in str(session.explain())) == bool(stated)
 
 
+def test_a_sample_serves_other_sizes_of_a_model_that_branches_on_one(cli, tmp_path):
+    body = """sum = ReduceSum(x, axes) size = Size(sum) few = Constant<value_int = 9>()
+        is_small = Less(size, few)
+        y = If(is_small) <then_branch = a () => (float[] flat) { flat = Squeeze(sum, axes) },
+                          else_branch = b () => (float[] negative) { negative = Neg(sum) }>"""
+    path = text_model(tmp_path / "m.onnx", "(float[m, n] x, int64[1] axes) => (y)", body)
+    np.savez("call.npz", x=np.ones((2, 3), "f"), axes=[0])
+    cli("compile", path, "--cache-dir", "c", "--inputs", "call.npz")
+    with warnings.catch_warnings(action="error", category=CacheMissWarning):
+        session = nnweave.load(path, cache_dir="c")
+        assert session.run(np.ones((7, 2), "f"), np.array([0]))["y"].tolist() == [7, 7]
+
+
 def test_a_model_may_be_compiled_with_states(cli, tmp_path):
     signature = "(float[2] x, float[2] total) => (float[2] y, float[2] sum)"
     path = text_model(tmp_path / "m.onnx", signature, "sum = Add(x, total) y = Neg(sum)")

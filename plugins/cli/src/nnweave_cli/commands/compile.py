@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import click
+import numpy as np
 
 import nnweave
 from nnweave import TensorSpec
@@ -129,13 +130,14 @@ def _uses(
         inputs = runtime.open(path, signature=signature).inputs
         specs = [spec for spec in inputs if spec.name not in states]
         arguments: dict[str, Any] = {"signature": signature, "states": states}
-        stated = []
+        stated, varied = [], []
         for table in _shape_tables(specs, shapes):
             stated.append(made_up_inputs(_with_shapes(specs, table)))
             yield Use(arguments | {"shapes": table}, stated[-1:], made_from=[*table.values()])
         for sample in samples:
             with suppress(InputError):  # it may be for another model or signature
                 stated.append([*read_inputs([sample], specs, ImageOptions()).values()])
+                varied.append(list(map(_one_larger, specs, stated[-1])))
                 yield Use(arguments, [], made_from=[sample])
         # Which specialization serves a call depends on the calls before it.
         for calls in ([], *([call] for call in stated), stated, stated[::-1]):
@@ -144,7 +146,7 @@ def _uses(
             likely = list(_likely_calls(specs))
             yield from (Use(arguments, [call], is_guess=True) for call in likely)
             # After its first call, a model that branches on a size compiles for all sizes.
-            yield Use(arguments, calls := [*stated, *likely], is_guess=True)
+            yield Use(arguments, calls := [*stated, *varied, *likely], is_guess=True)
             yield Use(arguments, calls[::-1], is_guess=True)
 
 
@@ -173,6 +175,12 @@ def _with_shapes(
         replace(spec, shape=table.get(spec.name, tuple(sizes.get(x, x) for x in spec.shape)))
         for spec in specs
     ]
+
+
+def _one_larger(spec: TensorSpec, x: Array) -> Array:
+    """Along each dynamic axis. Unlike made-up inputs, it has a sample's values."""
+    sizes = zip(spec.shape, x.shape, strict=False)
+    return np.resize(x, [size + isinstance(dim, str) for dim, size in sizes])
 
 
 def _likely_calls(specs: Sequence[TensorSpec]) -> Iterator[list[Array]]:
