@@ -14,7 +14,16 @@ from typing import Any, TextIO, TypeVar
 import click
 import numpy as np
 
-__all__ = ["is_terminal", "note", "print_json", "print_table", "printable", "size", "track"]
+__all__ = [
+    "is_terminal",
+    "note",
+    "print_json",
+    "print_table",
+    "printable",
+    "progress",
+    "size",
+    "track",
+]
 
 _T = TypeVar("_T")
 

@@ -24,13 +24,15 @@ from nnweave_quantize.plan import SATURATING
 from nnweave_quantize.rebuilding import Rebuilder, named_as
 from nnweave_quantize.statistics import Range
 
-STRENGTH = 0.75
+STRENGTH = 0.9
 """At 1 every channel would fill the range, and be clipped by a sample that goes further."""
 LEAST_SHARE = 1 / 256
 """Of the widest channel. A narrower one may only have been idle in the samples."""
-MIN_GAIN = 2.0
+POOLED = 16
+"""A tensor counts as pooled if another of its group is so many times as large."""
+MIN_GAIN = 1.1
 """In noise power. Tensors that would gain less keep their numbers, and so can be compared."""
-MIN_GATED_GAIN = 4.0
+MIN_GATED_GAIN = 1.5
 """Where it costs a convolution."""
 
 
@@ -42,7 +44,7 @@ def equalize(
     groups = [g for g in _free_groups(imported.graph) if any(x.producer in integer for x in g)]
     if not groups:
         return imported, {}
-    rounded = [value for group in groups for value in group if not _is_only_clamped(value)]
+    rounded = [value for group in groups for value in _deciding(group)]
     peaks = _channel_peaks(model, imported, rounded, data)
     factors: dict[Value, Array] = {}
     for group in groups:
@@ -50,6 +52,9 @@ def equalize(
         found, gain = _factors([peaks[value] for value in group if value in peaks])
         if gain >= (MIN_GATED_GAIN if is_gated else MIN_GAIN):
             factors |= dict.fromkeys(group, found)
+    for x in factors:  # such a gate can then be a ReLU6, which runtimes fuse with its convolution
+        if _floor(x) > -math.inf and _absorbs(x.producer) and x.only_user:
+            factors[x] = factors[x.only_user.output] / 6
     rescaled = _Rescaler(Builder(model.runtime.evaluate), factors).rebuild(imported)
     name_tensors(rescaled.graph)
     return rescaled, {x.name: (_floor(x) * float(f.max()), math.inf) for x, f in factors.items()}
@@ -65,7 +70,8 @@ def _is_self_gate(node: Node) -> bool:
 
 
 def _floor(x: Value) -> float:
-    is_cut_off = x.only_user and isinstance(x.only_user.op, ops.HardSwish)
+    user = x.only_user
+    is_cut_off = user and isinstance(user.op, ops.HardSwish) and _is_self_gate(user)
     return SATURATING[ops.HardSwish][0] if is_cut_off else -math.inf
 
 
@@ -142,8 +148,13 @@ def _free_groups(graph: Graph) -> Iterator[list[Value]]:
             yield group
 
 
-def _is_only_clamped(value: Value) -> bool:
-    return bool(value.only_user and isinstance(value.only_user.op, ops.Clip))
+def _deciding(group: Sequence[Value]) -> Iterator[Value]:
+    """Not a tensor that takes its clamp's range, nor a pooled one, which is cheap to raise."""
+    most = max(bounds(value.type.size)[0] for value in group)
+    for value in group:
+        is_clamped = value.only_user and isinstance(value.only_user.op, ops.Clip)
+        if not is_clamped and bounds(value.type.size)[0] * POOLED >= most:
+            yield value
 
 
 def _channel_peaks(
@@ -187,7 +198,7 @@ class _Rescaler(Rebuilder):
         x = next(value for value in node.inputs if value.data is None)
         before, after = self.factors.get(x, one), self.factors.get(node.output, one)
         if _is_self_gate(node):
-            return [named_as(self._gated(op, self.find(x), before), node.output)]
+            return [named_as(self._gated(op, self.find(x), before, after), node.output)]
         if isinstance(op, ops.Weighted):
             channels, *window, depth = node.inputs[1].type.static_shape
             groups = op.groups if isinstance(op, ops.Convolution) else 1
@@ -206,8 +217,8 @@ class _Rescaler(Rebuilder):
         ]
         return [named_as(self.b.add(op, *operands), node.output)]
 
-    def _gated(self, op: Operator, x: Value, factors: Array) -> Value:
-        b = self.b
+    def _gated(self, op: Operator, x: Value, factors: Array, after: Array) -> Value:
+        b, top = self.b, round(float(after[0] / factors[0]))
 
         def restored(slope: float, offset: float) -> Value:
             weights = b.constant((slope / factors).reshape(-1, 1, 1, 1), float32)
@@ -216,4 +227,4 @@ class _Rescaler(Rebuilder):
 
         if isinstance(op, ops.Sigmoid):
             return b.add(op, restored(1, 0))
-        return b.add(ops.Mul(), x, b.add(ops.Clip(0, 1), restored(1 / 6, 0.5)))
+        return b.add(ops.Mul(), x, b.add(ops.Clip(0, top), restored(top / 6, top / 2)))

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from nnweave import ops
-from nnweave.ir import Array, DType, Node, TensorType, Value, float16, float32, int8
+from nnweave.ir import Quantization, Array, DType, Node, TensorType, Value, float16, float32, int8
 from nnweave_quantize.moments import Moments, WeightsKey, matrix_shape, weights_key
 from nnweave_quantize.schemes import rounded, weight_quantization
 
@@ -16,6 +16,7 @@ COLUMNS_AT_ONCE = 64
 LEAST_DAMPING, DAMPING_BY_DEPTH = 0.01, 0.3
 """Correlations are shrunk towards none, and the more so the fewer rows there were for each column.
 Else errors would be steered into directions that only the samples lacked."""
+MAX_TRIED_SCALES, MAX_TRIAL_WORK = 24, 1 << 27
 SMOOTHING = 0.5
 MIN_SMOOTHING_GAIN = 1.25
 """In noise power. It takes two more passes over the layer's input."""
@@ -78,6 +79,8 @@ class Rounder:
             )
         rows = weights.reshape(-1, weights.shape[2])
         quant = weight_quantization(rows, dtype, least_scales)
+        if dtype == int8 and moments and moments.covariance is not None:
+            quant = Quantization.of(_best_scales(weights, quant.arrays(1)[0], moments), axis=0)
         scales, zero = np.resize(quant.arrays(1)[0], (*weights.shape[:2], 1)), quant.zero_points[0]
         limits = (-127, 127) if dtype == int8 else (-zero, 255 - zero)
         steps = nearest_results(weights, scales, limits, moments)
@@ -127,6 +130,26 @@ def _matrices(node: Node) -> Array:
     return weights.reshape(matrix_shape(node))
 
 
+def _best_scales(weights: Array, least: Array, moments: Moments) -> Array:
+    """Few weights make up most of a small layer's error, and some scales happen to suit them."""
+    groups, channels, depth = weights.shape
+    count = min(MAX_TRIED_SCALES, MAX_TRIAL_WORK // (weights.size * depth))
+    if count < 2:
+        return least
+    scales = least.reshape(groups, channels, 1) * np.linspace(1, 1.15, count, dtype=float32)
+    tried, steps = weights.repeat(count, axis=1), scales.reshape(groups, -1, 1)
+    errors = tried - steps * nearest_results(tried, steps, (-127, 127), moments)
+    assert moments.covariance is not None
+    damped = _damping(depth, moments.rows) * moments.covariance.diagonal(axis1=1, axis2=2)[:, None]
+    losses = np.sum((errors @ moments.covariance + errors * damped) * errors, axis=2)
+    best = losses.reshape(scales.shape).argmin(axis=2, keepdims=True)
+    return np.take_along_axis(scales, best, axis=2)
+
+
+def _damping(depth: int, rows: int) -> float:
+    return LEAST_DAMPING + DAMPING_BY_DEPTH * depth / rows
+
+
 def _smoothing(mean: Array, spread: Array, columns: Array) -> Smoothing | None:
     """From each channel's mean and deviation, and the norm of the weights that it meets."""
     if not (spread.any() and columns.any()):
@@ -174,7 +197,7 @@ def _feedback(covariance: Array, rows: int) -> tuple[Array, Array]:
     depth = covariance.shape[1]
     variances = np.maximum(covariance.diagonal(axis1=1, axis2=2), 0).astype(float)
     backwards = np.argsort(variances.sum(axis=0), kind="stable")
-    damping = LEAST_DAMPING + DAMPING_BY_DEPTH * depth / rows
+    damping = _damping(depth, rows)
     floor = LEAST_DAMPING * variances.mean(axis=1, keepdims=True) + np.finfo(float32).tiny
     damped = covariance.take(backwards, axis=1).take(backwards, axis=2).astype(float)
     diagonal = np.arange(depth)

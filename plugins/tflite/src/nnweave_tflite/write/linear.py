@@ -23,6 +23,8 @@ from nnweave_tflite.write.widening import bias_scales
 from nnweave_tflite.write.windows import padding_of, window_options
 
 _MATMUL_RANK = 5
+_MAX_STEPS = 1e20
+"""A bias that is counted in steps of its weights must stay far within float32."""
 
 
 def _demand_integer_kernel(x: Value, weights: Value, y: TensorType) -> None:
@@ -165,8 +167,12 @@ def _scaling_results(
     if is_native(weights, "MUL") and is_dequantized_constant(weights.operands[0]):
         steps, scales = weights.operands
         if scales.data is not None and scales.shape == (steps.shape[0], *[1] * (steps.rank - 1)):
-            sums = w.add(op, x, steps, w.constant(np.zeros(scales.data.size), bias.dtype))
-            return w.add(ops.Add(), w.add(ops.Mul(), sums, w.constant(scales.data.ravel())), bias)
+            factors = scales.data.ravel()
+            if bias.data is not None and np.all(np.abs(bias.data) < _MAX_STEPS * factors):
+                sums = w.add(op, x, steps, w.constant(bias.data / factors, bias.dtype))
+                return w.add(ops.Mul(), sums, w.constant(factors))
+            sums = w.add(op, x, steps, w.constant(np.zeros(factors.size), bias.dtype))
+            return w.add(ops.Add(), w.add(ops.Mul(), sums, w.constant(factors)), bias)
     return rule(w, op, y, x, weights, bias)
 
 
