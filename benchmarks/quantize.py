@@ -2,17 +2,22 @@
 
 accuracy   labelled accuracy before and after, run by nnweave and by LiteRT
 imagenet   ONNX to float and int8 .tflite, against ONNX Runtime's static quantizer
+hard       networks that plain int8 ruins, against ONNX Runtime's quantizer and ai-edge-quantizer
 methods    output SQNR under each way of choosing ranges, and without bias correction
 speed      calibration against ONNX Runtime's calibrator, each in a new process
 recording  a run's time with the min/max recorder, over its time without
+
+`hard` needs `pip install ai-edge-quantizer`, and the models of benchmarks/hard_models.py.
 """
 
 import argparse
+import io
 import logging
 import os
 import tempfile
 import time
-from contextlib import redirect_stdout
+from contextlib import redirect_stderr, redirect_stdout
+from itertools import chain
 from pathlib import Path
 from unittest.mock import patch
 
@@ -20,7 +25,8 @@ import numpy as np
 
 import nnweave
 import nnweave_quantize as nq
-from benchmarks.timing import in_new_process
+from benchmarks import hard_models
+from benchmarks.timing import best_rounds, in_new_process
 from nnweave_builtin.observers.minmax import MinMaxRecorder
 from nnweave_quantize.statistics import METHODS
 from tests.quantize.samples import accuracy, crops, first_outputs, keywords, sqnr
@@ -34,10 +40,16 @@ OTHER_IMAGE_MODELS = (
 )
 KEYWORDS, DIGITS = "kws_dscnn_dynrange.tflite", corpus.REPOSITORY / "examples/digits"
 CALIBRATION, HELD_OUT = 100, 64
+EDGES = "INPUT", "OUTPUT"
 
 
 def row(*cells):
-    print("|", " | ".join(f"{c:.2f}" if isinstance(c, float) else str(c) for c in cells), "|")
+    print(
+        "|",
+        " | ".join(f"{c:.2f}" if isinstance(c, float) else str(c) for c in cells),
+        "|",
+        flush=True,
+    )
 
 
 def header(*titles):
@@ -67,14 +79,15 @@ def measure_accuracy(folder):
 
 
 class _Reader:
-    def __init__(self, samples):
-        self._feeds = ({"input": sample} for sample in samples)
+    def __init__(self, samples, names=("input",)):
+        tuples = (each if isinstance(each, tuple) else (each,) for each in samples)
+        self._feeds = (dict(zip(names, each, strict=True)) for each in tuples)
 
     def get_next(self):
         return next(self._feeds, None)
 
 
-def quantized_by_onnxruntime(path, samples, folder, per_channel):
+def quantized_by_onnxruntime(path, samples, folder, per_channel, names=("input",)):
     """As its guide has it: prepared first, then QDQ with int8 weights."""
     from onnxruntime.quantization import QuantType, quant_pre_process, quantize_static
 
@@ -84,7 +97,7 @@ def quantized_by_onnxruntime(path, samples, folder, per_channel):
     quantize_static(
         prepared,
         target,
-        _Reader(samples),
+        _Reader(samples, names),
         per_channel=per_channel,
         activation_type=QuantType.QUInt8,
     )
@@ -115,6 +128,60 @@ def measure_imagenet(folder):
         )
         agreement = sqnr(converted, converted_there), sqnr(ours, ours_there)
         row(model, *agreement, *(sqnr(truth, found) for found in (ours, ours_there, *theirs)))
+
+
+def _rivals(model, plain, samples, folder):
+    """Each way that the peers have to 8 bits: its name, runtime, float file and result."""
+    from ai_edge_quantizer import quantizer, recipe
+    from onnxruntime.quantization import quantize_dynamic
+
+    names = [spec.name for spec in model.inputs]
+    feeds = {"serving_default": [dict(zip(names, each, strict=True)) for each in samples]}
+    for name in "static_wi8_ai8", "dynamic_wi8_afp32", "weight_only_wi8_afp32":
+        with redirect_stdout(None), redirect_stderr(io.StringIO()):
+            tool = quantizer.Quantizer(str(plain), _with_float_edges(getattr(recipe, name)()))
+            ranges = tool.calibrate(feeds, num_threads=1) if tool.need_calibration else None
+            (target := folder / "rival.tflite").write_bytes(tool.quantize(ranges).quantized_model)
+        yield f"ai-edge-quantizer {name}", peers.start_litert, plain, target
+    nq.convert(model, source := folder / "f.onnx")
+    source = corpus.find(Path(model.name).name) if model.name.endswith(".onnx") else source
+    static = quantized_by_onnxruntime(source, samples, folder, True, names)
+    yield "ONNX Runtime static", peers.start_onnxruntime, source, static
+    quantize_dynamic(source, target := folder / "rival.onnx", per_channel=True)
+    yield "ONNX Runtime dynamic", peers.start_onnxruntime, source, target
+
+
+def _with_float_edges(rules):
+    edges = ({"regex": ".*", "operation": op, "algorithm_key": "no_quantize"} for op in EDGES)
+    return [*rules, *edges]
+
+
+def measure_hard(folder):
+    """Sizes and times are shares of the float32 file's, in the same runtime."""
+    header("model", "quantizer", "SQNR", "size", "time", "int8 multiply-adds", "seconds")
+    for name, path in present(hard_models.MODELS):
+        samples, held_out = (
+            hard_models.samples(name, *n) for n in ((CALIBRATION, 0), (HELD_OUT, 1))
+        )
+        names = [spec.name for spec in nq.Model(path).inputs]
+        shapes = {key: array.shape for key, array in zip(names, samples[0], strict=True)}
+        start = time.process_time()
+        result = nq.quantize(model := nq.Model(path, shapes=shapes, threads=1), samples)
+        result.save(ours := folder / "q.tflite")
+        more = result.multiply_adds.get("int8", 0.0), time.process_time() - start
+        model.save(model.in_float, [], plain := folder / "f.tflite")
+        results = chain(
+            [("nnweave", peers.start_litert, plain, ours)], _rivals(model, plain, samples, folder)
+        )
+        reference = peers.start_litert(plain)
+        truth = [reference(each)[0] for each in held_out]
+        for title, start_peer, before, after in results:
+            runs = {"before": start_peer(before), "after": start_peer(after)}
+            found = sqnr(truth, [runs["after"](each)[0] for each in held_out])
+            seconds = best_rounds(runs, held_out[:4], rounds=15)
+            size = after.stat().st_size / before.stat().st_size
+            row(name, title, found, size, seconds["after"] / seconds["before"], *more)
+            more = "", ""
 
 
 def measure_methods(_folder):
@@ -196,6 +263,7 @@ def measure_recording(folder):
 PARTS = {
     "accuracy": measure_accuracy,
     "imagenet": measure_imagenet,
+    "hard": measure_hard,
     "methods": measure_methods,
     "speed": measure_speed,
     "recording": measure_recording,
