@@ -26,6 +26,8 @@ from nnweave_quantize.statistics import Range
 
 STRENGTH = 0.9
 """At 1 every channel would fill the range, and be clipped by a sample that goes further."""
+HEADROOM = 8
+"""Over the root of the number of values seen: the share by which a channel may pass its peak."""
 LEAST_SHARE = 1 / 256
 """Of the widest channel. A narrower one may only have been idle in the samples."""
 POOLED = 16
@@ -45,11 +47,14 @@ def equalize(
     if not groups:
         return imported, {}
     rounded = [value for group in groups for value in _deciding(group)]
-    peaks = _channel_peaks(model, imported, rounded, data)
+    peaks, samples = _channel_peaks(model, imported, rounded, data)
     factors: dict[Value, Array] = {}
     for group in groups:
         is_gated = any(_is_self_gate(user) for value in group for user in value.users)
-        found, gain = _factors([peaks[value] for value in group if value in peaks])
+        # Neighbouring pixels are alike, so an image counts as about one row of them.
+        places = max(bounds(x.type.size)[0] // bounds(x.shape[-1])[0] for x in group)
+        headroom = 1 + HEADROOM / math.sqrt(samples * math.sqrt(places))
+        found, gain = _factors([peaks[value] for value in group if value in peaks], headroom)
         if gain >= (MIN_GATED_GAIN if is_gated else MIN_GAIN):
             factors |= dict.fromkeys(group, found)
     for x in factors:  # such a gate can then be a ReLU6, which runtimes fuse with its convolution
@@ -159,8 +164,8 @@ def _deciding(group: Sequence[Value]) -> Iterator[Value]:
 
 def _channel_peaks(
     model: Model, imported: ImportedGraph, tensors: Sequence[Value], data: Dataset
-) -> dict[Value, Array]:
-    """The greatest magnitude that each channel of each tensor reaches."""
+) -> tuple[dict[Value, Array], int]:
+    """The greatest magnitude that each channel of each tensor reaches, and in how many samples."""
     graph = imported.graph.copy()
     copies = dict(zip(imported.graph.values(), graph.values(), strict=True))
     b = Builder(model.runtime.evaluate, graph)
@@ -169,20 +174,22 @@ def _channel_peaks(
         sizes = b.add(ops.Abs(), b.add(ops.Clip(_floor(x)), copies[x]))
         probes.append(compose.reduce(b, ops.ReduceMax, sizes, range(x.rank - 1), keepdims=False))
     peaks = [np.zeros(probe.type.static_shape, float32) for probe in probes]
+    samples = 0
     with model.start(with_outputs(imported, graph, probes)) as session:
         for sample in checked_samples(data, session, "Equalizing channels"):
+            samples += 1
             for peak, found in zip(peaks, sample.run(session), strict=True):
                 np.maximum(peak, found, out=peak)
-    return dict(zip(tensors, peaks, strict=True))
+    return dict(zip(tensors, peaks, strict=True)), samples
 
 
-def _factors(peaks: Sequence[Array]) -> tuple[Array, float]:
+def _factors(peaks: Sequence[Array], headroom: float) -> tuple[Array, float]:
     """For the channels of tensors with these peaks; and by how much the noise then falls."""
     rows = np.array([row for row in peaks if row.any()], float)
     if not rows.size or not np.isfinite(rows).all():
         return np.ones(1), 1
     shares = (rows / rows.max(axis=1, keepdims=True)).max(axis=0)
-    factors = np.where(shares > 0, np.maximum(shares, LEAST_SHARE) ** -STRENGTH, 1)
+    factors = np.where(shares > 0, np.clip(headroom * shares, LEAST_SHARE, 1) ** -STRENGTH, 1)
     gain = 1 / np.mean(factors[shares > 0] ** -2.0)
     return np.asarray(factors, float32), float(gain)
 

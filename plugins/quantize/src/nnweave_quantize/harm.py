@@ -3,6 +3,7 @@
 The float graph is compiled once with a switch for each, so that a measurement is only a run.
 """
 
+import heapq
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -10,12 +11,13 @@ from itertools import islice, pairwise
 
 import numpy as np
 
-from nnweave import ImportedGraph, ops
-from nnweave.ir import Builder, Node, TensorType, Value, bool_
+from nnweave import ImportedGraph, Session, ops
+from nnweave.ir import Array, Builder, Node, TensorType, Value, bool_
 from nnweave_cli.console import track
 from nnweave_quantize.layers import KEEPING_SCALE, is_real, layer_output
 from nnweave_quantize.rebuilding import Rebuilder
 from nnweave_quantize.recipe import Recipe, multiply_adds
+from nnweave_quantize.samples import Sample
 from nnweave_quantize.schemes import ACTIVATIONS, Precision
 from nnweave_quantize.storage import Storage
 from nnweave_quantize.tally import Powers
@@ -51,12 +53,12 @@ def measure_roundings(recipe: Recipe, judge: Judge) -> list[Rounding]:
     run = sum(map(work, recipe.imported.graph.nodes))
     run += sum(work(each.place) for each in roundings if isinstance(each.place, Node))
     count = max(MIN_SAMPLES, int(MAX_WORK / run / len(roundings)))
-    samples = [sample for _, sample, _ in islice(judge.cases, count)]
     b = Builder(recipe.model.runtime.evaluate)
     switched = _Switcher(b, recipe.storage, roundings).rebuild(recipe.imported)
     with recipe.model.start(switched) as session:
+        samples = _most_sensitive(session, judge, len(roundings), count)
 
-        def outputs(rounding: Rounding | None) -> list[list[np.ndarray]]:
+        def outputs(rounding: Rounding | None) -> list[list[Array]]:
             session.reset()
             switches = np.array([each is rounding for each in roundings])
             return [sample.run(session, switches) for sample in samples]
@@ -72,6 +74,20 @@ def measure_roundings(recipe: Recipe, judge: Judge) -> list[Rounding]:
         if lower.place is higher.place:
             lower.harm = max(lower.harm - higher.harm, lower.harm / 100)
     return roundings
+
+
+def _most_sensitive(session: Session, judge: Judge, switches: int, count: int) -> list[Sample]:
+    """A few samples often have most of the error. A stream's cannot be taken out of order."""
+    if not all(sample.resets for _, sample, _ in islice(judge.cases, 1)):
+        return [sample for _, sample, _ in islice(judge.cases, count)]
+
+    def noise(case: tuple[int, Sample, list[Array]]) -> float:
+        _, sample, expected = case
+        powers = [Powers() for _ in expected]
+        add_powers(powers, expected, sample.run(session, np.ones(switches, bool)))
+        return sum(power.noise for power in powers)
+
+    return [sample for _, sample, _ in heapq.nlargest(count, judge.cases, key=noise)]
 
 
 def _of_tensors(recipe: Recipe) -> Iterator[Rounding]:

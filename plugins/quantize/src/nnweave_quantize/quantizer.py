@@ -11,16 +11,14 @@ from typing import Any, get_args
 from nnweave import ImportedGraph, Session
 from nnweave.errors import ConfigError, UnsupportedError
 from nnweave.hints import unknown
-from nnweave.ir import DType, Graph, Node, int8, int16
+from nnweave.ir import Graph, Node
 from nnweave_cli.files import ImageOptions
-from nnweave_quantize.calibration import measure_tensors
 from nnweave_quantize.data import Dataset, is_minmax
 from nnweave_quantize.equalization import equalize
 from nnweave_quantize.image_inputs import with_image_inputs
 from nnweave_quantize.layers import layer_output, select_layers
 from nnweave_quantize.models import AnyModel, Model
-from nnweave_quantize.moments import measure_moments, moments_from_means
-from nnweave_quantize.plan import useful_ranges
+from nnweave_quantize.preparation import Preparation
 from nnweave_quantize.recipe import Fallback, Recipe, multiply_adds
 from nnweave_quantize.recording import read_minmax
 from nnweave_quantize.rounding import Rounder
@@ -29,11 +27,9 @@ from nnweave_quantize.schemes import (
     SCHEMES,
     Precision,
     SchemeName,
-    is_symmetric,
-    steps_of,
 )
 from nnweave_quantize.search import DEFAULT_MIN_SQNR, Limits, Outcome, Trial, raise_layers
-from nnweave_quantize.statistics import DEFAULT_PERCENTILE, Method, Range, Statistics, check_method
+from nnweave_quantize.statistics import DEFAULT_PERCENTILE, Method, Statistics, check_method
 from nnweave_quantize.storage import Storage
 from nnweave_quantize.targets import Target, TargetName
 from nnweave_quantize.targets.embedded import EmbeddedForm
@@ -154,57 +150,27 @@ def quantize(
     limits, by_class = Limits(min_sqnr, max_drop, metric), max_drop is not None and metric == "top1"
     data, judges = set_aside(model, data, validation, labels, by_class)
 
-    def prepare(imported: ImportedGraph, rescaled: dict[str, Range]) -> Recipe:
-        graph = imported.graph
-        statistics = data if isinstance(data, Statistics) else None
-        if isinstance(data, Part) and (dtype is not None or not recovery):
-            statistics = measure_tensors(model, imported, data)
-        ranges: dict[DType, dict[str, Range]] = {}
-        if statistics:
-            _check_statistics(model, graph, statistics)
-            others = {int8, int16} if form else {int16} if keep_int16 or fallback == "int16" else ()
-            for each in {dtype, *others} if dtype is not None else ():
-                useful = useful_ranges(graph) | rescaled if recovery and each != int16 else {}
-                steps = steps_of(each), is_symmetric(each)
-                ranges[each] = statistics.ranges(method, percentile, *steps, useful)
-                if form:
-                    ranges[each] = form.tied(ranges[each], each)
-        if isinstance(data, Part) and recovery and scheme != "float16":
-            moments = measure_moments(model, imported, graph.nodes, data)
-        else:
-            moments = moments_from_means(graph.nodes, statistics) if statistics else {}
-        kept, wide = ({*select_layers(graph, patterns)} for patterns in (keep_float, keep_int16))
-        storage = Storage(Rounder(moments, bias_correction))
-        return Recipe(
-            model,
-            imported,
-            scheme,
-            fallback,
-            integer_io,
-            kept,
-            wide,
-            ranges,
-            storage,
-            rescaled,
-            form,
-        )
-
-    trial, recipe = Trial(judges, limits), prepare(imported, {})
+    preparation = Preparation(
+        model=model,
+        data=data,
+        form=form,
+        scheme=scheme,
+        method=method,
+        percentile=percentile,
+        bias_correction=bias_correction,
+        recovery=recovery,
+        integer_io=integer_io,
+        keep_float=keep_float,
+        keep_int16=keep_int16,
+        fallback=fallback,
+    )
+    trial, recipe = Trial(judges, limits), preparation.recipe(imported, {})
     if form:
         form.target.refuse_layers(model, recipe.reasons({}))
     _check_layers(recipe)
     outcome = trial.attempt(recipe, {})
-    is_lacking = outcome.complaint or outcome.sqnr < AMPLE_SQNR
-    if is_lacking and recovery and recipe.first_plan and isinstance(data, Part):
-        equalized, rescaled = equalize(model, imported, recipe.first_plan.integer, data)
-        if rescaled:
-            second = trial.attempt(prepare(equalized, rescaled), {})
-            # In a ruined model one layer may hide all that the others have gained.
-            outcome = (
-                second
-                if outcome.complaint or (second.sqnr > outcome.sqnr and not second.complaint)
-                else outcome
-            )
+    if recovery and (outcome.complaint or outcome.sqnr < AMPLE_SQNR):
+        outcome = _equalized(preparation, trial, outcome)
     if outcome.complaint:
         outcome = raise_layers(trial, outcome)
     _check_outcome(trial, outcome)
@@ -230,6 +196,19 @@ def quantize(
     )
 
 
+def _equalized(preparation: Preparation, trial: Trial, plain: Outcome) -> Outcome:
+    """The model with its channels equalised, unless it keeps the limits better without."""
+    recipe, data = plain.recipe, preparation.data
+    if not (recipe.first_plan and isinstance(data, Part)):
+        return plain
+    imported, rescaled = equalize(recipe.model, recipe.imported, recipe.first_plan.integer, data)
+    if not rescaled:
+        return plain
+    even = trial.attempt(preparation.recipe(imported, rescaled), {})
+    # In a ruined model one layer may hide all that the others have gained.
+    return even if plain.complaint or (even.sqnr > plain.sqnr and not even.complaint) else plain
+
+
 def _check_outcome(trial: Trial, outcome: Outcome) -> None:
     """Refuse a model that misses the limits or keeps them only in float, and name what would do."""
     recipe = outcome.recipe
@@ -246,12 +225,9 @@ def _check_outcome(trial: Trial, outcome: Outcome) -> None:
         if other.ladders and not (found := trial.attempt(other, {})).complaint:
             remedy = f"--scheme {scheme} gives {found.sqnr:.1f} dB; or {remedy}"
             break
-    edges = (
-        ", or leave the inputs and outputs in float"
-        if recipe.integer_io and not recipe.form
-        else ""
-    )
-    raise UnsupportedError(f"{recipe.model.name}: as {recipe.scheme}, {problem}; {remedy}{edges}")
+    if recipe.integer_io and not recipe.form:
+        remedy += ", or leave the inputs and outputs in float"
+    raise UnsupportedError(f"{recipe.model.name}: as {recipe.scheme}, {problem}; {remedy}")
 
 
 def _check_layers(recipe: Recipe) -> None:
@@ -261,13 +237,6 @@ def _check_layers(recipe: Recipe) -> None:
             cause = "; it is already quantized"
         raise UnsupportedError(
             f"{recipe.model.name}: it has no float layer to quantize as {recipe.scheme}{cause}"
-        )
-
-
-def _check_statistics(model: Model, graph: Graph, statistics: Statistics) -> None:
-    if strangers := {*statistics.names} - {value.name for value in graph.values()}:
-        raise ConfigError(
-            f'the statistics are of another model: {model.name} has no "{min(strangers)}"'
         )
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from nnweave import ops
-from nnweave.ir import Quantization, Array, DType, Node, TensorType, Value, float16, float32, int8
+from nnweave.ir import Array, DType, Node, Quantization, TensorType, Value, float16, float32, int8
 from nnweave_quantize.moments import Moments, WeightsKey, matrix_shape, weights_key
 from nnweave_quantize.schemes import rounded, weight_quantization
 

@@ -27,7 +27,7 @@ Source: TypeAlias = Literal["held-out", "validation", "calibration", "made-up"]
 
 HELD_OUT_SHARE, MIN_HELD_OUT, MAX_HELD_OUT = 5, 2, 200
 """One sample in five is kept out of calibration, unless they are too few to spare any."""
-TUNING_SAMPLES = 32
+TUNING_SAMPLES = 96
 
 
 @dataclass(frozen=True)
