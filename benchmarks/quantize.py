@@ -26,7 +26,7 @@ import numpy as np
 import nnweave
 import nnweave_quantize as nq
 from benchmarks import hard_models
-from benchmarks.timing import best_rounds, in_new_process
+from benchmarks.timing import in_new_process
 from nnweave_builtin.observers.minmax import MinMaxRecorder
 from nnweave_quantize.statistics import METHODS
 from tests.quantize.samples import accuracy, crops, first_outputs, keywords, sqnr
@@ -156,6 +156,13 @@ def _with_float_edges(rules):
     return [*rules, *edges]
 
 
+def _cpu_seconds(run, arrays):
+    run(arrays)
+    start = time.thread_time()
+    run(arrays)
+    return time.thread_time() - start
+
+
 def measure_hard(folder):
     """Sizes and times are shares of the float32 file's, in the same runtime."""
     header("model", "quantizer", "SQNR", "size", "time", "int8 multiply-adds", "seconds")
@@ -176,11 +183,11 @@ def measure_hard(folder):
         reference = peers.start_litert(plain)
         truth = [reference(each)[0] for each in held_out]
         for title, start_peer, before, after in results:
-            runs = {"before": start_peer(before), "after": start_peer(after)}
-            found = sqnr(truth, [runs["after"](each)[0] for each in held_out])
-            seconds = best_rounds(runs, held_out[:4], rounds=15)
+            runs = start_peer(before), start_peer(after)
+            found = sqnr(truth, [runs[1](each)[0] for each in held_out])
+            seconds = np.min([[_cpu_seconds(run, x) for run in runs] for x in held_out], axis=0)
             size = after.stat().st_size / before.stat().st_size
-            row(name, title, found, size, seconds["after"] / seconds["before"], *more)
+            row(name, title, found, size, seconds[1] / seconds[0], *more)
             more = "", ""
 
 

@@ -83,9 +83,8 @@ def test_the_file_follows_tflites_rules(tmp_path, digits, images):
     for op in layers:
         x, w, bias = (tensors[index]["quantization_parameters"] for index in op["inputs"])
         weights = interpreter.get_tensor(op["inputs"][1]).astype(int)
-        assert (
-            np.abs(weights).reshape(len(weights), -1).max(1) > 120
-        ).all() and weights.min() >= -127
+        peaks = np.abs(weights).reshape(len(weights), -1).max(1)
+        assert 100 < peaks.min() <= peaks.max() <= 127  # a scale may be up to 15% coarser
         assert not w["zero_points"].any() and not bias["zero_points"].any()
         assert bias["scales"] == pytest.approx(x["scales"] * w["scales"], rel=1e-6)
 

@@ -10,11 +10,15 @@ from nnweave import ImportedGraph
 from nnweave.ir import Node
 from nnweave_cli.console import progress
 from nnweave_quantize.harm import Rounding, measure_roundings, work
-from nnweave_quantize.recipe import Choice, Recipe
+from nnweave_quantize.recipe import Choice, Recipe, multiply_adds
 from nnweave_quantize.schemes import Precision
 from nnweave_quantize.verdict import Judge, Metric, Verdict
 
 DEFAULT_MIN_SQNR = 20.0
+SIZE_COST = 60
+"""Float weights take four times the room, and a smaller file is the surest gain of quantizing."""
+SPARE_SHARE, EXCESS_COST = 0.2, 10
+"""Multiply-adds beyond this share are raised last: they are what an accelerator is there for."""
 
 
 @dataclass(frozen=True)
@@ -84,6 +88,8 @@ def _ever_more_raised(recipe: Recipe, roundings: Sequence[Rounding]) -> list[Cho
     works = {node: work(node) for node in ladders}
     sizes = {node: sum(x.data.size for x in node.inputs if x.data is not None) for node in ladders}
     all_work, all_sizes = sum(works.values()) or 1, sum(sizes.values()) or 1
+    all_products = sum(map(multiply_adds, ladders)) or 1
+    products = {node: multiply_adds(node) / all_products for node in ladders}
     raised: dict[Node, Precision] = {}
 
     def missing(rounding: Rounding) -> dict[Node, Precision]:
@@ -94,14 +100,20 @@ def _ever_more_raised(recipe: Recipe, roundings: Sequence[Rounding]) -> list[Cho
         }
 
     def cost(node: Node, wanted: Precision) -> float:
-        """Shares of the model's time, layers and size. Float weights take four times the room."""
+        """Shares of the model's time, layers and size."""
         time = 0 if node in raised else works[node] / all_work + 0.25 / len(ladders)
         grows = wanted == "float" or ladders[node][0] == "int4"
-        return time + grows * 3 * sizes[node] / all_sizes + math.ulp(1)
+        return time + grows * SIZE_COST * sizes[node] / all_sizes + math.ulp(1)
+
+    def worth(rounding: Rounding) -> float:
+        needed = missing(rounding)
+        added = sum(products[node] for node in needed if node not in raised)
+        beyond = min(added, max(added - spare, 0))
+        return rounding.harm / (sum(cost(*each) for each in needed.items()) + EXCESS_COST * beyond)
 
     choices: list[Choice] = [{}]
     while roundings := [each for each in roundings if missing(each)]:
-        best = max(roundings, key=lambda r: r.harm / sum(cost(*m) for m in missing(r).items()))
-        raised |= missing(best)
+        spare = SPARE_SHARE - sum(products[node] for node in raised)
+        raised |= missing(max(roundings, key=worth))
         choices.append(dict(raised))
     return choices
