@@ -31,6 +31,8 @@ class Subject:
     states: dict = field(default_factory=dict)
     has_state: bool = False
     """Each answer then depends on the calls before it."""
+    only_appends: bool = False
+    """Truncating its state then undoes a call."""
     tolerance: float = 2e-4
     """Of an output's largest value: ten layers of float32 sums in another order."""
 
@@ -105,7 +107,8 @@ def onnx_cache(rng, folder):
     (path := folder / "model.onnx").write_bytes(pairs.model(text))
     inputs = pairs.steps(_sizes(rng, 1, 1, 3, 150), rng.integers(1, 3), rng.integers(99))
     answers = [[y] for y in pairs.expected(text, inputs)]
-    return Subject(path, [[x] for x in inputs], answers, pairs.PAIR, has_state=True)
+    state = {"states": pairs.PAIR, "has_state": True, "only_appends": text == pairs.APPENDING}
+    return Subject(path, [[x] for x in inputs], answers, **state)
 
 
 def gguf_decoder(rng, folder):
@@ -116,7 +119,9 @@ def gguf_decoder(rng, folder):
     answers = [[row[None, None]] for row in seeded.logits(tokens)[ends - 1]]
     path = seeded.write_gguf(folder / "model.gguf")
     # The cache is float16, and products with quantized weights round activations to 8 bits.
-    return Subject(path, calls, answers, cache_names(1), has_state=True, tolerance=4e-2)
+    return Subject(
+        path, calls, answers, cache_names(1), has_state=True, only_appends=True, tolerance=4e-2
+    )
 
 
 def tflite_images(rng, folder):

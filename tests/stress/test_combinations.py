@@ -13,11 +13,12 @@ from click.testing import CliRunner
 import nnweave
 from nnweave.cache import CacheMissWarning
 from nnweave.errors import ExecutionError
+from nnweave_builtin.observers import Profiler
 from nnweave_cli.main import main
 from tests.core.test_executors import PATIENCE
 from tests.core.test_interruptions import interrupted
 from tests.opencl.conftest import why_unavailable
-from tests.stress.subjects import SUBJECTS
+from tests.stress.subjects import CALLS, SUBJECTS
 from tests.tflite import harness
 
 pytestmark = [
@@ -31,13 +32,17 @@ FAST_TOLERANCE = 5e-3
 """Of an output's largest value, for a few products in int16 or float16."""
 
 
+def bits_of(outputs):
+    return [np.asarray(y).tobytes() for y in outputs.values()]
+
+
 class Walk:
     """Makes a subject's calls in order. Each `by_` method is one way to make the present call."""
 
     def __init__(self, subject, session, rng):
         self.subject, self.session, self.rng = subject, session, rng
         self.is_fast = session.config.precision == "fast"
-        self.turn = 0
+        self.turn, self.first_bits = 0, {}
 
     def walk(self):
         ways = [getattr(self, name) for name in dir(self) if name.startswith("by_")]
@@ -46,6 +51,15 @@ class Walk:
             print(self.turn, way.__name__, [x.shape for x in self.call])
             way()
             self.turn += 1
+        if not self.subject.has_state:
+            self.all_at_once()
+
+    def all_at_once(self):
+        """Threads bring all the shapes again, and each gets the very bits that it got before."""
+        turns = [*self.first_bits] * 3
+        with ThreadPoolExecutor(3) as pool:
+            results = pool.map(lambda turn: self.session.run(*self.subject.calls[turn]), turns)
+            assert [*map(bits_of, results)] == [*map(self.first_bits.get, turns)]
 
     @property
     def call(self):
@@ -59,6 +73,7 @@ class Walk:
             np.testing.assert_allclose(
                 np.asarray(found, float), wanted.astype(float), 0, allowed, strict=True
             )
+        self.first_bits.setdefault(self.turn, bits_of(outputs))
 
     def by_a_plain_call(self):
         self.check(self.session.run(*self.call))
@@ -100,7 +115,19 @@ class Walk:
             self.by_a_plain_call()
 
     def by_a_pickle(self):
-        self.session = pickle.loads(pickle.dumps(self.session))
+        self.session, self.first_bits = pickle.loads(pickle.dumps(self.session)), {}
+        self.by_a_plain_call()
+
+    def by_an_observer(self):
+        self.session.add_observer(profiler := Profiler())
+        self.by_a_plain_call()
+        self.session.remove_observer(profiler)
+
+    def by_taking_a_call_back(self):
+        if self.subject.only_appends:
+            length = self.session.state_length
+            self.session.run(*self.subject.calls[self.rng.integers(CALLS)])
+            self.session.truncate_state(length)
         self.by_a_plain_call()
 
     def by_threads(self):
