@@ -28,6 +28,21 @@ def test_accuracy_is_that_of_a_stable_sort(echo):
     assert nq.evaluate(echo, scores[:3] * np.nan, [0, 0, 0]).top5 == 0
 
 
+@pytest.mark.parametrize("axis", [1, 3])
+def test_pixels_are_classified_in_either_layout(axis):
+    scores = np.moveaxis(np.abs(noise(2, 3, 4, 5)), 1, axis)
+    model = built(lambda b, x: b.add(ops.Abs(), x), (1, *scores.shape[1:]))
+    labels = scores.argmax(axis)
+    labels[:, 0] = (labels[:, 0] + 1) % 3
+    assert nq.evaluate(nq.Model(model, backends=["builtin"]), scores, labels).top1 == 75
+
+
+def test_a_first_output_without_scores_points_to_the_others():
+    model = built(lambda b, x: [b.add(ops.ReduceSum((1,)), x), b.add(ops.Abs(), x)], (1, 4))
+    with pytest.raises(nnweave.Error, match="with --tensor"):
+        nq.evaluate(nq.Model(model, backends=["builtin"]), noise(2, 4), [0, 1])
+
+
 @pytest.mark.parametrize(
     ("labels", "complaint"),
     [

@@ -12,6 +12,7 @@ import nnweave
 import nnweave_quantize as nq
 from nnweave import compose, ops
 from nnweave.errors import InputError, UnsupportedError
+from nnweave.ir import Builder, Guard, TensorType, float32, symbol
 from nnweave_cli.files import ImageOptions
 from tests.onnx.written import fused_kinds, onnxruntime_outputs
 from tests.quantize.models import RUNTIME, built, noise
@@ -287,6 +288,54 @@ def test_compare_finds_the_layers_of_a_quantized_onnx_file(digits, images):
             for layer in nq.compare(source, "int8.onnx", images[:4]).layers
         }
         assert len(found) >= 6 and min(found.values()) > 25, found  # as 8 bits give
+
+
+def test_compare_takes_a_copy_with_channels_last(cli):
+    path, images = _planar_network(), _real(PIXELS[:2], IMAGENET)
+    nq.convert(path, "p.tflite", channels_last=True)
+    result = nq.compare(path, "p.tflite", images)
+    assert result.output_sqnr > 100 and not result.first_divergence
+    cli("compare", path, "p.tflite", "--html", "page.html")
+    nq.convert(path, "p.onnx", uint8_pixels=IMAGENET)
+    with pytest.raises(InputError, match="the same --uint8-pixels"):
+        nq.compare(path, "p.onnx", images)
+
+
+def test_compare_does_not_pair_a_dynamic_image_with_its_transpose():
+    text = "g (float[n, 3, h, w] x) => (y) {c = Conv(x, k) y = AveragePool<kernel_shape=[2, 2]>(c)}"
+    path, images = saved(text, k=noise(8, 3, 3, 3)), noise(12, 3, 8, 6)
+    nq.quantize(path, images).save("q.onnx")
+    assert not nq.compare(path, "q.onnx", images[:1]).first_divergence
+
+
+def test_compare_takes_sizes_that_data_decides():
+    text = """g (float[n, 6] x) => (y, z) {
+        r = Relu(x)
+        places = NonZero(r)
+        f = Cast<to=1>(places)
+        y = Sqrt(f)
+        z = Neg(r)
+    }"""
+    model = nq.Model(saved(text), backends=["builtin"])
+    result = nq.compare(model, model, noise(3, 6))
+    assert result.output_sqnr == np.inf and {"r", "y", "z"} <= {x.name for x in result.layers}
+
+
+def test_shapes_are_advised_only_where_they_would_help():
+    path = saved("g (float[n, 4, 2] x) => (y) {y = DFT(x)}")
+    with pytest.raises(UnsupportedError, match="Fft") as refusal:
+        nq.convert(path, "m.tflite")
+    assert "--shape" not in str(refusal.value)
+
+
+@pytest.mark.parametrize("target", ["g.onnx", "g.tflite"])
+def test_sizes_that_only_have_to_fit_their_type_are_not_guarded(target):
+    b = Builder(RUNTIME.evaluate)
+    n = symbol("n")
+    graph = b.finish([b.add(ops.Neg(), b.input(TensorType(float32, (n, 2))))])
+    graph.guards |= {Guard(2**bits - 1, 10**6 * n * n, False, "room"): None for bits in (31, 63)}
+    RUNTIME.save(nnweave.ImportedGraph(graph, ("x",), ("y",)), target)
+    np.testing.assert_equal(runner(target)([noise(3, 2)]), [-noise(3, 2)])
 
 
 def test_only_pictures_become_bytes():

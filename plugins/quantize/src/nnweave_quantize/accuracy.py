@@ -63,7 +63,10 @@ def evaluate(
         spec = session.outputs[0]
         names = classes or spec.labels or ()
         for sample in data.samples(session.inputs, "Evaluating"):
-            scores = as_scores(to_real(np.asarray(sample.run(session)[0]), spec))
+            output = to_real(np.asarray(sample.run(session)[0]), spec)
+            if truth is not None and output.shape[2:] == truth.shape[1:] != output.shape[1:-1]:
+                output = np.moveaxis(output, 1, -1)  # a label for each pixel, and channels first
+            scores = as_scores(output, [each.name for each in session.outputs[1:]])
             count = scores.shape[-1]
             if classes and len(classes) != count:
                 raise InputError(f"there are {len(classes)} class names for {count} classes")
@@ -89,14 +92,14 @@ def evaluate(
     return Accuracy(samples, top1, top5, by_class)
 
 
-def as_scores(output: Array) -> Array:
+def as_scores(output: Array, other_outputs: Sequence[str] = ()) -> Array:
     """With a row for each place to classify. A convolution's `[1, classes, 1, 1]` is one place."""
     if output.shape[2:] == (1, 1):
         output = output[:, :, 0, 0]
     if output.dtype.kind not in "iuf" or not (output.ndim and output.size and output.shape[-1] > 1):
-        raise InputError(
-            f"the output, {output.dtype}{list(output.shape)}, has no classes along its last axis"
-        )
+        found = f"{output.dtype}{list(output.shape)}"
+        remedy = f"; choose from {other_outputs} with --tensor" if other_outputs else ""
+        raise InputError(f"the output, {found}, has no classes along its last axis{remedy}")
     return output.reshape(-1, output.shape[-1])
 
 

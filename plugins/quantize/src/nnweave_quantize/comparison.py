@@ -5,18 +5,19 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import compress
 from operator import attrgetter
 from typing import Any
 
 import numpy as np
 
-from nnweave import ImportedGraph, TensorSpec, integer
+from nnweave import ImportedGraph, TensorSpec, integer, ops
 from nnweave.errors import ConfigError, InputError, UnsupportedError
-from nnweave.ir import Array, NeedsSpecialization, Origin, TensorType, Value
+from nnweave.ir import Array, NeedsSpecialization, Node, Origin, TensorType, Value, uint8
 from nnweave_cli.inputs import made_up_inputs
 from nnweave_quantize.data import Dataset
 from nnweave_quantize.models import AnyModel, Model, name_tensors, with_outputs
-from nnweave_quantize.pairing import Pair, find_pairs
+from nnweave_quantize.pairing import Pair, find_pairs, has_channels_last
 from nnweave_quantize.samples import Sample
 from nnweave_quantize.sensitivity import Harm, Replay, can_take_error, with_errors, with_inputs
 from nnweave_quantize.statistics import Range
@@ -110,6 +111,7 @@ def compare(
     specs = reference.inputs
     data = Dataset.of([tuple(made_up_inputs(specs))] if data is None else data)
     first, second, pinned = _graphs(reference, other, data)
+    _fit_inputs(second, first, other)
     name_tensors(first.graph)
     name_tensors(second.graph)
     pairs = find_pairs(first, second, reference.name, other.name)
@@ -124,11 +126,12 @@ def compare(
     second = with_outputs(second, second.graph, [pair.other for pair in pairs])
 
     types = [pair.reference.type for pair in pairs]
+    are_fed = [not pair.is_sized_by_data for pair in pairs]
     kept: list[tuple[Sample, Sequence[Array]]] = []
     samples = 0
     with (
         reference.start(first, float_io=False) as plain,
-        reference.start(_fed_with_others(first, pairs), float_io=False) as fed,
+        reference.start(_fed_with_others(first, are_fed), float_io=False) as fed,
         other.start(second, float_io=False) as tested,
     ):
         for sample in data.samples(specs, "Comparing"):
@@ -136,10 +139,11 @@ def compare(
             expected = list(map(_real, sample.run(plain), types))
             stored = replace(sample, arrays=expected[: len(specs)]).run(tested)
             found = [_aligned(*each, sample) for each in zip(stored, expected, pairs, strict=True)]
-            local = map(_real, sample.run(fed, *map(_as_type, found, types)), types)
+            given = compress(map(_as_type, found, types), are_fed)
+            local = map(_real, sample.run(fed, *given), types)
             errors = []
             for tally, whole, own, seen in zip(tallies, expected, local, found, strict=True):
-                tally.add(whole, own, seen)
+                tally.add(whole, own if own.shape == whole.shape else whole, seen)
                 if samples < ranking_samples and tally.pair.reference in bounds:
                     errors.append(tally.error(own, seen))
             if errors:
@@ -175,6 +179,24 @@ def _graphs(
     return first, second, pinned_by_first | pinned_by_second
 
 
+def _fit_inputs(second: ImportedGraph, first: ImportedGraph, other: Model) -> None:
+    """Make a model that was converted with channels last take the reference's images."""
+    graph = second.graph
+    for place, (wanted, x) in enumerate(zip(first.graph.inputs, graph.inputs, strict=False)):
+        if x.dtype == uint8 and not x.quant and wanted.dtype.kind == "f":
+            raise InputError(
+                f"{other.name} takes bytes, {x}, where the reference takes {wanted}; "
+                "convert the reference with the same --uint8-pixels"
+            )
+        if has_channels_last(x.shape, wanted.shape):
+            batch, height, width, channels = x.shape
+            planar = Value(x.type.with_shape((batch, channels, height, width)))
+            transpose = Node(ops.Transpose((0, 2, 3, 1)), [planar], [x.type])
+            graph.replace_uses(x, transpose.output)
+            graph.inputs[place] = planar
+            graph.nodes.insert(0, transpose)
+
+
 def _check_pinned(sample: Sample, pinned: Mapping[int, Array], specs: Sequence[TensorSpec]) -> None:
     for position, value in pinned.items():
         if not np.array_equal(sample.arrays[position].ravel(), value.ravel()):
@@ -184,12 +206,12 @@ def _check_pinned(sample: Sample, pinned: Mapping[int, Array], specs: Sequence[T
             )
 
 
-def _fed_with_others(exposed: ImportedGraph, pairs: Sequence[Pair]) -> ImportedGraph:
+def _fed_with_others(exposed: ImportedGraph, are_fed: Sequence[bool]) -> ImportedGraph:
     """The reference, with each layer reading new inputs in place of the compared tensors."""
     graph = exposed.graph.copy()
-    given = [Value(value.type) for value in graph.outputs[: len(pairs)]]
     outputs = list(graph.outputs)
-    for value, stand_in in zip(outputs, given, strict=False):
+    given = [Value(value.type) for value in compress(outputs, are_fed)]
+    for value, stand_in in zip(compress(outputs, are_fed), given, strict=True):
         graph.replace_uses(value, stand_in)
     graph.set_outputs(outputs)
     return with_inputs(replace(exposed, graph=graph), given)

@@ -97,7 +97,7 @@ def _with_float16_weights(imported: ImportedGraph, evaluate: Evaluator) -> Impor
 
 
 def _with_states(model: IModel) -> IModel:
-    """Makes states again of those that a format without any holds as inputs and outputs."""
+    """The ONNX writer stores a state as an input `NAME` and an output `NAME.next`. Undo that."""
     outputs = {spec.name for spec in model.outputs}
     pairs = {name: NEXT_STATE.format(name) for name in model.optional_inputs}
     pairs = {name: after for name, after in pairs.items() if after in outputs}

@@ -84,7 +84,7 @@ def _as_dynamic_range(b: Builder, node: Node) -> Value | None:
 
 
 def _before(value: Value, *kinds: type[Operator]) -> Value | None:
-    """What these operators, from the last to the first, made it from by their first operands."""
+    """Walks back through producers of these kinds, by their first operands."""
     for kind in kinds:
         if not isinstance(value.op, kind):
             return None

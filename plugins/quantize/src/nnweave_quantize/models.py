@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext, suppress
@@ -169,7 +170,7 @@ class Model:
             yield
         except UnsupportedError as error:
             free = [str(s) for s in self.inputs if any(isinstance(size, str) for size in s.shape)]
-            if not free:
+            if not free or not re.search(r"\bsize\b", str(error)):
                 raise
             raise UnsupportedError(
                 f"{error}\nThe sizes of {', '.join(free)} are not all set; "

@@ -1,10 +1,11 @@
 """Finds the tensors that mean the same in two graphs."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from nnweave import ImportedGraph, ops
 from nnweave.errors import InputError
-from nnweave.ir import Graph, Origin, Value
+from nnweave.ir import Graph, Origin, Value, depends_on_data
 from nnweave_quantize.models import activations
 
 
@@ -14,6 +15,11 @@ class Pair(NamedTuple):
     is_output: bool = False
     operator: Origin | None = None
     """In the reference's file."""
+
+    @property
+    def is_sized_by_data(self) -> bool:
+        """Such as the boxes that pass a threshold, whose count may differ between the models."""
+        return any(map(depends_on_data, self.reference.shape))
 
 
 def find_pairs(
@@ -36,7 +42,13 @@ def find_pairs(
             if isinstance(node.op, ops.Clip) and (x := node.inputs[0]) not in twins:
                 node = x.producer or node  # the error is that of the layer whose clamp this is
             pairs.append(Pair(value, twins[value], value in ends, node.origin))
-    return pairs
+    return [pair for pair in pairs if pair.is_output or not pair.is_sized_by_data]
+
+
+def has_channels_last(shape: Sequence[object], planar: Sequence[object]) -> bool:
+    """Whether an input is the reference's `planar` image, as `--channels-last` leaves it."""
+    is_image = len(shape) == len(planar) == 4 and isinstance(planar[1], int)
+    return is_image and shape[3] == planar[1] and planar[1] not in (shape[1], planar[3])
 
 
 def _twins_by_name(first: Graph, second: Graph) -> dict[Value, Value]:
@@ -68,6 +80,9 @@ def _are_alike(first: Value, second: Value) -> bool:
     """Whether they have one shape, but for the batch, dynamic dimensions and axes of size 1."""
     ours = [size for size in first.shape[1:] if size != 1]
     theirs = [size for size in second.shape[1:] if size != 1]
+    fixed, others = ([isinstance(size, int) for size in sizes] for sizes in (ours, theirs))
+    if sum(fixed) == sum(others) and fixed != others:
+        return False  # the dynamic dimensions have moved, so one is the other transposed
     return len(ours) == len(theirs) and all(
         a == b
         for a, b in zip(ours, theirs, strict=True)

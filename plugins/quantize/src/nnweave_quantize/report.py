@@ -15,6 +15,7 @@ from nnweave_cli.profiling import measure, number
 from nnweave_quantize.comparison import EXACT_DB, ROUNDED_DB, Comparison, LayerError
 from nnweave_quantize.data import Dataset
 from nnweave_quantize.models import Model
+from nnweave_quantize.pairing import has_channels_last
 
 PROFILE_SECONDS = 0.1
 OPEN_CHARTS = 3
@@ -117,6 +118,9 @@ def page(result: Comparison, reference: Model, tested: Model, data: Dataset) -> 
     sample = next(data.samples(specs))
     real = list(map(to_real, sample.fitted(specs), specs))
     with tested.load() as session:
+        for place, (ours, theirs) in enumerate(zip(specs, session.inputs, strict=True)):
+            if has_channels_last(theirs.shape, ours.shape):
+                real[place] = real[place].transpose(0, 2, 3, 1)
         arrays = replace(sample, arrays=real).fitted(session.inputs)
         document = profile_page(session, measure(session, arrays, PROFILE_SECONDS))
     ranked = result.ranked()

@@ -34,6 +34,12 @@ class Guard:
     def symbols(self) -> frozenset[str]:
         return symbols_of((self.left, self.right))
 
+    @property
+    def is_remote(self) -> bool:
+        """Whether only a size of billions breaks it, as where a size must fit an integer type."""
+        margin = self.left - self.right
+        return not self.exact and isinstance(margin, Expr) and margin.terms.get((), 0) >= 1 << 30
+
     def holds(self, sizes: Bindings) -> bool:
         left, right = sizes(self.left), sizes(self.right)
         return left == right if self.exact else left >= right

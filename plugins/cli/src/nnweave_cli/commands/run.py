@@ -1,8 +1,8 @@
 """`nnweave run`."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -82,8 +82,10 @@ def command(
     reports = []
     with model.load(outputs=list(tensors) or None) as session:
         runs = plan_runs(files, session.inputs, output)
+        sources = [labels_file, *paths_of(files, session.inputs)]
+        if any(run.target and os.path.lexists(run.target) for run in runs):
+            sources += model.files()  # listing those reads the whole model again
         for run in runs:
-            sources = chain([labels_file], paths_of(files, session.inputs), model.files())
             run.check_target(sources)
         specs = _with_rates(session, rate)
         if output:

@@ -46,7 +46,7 @@ _WIDER = {
     np.dtype("uint32"): int64,
     float16: float32,
 }
-"""For all other operators, as few kernels compute in the narrow types."""
+"""The types that all other operators compute in, as runtimes have few narrow kernels."""
 
 
 def write_graph(g: GraphWriter, graph: Graph, inputs: Sequence[str]) -> list[Operand]:
@@ -75,7 +75,7 @@ def _guarded(g: GraphWriter, guards: Collection[Guard], outputs: list[Operand]) 
     and loses it again. That copies nothing, and no optimizer can drop it as unused.
     """
     g.owner, margins = "guards", []
-    for guard in guards:
+    for guard in (guard for guard in guards if not guard.is_remote):
         margin = guard.left - guard.right
         with suppress(UnsupportedError):  # on a size whose nodes were pruned
             margins += [g.ints([1 + m]) for m in (margin, -margin)[: 1 + guard.exact]]
@@ -103,8 +103,9 @@ def _write_node(g: GraphWriter, values: Values, node: Node) -> list[Operand]:
     if isinstance(op, ops.Quantize):
         return [values.requantized(node.inputs[0], unsigned(types[0]))]
     if isinstance(op, ops.Clip) and (y := unsigned(types[0])).quant and y.dtype == uint8:
-        return _apply(g, op, [y], [values.requantized(node.inputs[0], y)])  # no group of it fuses
-    demand(type(op) in RULES or node.subgraphs, f"ONNX has nothing like {op.kind}")
+        # On the stored bytes, since ONNX Runtime does not fuse a QDQ group of Clip.
+        return _apply(g, op, [y], [values.requantized(node.inputs[0], y)])
+    demand(type(op) in RULES or node.subgraphs, f"there is no rule to write {op.kind}")
     if _is_in_reals(op, node):
         return [_in_reals(g, values, op, node)]
     operands = list(map(values.stored, node.inputs))
@@ -115,7 +116,7 @@ def _write_node(g: GraphWriter, values: Values, node: Node) -> list[Operand]:
     if isinstance(op, ops.Weighted) and not node.inputs[0].quant:
         operands[1] = values.float_weights(node.inputs[1])
     elif isinstance(op, ops.Linear) and node.inputs[0].quant:
-        return _apply(g, op, types, operands)  # for its integer sums
+        return _apply(g, op, types, operands)  # it gives raw integer sums
     takes_bytes = isinstance(op, _IN_BYTES) and types[0].dtype.name in ("int8", "uint8")
     fits = takes_bytes or isinstance(op, _IN_ANY_TYPE)
     return (_apply if fits else _in_wider_types)(g, op, types, operands)

@@ -21,6 +21,7 @@ from nnweave_onnx.write.graph import GraphWriter, Input, Operand, demand
 MIN_NARROWED = 256
 """A float32 constant of this many elements is stored in 16 bits if they hold it exactly."""
 MAX_COPIED_BYTES = 4096
+"""Quantized weights up to this size are written once for each layer that shares them."""
 
 
 def unsigned(y: TensorType) -> TensorType:
@@ -31,7 +32,7 @@ def unsigned(y: TensorType) -> TensorType:
 
 
 class Values:
-    """Those of one graph. Each is defined in some form, and converted to others on demand."""
+    """The tensors that hold one graph's values, quantized or dequantized as readers need them."""
 
     def __init__(self, g: GraphWriter) -> None:
         self._g = g
@@ -137,7 +138,10 @@ class Values:
         return self._defined[value]
 
     def _narrowed(self, data: Array) -> str:
-        """Runtimes widen such a constant as they load. Others get their name when first used."""
+        """The name of a `Cast` from 16 bits, if those hold the constant exactly, or else "".
+
+        Runtimes fold the `Cast` as they load. A constant without a name is written on first use.
+        """
         if data.dtype == float32 and data.size >= MIN_NARROWED and data.ndim > 1:
             for dtype in (float16, stored_as("bfloat16")):
                 with np.errstate(over="ignore"):

@@ -101,8 +101,9 @@ def _rules_for(graph: Graph) -> dict[type[Operator], Rule]:
 def _broken_guards(graph: Graph) -> Iterator[str]:
     """The format cannot check a size, so the graph must be right for any batch."""
     for guard, origin in (entry for each in graph.walk() for entry in each.guards.items()):
-        if depends_on_data(guard.left - guard.right):
-            continue  # its nodes are refused, or were pruned
+        # The nodes that read a size from data are refused, unless they were pruned.
+        if guard.is_remote or depends_on_data(guard.left - guard.right):
+            continue
         batches = (Bindings(dict.fromkeys(guard.symbols, size)) for size in _BATCHES)
         if broken := next((sizes for sizes in batches if not guard.holds(sizes)), None):
             where = f"{origin}: " if origin else ""
