@@ -90,8 +90,7 @@ class _Concatenation(Kernel):
 
     def __init__(self, layer: Layer, sizes: Bindings) -> None:
         super().__init__(layer, sizes)
-        op = layer.node.op
-        assert isinstance(op, ops.Concat)
+        op = layer.node.op_as(ops.Concat)
         start = [0] * layer.node.output.rank
         starts = []
         for x in layer.node.inputs:

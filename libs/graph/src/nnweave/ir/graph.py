@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import field
+from typing import TypeVar
 
 from nnweave.ir.dims import Dim, Expr, Shape, symbols_of
 from nnweave.ir.guards import Guard
@@ -11,6 +12,8 @@ from nnweave.ir.operator import Operator
 from nnweave.ir.origins import Label, Origin
 from nnweave.ir.types import Array, DType, Quantization, TensorType
 from nnweave.lazy import cached_property, dataclass
+
+_Op = TypeVar("_Op", bound=Operator)
 
 
 @dataclass(eq=False, repr=False)
@@ -90,6 +93,11 @@ class Node:
     def output(self) -> Value:
         (output,) = self.outputs
         return output
+
+    def op_as(self, kind: type[_Op]) -> _Op:
+        """The operator, typed as the kind that the caller knows it to be."""
+        assert isinstance(self.op, kind)
+        return self.op
 
     @property
     def origin(self) -> Origin | None:

@@ -9,7 +9,7 @@ from nnweave.errors import ModelError
 from nnweave.ir import Builder, Node, Operator, Value, rewrite
 from nnweave.ir.dims import bounds
 from nnweave.ops.window import NO_PADS
-from nnweave.passes.matching import has_channel_scales, is_float, number, op_of
+from nnweave.passes.matching import has_channel_scales, is_float, number
 
 
 @rewrite(Operator)
@@ -56,7 +56,7 @@ def merge_casts(b: Builder, node: Node) -> Value | None:
 
 @rewrite(ops.Clip)
 def merge_clips(b: Builder, node: Node) -> Value | None:
-    op, (x,) = op_of(node, ops.Clip), node.inputs
+    op, (x,) = node.op_as(ops.Clip), node.inputs
     if is_float(x):
         idle = (op.low, op.high) == (-math.inf, math.inf)
     else:
@@ -98,7 +98,7 @@ def sink_broadcast(b: Builder, node: Node) -> Value | None:
 
 @rewrite(ops.ReduceExtreme)
 def extreme_before_broadcast(b: Builder, node: Node) -> Value | None:
-    op, (x,) = op_of(node, ops.ReduceExtreme), node.inputs
+    op, (x,) = node.op_as(ops.ReduceExtreme), node.inputs
     if not isinstance(x.op, ops.Broadcast) or any(bounds(x.shape[i])[0] < 1 for i in op.axes):
         return None
     extremes = b.add(op, compose.with_rank(b, x.operands[0], x.rank))
@@ -114,7 +114,7 @@ def broadcast_as_reshape(b: Builder, node: Node) -> Value | None:
 
 @rewrite(ops.AveragePool2D)
 def global_pool_as_mean(b: Builder, node: Node) -> Value | None:
-    op, (x,) = op_of(node, ops.AveragePool2D), node.inputs
+    op, (x,) = node.op_as(ops.AveragePool2D), node.inputs
     if op.window != x.shape[1:3] or op.dilations != (1, 1) or op.pads != NO_PADS:
         return None
     return b.add(ops.ReduceMean((1, 2), op.quant), x)

@@ -1,6 +1,6 @@
 """Questions that several rules ask of a graph."""
 
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,14 +10,6 @@ from nnweave.ir.types import float64
 
 MAX_RUN = 4
 """How many rearrangements or concatenations in a row a rule looks through."""
-
-_Op = TypeVar("_Op", bound=Operator)
-
-
-def op_of(node: Node, kind: type[_Op]) -> _Op:
-    """The node's operator, typed as the kind for which its rule was declared."""
-    assert isinstance(node.op, kind)
-    return node.op
 
 
 def is_float(value: Value) -> bool:

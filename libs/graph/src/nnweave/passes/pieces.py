@@ -8,7 +8,7 @@ from nnweave import compose, ops
 from nnweave.ir import Builder, Node, Value, rewrite
 from nnweave.ir.dims import bounds
 from nnweave.passes.axes import kept_axes
-from nnweave.passes.matching import MAX_RUN, op_of, unshaped
+from nnweave.passes.matching import MAX_RUN, unshaped
 
 MAX_PARTS = 256
 """Each slice searches the parts, which must not take quadratic time."""
@@ -16,7 +16,7 @@ MAX_PARTS = 256
 
 @rewrite(ops.Slice)
 def merge_slices(b: Builder, node: Node) -> Value | None:
-    op, (x,) = op_of(node, ops.Slice), node.inputs
+    op, (x,) = node.op_as(ops.Slice), node.inputs
     if op.sizes == x.shape and all(start == 0 for start in op.starts) and set(op.steps) <= {1}:
         return x
     if not isinstance(first := x.op, ops.Slice):
@@ -31,7 +31,7 @@ def merge_slices(b: Builder, node: Node) -> Value | None:
 @rewrite(ops.Slice)
 def slice_one_part(b: Builder, node: Node) -> Value | None:
     """A slice that lies within one input of a `Concat`, or of a few nested, reads that input."""
-    op, (x,) = op_of(node, ops.Slice), node.inputs
+    op, (x,) = node.op_as(ops.Slice), node.inputs
     for _ in range(MAX_RUN + 1):
         if not (inner := _within_part(op, x)):
             return None if x is node.inputs[0] else b.add(op, x)
@@ -53,14 +53,14 @@ def _within_part(op: ops.Slice, x: Value) -> tuple[ops.Slice, Value] | None:
 
 @rewrite(ops.Concat)
 def drop_empty_parts(b: Builder, node: Node) -> Value | None:
-    axis = op_of(node, ops.Concat).axis
+    axis = node.op_as(ops.Concat).axis
     parts = [part for part in node.inputs if part.shape[axis] != 0] or node.inputs[:1]
     return None if len(parts) == len(node.inputs) > 1 else compose.concat(b, parts, axis)
 
 
 @rewrite(ops.Gather)
 def gather_as_slice(b: Builder, node: Node) -> Value | None:
-    op, (x, indices) = op_of(node, ops.Gather), node.inputs
+    op, (x, indices) = node.op_as(ops.Gather), node.inputs
     if indices.data is None or not indices.data.size or op.batch_axes:
         return None
     size = x.shape[op.axis]
@@ -80,7 +80,7 @@ def gather_as_slice(b: Builder, node: Node) -> Value | None:
 @rewrite(ops.Conv2D)
 def fold_zero_pad(b: Builder, node: Node) -> Value | None:
     """The `Pad` may be behind a `Reshape` that adds unit axes, as for a 1-D convolution."""
-    op, (x, *weights) = op_of(node, ops.Conv2D), node.inputs
+    op, (x, *weights) = node.op_as(ops.Conv2D), node.inputs
     padded = unshaped(x)
     pad = padded.op
     zero = x.quant.zero_point if x.quant else 0
@@ -102,7 +102,7 @@ def fold_zero_pad(b: Builder, node: Node) -> Value | None:
 
 @rewrite(ops.Resize2D)
 def drop_idle_resize(b: Builder, node: Node) -> Value | None:
-    op, (x,) = op_of(node, ops.Resize2D), node.inputs
+    op, (x,) = node.op_as(ops.Resize2D), node.inputs
     shifts = op.coordinates in ("tf_half_pixel_for_nn", "tf_crop_and_resize")
     return x if x.type == node.output.type and not shifts and op.scales in (None, (1, 1)) else None
 

@@ -8,7 +8,7 @@ from nnweave import integer, ops
 from nnweave.ir import Builder, Node, Operator, TensorType, Value, rewrite
 from nnweave.passes.accumulators import integer_operands, presume_sums_fit
 from nnweave.passes.axes import axis_groups
-from nnweave.passes.matching import op_of, real_constant
+from nnweave.passes.matching import real_constant
 
 MIN_KEPT_WEIGHTS = 1024
 _RESCALING = ops.Unary | ops.Binary | ops.AveragePool2D | ops.ReduceSum | ops.ReduceMean
@@ -51,7 +51,7 @@ def clip_quantized(b: Builder, node: Node) -> Value | None:
     (stored,) = x.operands
     if stored.dtype != x.dtype or not stored.quant or stored.quant.axis is not None:
         return None
-    bounds = integer.clip_bounds(op_of(node, ops.Clip), x.type)
+    bounds = integer.clip_bounds(node.op_as(ops.Clip), x.type)
     clip = ops.Clip(*integer.dequantize(np.array(bounds), stored.type).tolist())
     if integer.clip_bounds(clip, stored.type) != bounds:
         return None
@@ -60,7 +60,7 @@ def clip_quantized(b: Builder, node: Node) -> Value | None:
 
 @rewrite(ops.Quantize)
 def fold_group(b: Builder, node: Node) -> Value | None:
-    quantize = op_of(node, ops.Quantize)
+    quantize = node.op_as(ops.Quantize)
     return _quantized(b, node.inputs[0], quantize) if quantize.quant.axis is None else None
 
 

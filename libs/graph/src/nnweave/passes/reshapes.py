@@ -5,7 +5,7 @@ from dataclasses import replace
 from nnweave import compose, ops
 from nnweave.ir import Builder, Node, Shape, Value, rewrite
 from nnweave.passes.axes import axis_groups, permuted
-from nnweave.passes.matching import ends_long_run, has_channel_scales, op_of, unshaped
+from nnweave.passes.matching import ends_long_run, has_channel_scales, unshaped
 
 MAX_USERS = 8
 """Each user looks at all the others, which must not take quadratic time."""
@@ -77,7 +77,7 @@ def sink_reshape_of_lines(b: Builder, node: Node) -> Value | None:
 @rewrite(ops.Conv2D)
 def lay_signal_along_width(b: Builder, node: Node) -> Value | None:
     """A 1-D convolution has one form: an image of height 1, whose row backends can tile."""
-    op, (x, w, bias) = op_of(node, ops.Conv2D), node.inputs
+    op, (x, w, bias) = node.op_as(ops.Conv2D), node.inputs
     if x.shape[1] == 1 or (x.shape[2], w.shape[2], op.pads[1]) != (1, 1, (0, 0)):
         return None
     turned = replace(op, strides=op.strides[::-1], dilations=op.dilations[::-1], pads=op.pads[::-1])

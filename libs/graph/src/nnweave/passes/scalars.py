@@ -5,7 +5,7 @@ import numpy as np
 from nnweave import compose, ops
 from nnweave.ir import Array, Builder, DType, Node, Value, rewrite
 from nnweave.passes.edges import last_bit_matters
-from nnweave.passes.matching import as_affine, is_float, number, op_of
+from nnweave.passes.matching import as_affine, is_float, number
 
 MAX_CANCELLED = 16
 """A larger offset may cancel against the data or another offset, so it is added where it stands."""
@@ -92,7 +92,7 @@ def reciprocal_root(b: Builder, node: Node) -> Value | None:
 
 @rewrite(ops.Softmax)
 def scale_into_softmax(b: Builder, node: Node) -> Value | None:
-    op, (x,) = op_of(node, ops.Softmax), node.inputs
+    op, (x,) = node.op_as(ops.Softmax), node.inputs
     affine = as_affine(x) if is_float(x) else None
     if not affine or affine.shift.any() or affine.scale.size != 1:
         return None

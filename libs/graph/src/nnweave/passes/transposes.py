@@ -5,7 +5,7 @@ from dataclasses import replace
 from nnweave import compose, ops
 from nnweave.ir import Builder, Node, Operator, Shape, Value, rewrite
 from nnweave.passes.axes import Group, Perm, axis_groups, inverse, moves_data, permuted
-from nnweave.passes.matching import ends_long_run, has_channel_scales, is_constant, op_of, unshaped
+from nnweave.passes.matching import ends_long_run, has_channel_scales, is_constant, unshaped
 
 
 def transposed(b: Builder, x: Value, perm: Perm) -> Value:
@@ -53,7 +53,7 @@ def in_layout(b: Builder, node: Node, perm: Perm) -> list[Value]:
 
 @rewrite(ops.Transpose)
 def merge_transposes(b: Builder, node: Node) -> Value | None:
-    perm, (x,) = op_of(node, ops.Transpose).perm, node.inputs
+    perm, (x,) = node.op_as(ops.Transpose).perm, node.inputs
     if isinstance(x.op, ops.Transpose):
         return transposed(b, x, perm)
     return None if moves_data(x.shape, perm) else compose.reshape_to(b, x, node.output.shape)
@@ -92,7 +92,7 @@ def reshape_before_transpose(b: Builder, node: Node) -> Value | None:
 @rewrite(ops.Transpose)
 def transpose_before_reshape(b: Builder, node: Node) -> Value | None:
     """To merge with an earlier one, as in a channel shuffle. Each reshaped run must move whole."""
-    perm, (x,) = op_of(node, ops.Transpose).perm, node.inputs
+    perm, (x,) = node.op_as(ops.Transpose).perm, node.inputs
     source = unshaped(x)
     if not (isinstance(source.op, ops.Transpose) and x.only_user and source.only_user):
         return None
@@ -106,7 +106,7 @@ def transpose_before_reshape(b: Builder, node: Node) -> Value | None:
 @rewrite(ops.Transpose)
 def transpose_before_pad(b: Builder, node: Node) -> Value | None:
     """Moves padding next to the convolution that follows, which can then absorb it."""
-    perm, (x,) = op_of(node, ops.Transpose).perm, node.inputs
+    perm, (x,) = node.op_as(ops.Transpose).perm, node.inputs
     if not isinstance(x.op, ops.Pad) or x.op.mode != "constant" or not x.only_user:
         return None
     if not any(isinstance(user.op, ops.Conv2D) for user in node.output.users):

@@ -11,7 +11,6 @@ from nnweave.passes.matching import (
     as_affine,
     is_constant,
     is_float,
-    op_of,
     real_constant,
 )
 from nnweave.passes.scalars import MAX_CANCELLED, MIN_SCALE, narrowed
@@ -22,7 +21,7 @@ MAX_SHIFT_STEP = 2**-10
 
 @rewrite(ops.MatMul)
 def matmul_as_fully_connected(b: Builder, node: Node) -> Value | None:
-    op, (x, w) = op_of(node, ops.MatMul), node.inputs
+    op, (x, w) = node.op_as(ops.MatMul), node.inputs
     if not is_constant(w) or not (is_float(x) or x.quant) or set(w.shape[:-2]) - {1}:
         return None
     rows = compose.transpose(b, compose.reshape_to(b, w, w.shape[-2:]), (1, 0))

@@ -28,8 +28,7 @@ from nnweave_cpu.lowering.context import CpuContext
 
 def axes_of(node: Node) -> tuple[Axis, Axis]:
     """Of a convolution or a pool: down and across."""
-    x, op = node.inputs[0], node.op
-    assert isinstance(op, ops.Windowed)
+    x, op = node.inputs[0], node.op_as(ops.Windowed)
     window = (
         op.window
         if isinstance(op, ops.MaxPool2D | SumPool2D)

@@ -74,8 +74,7 @@ def compile_compact(
 
 
 def _lower_convolution(c: CompactContext, group: Group) -> Kernel:
-    node, op = group.head, group.head.op
-    assert isinstance(op, ops.Conv2D)
+    node, op = group.head, group.head.op_as(ops.Conv2D)
     x, w, bias = node.inputs
     if w.data is None:
         return lower_convolution(c, group)

@@ -31,8 +31,7 @@ WANTED_ITEMS = 16
 
 
 def lower_attention(c: CpuContext, group: Group) -> None:
-    op, of = group.head.op, _operands(c, group)
-    assert isinstance(op, FusedAttention)
+    op, of = group.head.op_as(FusedAttention), _operands(c, group)
     # Without earlier keys, few queries are too little work for a kernel of their own.
     has_few = of.keys != of.queries or isinstance(of.keys, int)
     most_queries = max(FEW_ROWS // c.estimate(of.share), 1)
@@ -48,8 +47,7 @@ def lower_attention(c: CpuContext, group: Group) -> None:
 
 
 def _operands(c: CpuContext, group: Group) -> Operands:
-    op, (query, key, value, *others) = group.head.op, group.head.inputs
-    assert isinstance(op, FusedAttention)
+    op, (query, key, value, *others) = group.head.op_as(FusedAttention), group.head.inputs
     *matrices, share, queries, width = query.shape
     space = (*query.shape[:-1], key.shape[-2])
     tensors = (c.view_of(x).broadcast(space).access for x in others)

@@ -32,8 +32,7 @@ def is_gathered_sum(groups: Sequence[Group]) -> bool:
 
 def lower_gathered_sum(c: Context, groups: Sequence[Group], isa: Isa) -> Kernel:
     terms, total = groups
-    (x,), op = total.head.inputs, total.head.op
-    assert isinstance(op, ops.Reduce)
+    (x,), op = total.head.inputs, total.head.op_as(ops.Reduce)
     *steps, save = c.expression(terms).steps
     assert isinstance(save.action, Save)
     expression = FusedExpression(

@@ -49,8 +49,7 @@ class ChannelsLast(Operator):
 def group_norm_rule(c: CpuContext) -> Rule:
     @rewrite(ops.Normalize)
     def normalize_in_place(b: Builder, node: Node) -> Value | None:
-        (lines,), op = node.inputs, node.op
-        assert isinstance(op, ops.Normalize)
+        (lines,), op = node.inputs, node.op_as(ops.Normalize)
         if not (op.centre and lines.rank == 3 and isinstance(lines.op, ops.Reshape)):
             return None
         (x,), (batch, groups, _) = lines.operands, lines.shape
@@ -96,8 +95,7 @@ def _statistics(b: Builder, x: Value, groups: int, epsilon: float) -> list[Value
 
 
 def lower_moments(c: CpuContext, group: Group) -> Kernel:
-    (x,), op = group.head.inputs, group.head.op
-    assert isinstance(op, ChannelMoments)
+    (x,), op = group.head.inputs, group.head.op_as(ChannelMoments)
     source, target = c.view_of(x), c.destination(group.head.output)
     if source.strides[-1] != 1:
         source = c.dense_copy(x, source, source.encoding)

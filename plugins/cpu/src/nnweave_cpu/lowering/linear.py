@@ -81,8 +81,7 @@ def lower_fully_connected(c: CpuContext, group: Group) -> Gemm:
 
 def lower_convolution(c: CpuContext, group: Group) -> Gemm:
     """The space is `[groups, batch, height, width, channels of a group]`."""
-    node, op = group.head, group.head.op
-    assert isinstance(op, ops.Conv2D)
+    node, op = group.head, group.head.op_as(ops.Conv2D)
     _, w, bias = node.inputs
     channels, height, width, depth = w.type.static_shape
     columns = channels // op.groups

@@ -21,8 +21,7 @@ _KINDS = ops.ReduceSum, ops.ReduceMin, ops.ReduceMax
 def partial_reductions_rule(c: CpuContext) -> Rule:
     @rewrite(*_KINDS)
     def reduce_by_parts(b: Builder, node: Node) -> Value | None:
-        (x,), y, op = node.inputs, node.output, node.op
-        assert isinstance(op, ops.Reduce)
+        (x,), y, op = node.inputs, node.output, node.op_as(ops.Reduce)
         is_long = c.estimate(x.type.size) >= MIN_ELEMENTS and c.estimate(y.type.size) <= MAX_RESULTS
         is_along_lines = op.axes[-1:] == (x.rank - 1,) and not isinstance(x.op, ops.Transpose)
         if not (x.dtype == float32 and is_long and is_along_lines):
@@ -43,8 +42,7 @@ def partial_reductions_rule(c: CpuContext) -> Rule:
 
 
 def lower_partial_reductions(c: CpuContext, group: Group) -> Kernel:
-    (x,), op = group.head.inputs, group.head.op
-    assert isinstance(op, PartialReductions)
+    (x,), op = group.head.inputs, group.head.op_as(PartialReductions)
     source, axes = c.view_of(x), op.reductions[0].axes
     folded = permuted(source.shape, axes)
     targets = [c.destination(y).access for y in group.head.outputs]

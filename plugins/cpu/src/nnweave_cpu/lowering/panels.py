@@ -24,8 +24,7 @@ _MIN_HEIGHT = 4
 
 def lower_packed_gather(c: CpuContext, group: Group) -> Kernel:
     """A table that no product reads keeps each row together."""
-    op, lanes = group.head.op, c.target.isa.lanes
-    assert isinstance(op, PackedGather)
+    op, lanes = group.head.op_as(PackedGather), c.target.isa.lanes
     width = VECTORS * lanes if op.is_tied else 1
     return lower_look_up(c, group, width, c.target.converts_halves, lanes)
 

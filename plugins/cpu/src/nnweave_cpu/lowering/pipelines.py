@@ -56,8 +56,7 @@ def lower_chain(c: Context, chain: list[Group], isa: Isa) -> Kernel:
 
 def _band(group: Group, reader: Group | None) -> int:
     """Several rows together, for a window that reads its pixels again in the next row."""
-    op = group.head.op
-    assert isinstance(op, ops.Windowed)
+    op = group.head.op_as(ops.Windowed)
     is_window = not isinstance(op, ops.Conv2D) or is_depthwise(group.head)
     fits = 1 < _reach(group) <= MAX_REACH + 1 - BAND and not (reader and _reach(reader) > 1)
     return BAND if is_window and op.strides[0] == 1 and fits else 1
@@ -151,8 +150,7 @@ def _works_by_line(c: Context, group: Group) -> bool:
 
 def _reach(group: Group) -> int:
     """How many rows of its input one row needs, or 0 if they cannot come from a ring."""
-    node, op = group.head, group.head.op
-    assert isinstance(op, ops.Windowed)
+    node, op = group.head, group.head.op_as(ops.Windowed)
     if isinstance(op, ops.MaxPool2D | SumPool2D):
         height, _ = op.window
     else:

@@ -27,8 +27,7 @@ MAX_VECTORS = 8
 
 
 def lower_reduction(c: CpuContext, group: Group) -> Kernel:
-    (x,), op = group.head.inputs, group.head.op
-    assert isinstance(op, ops.Reduce)
+    (x,), op = group.head.inputs, group.head.op_as(ops.Reduce)
     source = c.view_of(x)
     folded_shape = permuted(source.shape, op.axes)
     loops = walks(folded_shape, permuted(source.strides, op.axes)) or (Walk(1, 1),)

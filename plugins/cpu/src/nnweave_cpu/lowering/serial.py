@@ -40,8 +40,11 @@ def _side_by_side(c: Context, kernel: LineKernel, lanes: int, short: int = 0) ->
 
 
 def lower_search(c: CpuContext, group: Group) -> Kernel:
-    op, (space, tensors), lanes = group.head.op, lines_of(c, group), c.target.isa.lanes
-    assert isinstance(op, ops.ArgExtreme)
+    op, (space, tensors), lanes = (
+        group.head.op_as(ops.ArgExtreme),
+        lines_of(c, group),
+        c.target.isa.lanes,
+    )
     largest = isinstance(op, ops.ArgMax)
     best = Insertion(space, tensors, 1, largest, nan_wins=True, last=op.last)
     across = has_keys(tensors[0].dtype) and _side_by_side(c, best, lanes, short=lanes // 2)
@@ -49,8 +52,7 @@ def lower_search(c: CpuContext, group: Group) -> Kernel:
 
 
 def lower_top_k(c: CpuContext, group: Group) -> Kernel:
-    op, heap = group.head.op, lower_lines(c, group)
-    assert isinstance(op, ops.TopK)
+    op, heap = group.head.op_as(ops.TopK), lower_lines(c, group)
     if not has_keys(heap.tensors[0].dtype):
         return heap
     if isinstance(op.k, int) and op.k <= MAX_RANKS:
@@ -93,8 +95,7 @@ def _by_blocks(kernel: Scatter, blocks: int) -> Scatter:
 
 
 def lower_selection(c: Context, group: Group) -> Kernel:
-    node, op = group.head, group.head.op
-    assert isinstance(op, PaddedSelection)
+    node, op = group.head, group.head.op_as(PaddedSelection)
     inputs = tuple(c.view_of(value).access for value in node.inputs)
     rows, count = (c.destination(value).access for value in node.outputs)
     if op.non_zero:

@@ -18,8 +18,7 @@ MAX_BLIND_STEPS = 8
 
 
 def lower_trees(c: CpuContext, group: Group) -> Kernel:
-    (x,), op = group.head.inputs, group.head.op
-    assert isinstance(op, ops.TreeEnsemble)
+    (x,), op = group.head.inputs, group.head.op_as(ops.TreeEnsemble)
     forest, lanes = op.forest, c.target.isa.lanes_of(x.dtype)
     (leaves, used), trees = forest.weights.shape, len(forest.roots)
     width = min(1 << (used - 1).bit_length(), ceil_div(used, lanes) * lanes)

@@ -26,8 +26,7 @@ def widening_rule(c: CpuContext) -> Rule:
 
     @rewrite(ops.Conv2D)
     def widen(b: Builder, node: Node) -> Value | None:
-        (x, w, bias), op = node.inputs, node.op
-        assert isinstance(op, ops.Conv2D)
+        (x, w, bias), op = node.inputs, node.op_as(ops.Conv2D)
         if w.data is None or bias.data is None or op.groups != 1 or op.dilations[1] != 1:
             return None
         if x.dtype != float32 or len(w.data) > isa.lanes or isinstance(op, WidenedConv):

@@ -111,8 +111,7 @@ def _window(
     epilogue: FusedExpression,
     weights: Access | None = None,
 ) -> Window:
-    op, isa, space = group.head.op, c.target.isa, group.head.output.shape
-    assert isinstance(op, ops.Windowed)
+    op, isa, space = group.head.op_as(ops.Windowed), c.target.isa, group.head.output.shape
     down, across = _slides(op, image, window)
     if across.taps <= MAX_HELD_TAPS:
         spare_registers = isa.registers - TEMPORARIES - (across.taps if weights else 0)

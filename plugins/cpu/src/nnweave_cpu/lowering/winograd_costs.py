@@ -82,8 +82,7 @@ def _best_option(layer: _Layer, isa: Isa) -> tuple[float, Blocking | None]:
 
 def _typical_layer(node: Node, isa: Isa, estimate: Estimate) -> _Layer:
     """Strides move pixels into the channels, and dilations move them into the batch."""
-    (x, w, _), op = node.inputs, node.op
-    assert isinstance(op, ops.Conv2D)
+    (x, w, _), op = node.inputs, node.op_as(ops.Conv2D)
     channels, height, width, depth = w.type.static_shape
     batch, rows, columns, _ = map(estimate, node.output.shape)
     return _Layer(

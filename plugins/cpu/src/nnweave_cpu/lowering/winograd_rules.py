@@ -40,8 +40,7 @@ def winograd_rule(c: CpuContext) -> Rule:
 
     @rewrite(ops.Conv2D)
     def use_winograd(b: Builder, node: Node) -> Value | None:
-        (x, w, _), op = node.inputs, node.op
-        assert isinstance(op, ops.Conv2D)
+        (x, w, _), op = node.inputs, node.op_as(ops.Conv2D)
         if op.groups != 1 or w.data is None or w.shape[1:3] == (1, 1):
             return None
         if not (_fits_int32(node) if x.quant else c.winograd and _tolerates_rounding(node)):
@@ -82,8 +81,7 @@ def _fits_int32(node: Node) -> bool:
 
 
 def _on_whole_tiles(b: Builder, node: Node, blocking: Blocking) -> Value:
-    (x, w, bias), op = node.inputs, node.op
-    assert isinstance(op, ops.Conv2D)
+    (x, w, bias), op = node.inputs, node.op_as(ops.Conv2D)
     size = node.output.shape[1:3]
     transforms = (blocking.down, blocking.across)
     needed = tuple(
@@ -105,8 +103,7 @@ def _by_phases(b: Builder, node: Node) -> Value:
 
     These images go into the batch, and the rule then meets the undilated convolution.
     """
-    (x, w, bias), op = node.inputs, node.op
-    assert isinstance(op, ops.Conv2D)
+    (x, w, bias), op = node.inputs, node.op_as(ops.Conv2D)
     batch, height, width, channels = node.output.shape
     depth = x.shape[3]
     down, across = op.dilations

@@ -13,8 +13,7 @@ from nnweave.ir import Node, Value, bool_
 
 def lower_scan(c: Context, group: Group) -> None:
     """The carried tensors stay in one place; the body writes their successors beside them."""
-    node, op = group.head, group.head.op
-    assert isinstance(op, ops.Scan)
+    node, op = group.head, group.head.op_as(ops.Scan)
     carried, stacked = node.outputs[: op.carried], node.outputs[op.carried :]
     operands = [c.view_of(value) for value in node.inputs]
     scanned = operands[op.carried : op.carried + op.scanned]
@@ -39,8 +38,7 @@ def lower_scan(c: Context, group: Group) -> None:
 
 def lower_while(c: Context, group: Group) -> None:
     """The flag is carried like a tensor. The body is launched at least once, so it tests it too."""
-    node, op = group.head, group.head.op
-    assert isinstance(op, ops.While)
+    node, op = group.head, group.head.op_as(ops.While)
     condition, *operands = node.inputs
     flag = fresh_view(Encoding(bool_), ())
     if c.conditions:  # a loop that is not reached must still end
@@ -78,8 +76,7 @@ def _carry(
 
 def lower_if(c: Context, group: Group) -> None:
     """Both branches are launched and write to the same places; their kernels test the flag."""
-    node, op = group.head, group.head.op
-    assert isinstance(op, ops.If)
+    node, op = group.head, group.head.op_as(ops.If)
     flag, *operands = map(c.view_of, node.inputs)
     results = [c.destination(value) for value in node.outputs]
     for graph, wanted in ((op.then, True), (op.otherwise, False)):

@@ -27,8 +27,7 @@ def needs_float32(node: Node) -> str | None:
 
 
 def _resize_objection(node: Node) -> str | None:
-    op = node.op
-    assert isinstance(op, ops.Resize2D)
+    op = node.op_as(ops.Resize2D)
     if op.crop or op.antialias:
         return "has no kernel for resizing with a crop or with antialiasing"
     return None if op.mode == "nearest" else needs_float32(node)
@@ -61,8 +60,7 @@ def _lower_elementwise(c: Context, group: Group) -> Kernel:
 
 
 def _lower_size_table(c: Context, group: Group) -> None:
-    op, y = group.head.op, group.head.output
-    assert isinstance(op, SizeTable)
+    op, y = group.head.op_as(SizeTable), group.head.output
     c.views[y] = View.dense(c.assets.add_table(op.function), Encoding(y.dtype), y.shape)
 
 

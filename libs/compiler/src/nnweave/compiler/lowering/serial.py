@@ -10,8 +10,7 @@ from nnweave.ir import Shape, Value
 
 def lines_of(c: Context, group: Group) -> tuple[Shape, tuple[Access, ...]]:
     """The space of an operator along an axis, with that axis last, and its input and outputs."""
-    node, op = group.head, group.head.op
-    assert isinstance(op, ops.AlongAxis)
+    node, op = group.head, group.head.op_as(ops.AlongAxis)
     outputs = [c.destination(value) for value in node.outputs]
     source = c.view_of(node.inputs[0])
     if isinstance(op, ops.TopK):

@@ -49,8 +49,7 @@ class FusedAttention(Operator):
 
 @rewrite(Attention)
 def fuse_composite(b: Builder, node: Node) -> Value:
-    op, (query, key, value, *extras) = node.op, node.inputs
-    assert isinstance(op, Attention)
+    op, (query, key, value, *extras) = node.op_as(Attention), node.inputs
     (batch, heads, queries, width), (_, groups, keys, _) = query.shape, key.shape
     shape, space = (batch, heads, queries, keys), (batch, groups, heads // groups, queries, keys)
     *_, masks = op.split(extras)

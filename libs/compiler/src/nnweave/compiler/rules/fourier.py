@@ -15,8 +15,7 @@ MAX_RADIX = 256
 
 
 def fourier_objection(node: Node) -> str | None:
-    (x,), op = node.inputs, node.op
-    assert isinstance(op, ops.Fft)
+    (x,), op = node.inputs, node.op_as(ops.Fft)
     if not isinstance(x.shape[op.axis], int):
         return "has no kernel for a Fourier transform of dynamic length"
     return None if x.dtype == float32 else f"needs float32, got {x.dtype}"
@@ -24,8 +23,7 @@ def fourier_objection(node: Node) -> str | None:
 
 @rewrite(ops.Fft)
 def transform_by_products(b: Builder, node: Node) -> Value:
-    (x,), op = node.inputs, node.op
-    assert isinstance(op, ops.Fft)
+    (x,), op = node.inputs, node.op_as(ops.Fft)
     length = x.shape[op.axis]
     assert isinstance(length, int)
     if x.op == ops.Pad(((0, 0),) * (x.rank - 1) + ((0, 1),)):

@@ -56,8 +56,7 @@ def _without(shape: Shape, axes: Sequence[int]) -> Shape:
 
 @rewrite(ops.Gather)
 def gather_slices(b: Builder, node: Node) -> Value:
-    (x, indices), op = node.inputs, node.op
-    assert isinstance(op, ops.Gather)
+    (x, indices), op = node.inputs, node.op_as(ops.Gather)
     batch, gathered = indices.shape[: op.batch_axes], indices.shape[op.batch_axes :]
     before, after = x.shape[: op.axis], x.shape[op.axis + 1 :]
     lined_up = (*batch, *[1] * (op.axis - op.batch_axes), *gathered, *[1] * len(after))
@@ -71,16 +70,14 @@ def gather_slices(b: Builder, node: Node) -> Value:
 
 @rewrite(ops.GatherElements)
 def gather_elements(b: Builder, node: Node) -> Value:
-    (x, indices), op = node.inputs, node.op
-    assert isinstance(op, ops.GatherElements)
+    (x, indices), op = node.inputs, node.op_as(ops.GatherElements)
     x = compose.cut(b, x, {a: (0, n, 1) for a, n in enumerate(indices.shape) if a != op.axis})
     return _gather(b, x, [op.axis], _without(x.shape, [op.axis]), [indices], checked=True)
 
 
 @rewrite(ops.GatherND)
 def gather_by_coordinates(b: Builder, node: Node) -> Value:
-    (x, indices), op = node.inputs, node.op
-    assert isinstance(op, ops.GatherND)
+    (x, indices), op = node.inputs, node.op_as(ops.GatherND)
     *listed, depth = indices.shape
     assert isinstance(depth, int)
     axes = range(op.batch_axes, op.batch_axes + depth)
@@ -112,8 +109,7 @@ def _padded_ramps(mode: str, size: Dim, before: Dim, after: Dim) -> tuple[list[R
 
 @rewrite(ops.Pad)
 def gather_mirrored(b: Builder, node: Node) -> Value | None:
-    (x,), op = node.inputs, node.op
-    assert isinstance(op, ops.Pad)
+    (x,), op = node.inputs, node.op_as(ops.Pad)
     if op.mode == "constant":
         return None
     axes = [axis for axis, pads in enumerate(op.pads) if pads != (0, 0)]
@@ -180,8 +176,7 @@ def shrinks(node: Node, axis: int, factor: int = 1) -> bool:
 
 @rewrite(ops.Resize2D)
 def gather_taps(b: Builder, node: Node) -> Value:
-    (x,), op = node.inputs, node.op
-    assert isinstance(op, ops.Resize2D)
+    (x,), op = node.inputs, node.op_as(ops.Resize2D)
 
     def tables(contents: Callable[..., Array], dtype: DType, axis: int) -> list[Value]:
         """For each tap, a number for each new row or column."""

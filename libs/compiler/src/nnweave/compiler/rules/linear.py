@@ -51,8 +51,7 @@ def multiply_by_computed_weights(b: Builder, node: Node) -> Value | None:
 @rewrite(ops.Conv2D)
 def repeat_channels(b: Builder, node: Node) -> Value | None:
     """A depth multiplier becomes a plain depthwise convolution of repeated channels."""
-    (x, w, bias), op = node.inputs, node.op
-    assert isinstance(op, ops.Conv2D)
+    (x, w, bias), op = node.inputs, node.op_as(ops.Conv2D)
     channels, *_, depth = w.type.static_shape
     if w.data is None or depth != 1 or op.groups in (1, channels):
         return None
@@ -65,8 +64,7 @@ def repeat_channels(b: Builder, node: Node) -> Value | None:
 @rewrite(ops.Conv2D)
 def pad_first(b: Builder, node: Node) -> Value | None:
     """With its border in memory, a dense convolution needs no code for edges."""
-    (x, w, bias), op = node.inputs, node.op
-    assert isinstance(op, ops.Conv2D)
+    (x, w, bias), op = node.inputs, node.op_as(ops.Conv2D)
     if op.pads == NO_PADS or is_depthwise(node):
         return None
     padded = compose.pad(b, x, ((0, 0), *op.pads, (0, 0)))

@@ -129,8 +129,7 @@ def spell_sum(b: Builder, node: Node) -> Value | None:
 
 @rewrite(ops.Softmax)
 def spell_softmax(b: Builder, node: Node) -> Value | None:
-    (x,), y, op = node.inputs, node.output.type, node.op
-    assert isinstance(op, ops.Softmax)
+    (x,), y, op = node.inputs, node.output.type, node.op_as(ops.Softmax)
     if not y.quant:
         return None
     top = b.add(ops.ReduceMax((op.axis,)), x)

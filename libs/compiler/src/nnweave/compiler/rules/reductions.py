@@ -42,8 +42,7 @@ def _may_cancel(mean: Value, steps: int = MAX_STEPS_TO_SUBTRACTION) -> bool:
 @rewrite(ops.ReduceMean)
 def mean_in_float32(b: Builder, node: Node) -> Value | None:
     """Before `mean_by_sum`, without float64: the extremes keep a mean of equal numbers exact."""
-    (x,), op = node.inputs, node.op
-    assert isinstance(op, ops.ReduceMean)
+    (x,), op = node.inputs, node.op_as(ops.ReduceMean)
     if x.dtype != float32 or not _may_cancel(node.output):
         return None
     count = size_table(b, np.array, (product(x.shape[axis] for axis in op.axes),), float32, ())
@@ -54,8 +53,7 @@ def mean_in_float32(b: Builder, node: Node) -> Value | None:
 
 @rewrite(ops.ReduceMean)
 def mean_by_sum(b: Builder, node: Node) -> Value:
-    (x,), op = node.inputs, node.op
-    assert isinstance(op, ops.ReduceMean)
+    (x,), op = node.inputs, node.op_as(ops.ReduceMean)
     kind: type[ops.Reduce] = IntegerSum if x.quant else ops.ReduceSum
     if x.dtype == float32 and _may_cancel(node.output):
         kind = Float64Sum  # then the mean of equal numbers is that number
@@ -80,8 +78,7 @@ def _tap_counts(op: ops.AveragePool2D, *sizes: int) -> Array:
 
 @rewrite(ops.AveragePool2D)
 def average_by_sum(b: Builder, node: Node) -> Value:
-    (x,), op = node.inputs, node.op
-    assert isinstance(op, ops.AveragePool2D)
+    (x,), op = node.inputs, node.op_as(ops.AveragePool2D)
     pool = SumPool2D(op.window, strides=op.strides, dilations=op.dilations, pads=op.pads)
     sums = b.add(pool, x)
     if op.pads == op.counted_pads:

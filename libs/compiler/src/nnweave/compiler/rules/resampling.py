@@ -19,16 +19,14 @@ MAX_SHRINK = 3
 
 def is_separable(node: Node) -> bool:
     """Whether `resample_by_axis` can do a resize."""
-    (x,), op = node.inputs, node.op
-    assert isinstance(op, ops.Resize2D)
+    (x,), op = node.inputs, node.op_as(ops.Resize2D)
     return x.dtype == float32 and op.mode != "nearest" and not op.crop
 
 
 @rewrite(ops.Resize2D)
 def resample_by_axis(b: Builder, node: Node) -> Value | None:
     """Where lanes cannot follow channels, they follow the other axis."""
-    (x,), op = node.inputs, node.op
-    assert isinstance(op, ops.Resize2D)
+    (x,), op = node.inputs, node.op_as(ops.Resize2D)
     is_planar = is_read_by_planes(node.output)
     is_narrow = is_planar or (isinstance(x.shape[3], int) and x.shape[3] < MIN_CHANNELS)
     if not is_separable(node):
