@@ -1,5 +1,6 @@
 """The backend as a user meets it."""
 
+import linecache
 import os
 import subprocess
 import sys
@@ -190,3 +191,9 @@ def test_fast_precision_rounds_only_the_weights_and_keeps_their_range(builds):
     bound = np.abs(x) @ np.abs(w).T * 2**-11  # half a step of float16 in each weight
     assert (np.abs(found - x @ w.T) <= bound).all()
     assert "= from_half(" in builds[0].source
+
+
+@needs_driver
+def test_a_load_leaves_no_generated_source_behind():
+    nnweave.load(DIGITS, backends=["opencl"]).run(np.ones((1, 16, 16, 1), np.float32))
+    assert not [name for name in linecache.cache if "pyopencl" in name and name.startswith("<")]

@@ -170,7 +170,8 @@ def _weights(c: GpuContext, node: Node, groups: int, dtype: DType) -> tuple[Matr
     """The right operand and the bias. Constants lie as `[group, pack, column, 4]`."""
     _, w, bias = node.inputs
     assert bias.data is not None
-    initial = c.constant(bias.data.astype(dtype).reshape(groups, -1)) if bias.data.any() else None
+    has_bias = np.count_nonzero(bias.data)  # `any` warns of a signalling NaN
+    initial = c.constant(bias.data.astype(dtype).reshape(groups, -1)) if has_bias else None
     shape = groups, len(bias.data) // groups, product(w.shape[1:])
     if w.data is None:
         view = c.view_of(w).reshaped(shape)

@@ -20,6 +20,7 @@ from nnweave_opencl.lowering.context import GpuContext
 from nnweave_opencl.lowering.linear import matrix
 from nnweave_opencl.lowering.tiling import ProductSize, ranked_tiles
 from nnweave_opencl.runtime.choices import StoredTiles
+from nnweave_opencl.runtime.programs import new_kernel
 from nnweave_opencl.target import Target
 
 CANDIDATES = 8
@@ -66,7 +67,7 @@ class Tuner:
         oversized = code.oversized(device, program)
         for tile, signature in signatures.items():
             if signature.symbol not in oversized:
-                function = cl.Kernel(program, signature.symbol)
+                function = new_kernel(program, signature.symbol)
                 arguments = [pack(f"{len(words) + 1}q", *words, 0), *(x.buffer for x in buffers)]
                 arguments += [bytes(16)] * code.interfaces[signature.symbol].takes_turns
                 for number, argument in enumerate(arguments):

@@ -21,7 +21,7 @@ from nnweave.compiler import (
 )
 from nnweave.ir import Array, Bindings
 from nnweave_opencl.runtime.device import Device
-from nnweave_opencl.runtime.programs import Code, set_bytes
+from nnweave_opencl.runtime.programs import Code, new_kernel, set_bytes
 from nnweave_opencl.runtime.table import LaunchTable
 
 LAUNCHES_PER_FLUSH = 32
@@ -111,7 +111,7 @@ class Launcher:
         return upload
 
     def _slot(self, launch: Launch, code: Code, built: cl.Program) -> Slot:
-        kernel, interface = cl.Kernel(built, launch.kernel), code.interfaces[launch.kernel]
+        kernel, interface = new_kernel(built, launch.kernel), code.interfaces[launch.kernel]
         buffers = [p.buffer for p in launch.parameters if isinstance(p, Address)]
         for argument, buffer in enumerate(buffers, 1):
             if buffer.region == CONSTANTS:

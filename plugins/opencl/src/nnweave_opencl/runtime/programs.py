@@ -1,5 +1,6 @@
 """Builds kernels, and keeps the driver's binaries in the cache."""
 
+import linecache
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -10,6 +11,7 @@ from pyopencl._cl import _Program
 from pyopencl.characterize import has_src_build_cache
 
 from nnweave.cache import DiskCache
+from nnweave.concurrency import fork_safe_lock
 from nnweave_opencl.runtime.device import Device
 
 # Otherwise pyopencl stores a pickle for each kernel object, in a file that only grows, and fails
@@ -18,6 +20,20 @@ vars(cl)["_PYOPENCL_NO_CACHE"] = True
 
 set_bytes: Callable[[cl.Kernel, int, bytes], None] = vars(cl.Kernel)["_set_arg_buf"]
 """`set_arg` takes a hundred times as long, as it tries each other kind of argument first."""
+
+_making_kernel = fork_safe_lock()
+
+
+def new_kernel(program: cl.Program, symbol: str) -> cl.Kernel:
+    """pyopencl generates Python for each kernel object, and leaves it in `linecache` for good.
+
+    Two threads may also choose one name for it there, which gives a warning.
+    """
+    with _making_kernel:
+        kernel = cl.Kernel(program, symbol)
+        for name in [name for name in [*linecache.cache] if f"invoker for '{symbol}'" in name]:
+            linecache.cache.pop(name, None)
+    return kernel
 
 
 class Interface(NamedTuple):
@@ -63,7 +79,7 @@ class Code(NamedTuple):
         """The kernels that need too many registers, or too much local memory, for their threads."""
         card, info, found = device.card, cl.kernel_work_group_info, []
         for symbol, interface in self.interfaces.items():
-            ask = cl.Kernel(program, symbol).get_work_group_info
+            ask = new_kernel(program, symbol).get_work_group_info
             has_threads = interface.threads <= ask(info.WORK_GROUP_SIZE, card)
             if not has_threads or ask(info.LOCAL_MEM_SIZE, card) > card.local_mem_size:
                 found.append(symbol)
