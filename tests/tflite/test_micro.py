@@ -28,6 +28,7 @@ def micro(model, arrays, outputs=1):
         return None
 
 
+@pytest.mark.filterwarnings("ignore:.*block-quantized tensor")
 def test_each_operator_is_right_or_refused():
     computed = 0
     for kind, element in SAMPLES:
