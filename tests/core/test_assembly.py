@@ -3,6 +3,7 @@
 import subprocess
 import sys
 from dataclasses import dataclass
+from importlib.metadata import version
 
 import pydantic
 import pytest
@@ -134,7 +135,7 @@ def test_each_troubled_plugin_is_reported_and_harms_no_other():
     states = ["broken", "broken", "incompatible", "ok", "duplicate", "ok"]
     assert [plugin.state for plugin in status] == states
     assert status[3].backends[0].devices == ("mock 0",)
-    assert status[5].version.partition("+")[0] == "0.1.0"
+    assert status[5].version == version("nnweave-builtin")
     assert rt.load(Model(diamond, x=(2, 3))).backends == ("a", "builtin")
     with pytest.raises(ConfigError, match=r"(?s)vendor_sdk.*needs API 1\.99"):
         rt.load(Model(diamond, x=(2, 3)), backends=["future"])
