@@ -8,7 +8,7 @@ import numpy as np
 
 from nnweave.errors import ConfigError, InputError
 from nnweave.hints import unknown
-from nnweave.ir import Array
+from nnweave.ir import Array, value_range
 from nnweave.limits import Limits
 from nnweave.model import TensorSpec
 
@@ -180,7 +180,7 @@ def _check_conversion(spec: TensorSpec, array: Array) -> None:
     if want.kind in "fc" and found.kind in ("f", want.kind):
         return
     if want.kind in "iub" and found.kind in "iub":
-        low, high = (0, 1) if want.kind == "b" else (np.iinfo(want).min, np.iinfo(want).max)
+        low, high = value_range(want)
         least, most = int(array.min()), int(array.max())
         if low <= least and most <= high:
             return

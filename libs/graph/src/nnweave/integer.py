@@ -16,11 +16,11 @@ from nnweave.ir.types import Array, Quantization, TensorType, float32, float64, 
 from nnweave.ops import Clip
 
 __all__ = [
-    "SOFTMAX_ONE",
     "centred",
     "clip_bounds",
     "dequantize",
     "lookup_table",
+    "magnitude",
     "product_ratio",
     "quantization",
     "quantize",
@@ -37,6 +37,12 @@ SOFTMAX_ONE = 1 << 23
 def quantization(x: TensorType) -> Quantization:
     assert x.quant, f"{x} is not quantized"
     return x.quant
+
+
+def magnitude(x: TensorType) -> int:
+    """The greatest distance of a stored number from the zero point."""
+    limits, zero = np.iinfo(x.dtype), quantization(x).zero_point
+    return int(max(limits.max - zero, zero - limits.min))
 
 
 def centred(data: Array, x: TensorType) -> Array:

@@ -10,7 +10,7 @@ import numpy as np
 import nnweave
 from nnweave.errors import InputError
 from nnweave.formats import ANY_RANK, TensorSpec
-from nnweave.ir import Array
+from nnweave.ir import Array, value_range
 from nnweave_cli.console import note
 from nnweave_cli.files import ImageOptions, read_inputs
 from nnweave_cli.files.fitting import at_rate
@@ -63,7 +63,7 @@ def made_up_inputs(specs: Sequence[TensorSpec]) -> list[Array]:
         if spec.dtype.kind == "f":
             values = rng.random(shape, np.float32)
         elif spec.quantization or spec.dtype == np.uint8:
-            values = rng.integers(np.iinfo(spec.dtype).min, np.iinfo(spec.dtype).max, shape)
+            values = rng.integers(*value_range(spec.dtype), shape)
         else:
             values = np.ones(shape, int)
         arrays.append(np.asarray(values, spec.dtype))

@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from nnweave.ir import DType, ceil_div, float16, float32, int8, int16, int32, uint8
+from nnweave.ir import Dim, DType, ceil_div, float16, float32, int8, int16, int32, uint8
 from nnweave.lazy import dataclass
 
 
@@ -164,3 +164,10 @@ class Target:
 
     def supports(self, isa: Isa) -> bool:
         return isa.architecture in (None, self.architecture) and isa.features <= self.features
+
+
+def fitted_lanes(lanes: int, count: Dim) -> int:
+    """`lanes`, halved for as long as a vector still holds `count` numbers, if that is known."""
+    while isinstance(count, int) and lanes >= 2 * max(count, 1):
+        lanes //= 2
+    return lanes

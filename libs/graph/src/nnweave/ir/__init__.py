@@ -43,6 +43,7 @@ from nnweave.ir.types import (
     int32,
     int64,
     uint8,
+    value_range,
 )
 from nnweave.ir.verify import check_type, infer, verify
 
@@ -103,5 +104,6 @@ __all__ = [
     "symbol",
     "symbols_of",
     "uint8",
+    "value_range",
     "verify",
 ]

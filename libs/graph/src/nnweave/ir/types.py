@@ -30,6 +30,13 @@ float32: DType = np.dtype(np.float32)
 float64: DType = np.dtype(np.float64)
 
 
+def value_range(dtype: DType) -> tuple[Any, Any]:
+    """The least and the greatest value of a type: for floats, the infinities."""
+    if dtype.kind in "iu":
+        return np.iinfo(dtype).min, np.iinfo(dtype).max
+    return (False, True) if dtype.kind == "b" else (-np.inf, np.inf)
+
+
 def index_dtype(size: Dim) -> DType:
     """The narrower type that is sure to hold every position on an axis of this size."""
     return int32 if bounds(size)[1] <= MAX_EXTENT else int64

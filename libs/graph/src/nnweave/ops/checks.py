@@ -3,9 +3,8 @@
 from collections.abc import Sequence
 from typing import get_args
 
-import numpy as np
-
 from nnweave.errors import ModelError
+from nnweave.ir import value_range
 from nnweave.ir.dims import Dim, Shape
 from nnweave.ir.guards import require, require_equal
 from nnweave.ir.types import Quantization, TensorType
@@ -48,7 +47,7 @@ def require_one_scale(x: TensorType) -> None:
 
 def require_storable(number: float, x: TensorType) -> None:
     if x.element.kind in BITS:
-        low, high = (0, 1) if x.dtype == bool else (np.iinfo(x.dtype).min, np.iinfo(x.dtype).max)
+        low, high = value_range(x.dtype)
         if not (low <= number <= high and number == int(number)):
             raise ModelError(f"{number} is not a value of {x.dtype}")
 

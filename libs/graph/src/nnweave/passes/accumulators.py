@@ -34,19 +34,15 @@ def integer_operands(
 def presume_sums_fit(b: Builder, left: TensorType, right: TensorType) -> bool:
     """Whether no product of such matrices can overflow. A dynamic depth gets a guard."""
     depth = left.shape[-1]
-    most = np.iinfo(accumulator_dtype(left)).max // (_reach(left) * _reach(right))
+    most = np.iinfo(accumulator_dtype(left)).max // (
+        integer.magnitude(left) * integer.magnitude(right)
+    )
     least_depth, greatest_depth = bounds(depth)
     if (greatest_depth if depends_on_data(depth) else least_depth) > most:
         return False
     with b.guarding():
         require_at_least(most, depth, "the depth that an accumulator holds")
     return True
-
-
-def _reach(x: TensorType) -> int:
-    """The most steps that a stored value can be from the zero point."""
-    limits, zero_point = np.iinfo(x.dtype), integer.quantization(x).zero_point
-    return max(limits.max - zero_point, zero_point - limits.min)
 
 
 def _levels(x: TensorType) -> float:

@@ -6,7 +6,7 @@ import numpy as np
 
 from nnweave import compose, integer, ops
 from nnweave.errors import ModelError
-from nnweave.ir import Builder, Node, Operator, Value, rewrite
+from nnweave.ir import Builder, Node, Operator, Value, rewrite, value_range
 from nnweave.ir.dims import bounds
 from nnweave.ops.window import NO_PADS
 from nnweave.passes.matching import has_channel_scales, is_float, number
@@ -60,7 +60,7 @@ def merge_clips(b: Builder, node: Node) -> Value | None:
     if is_float(x):
         idle = (op.low, op.high) == (-math.inf, math.inf)
     else:
-        idle = integer.clip_bounds(op, x.type) == (np.iinfo(x.dtype).min, np.iinfo(x.dtype).max)
+        idle = integer.clip_bounds(op, x.type) == value_range(x.dtype)
     if idle:
         return x
     if not isinstance(x.op, ops.Clip):

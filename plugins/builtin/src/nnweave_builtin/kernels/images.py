@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 
 from nnweave import integer, ops
-from nnweave.ir import Array, static
-from nnweave_builtin.kernels.table import KernelCall, KernelTable, type_range, widened
+from nnweave.ir import Array, static, value_range
+from nnweave_builtin.kernels.table import KernelCall, KernelTable, widened
 from nnweave_builtin.kernels.window import overlaps, positions
 
 kernels = KernelTable()
@@ -25,7 +25,7 @@ def _pool(op: ops.MaxPool2D | ops.AveragePool2D, x: Array, combine: np.ufunc, st
 
 @kernels.of(ops.MaxPool2D)
 def max_pool(op: ops.MaxPool2D, call: KernelCall, x: Array) -> Array:
-    return _pool(op, x, np.maximum, type_range(x.dtype)[0])
+    return _pool(op, x, np.maximum, value_range(x.dtype)[0])
 
 
 def _counted_taps(op: ops.AveragePool2D, axis: int, pixels: int) -> Array:

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from nnweave import integer, ops
-from nnweave.ir import Array, static
-from nnweave_builtin.kernels.table import KernelCall, KernelTable, type_range, widened
+from nnweave.ir import Array, static, value_range
+from nnweave_builtin.kernels.table import KernelCall, KernelTable, widened
 
 kernels = KernelTable()
 
@@ -33,13 +33,13 @@ def product(op: ops.ReduceProd, call: KernelCall, x: Array) -> Any:
 @kernels.of(ops.ReduceMax)
 def maximum(op: ops.ReduceMax, call: KernelCall, x: Array) -> Any:
     combine = np.fmax if op.skip_nan else np.maximum
-    return combine.reduce(x, op.axes, keepdims=True, initial=type_range(x.dtype)[0])
+    return combine.reduce(x, op.axes, keepdims=True, initial=value_range(x.dtype)[0])
 
 
 @kernels.of(ops.ReduceMin)
 def minimum(op: ops.ReduceMin, call: KernelCall, x: Array) -> Any:
     combine = np.fmin if op.skip_nan else np.minimum
-    return combine.reduce(x, op.axes, keepdims=True, initial=type_range(x.dtype)[1])
+    return combine.reduce(x, op.axes, keepdims=True, initial=value_range(x.dtype)[1])
 
 
 @kernels.of(ops.ArgMax, ops.ArgMin)
@@ -74,7 +74,7 @@ def cumulative_sum(op: ops.CumSum, call: KernelCall, x: Array) -> Array:
 
 @kernels.of(ops.Softmax)
 def softmax(op: ops.Softmax, call: KernelCall, x: Array) -> Any:
-    greatest = np.max(x, op.axis, keepdims=True, initial=type_range(x.dtype)[0])
+    greatest = np.max(x, op.axis, keepdims=True, initial=value_range(x.dtype)[0])
     if not op.quant:
         powers = np.exp((widened(x) - greatest) * op.beta)
         return powers / powers.sum(op.axis, keepdims=True)

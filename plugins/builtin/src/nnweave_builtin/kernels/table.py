@@ -39,9 +39,3 @@ class KernelTable(dict[type[Operator], Kernel]):
 def widened(x: Array) -> Array:
     """Floats of at least 32 bits, since sums in float16 lose too much."""
     return x.astype(np.float32) if x.dtype == np.float16 else x
-
-
-def type_range(dtype: np.dtype[Any]) -> tuple[Any, Any]:
-    if dtype.kind in "iu":
-        return np.iinfo(dtype).min, np.iinfo(dtype).max
-    return (False, True) if dtype.kind == "b" else (-np.inf, np.inf)

@@ -15,10 +15,9 @@ from nnweave.compiler.lowering import (
     Group,
     Operators,
     exact_dtype,
-    extreme_fold,
     greatest_sum,
     lower_partition,
-    magnitude,
+    pool_fold,
     real_weights,
     sum_dtype,
 )
@@ -32,6 +31,7 @@ from nnweave.compiler.rules import (
     scale_after_product,
     split_requantization,
 )
+from nnweave.integer import magnitude
 from nnweave.ir import (
     Array,
     Builder,
@@ -52,7 +52,7 @@ from nnweave_cpu.compact.rows import Axis, fixed
 from nnweave_cpu.compact.tables import compress_table
 from nnweave_cpu.compact.tiles import choose_tile
 from nnweave_cpu.compact.window import Filter, PixelWindow, tile_width
-from nnweave_cpu.isa import Target
+from nnweave_cpu.isa import Target, fitted_lanes
 from nnweave_cpu.lowering.linear import lower_convolution
 from nnweave_cpu.lowering.operators import OPERATORS
 
@@ -109,7 +109,7 @@ def _lower_fully_connected(c: CompactContext, group: Group) -> Kernel:
 def _lower_pool(c: CompactContext, group: Group) -> Kernel:
     (x,), op = group.head.inputs, group.head.op
     if not isinstance(op, SumPool2D):
-        return _window(c, group.head, *extreme_fold(c, group, c.view_of(x), "max"))
+        return _window(c, group.head, *pool_fold(c, group, c.view_of(x)))
     dtype = x.dtype
     if x.quant:
         dtype = int32 if math.prod(op.window) * magnitude(x.type) < 2**31 else int64
@@ -194,9 +194,7 @@ def _window(c: CompactContext, node: Node, fold: Fold, epilogue: FusedExpression
     image = c.view_of(x)
     if (channels > 1 and image.strides[3] != 1) or fixed(image.strides[2]) < 0:
         image = c.dense_copy(x, image, image.encoding)
-    axes, lanes = axes_of(node), c.target.isa.lanes_of(fold.dtype)
-    while lanes >= 2 * channels:
-        lanes //= 2
+    axes, lanes = axes_of(node), fitted_lanes(c.target.isa.lanes_of(fold.dtype), channels)
     most = 2 if c.target.isa.registers * c.target.isa.lanes <= 8 or fold.dtype.itemsize > 4 else 4
     pixels = tile_width(axes[1], fixed(node.output.shape[2]), most)
     neutral = image.encoding.zero if fold.kind == "sum" else fold.neutral

@@ -8,7 +8,7 @@ import numpy as np
 from nnweave.compiler.dsl import Pointer, Register, numeric
 from nnweave.ir import Array, DType, ceil_div, int8, int16, int32, uint8
 from nnweave.lazy import dataclass
-from nnweave_cpu.isa import Target
+from nnweave_cpu.isa import Target, fitted_lanes
 from nnweave_cpu.llvm.function import function_of
 
 
@@ -102,10 +102,9 @@ def choose_tile(target: Target, x: DType, weights: Array, offset: int, width: in
         return _ACROSS_WORDS if offset or x == uint8 or depth <= 8 else _ACROSS_BYTES
     if are_bytes and "dsp" in target.features:
         return _PAIRS if width > 1 else replace(_PAIRS, pixels=1, channels=4)
-    lanes = target.isa.lanes
+    lanes = fitted_lanes(target.isa.lanes, channels)
     sums = 4 if target.isa.registers < 16 or x.itemsize == 2 else 8
     pixels = min(width, 2 if sums == 4 else 4)
-    while lanes > 1 and lanes >= 2 * channels:
-        lanes //= 2
+
     vectors = min(max(sums // pixels, 2), ceil_div(channels, lanes), 4)
     return Tile(x, pixels, vectors * lanes, lanes)

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from nnweave.compiler import Access
-from nnweave.compiler.dsl import Index, Pointer, Register, Truth, Variable, numeric
+from nnweave.compiler.dsl import Index, Pointer, Register, Truth, Variable
 from nnweave.compiler.kernels import Fold
 from nnweave.ir import ceil_div
 from nnweave.lazy import dataclass
@@ -108,7 +108,7 @@ class PixelWindow(RowKernel):
             is_inside = has_line & self.across.holds(tile.x, kx, self.space[-2])
             tap = self._start(k, line, is_inside, tile, kx) + block.channel
             x = self.fold.read(tap, self.lanes, block.used)
-            self._add(block.totals[0], x, self._weight(block.weights, ky, kx))
+            self.fold.add_tap(block.totals[0], x, self._weight(block.weights, ky, kx))
 
     def _tiles(self, k: Writer) -> Iterator[_Tile]:
         """Cover a row. The caller writes its code once for each tile that this gives."""
@@ -159,11 +159,5 @@ class PixelWindow(RowKernel):
             else:
                 continue
             for total, w in uses[column]:
-                self._add(total, x, w)
+                self.fold.add_tap(total, x, w)
             in_order([total for total, _ in uses[column]])
-
-    def _add(self, total: Variable, x: Register, w: Register | None) -> None:
-        if w is None:
-            total.value = self.fold.combine(total.value, x)
-        else:
-            total.value = numeric.muladd(x, w, total.value)

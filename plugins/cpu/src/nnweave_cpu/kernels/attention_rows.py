@@ -10,9 +10,9 @@ import numpy as np
 
 from nnweave.compiler import Access
 from nnweave.compiler.dsl import Index, Pointer, Register, mathlib, numeric
-from nnweave.compiler.kernels import FusedExpression, Kernel, Number, Scope
+from nnweave.compiler.kernels import AttentionOperands, Kernel, Number, Scope
 from nnweave.compiler.rules import IfUndefined
-from nnweave.ir import MAX_EXTENT, Dim, Shape, float32, product
+from nnweave.ir import MAX_EXTENT, Dim, float32, product
 from nnweave.lazy import dataclass
 from nnweave_cpu.kernels.writer import Writer
 
@@ -21,22 +21,9 @@ LOWEST = float(np.finfo(float32).min)
 
 
 @dataclass(frozen=True)
-class Operands:
-    """Those of a `FusedAttention`. Keys and values have strides over `[*matrices, keys, width]`."""
+class Operands(AttentionOperands):
+    """With the attributes of the `FusedAttention`."""
 
-    matrices: Shape
-    share: Dim
-    queries: Dim
-    keys: Dim
-    width: Dim
-    value_width: Dim
-    query: Access
-    key: Access
-    value: Access
-    result: Access
-    positions: Access | None
-    sinks: Access | None
-    scores: FusedExpression
     scale: Number
     beta: float
     before: int | None

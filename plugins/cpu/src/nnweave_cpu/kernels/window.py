@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from nnweave.compiler import Access
-from nnweave.compiler.dsl import Index, Pointer, Register, Truth, Variable, may_hold, numeric
+from nnweave.compiler.dsl import Index, Pointer, Register, Truth, Variable, may_hold
 from nnweave.compiler.kernels import Fold, FusedExpression, Kernel, Scope
 from nnweave.ir import Dim, Shape, ceil_div, product
 from nnweave.lazy import dataclass
@@ -215,7 +215,7 @@ class Window(Kernel):
             if across.taps > MAX_UNROLLED_TAPS:
                 start, stop = across.taps_inside(k, tile.x)
                 with k.loop(stop, start=start) as kx:
-                    self._add(sums[0], read(kx * across.dilation), weight(kx))
+                    self.fold.add_tap(sums[0], read(kx * across.dilation), weight(kx))
             else:
                 self._fold_unrolled(k, tile, left, sums, read, weight)
         return [[total.value] for total in sums]
@@ -238,7 +238,7 @@ class Window(Kernel):
                 with k.when(is_present):
                     value = read(column)
                     for pixel, kx in uses:
-                        self._add(sums[pixel], value, held[kx] if held else weight(kx))
+                        self.fold.add_tap(sums[pixel], value, held[kx] if held else weight(kx))
 
     def _uses(self, pixels: int) -> dict[int, list[tuple[int, int]]]:
         """For each column that a tile reads, the pixels and taps that take it."""
@@ -248,9 +248,3 @@ class Window(Kernel):
                 column = pixel * self.across.stride + kx * self.across.dilation
                 uses.setdefault(column, []).append((pixel, kx))
         return dict(sorted(uses.items()))
-
-    def _add(self, total: Variable, value: Register, weight: Register | None) -> None:
-        if weight is None:
-            total.value = self.fold.combine(total.value, value)
-        else:
-            total.value = numeric.muladd(value, weight, total.value)

@@ -6,8 +6,9 @@ import numpy as np
 
 from nnweave import ops
 from nnweave.compiler import Encoding
-from nnweave.compiler.lowering import Estimate, magnitude, real_weights, sum_dtype
+from nnweave.compiler.lowering import Estimate, real_weights, sum_dtype
 from nnweave.compiler.rules import is_depthwise
+from nnweave.integer import magnitude
 from nnweave.ir import (
     Node,
     TensorType,

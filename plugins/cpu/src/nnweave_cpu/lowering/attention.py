@@ -1,10 +1,14 @@
 """Lowers attention: one kernel for few queries, and one for many."""
 
 from dataclasses import replace
+from functools import partial
 
 from nnweave.compiler import Encoding, View, fresh_view, round_up
-from nnweave.compiler.kernels import FusedExpression, Load, Number
-from nnweave.compiler.lowering import Group
+from nnweave.compiler.kernels import Number
+from nnweave.compiler.lowering import (
+    Group,
+    attention_operands,
+)
 from nnweave.compiler.rules import FusedAttention
 from nnweave.ir import Dim, Shape, Value, ceil_div, float32, if_negative, maximum, minimum, product
 from nnweave_cpu.isa import CROSSED_FLOATS, CROSSED_PAIRS, Dot, Isa
@@ -47,23 +51,9 @@ def lower_attention(c: CpuContext, group: Group) -> None:
 
 
 def _operands(c: CpuContext, group: Group) -> Operands:
-    op, (query, key, value, *others) = group.head.op_as(FusedAttention), group.head.inputs
-    *matrices, share, queries, width = query.shape
-    space = (*query.shape[:-1], key.shape[-2])
-    tensors = (c.view_of(x).broadcast(space).access for x in others)
-    positions = next(tensors) if (op.before, op.after) != (None, None) else None
-    sinks = next(tensors) if op.has_sinks else None
-    steps = (replace(s, access=next(tensors)) if s.action == Load() else s for s in op.steps)
-    scores = FusedExpression(tuple(steps))
+    op = group.head.op_as(FusedAttention)
     return Operands(
-        *(tuple(matrices), share, queries, key.shape[-2], width, value.shape[-1]),
-        query=c.view_of(query).access,
-        key=_by_lines(c, key, tuple(matrices)).access,
-        value=_by_lines(c, value, tuple(matrices)).access,
-        result=c.destination(group.head.output).access,
-        positions=positions,
-        sinks=sinks,
-        scores=scores,
+        **vars(attention_operands(c, group, partial(_by_lines, c))),
         scale=Number(op.scale, float32),
         beta=op.beta,
         before=op.before,
@@ -72,12 +62,12 @@ def _operands(c: CpuContext, group: Group) -> Operands:
     )
 
 
-def _by_lines(c: CpuContext, x: Value, matrices: Shape) -> View:
+def _by_lines(c: CpuContext, x: Value, shape: Shape) -> View:
     """A view whose matrices are dense along one of their axes."""
     view = c.view_of(x)
     if 1 not in (*view.strides[-2:], x.shape[-1]):
         view = c.dense_copy(x, view, view.encoding)
-    view = view.broadcast((*matrices, *x.shape[-2:]))
+    view = view.broadcast(shape)
     down, across = view.strides[-2:]
     if x.shape[-1] == 1:
         across = 1

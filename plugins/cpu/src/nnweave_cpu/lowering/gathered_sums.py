@@ -8,7 +8,7 @@ from nnweave.compiler.kernels import ExpressionStep, FusedExpression, Kernel, Sa
 from nnweave.compiler.lowering import Context, Group, reduction_fold
 from nnweave.compiler.rules import FusedGather
 from nnweave.ir import float32, product
-from nnweave_cpu.isa import Isa
+from nnweave_cpu.isa import Isa, fitted_lanes
 from nnweave_cpu.kernels.reduce import PARTIALS, ReduceExpression
 
 
@@ -49,9 +49,7 @@ def lower_gathered_sum(c: Context, groups: Sequence[Group], isa: Isa) -> Kernel:
     ]
     expression = expression.with_strides(strides)
     epilogue = epilogue.with_strides(merged[len(strides) :])
-    lanes = isa.lanes * (PARTIALS if _reads_rows(expression) else 1)
-    while isinstance(space[-1], int) and lanes >= 2 * max(space[-1], 1):
-        lanes //= 2
+    lanes = fitted_lanes(isa.lanes * (PARTIALS if _reads_rows(expression) else 1), space[-1])
     return ReduceExpression(space, folded, expression, fold, lanes, epilogue)
 
 

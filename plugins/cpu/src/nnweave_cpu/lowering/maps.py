@@ -6,7 +6,7 @@ from nnweave.compiler import Access, merge_axes, moved_last, permuted
 from nnweave.compiler.kernels import ExpressionStep, FusedExpression, Kernel, Load, Result, Save
 from nnweave.compiler.lowering import Estimate
 from nnweave.ir import Shape, ceil_div, product
-from nnweave_cpu.isa import Isa
+from nnweave_cpu.isa import Isa, fitted_lanes
 from nnweave_cpu.kernels.interleave import MAX_CHANNELS, Interleave
 from nnweave_cpu.kernels.map import Map
 from nnweave_cpu.kernels.transpose import Transpose
@@ -42,8 +42,7 @@ def _map(space: Shape, expression: FusedExpression, isa: Isa, estimate: Estimate
     space, expression = arrange(space), expression.rearranged(arrange)
     if expression.cost > LONG_EXPRESSION:
         lanes *= 2
-    while isinstance(space[-1], int) and lanes >= 2 * space[-1]:
-        lanes //= 2
+    lanes = fitted_lanes(lanes, space[-1])
     chunk = ITEM_ELEMENTS if len(space) == 1 else ceil_div(ITEM_ELEMENTS, estimate(space[-1]))
     return Map(space, expression, lanes, chunk)
 

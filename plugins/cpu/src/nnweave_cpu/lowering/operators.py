@@ -9,6 +9,7 @@ from nnweave.compiler.lowering import (
     Group,
     Operators,
     Registration,
+    attention_objection,
     lower_while,
     needs_float32,
     needs_steady_sizes,
@@ -95,12 +96,6 @@ def _has_vast_border(node: Node) -> bool:
     return typical(padded) > max(MAX_SPREAD * typical(useful), SMALL_BORDER)
 
 
-def _attention_objection(node: Node) -> str | None:
-    if any(0 in x.shape for x in node.inputs):
-        return "has no kernel for attention over nothing"
-    return needs_float32(node)
-
-
 def _resize_objection(node: Node) -> str | None:
     return None if is_separable(node) else _RESIZE.check(node)
 
@@ -146,7 +141,7 @@ OPERATORS |= {
     ),
     PackedGather: Registration(lower_packed_gather, check=packed_objection),
     ops.MatMul: Registration(lower_matmul, _EPILOGUE, [fuse_products, split_requantization]),
-    Attention: Registration(rules=[fuse_composite], check=_attention_objection),
+    Attention: Registration(rules=[fuse_composite], check=attention_objection),
     FusedAttention: Registration(lower_attention),
     ops.MaxPool2D: Registration(lower_pool, _POOL, [pool_by_shifting]),
     ops.AveragePool2D: Registration(rules=[average_by_sum]),

@@ -7,18 +7,17 @@ import numpy as np
 
 from nnweave import ops
 from nnweave.compiler import (
-    Encoding,
-    Walk,
     fresh_view,
-    merge_axes,
-    merge_leading_axes,
     moved_last,
     permuted,
-    walks,
 )
 from nnweave.compiler.kernels import Kernel, Normalize, Statistic
-from nnweave.compiler.lowering import Group, reduction_fold
-from nnweave.ir import Operator, ceil_div, product
+from nnweave.compiler.lowering import (
+    Group,
+    reduction_operands,
+    row_operands,
+)
+from nnweave.ir import Operator, ceil_div
 from nnweave_cpu.kernels.reduce import ReduceColumns, ReduceLines
 from nnweave_cpu.kernels.rows import AlongRows, DownColumns, LogSoftmax, Softmax
 from nnweave_cpu.lowering.context import CpuContext
@@ -27,16 +26,7 @@ MAX_VECTORS = 8
 
 
 def lower_reduction(c: CpuContext, group: Group) -> Kernel:
-    (x,), op = group.head.inputs, group.head.op_as(ops.Reduce)
-    source = c.view_of(x)
-    folded_shape = permuted(source.shape, op.axes)
-    loops = walks(folded_shape, permuted(source.strides, op.axes)) or (Walk(1, 1),)
-    fold, epilogue = reduction_fold(c, group, source, product(folded_shape))
-    space, (source_strides, *epilogue_strides) = merge_axes(
-        group.head.output.shape, [source.strides, *epilogue.strides], keep_one=True
-    )
-    access = source.access.with_strides(source_strides)
-    epilogue = epilogue.with_strides(epilogue_strides)
+    space, access, loops, fold, epilogue = reduction_operands(c, group)
 
     lanes = c.target.isa.lanes_of(fold.dtype)
     has_long_lines = loops[-1].stride == 1 and c.estimate(loops[-1].extent) >= lanes
@@ -61,9 +51,8 @@ def lower_rows(c: CpuContext, group: Group) -> Kernel:
         # A transpose brought the lines to the last axis, and another is likely to undo that.
         order = sorted(range(x.rank), key=lambda axis: source.strides[axis] == 1)
         store_results_in_order(c, group, order)
-    epilogue = c.epilogue(group, Encoding(x.dtype))
-    space, (strides, *others) = merge_leading_axes(x.shape, [source.strides, *epilogue.strides])
-    access, epilogue = source.access.with_strides(strides), epilogue.with_strides(others)
+    space, access, epilogue = row_operands(c, group)
+    strides = access.strides
 
     lanes, size = c.target.isa.lanes, c.estimate(space[-1])
     lane_axis = None  # along which each lane would get a line of its own

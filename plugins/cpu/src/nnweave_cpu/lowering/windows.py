@@ -10,11 +10,10 @@ from nnweave.compiler import Access, Encoding, Local, View, permuted
 from nnweave.compiler.kernels import Fold, FusedExpression
 from nnweave.compiler.lowering import (
     Group,
-    extreme_fold,
     greatest_sum,
+    pool_fold,
     real_weights,
     sum_dtype,
-    sum_fold,
 )
 from nnweave.compiler.rules import SumPool2D
 from nnweave.ir import Dim, Value, ceil_div, float32, maximum
@@ -57,10 +56,7 @@ def lower_pool(c: CpuContext, group: Group) -> Window | PlanePool:
     if by_planes:
         store_results_in_order(c, group, _PLANAR)
     image = c.view_of(x) if by_planes else _image(c, x)
-    if isinstance(op, SumPool2D):
-        fold, epilogue = sum_fold(c, group, image, op.window[0] * op.window[1])
-    else:
-        fold, epilogue = extreme_fold(c, group, image, "max")
+    fold, epilogue = pool_fold(c, group, image)
     if not by_planes:
         return _window(c, group, image, op.window, fold, epilogue)
     down, across = _slides(op, image, op.window)

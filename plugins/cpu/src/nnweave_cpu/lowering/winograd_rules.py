@@ -7,7 +7,8 @@ import numpy as np
 
 from nnweave import compose, ops
 from nnweave.compiler import round_up
-from nnweave.compiler.lowering import magnitude, real_weights
+from nnweave.compiler.lowering import real_weights
+from nnweave.integer import magnitude
 from nnweave.ir import (
     Builder,
     Node,

@@ -11,12 +11,12 @@ from nnweave.compiler.lowering import (
     Group,
     exact_dtype,
     lower_look_up,
-    magnitude,
     place_panels,
     real_weights,
     sum_dtype,
 )
 from nnweave.compiler.rules import is_depthwise
+from nnweave.integer import magnitude
 from nnweave.ir import (
     Array,
     Dim,
@@ -78,8 +78,7 @@ def lower_packed_gather(c: GpuContext, group: Group) -> Kernel:
 
 def lower_convolution(c: GpuContext, group: Group) -> None:
     """The groups are the product's batches, and the pixels its rows."""
-    node, op = group.head, group.head.op
-    assert isinstance(op, ops.Conv2D)
+    node, op = group.head, group.head.op_as(ops.Conv2D)
     if is_depthwise(node):
         return c.launch(lower_depthwise(c, group))
     x, w, _ = node.inputs

@@ -35,8 +35,8 @@ from nnweave.compiler.rules import (
     transform_by_products,
 )
 from nnweave_opencl.lowering.attention import (
-    attention_objection,
     fuse_narrow_products,
+    heads_objection,
     lower_attention,
 )
 from nnweave_opencl.lowering.context import GpuContext
@@ -81,17 +81,18 @@ def operators_for(target: Target) -> Operators[GpuContext]:
             lower_packed_product, _EPILOGUE, [add_packed_bias], packed_objection
         ),
         composites.PackedGather: Registration(lower_packed_gather, check=packed_objection),
-        composites.Attention: Registration(rules=[fuse_composite], check=attention_objection),
+        composites.Attention: Registration(rules=[fuse_composite], check=heads_objection),
         FusedAttention: Registration(lower_attention),
         ops.MaxPool2D: Registration(lower_pool, _EPILOGUE),
         ops.AveragePool2D: Registration(rules=[average_by_sum]),
         SumPool2D: Registration(lower_pool, _EPILOGUE),
         ops.ReduceMean: Registration(rules=mean_rules),
         ops.ReduceSum: Registration(lower_reduction, _EPILOGUE, [spell_sum]),
-        **dict.fromkeys(
-            (ops.ReduceProd, ops.ReduceMax, ops.ReduceMin, IntegerSum, Float64Sum),
-            Registration(lower_reduction, _EPILOGUE),
-        ),
+        ops.ReduceProd: Registration(lower_reduction, _EPILOGUE),
+        ops.ReduceMax: Registration(lower_reduction, _EPILOGUE),
+        ops.ReduceMin: Registration(lower_reduction, _EPILOGUE),
+        IntegerSum: Registration(lower_reduction, _EPILOGUE),
+        Float64Sum: Registration(lower_reduction, _EPILOGUE),
         ops.Softmax: Registration(lower_rows, _EPILOGUE, _SOFTMAX_RULES, needs_float32),
         ops.Normalize: Registration(lower_rows, _EPILOGUE, check=needs_float32),
         ops.ArgExtreme: Registration(lower_search),

@@ -8,13 +8,16 @@ from nnweave.compiler import (
     Encoding,
     Walk,
     fresh_view,
-    merge_axes,
-    merge_leading_axes,
     permuted,
-    walks,
 )
 from nnweave.compiler.kernels import Fold, FusedExpression, Kernel, Normalize
-from nnweave.compiler.lowering import Group, lines_of, lower_scatter, reduction_fold
+from nnweave.compiler.lowering import (
+    Group,
+    lines_of,
+    lower_scatter,
+    reduction_operands,
+    row_operands,
+)
 from nnweave.ir import Dim, Shape, product
 from nnweave_opencl.kernels.map import plain_store
 from nnweave_opencl.kernels.reduce import ArgExtreme, Reduce, Rows, Softmax
@@ -31,19 +34,10 @@ LONG_SHARE, MIN_PARTS = 16, 4
 
 
 def lower_reduction(c: GpuContext, group: Group) -> Kernel:
-    (x,), op = group.head.inputs, group.head.op
-    assert isinstance(op, ops.Reduce)
-    source = c.view_of(x)
-    folded = permuted(source.shape, op.axes)
-    loops = walks(folded, permuted(source.strides, op.axes)) or (Walk(1, 1),)
-    fold, epilogue = reduction_fold(c, group, source, product(folded))
-    space, (strides, *others) = merge_axes(
-        group.head.output.shape, [source.strides, *epilogue.strides], keep_one=True
-    )
-    access = source.access.with_strides(strides)
-    epilogue = epilogue.with_strides([(0, *other) for other in others])
+    space, access, loops, fold, epilogue = reduction_operands(c, group)
+    epilogue = epilogue.rearranged(lambda strides: (0, *strides))
     kernel = _reduce(c, space, access, loops, replace(fold, wide=False), epilogue)
-    steps = c.estimate(product(folded)) // kernel.sharers
+    steps = c.estimate(product(extent for extent, _ in loops)) // kernel.sharers
     parts = min(
         steps // LONG_SHARE, c.target.compute_units * c.target.threads // c.estimate(kernel.items)
     )
@@ -75,23 +69,19 @@ def _reduce(
 
 
 def lower_rows(c: GpuContext, group: Group) -> Kernel:
-    (x,), op = group.head.inputs, group.head.op
+    op = group.head.op
     assert isinstance(op, ops.Softmax | ops.Normalize)
     statistic = (
         Softmax(op.beta) if isinstance(op, ops.Softmax) else Normalize(op.epsilon, op.centre)
     )
-    source, epilogue = c.view_of(x), c.epilogue(group, Encoding(x.dtype))
-    space, (strides, *others) = merge_leading_axes(x.shape, [source.strides, *epilogue.strides])
-    access, epilogue = source.access.with_strides(strides), epilogue.with_strides(others)
+    space, access, epilogue = row_operands(c, group)
     lanes = lanes_for(space[-1], epilogue, access)
-    return Rows(
-        space, _line_sharers(c, space, strides[-1], lanes), access, statistic, lanes, epilogue
-    )
+    sharers = _line_sharers(c, space, access.strides[-1], lanes)
+    return Rows(space, sharers, access, statistic, lanes, epilogue)
 
 
 def lower_search(c: GpuContext, group: Group) -> Kernel:
-    op, (space, tensors) = group.head.op, lines_of(c, group)
-    assert isinstance(op, ops.ArgExtreme)
+    op, (space, tensors) = group.head.op_as(ops.ArgExtreme), lines_of(c, group)
     sharers = _line_sharers(c, space, tensors[0].strides[-1], MIN_SHARE)
     return ArgExtreme(space, sharers, tensors, isinstance(op, ops.ArgMax), op.last)
 

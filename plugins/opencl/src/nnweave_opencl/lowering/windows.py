@@ -7,11 +7,10 @@ from nnweave.compiler import Access, Encoding, View
 from nnweave.compiler.kernels import Fold, FusedExpression
 from nnweave.compiler.lowering import (
     Group,
-    extreme_fold,
     greatest_sum,
+    pool_fold,
     real_weights,
     sum_dtype,
-    sum_fold,
 )
 from nnweave.compiler.rules import SumPool2D
 from nnweave.ir import DType, Node, float32
@@ -49,11 +48,7 @@ def lower_depthwise(c: GpuContext, group: Group) -> Window:
 def lower_pool(c: GpuContext, group: Group) -> Window:
     (x,), op = group.head.inputs, group.head.op
     assert isinstance(op, ops.MaxPool2D | SumPool2D)
-    if isinstance(op, SumPool2D):
-        fold, epilogue = sum_fold(c, group, c.view_of(x), op.window[0] * op.window[1])
-    else:
-        fold, epilogue = extreme_fold(c, group, c.view_of(x), "max")
-    return _window(c, group, op.window, fold, epilogue)
+    return _window(c, group, op.window, *pool_fold(c, group, c.view_of(x)))
 
 
 def _window(
@@ -64,7 +59,10 @@ def _window(
     epilogue: FusedExpression,
     weights: Access | None = None,
 ) -> Window:
-    op, space, image = group.head.op, group.head.output.shape, c.view_of(group.head.inputs[0])
-    assert isinstance(op, ops.Windowed)
+    op, space, image = (
+        group.head.op_as(ops.Windowed),
+        group.head.output.shape,
+        c.view_of(group.head.inputs[0]),
+    )
     lanes = lanes_for(space[3], epilogue, image.access) if image.strides[3] == 1 else 1
     return Window(space, image.access, weights, fold, slides_of(op, image, window), lanes, epilogue)

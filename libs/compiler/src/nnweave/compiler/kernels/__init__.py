@@ -1,5 +1,6 @@
 """Kernel descriptions, and the fused element-wise expressions that they all carry."""
 
+from nnweave.compiler.kernels.attention import AttentionOperands
 from nnweave.compiler.kernels.expression import (
     ExpressionStep,
     FusedExpression,
@@ -7,7 +8,6 @@ from nnweave.compiler.kernels.expression import (
     Result,
     Save,
     Scope,
-    checked_index,
 )
 from nnweave.compiler.kernels.fold import Fold
 from nnweave.compiler.kernels.heap import Heap
@@ -20,6 +20,7 @@ from nnweave.compiler.kernels.writer import KernelWriter
 __all__ = [
     "QUAD",
     "SLAB",
+    "AttentionOperands",
     "ExpressionStep",
     "Fold",
     "Folder",
@@ -44,5 +45,4 @@ __all__ = [
     "Scatter",
     "Scope",
     "Statistic",
-    "checked_index",
 ]

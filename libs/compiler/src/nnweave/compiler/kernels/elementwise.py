@@ -7,12 +7,10 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-import numpy as np
-
 from nnweave import ops
 from nnweave.compiler.dsl import mathlib, numeric, trigonometry
 from nnweave.compiler.dsl.registers import Register
-from nnweave.ir import DType, Operator, operator
+from nnweave.ir import DType, Operator, operator, value_range
 from nnweave.ir.types import float16, float32, int32
 
 
@@ -63,13 +61,9 @@ def _cast(x: Register, dtype: DType) -> Register:
 
 
 def _clip(x: Register, low: float, high: float) -> Register:
-    least, most = (-math.inf, math.inf) if x.dtype.kind == "f" else _integer_range(x.dtype)
+    least, most = value_range(x.dtype)
     low, high = (min(max(bound, least), most) for bound in (low, high))
     return numeric.clamp(x, None if low == least else low, None if high == most else high)
-
-
-def _integer_range(dtype: DType) -> tuple[int, int]:
-    return np.iinfo(dtype).min, np.iinfo(dtype).max
 
 
 def _quotient(a: Register, b: Register) -> Register:

@@ -1,14 +1,11 @@
 """The ways of folding many numbers into one, which pools and reductions share."""
 
-import math
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Literal
 
-import numpy as np
-
-from nnweave.compiler.dsl import Function, Index, Pointer, Register, numeric
-from nnweave.ir import Dim, DType, float32, float64
+from nnweave.compiler.dsl import Function, Index, Pointer, Register, Variable, numeric
+from nnweave.ir import Dim, DType, float32, float64, value_range
 from nnweave.lazy import dataclass
 
 MAX_FLOAT32_STEPS = 2048
@@ -42,13 +39,9 @@ class Fold:
     @property
     def neutral(self) -> float:
         """The number that changes no result."""
-        least: float
-        most: float
-        if self.dtype.kind in "iu":
-            least, most = np.iinfo(self.dtype).min, np.iinfo(self.dtype).max
-        else:
-            least, most = (-math.inf, math.inf) if self.dtype.kind == "f" else (0, 1)
-        return {"sum": 0, "product": 1, "max": least, "min": most}[self.kind]
+        least, most = value_range(self.dtype)
+        neutrals: dict[str, float] = {"sum": 0, "product": 1, "max": least, "min": most}
+        return neutrals[self.kind]
 
     def identity(self, k: Function, lanes: int) -> Register:
         return k.constant(self.neutral, float64 if self.wide else self.dtype, lanes)
@@ -60,6 +53,13 @@ class Fold:
     def combine(self, a: Register, b: Register) -> Register:
         kind = f"{self.kind} of numbers" if self.skip_nan else self.kind
         return _COMBINE[kind](a, b.astype(a.dtype))
+
+    def add_tap(self, total: Variable, x: Register, weight: Register | None) -> None:
+        """One step of a depthwise convolution or, without a weight, of a pool."""
+        if weight is None:
+            total.value = self.combine(total.value, x)
+        else:
+            total.value = numeric.muladd(x, weight, total.value)
 
     def neutral_past(self, k: Function, value: Register, count: Index) -> Register:
         """`value` with the identity in the lanes from `count` on."""

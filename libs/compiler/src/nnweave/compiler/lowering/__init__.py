@@ -11,16 +11,21 @@
 from nnweave.compiler.lowering.arithmetic import (
     exact_dtype,
     greatest_sum,
-    magnitude,
     real_weights,
     sum_dtype,
     weights_objection,
 )
+from nnweave.compiler.lowering.attention import attention_objection, attention_operands
 from nnweave.compiler.lowering.bands import Band, Reach, plan_bands, spent_operand
 from nnweave.compiler.lowering.context import Context, lower_partition
 from nnweave.compiler.lowering.control import lower_while
 from nnweave.compiler.lowering.estimates import TYPICAL_EXTENT, Estimate
-from nnweave.compiler.lowering.folds import extreme_fold, reduction_fold, sum_fold
+from nnweave.compiler.lowering.folds import (
+    pool_fold,
+    reduction_fold,
+    reduction_operands,
+    row_operands,
+)
 from nnweave.compiler.lowering.fusion import Fusion, Group
 from nnweave.compiler.lowering.operators import COMMON_OPERATORS, needs_float32, needs_steady_sizes
 from nnweave.compiler.lowering.packed_matrix import packed_objection
@@ -41,8 +46,9 @@ __all__ = [
     "Operators",
     "Reach",
     "Registration",
+    "attention_objection",
+    "attention_operands",
     "exact_dtype",
-    "extreme_fold",
     "greatest_sum",
     "lines_of",
     "lower_lines",
@@ -50,17 +56,18 @@ __all__ = [
     "lower_partition",
     "lower_scatter",
     "lower_while",
-    "magnitude",
     "needs_float32",
     "needs_steady_sizes",
     "packed_objection",
     "place_panels",
     "plan_bands",
+    "pool_fold",
     "real_weights",
     "reduction_fold",
+    "reduction_operands",
+    "row_operands",
     "spent_operand",
     "sum_dtype",
-    "sum_fold",
     "type_objection",
     "weights_objection",
 ]

@@ -5,18 +5,13 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from nnweave import integer, ops
-from nnweave.ir import Array, Dim, DType, Node, TensorType, Value, float32, int16, int32, int64
+from nnweave import ops
+from nnweave.integer import magnitude
+from nnweave.ir import Array, Dim, DType, Node, Value, float32, int16, int32, int64
 
 EXACT_IN_FLOAT32 = 2**24
 MAX_SPREAD = 32
 """How many times larger zeros may make a filter."""
-
-
-def magnitude(x: TensorType) -> int:
-    """The greatest distance of a stored number from the zero point."""
-    limits, zero = np.iinfo(x.dtype), integer.quantization(x).zero_point
-    return int(max(limits.max - zero, zero - limits.min))
 
 
 def sum_dtype(bound: Dim) -> DType:
