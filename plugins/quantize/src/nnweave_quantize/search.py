@@ -2,13 +2,15 @@
 
 import bisect
 import math
+import sys
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cache
 
 from nnweave import ImportedGraph
 from nnweave.ir import Node
-from nnweave_cli.console import progress
+from nnweave_cli.console import is_terminal, progress
 from nnweave_quantize.harm import Rounding, measure_roundings, work
 from nnweave_quantize.recipe import Choice, Recipe, multiply_adds
 from nnweave_quantize.schemes import Precision
@@ -57,7 +59,8 @@ class Trial:
     limits: Limits
 
     def attempt(self, recipe: Recipe, raised: Choice) -> Outcome:
-        with progress(f"Trying {len(raised)} raised layer(s)" if raised else "Rounding weights"):
+        step = f"Trying {len(raised)} raised layer(s)" if raised else "Rounding weights"
+        with progress(step) if is_terminal(sys.stderr) else nullcontext():
             built = recipe.build(raised)
             if not self.judges:
                 return Outcome(recipe, raised, built, None, None)
