@@ -9,7 +9,7 @@ from collections.abc import Callable
 import numpy as np
 
 from nnweave import ops
-from nnweave.ir import Array, Graph, Node, Value
+from nnweave.ir import Array, Graph, Node, Value, ceil_div
 from nnweave.passes.matching import is_float, is_square, number
 
 _LOOKAHEAD = 64
@@ -46,7 +46,7 @@ def has_one_signed_channel(weights: Array) -> bool:
     if not weights.size:
         return False
     sample = _first_weights(weights)  # rules out nearly all trained channels
-    suspects = weights[(sample.min(1) >= 0) | (sample.max(1) <= 0)]
+    suspects = weights[(sample.min(0) >= 0) | (sample.max(0) <= 0)]
     rows = suspects.reshape(len(suspects), weights.size // len(weights))
     rows = rows[(rows > 0).any(1) != (rows < 0).any(1)]
     # Again the sample mostly decides, which saves a pass over all.
@@ -56,12 +56,12 @@ def has_one_signed_channel(weights: Array) -> bool:
 
 
 def _first_weights(weights: Array) -> Array:
-    """Of each channel. A transposed filter must not be copied whole."""
-    count = min(_SAMPLED_WEIGHTS, weights.size // len(weights))
-    if weights.ndim == 1:
-        return weights[:, np.newaxis]
-    channels = np.arange(len(weights))[:, np.newaxis]
-    return np.asarray(weights[channels, *np.unravel_index(np.arange(count), weights.shape[1:])])
+    """A corner of each channel, as a column. A transposed filter must not be copied whole."""
+    corner, room = list[slice](), _SAMPLED_WEIGHTS
+    for extent in weights.shape[:0:-1]:
+        corner.insert(0, slice(room))
+        room = ceil_div(room, extent)
+    return weights[:, *corner].reshape(len(weights), -1).T.copy()
 
 
 def bodies_before_edges(root: Graph) -> set[Graph]:

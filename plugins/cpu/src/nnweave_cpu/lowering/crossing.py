@@ -75,9 +75,10 @@ class BalancedWeights(NamedTuple):
             levels /= np.where(factors, factors, 1)
         if not np.isfinite(scales).all():
             return None
-        inputs = np.count_nonzero(factors)
-        used = (np.abs(levels) >= FAINT).sum(1, np.int32)[scales != 0]
-        is_dense = (used >= (1 - MAX_FAINT_SHARE) * inputs).all()
+        is_faint = levels < FAINT  # a copy in floats would cost more in page faults
+        is_faint &= levels > -FAINT
+        used = levels.shape[1] - is_faint.sum(1, np.int32)[scales != 0]
+        is_dense = (used >= (1 - MAX_FAINT_SHARE) * np.count_nonzero(factors)).all()
         return cls(levels.reshape(shape), scales.reshape(shape[:-1]), factors) if is_dense else None
 
     def row_rounding(self, c: CpuContext, loops: tuple[Walk, ...]) -> CrossedRounding:

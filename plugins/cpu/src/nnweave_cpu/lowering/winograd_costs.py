@@ -4,7 +4,7 @@ import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import lru_cache
+from functools import cache, lru_cache
 
 from nnweave import ops
 from nnweave.compiler.lowering import Estimate
@@ -32,6 +32,9 @@ SHALLOW_BLOCK = 16
 """Tiles of an item, where few input channels make short sums."""
 MAX_HEIGHT = 11
 """Of a register tile."""
+
+_transform = cache(Transform)
+"""So that each one's matrices are worked out once."""
 
 
 @dataclass(frozen=True)
@@ -145,9 +148,10 @@ def _transform_pairs(layer: _Layer) -> Iterator[tuple[Transform, Transform]]:
     for down, across in itertools.product(*(_transforms(n, layer) for n in layer.window)):
         points = down.size * across.size
         has_largest = MAX_SIZE in (down.size, across.size)  # which serves only 1-D filters
-        noise = layer.depth * (down.amplification * across.amplification) ** 2
-        is_accurate = not layer.is_rounded or noise <= MAX_DEPTH  # as the longest direct sum is
-        if is_accurate and points <= (MAX_SIZE if has_largest else MAX_POINTS):
+        if points > (MAX_SIZE if has_largest else MAX_POINTS):
+            continue
+        growth = down.amplification * across.amplification if layer.is_rounded else 0
+        if layer.depth * growth**2 <= MAX_DEPTH:  # as the longest direct sum is
             yield down, across
 
 
@@ -158,7 +162,7 @@ def _transforms(taps: int, layer: _Layer) -> list[Transform]:
         layer.dot.accumulator.kind != "f" and not layer.is_rounded
     ):  # only this one keeps integers small
         return [Transform(outputs=2, taps=3)] if taps == 3 else []
-    return [Transform(outputs, taps, layer.is_rounded) for outputs in range(2, MAX_SIZE - taps + 2)]
+    return [_transform(n, taps, layer.is_rounded) for n in range(2, MAX_SIZE - taps + 2)]
 
 
 def _transform_cycles(down: Transform, across: Transform) -> float:
