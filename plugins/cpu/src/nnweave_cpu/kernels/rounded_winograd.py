@@ -5,7 +5,7 @@ from nnweave.compiler.dsl import Index, Pointer, Register
 from nnweave.ir import Dim, float32
 from nnweave.lazy import dataclass
 from nnweave_cpu.kernels.rounding import RowRounding
-from nnweave_cpu.kernels.tile import Sums
+from nnweave_cpu.kernels.tile import Sums, crossed_place
 from nnweave_cpu.kernels.winograd import Winograd
 from nnweave_cpu.kernels.writer import Writer
 
@@ -19,8 +19,8 @@ class RoundedWinograd(Winograd):
     """By panel, point and channel."""
     corrections: Access | None
     """Likewise, if the products cross, as those of `CrossedGemm` do."""
-    filter: Access
-    """In floats, by panel, tap and depth. Only tiles that fail their check read it."""
+    filter: Access | None
+    """For tiles that fail their check, if `weights` are rounded: floats by panel, tap and depth."""
 
     @property
     def name(self) -> str:
@@ -79,6 +79,12 @@ class RoundedWinograd(Winograd):
         first = k.start(numbers) + (panel * self.blocking.points + point) * self._panel
         return [(first + v * self.lanes).load(self.lanes) for v in range(self.blocking.vectors)]
 
-    def _filter(self, k: Writer, first_channel: Index) -> Pointer:
-        taps = self.blocking.down.taps * self.blocking.across.taps
-        return k.start(self.filter) + first_channel * (taps * self.depth)
+    def _weight(self, k: Writer, channel: Index, point: Index, depth: Index) -> Register:
+        blocking, lanes, panel = self.blocking, self.lanes, self._panel
+        if self.filter:
+            length = blocking.down.taps * blocking.across.taps * self.depth
+            first = self._column(k, self.filter, channel, length)
+            return (first + (point * self.depth + depth) * panel).load(lanes)
+        level = super()._weight(k, channel, point, crossed_place(k.as_register(depth), self.depth))
+        scales = self._column(k, self.column_scales, channel, blocking.points)
+        return level * (scales + point * panel).load(lanes) * k.start(self.rounding.factors)[depth]

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from nnweave.compiler.dsl import Register, numeric
+from nnweave.compiler.dsl import Index, Register, numeric
 from nnweave.ir import Array
 from nnweave.lazy import cached_property, dataclass
 
@@ -57,15 +57,14 @@ class Transform:
     def _points(self) -> tuple[float, ...]:
         return _QUIET_POINTS if self.is_quiet and self.size == 6 else _POINTS[: self.size - 1]
 
-    @property
-    def recovery_points(self) -> list[int]:
-        """Enough of the products' points to determine a filter."""
-        return [*range(self.taps - 1), self.size - 1]
+    def recovery_point(self, n: Index) -> Index:
+        """`taps` of the products' points determine a filter: the first few, and the last."""
+        return n + (n + 1) // self.taps * (self.size - self.taps)
 
     @property
     def for_recovery(self) -> Array:
-        """Gives `w` from `G @ w` at the `recovery_points`."""
-        return np.linalg.inv(self.for_filter[self.recovery_points])
+        """Gives `w` from `G @ w` at each `recovery_point`."""
+        return np.linalg.inv(self.for_filter[[*range(self.taps - 1), -1]])
 
     def spread(self, x: Sequence[Register]) -> list[Register]:
         """`B @ x`. The rows of opposite points share their even and odd halves."""

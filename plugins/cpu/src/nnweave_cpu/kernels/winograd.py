@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Self
 
 from nnweave.compiler import Access, Walk, round_up
@@ -253,7 +254,9 @@ class Winograd(Kernel):
                     check.take(total, is_present(x))
                     place(row, x).store(total)
             with k.when(check.fails()):
-                for y, sums in enumerate(self._convolve_directly(k, corner, channel)):
+                source, weight_at = k.start(self.image, corner), partial(self._weight, k, channel)
+                tile = self.direct.convolve(k, source, self.image, weight_at, lanes)
+                for y, sums in enumerate(tile):
                     for x, total in enumerate(sums):
                         place(y, x).store(total)
 
@@ -270,13 +273,12 @@ class Winograd(Kernel):
                     with k.when(is_wanted):
                         line.at(2, x).finish((total >> self.shift if self.shift else total) + bias)
 
-    def _convolve_directly(self, k: Writer, corner: Sequence[Index], channel: Index) -> Sums:
-        assert self.direct
-        lane = channel % self._panel
-        weights = self._filter(k, channel - lane)
-        source = k.start(self.image, corner)
-        return self.direct.convolve(k, source, self.image, weights + lane, self._panel, self.lanes)
+    def _weight(self, k: Writer, channel: Index, point: Index, depth: Index) -> Register:
+        """What `direct` reads, for a vector of channels."""
+        first = self._column(k, self.weights, channel, self.blocking.points * self.depth)
+        return (first + depth * self._panel + point * self.depth * self._panel).load(self.lanes)
 
-    def _filter(self, k: Writer, first_channel: Index) -> Pointer:
-        """What `direct` reads for a panel."""
-        return k.start(self.weights) + first_channel * (self.blocking.points * self.depth)
+    def _column(self, k: Writer, numbers: Access, channel: Index, length: int) -> Pointer:
+        """The first of a channel's `length` numbers, which are packed in panels."""
+        lane = channel % self._panel
+        return k.start(numbers) + (channel - lane) * length + lane

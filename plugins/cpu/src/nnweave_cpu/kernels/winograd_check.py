@@ -4,8 +4,8 @@ The algorithm mixes all pixels of a tile, and relies on their cancelling. So an 
 results outside its window, and the rounding errors of large results drown a zero beside them.
 """
 
-import itertools
 import math
+from collections.abc import Callable
 
 from nnweave.compiler import Access
 from nnweave.compiler.dsl import Index, Pointer, Register, Truth, numeric
@@ -64,17 +64,17 @@ class DirectTile:
     """
 
     def convolve(
-        self, k: Writer, corner: Pointer, image: Access, weights: Pointer, panel: int, lanes: int
+        self,
+        k: Writer,
+        corner: Pointer,
+        image: Access,
+        weight_at: Callable[[Index, Index], Register],
+        lanes: int,
     ) -> list[list[Register]]:
-        """The results by row and column. `weights` go by point, then depth, in steps of `panel`."""
+        """The results by row and column. `weight_at` takes a point and an input channel."""
         down, across = self.down, self.across
         step_down, step_across = self.strides
         _, row_stride, column_stride, _ = image.strides
-        point_stride = step_down * step_across * self.depth * panel
-        points = [
-            column * down.size + row
-            for row, column in itertools.product(down.recovery_points, across.recovery_points)
-        ]
 
         def moved(pixel: Pointer, y: Index, x: Index) -> Pointer:
             return k.advance(k.advance(pixel, y, row_stride), x, column_stride)
@@ -86,17 +86,18 @@ class DirectTile:
             factors = k.start(self.recovery, [tap]) if self.recovery else None
             first = (i % step_down * step_across + j % step_across) * self.depth
             with k.loop(first + self.depth, start=first) as channel:
-                transformed, weight = weights + channel * panel, zero
+                weight = k.variable(zero)
                 if factors is None:
-                    place = j // step_across * down.taps + i // step_down
-                    weight = (transformed + place * point_stride).load(lanes)
+                    weight.value = weight_at(j // step_across * down.taps + i // step_down, channel)
                 else:
-                    for n, point in enumerate(points):
-                        part = (transformed + point * point_stride).load(lanes)
-                        weight = numeric.muladd(part, factors[n], weight)
+                    with k.loop(down.taps) as y:  # a loop is less to compile
+                        for x in range(across.taps):
+                            point = across.recovery_point(x) * down.size + down.recovery_point(y)
+                            part, factor = weight_at(point, channel), factors[y * across.taps + x]
+                            weight.value = numeric.muladd(part, factor, weight.value)
                 pixel = moved(corner + channel, i // step_down, j // step_across)
                 for y, row in enumerate(sums):
                     for x, total in enumerate(row):
                         value = moved(pixel, y, x).load()
-                        total.value = numeric.muladd(weight, value, total.value)
+                        total.value = numeric.muladd(weight.value, value, total.value)
         return [[total.value for total in row] for row in sums]

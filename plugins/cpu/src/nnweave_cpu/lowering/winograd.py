@@ -54,7 +54,7 @@ def lower_winograd(c: CpuContext, group: Group) -> Winograd:
             rounding=rounded.row_rounding(c, (Walk(depth, 1),)),
             column_scales=by_panel(rounded.scales),
             corrections=by_panel(corrections) if dot.crosses else None,
-            filter=by_panel(taps.astype(float32)),
+            filter=by_panel(taps.astype(float32, copy=False)) if dot.rounds else None,
         )
     packed = tiled(by_point[np.newaxis], panel, dot.group)
     return kind(
@@ -68,7 +68,7 @@ def lower_winograd(c: CpuContext, group: Group) -> Winograd:
         lanes=lanes,
         blocking=op.blocking,
         epilogue=epilogue,
-        direct=None if x.quant else _direct_tile(c, op, depth, has_taps=kind is not Winograd),
+        direct=None if x.quant else _direct_tile(c, op, depth, has_taps=dot.rounds),
     )
 
 
