@@ -32,14 +32,13 @@ class CrossedRounding(RowRounding):
         return round_up(self.depth + width, width) | width
 
     def complete(self, k: Writer, rows: Index, first: Pointer, stride: Dim) -> None:
+        depth = self.depth + k.size(self.more)
         with k.loop(rows) as number:
             row = k.advance(first, number, stride)
-            (row + self.depth).view(self.dot.accumulator).store(
-                excess(k, self.dot, row, self.depth)
-            )
+            (row + depth).view(self.dot.accumulator).store(excess(k, self.dot, row, depth))
 
 
-def excess(k: Writer, dot: Dot, row: Pointer, depth: int) -> Register:
+def excess(k: Writer, dot: Dot, row: Pointer, depth: Index) -> Register:
     """The sum of the products of a row's steps that cross. It may read a vector past the row."""
     lanes = k.isa.lanes
     total, following = k.variable(k.constant(0, dot.accumulator, lanes)), [*range(1, lanes), 0]
@@ -47,7 +46,7 @@ def excess(k: Writer, dot: Dot, row: Pointer, depth: int) -> Register:
         x = (row + step * dot.group).load(lanes * dot.group)
         y = x.view(dot.accumulator).shuffle(following).view(dot.activation)
         added = primitives.dot(total.value, x, y, may_saturate=False)
-        is_whole = count == lanes // 3 * 3
+        is_whole = isinstance(count, int) and count == lanes // 3 * 3
         total.value = (
             added if is_whole else k.select(k.first_lanes(count, lanes), added, total.value)
         )

@@ -5,13 +5,15 @@ the Cauchy-Schwarz inequality, no int32 sum of their products can then overflow.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import reduce
+from typing import Self
 
 from nnweave.compiler import Access, Walk, round_up
 from nnweave.compiler.dsl import Index, Pointer, Register, numeric
-from nnweave.compiler.kernels import Kernel
+from nnweave.compiler.kernels import Kernel, Number
 from nnweave.ir import Dim, DType, Shape, bool_, ceil_div, float32, int16, product, static
 from nnweave.lazy import dataclass
 from nnweave_cpu.isa import Dot
@@ -22,6 +24,8 @@ _LEAST_SQUARE = 2.0**-80
 ROUNDER = 1.5 * 2**23
 """Adding it leaves the nearest whole number in the low 16 bits."""
 _CHAINS = 4
+_LONG_ROW = 3
+"""Strips of `_CHAINS` vectors."""
 _FLOATS_TOGETHER = 4096
 """Short rows are measured many at a time, so that their square roots hide each other's delay."""
 
@@ -39,8 +43,10 @@ class RowRounding:
     """One for each place in a rounded row, which is multiplied by it first."""
     lanes: int
     dot: Dot
-    norm: float
+    norm: float | Number
     """Of a scaled row."""
+    more: Dim = 0
+    """By so many floats a row of one run is longer than `loops` say. It fills whole strips."""
 
     @property
     def dtype(self) -> DType:
@@ -86,6 +92,7 @@ class RowRounding:
         """Both tensors come with their rows' strides. Scales are stored as whole vectors."""
         lanes = self.lanes
         together = lanes * max(min(_FLOATS_TOGETHER // (lanes * self.depth), _CHAINS), 1)
+        wanted = k.parameter(self.norm) if isinstance(self.norm, Number) else self.norm
         squares, inverses = (k.stack_array(float32, n * together) for n in (lanes, 1))
         with k.loop(rows, step=together) as top:
             count, unfit = k.minimum(rows - top, together), k.variable(k.constant(False, bool_))
@@ -100,8 +107,8 @@ class RowRounding:
                 (total,) = numeric.sum_of_each(partial)
                 total = k.select(k.first_lanes(count - row, lanes), total, 1)
                 is_fit, norm = (total > _LEAST_SQUARE) & (total < math.inf), numeric.sqrt(total)
-                (inverses + row).store(k.select(is_fit, self.norm / norm, 0))
-                (scales + top + row).store(k.select(is_fit, norm * (1 / self.norm), 0))
+                (inverses + row).store(k.select(is_fit, wanted / norm, 0))
+                (scales + top + row).store(k.select(is_fit, norm * (1 / wanted), 0))
                 unfit.value |= numeric.any_lane(~is_fit)
             with k.loop(count) as row:
                 rounded = k.advance(target[0], top + row, target[1])
@@ -116,7 +123,7 @@ class RowRounding:
         lanes = self.lanes
         with self.each_run(k, row) as (floats, place):
             factors = k.start(self.factors) + place
-            for start, count in k.strips(self.run, most * lanes):
+            for start, count in k.strips(self.run + k.size(self.more), most * lanes, 0, self.run):
                 assert isinstance(count, int)
                 vectors = [
                     (floats + start + v * lanes).load(lanes, used)
@@ -185,6 +192,21 @@ class RoundRows(Kernel):
     @property
     def cycles(self) -> Dim:
         return product(self.space) * 3 * ceil_div(self.rounding.depth, self.rounding.lanes)
+
+    def generalized(self, passed: Callable[[Dim], Dim]) -> Self:
+        """Long rows loop anyway, so those that end in the same short strip share their code."""
+        rounding, strip = self.rounding, _CHAINS * self.rounding.lanes
+        if len(rounding.loops) > 1 or rounding.run < _LONG_ROW * strip:
+            return self
+        assert not isinstance(rounding.norm, Number)
+        run = _LONG_ROW * strip + rounding.run % strip
+        norm, more = Number(rounding.norm, float32), passed(rounding.run - run)
+        source, target, scales = (
+            x.with_strides(tuple(map(passed, x.strides[: len(self.space)])))
+            for x in (self.source, self.target, self.scales)
+        )
+        rounding = replace(rounding, loops=(Walk(run, 1),), norm=norm, more=more)
+        return type(self)(tuple(map(passed, self.space)), source, target, scales, rounding)
 
     def emit(self, k: Writer) -> None:
         *outer, rows = k.sizes(self.space)

@@ -1,6 +1,8 @@
 """Decides where Winograd's convolution pays, and brings those layers into its form."""
 
 import math
+from collections import defaultdict
+from collections.abc import Hashable
 from dataclasses import replace
 
 import numpy as np
@@ -20,6 +22,7 @@ from nnweave.ir import (
     int64,
     maximum,
     rewrite,
+    symbols_of,
 )
 from nnweave.ops import NO_PADS
 from nnweave.passes import sum_meets_edge
@@ -38,6 +41,7 @@ MIN_DILATED_GAIN = 1.5
 
 def winograd_rule(c: CpuContext) -> Rule:
     isa, estimate = c.target.isa, c.estimate
+    largest = _largest_twins(c)
 
     @rewrite(ops.Conv2D)
     def use_winograd(b: Builder, node: Node) -> Value | None:
@@ -50,15 +54,34 @@ def winograd_rule(c: CpuContext) -> Rule:
         if op.strides != (1, 1) and (x.quant or is_dilated):
             return None
         gain = MIN_DILATED_GAIN if is_dilated else MIN_GAIN
+        typical = largest.get(node, node)
         if pairs := rounding_dot(c, node):
-            size = ProductSize.of(node.output.shape, 0, estimate)
+            size = ProductSize.of(typical.output.shape, 0, estimate)
             pairs = crossed_if_faster(pairs, isa, size, 1, w.data.shape[3] * math.prod(op.strides))
-        blocking = best_blocking(node, isa, estimate, gain, pairs)
+        blocking = best_blocking(typical, isa, estimate, gain, pairs)
         if blocking is None:
             return None
         return _by_phases(b, node) if is_dilated else _on_whole_tiles(b, node, blocking)
 
     return use_winograd
+
+
+def _largest_twins(c: CpuContext) -> dict[Node, Node]:
+    """For each light layer on an image of dynamic size, the largest that differs only in that size.
+
+    The levels of a pyramid share one kernel if all are planned as that one, which has most of the
+    work. Heavy filters are left out, since on a small image their fetching decides.
+    """
+    twins: defaultdict[Hashable, list[Node]] = defaultdict(list)
+    for node in c.graph.all_nodes():
+        if isinstance(node.op, ops.Conv2D) and symbols_of(node.output.shape[1:3]):
+            x, w, _ = node.inputs
+            if w.data is not None and w.data.nbytes <= c.target.isa.core.far_bytes // 4:
+                twins[node.op, x.dtype, w.type].append(node)
+    largest: dict[Node, Node] = {}
+    for nodes in twins.values():
+        largest |= dict.fromkeys(nodes, max(nodes, key=lambda n: c.estimate(n.output.type.size)))
+    return largest
 
 
 def _tolerates_rounding(node: Node) -> bool:
