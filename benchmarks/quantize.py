@@ -132,6 +132,7 @@ def measure_imagenet(folder):
 
 def _rivals(model, plain, samples, folder):
     """Each way that the peers have to 8 bits: its name, runtime, float file and result."""
+    import onnx.version_converter
     from ai_edge_quantizer import quantizer, recipe
     from onnxruntime.quantization import quantize_dynamic
 
@@ -143,9 +144,15 @@ def _rivals(model, plain, samples, folder):
             ranges = tool.calibrate(feeds, num_threads=1) if tool.need_calibration else None
             (target := folder / "rival.tflite").write_bytes(tool.quantize(ranges).quantized_model)
         yield f"ai-edge-quantizer {name}", peers.start_litert, plain, target
-    nq.convert(model, source := folder / "f.onnx")
-    source = corpus.find(Path(model.name).name) if model.name.endswith(".onnx") else source
+    source = folder / "f.onnx"
+    if model.name.endswith(".onnx"):
+        graph = onnx.load(corpus.find(Path(model.name).name))
+        is_old = graph.opset_import[0].version < 13  # which has no scales by channel
+        onnx.save(onnx.version_converter.convert_version(graph, 13) if is_old else graph, source)
+    else:
+        nq.convert(model, source)
     static = quantized_by_onnxruntime(source, samples, folder, True, names)
+    source = folder / "prepared.onnx"  # in which float16 weights have become float32
     yield "ONNX Runtime static", peers.start_onnxruntime, source, static
     quantize_dynamic(source, target := folder / "rival.onnx", per_channel=True)
     yield "ONNX Runtime dynamic", peers.start_onnxruntime, source, target
