@@ -1,15 +1,29 @@
-"""Attributes and methods made on first use, without a lock that a fork could leave held."""
+"""Attributes, methods and imports made on first use, with no lock for a fork to leave held."""
 
 import dataclasses
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import MISSING
 from functools import partial
+from importlib import import_module
 from operator import attrgetter
 from reprlib import recursive_repr
 from typing import TYPE_CHECKING, Any
 
-__all__ = ["cached_property", "dataclass"]
+__all__ = ["cached_property", "dataclass", "exports"]
+
+
+def exports(package: str, names: Mapping[str, Sequence[str]]) -> Callable[[str], Any]:
+    """A package's `__getattr__`, which imports each submodule when one of its `names` is used."""
+
+    def find(name: str) -> Any:
+        for module, held in names.items():
+            if name in held:
+                return getattr(import_module(f"{package}.{module}"), name)
+        raise AttributeError(f"module {package!r} has no attribute {name!r}")
+
+    return find
+
 
 if TYPE_CHECKING or sys.version_info >= (3, 12):
     from functools import cached_property

@@ -3,8 +3,9 @@
 Every load of any model imports this package as a plugin, so its parts wait until they are used.
 """
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from nnweave.lazy import exports
 
 if TYPE_CHECKING:
     from nnweave_llm.generation import Generation, GenerationOptions
@@ -14,17 +15,10 @@ if TYPE_CHECKING:
 
 __all__ = ["Generation", "GenerationOptions", "LanguageModel", "TokenSequence", "Tokenizer", "load"]
 
-_HOMES = {
-    "Generation": "generation",
-    "GenerationOptions": "generation",
-    "LanguageModel": "model",
-    "TokenSequence": "sequence",
-    "Tokenizer": "text.tokenizer",
-    "load": "model",
+_MODULES = {
+    "generation": ["Generation", "GenerationOptions"],
+    "model": ["LanguageModel", "load"],
+    "sequence": ["TokenSequence"],
+    "text.tokenizer": ["Tokenizer"],
 }
-
-
-def __getattr__(name: str) -> Any:
-    if name in _HOMES:
-        return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+__getattr__ = exports(__name__, _MODULES)

@@ -5,8 +5,9 @@ run, and `model` traces it. `tracing` walks the nodes, and hands each to a conve
 `operators`, to its definition in the `standard`, or to the `fallback`.
 """
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from nnweave.lazy import exports
 
 if TYPE_CHECKING:
     from nnweave_onnx.inference_session import InferenceSession
@@ -15,10 +16,5 @@ if TYPE_CHECKING:
 __all__ = ["InferenceSession", "supported_operators"]
 
 # Every load of any format imports this package, so its contents wait until they are used.
-_HOMES = {"InferenceSession": "inference_session", "supported_operators": "standard"}
-
-
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+_MODULES = {"inference_session": ["InferenceSession"], "standard": ["supported_operators"]}
+__getattr__ = exports(__name__, _MODULES)

@@ -3,8 +3,9 @@
 Every load of a model imports this package as a plugin, so its parts wait until they are used.
 """
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from nnweave.lazy import exports
 
 if TYPE_CHECKING:
     from nnweave_quantize.accuracy import Accuracy, evaluate
@@ -47,10 +48,4 @@ _MODULES = {
     "recording": ["read_minmax", "record_minmax"],
     "statistics": ["Statistics"],
 }
-
-
-def __getattr__(name: str) -> Any:
-    for module, names in _MODULES.items():
-        if name in names:
-            return getattr(import_module(f"{__name__}.{module}"), name)
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+__getattr__ = exports(__name__, _MODULES)

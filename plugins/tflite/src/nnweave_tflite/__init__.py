@@ -1,11 +1,16 @@
 """Reads and writes TFLite and Circle, and reads nnpackages."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from nnweave.lazy import exports
 
 if TYPE_CHECKING:
     from nnweave_tflite.interpreter import Interpreter
 
 __all__ = ["Interpreter", "supported_operators"]
+
+# Every load of any format imports this package, so the interpreter waits until it is used.
+__getattr__ = exports(__name__, {"interpreter": ["Interpreter"]})
 
 # How an nnpackage is recognized: as a folder, or as a zip archive of one.
 MANIFEST = "metadata/MANIFEST"
@@ -22,12 +27,3 @@ def supported_operators() -> dict[str, list[str]]:
         "circle": sorted(name for name in BUILTIN if CODES[name] < 0),
         "custom": sorted(CUSTOM),
     }
-
-
-def __getattr__(name: str) -> Any:
-    """Every load of any format imports this package, so the interpreter waits until it is used."""
-    if name != "Interpreter":
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from nnweave_tflite.interpreter import Interpreter
-
-    return Interpreter

@@ -180,3 +180,11 @@ def pad(
         return cut(b, x, dict(enumerate(spans)))
 
     return crop(extend(x)) if mode == "constant" else extend(crop(x))
+
+
+def pad_axis(
+    b: Builder, x: Value, axis: int, before: Dim, after: Dim, value: float | None = None
+) -> Value:
+    """`pad` with a constant, along one axis."""
+    axis = axis_index(axis, x.rank)
+    return pad(b, x, [(before, after) if a == axis else (0, 0) for a in range(x.rank)], value=value)

@@ -12,7 +12,7 @@ from typing import Any
 from nnweave import ops
 from nnweave.compose.arithmetic import bias_or_zeros
 from nnweave.compose.shapes import move_axis, reshape_to, squeeze, unsqueeze
-from nnweave.compose.slicing import concat, cut, pad
+from nnweave.compose.slicing import concat, cut, pad_axis
 from nnweave.ir import Builder, Dim, Quantization, Value, require
 from nnweave.ir.dims import product
 from nnweave.lazy import dataclass
@@ -100,13 +100,9 @@ conv = partial(_convolve, ops.Conv2D)
 conv_transpose = partial(_convolve, ops.ConvTranspose2D)
 
 
-def _pad_axis(b: Builder, x: Value, axis: int, pair: tuple[Dim, Dim]) -> Value:
-    return pad(b, x, [pair if other == axis else (0, 0) for other in range(x.rank)])
-
-
 def _planes_read(b: Builder, x: Value, taps: int, window: Window) -> list[Value]:
     stride, dilation = window.strides[0], window.dilations[0]
-    x = _pad_axis(b, x, 1, window.pads[0])
+    x = pad_axis(b, x, 1, *window.pads[0])
     count = (x.shape[1] - span(taps, dilation)) // stride + 1
     return [cut(b, x, {1: (tap * dilation, count, stride)}) for tap in range(taps)]
 
@@ -114,7 +110,7 @@ def _planes_read(b: Builder, x: Value, taps: int, window: Window) -> list[Value]
 def _planes_spread(b: Builder, x: Value, taps: int, window: Window) -> list[Value]:
     """A transposed convolution reads its input with zeros between the planes, taps reversed."""
     stride, (before, after) = window.strides[0], window.pads[0]
-    spaced = _pad_axis(b, unsqueeze(b, x, [2]), 2, (0, stride - 1))
+    spaced = pad_axis(b, unsqueeze(b, x, [2]), 2, 0, stride - 1)
     x = reshape_to(b, spaced, (x.shape[0], x.shape[1] * stride, *x.shape[2:]))
     reach = span(taps, window.dilations[0])
     pads = [(reach - 1 - before, reach - stride - after)]

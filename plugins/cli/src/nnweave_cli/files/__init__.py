@@ -1,7 +1,7 @@
 """Users' files as arrays for a model: .npy, .npz, raw .bin, images and audio."""
 
 from nnweave_cli.files.arrays import StoredArray, open_arrays
-from nnweave_cli.files.faults import UnknownFileError, blaming
+from nnweave_cli.files.faults import UnknownFileError
 from nnweave_cli.files.fitting import at_rate, from_real, to_real
 from nnweave_cli.files.images import ImageOptions, image_layout, pixel_scaling
 from nnweave_cli.files.matching import LABEL_KEYS, choose_arrays, read_inputs
@@ -14,7 +14,6 @@ __all__ = [
     "StoredArray",
     "UnknownFileError",
     "at_rate",
-    "blaming",
     "check_target",
     "choose_arrays",
     "files_in",

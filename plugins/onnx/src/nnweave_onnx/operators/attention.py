@@ -96,8 +96,8 @@ def _standard_mask(c: NodeContext, mask: Value, key: Value) -> Value:
     mask = compose.with_rank(c.b, mask if is_boolean else c.cast(mask, key.dtype), 4)
     if c.opset < _PADDING_OPSET:
         return mask
-    pads = [(0, 0)] * 3 + [(0, key.shape[2] - mask.shape[3])]
-    return compose.pad(c.b, mask, pads, value=0 if is_boolean else -math.inf)
+    missing = key.shape[2] - mask.shape[3]
+    return compose.pad_axis(c.b, mask, 3, 0, missing, value=0 if is_boolean else -math.inf)
 
 
 def _padding(c: NodeContext, mask: Value, scores: Shape) -> Value:

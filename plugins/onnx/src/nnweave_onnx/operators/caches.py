@@ -75,7 +75,7 @@ def group_query_attention(
     if score_bias is not None:  # it need not cover the room that the cache has to spare
         require_rank(score_bias, 4, "attention_bias")
         spare = key.shape[2] - score_bias.shape[3]
-        masks.append(compose.pad(c.b, score_bias, [(0, 0)] * 3 + [(0, spare)]))
+        masks.append(compose.pad_axis(c.b, score_bias, 3, 0, spare))
     window = c.integer("local_window_size", -1)
     require(window, "local_window_size must not be 0, which would hide every key")
     softcap = max(c.real("softcap", 0.0), 0.0)
@@ -99,7 +99,7 @@ def _cached(c: NodeContext, past: Value | None, fresh: Value, rows: Value, size:
     past = past or compose.narrow(c.b, fresh, 2, 0, 0)
     require_rank(past, 4, "the past")
     past, fresh = _as_stored(c, past, fresh)
-    grown = compose.pad(c.b, past, [(0, 0), (0, 0), (0, maximum(size - past.shape[2], 0)), (0, 0)])
+    grown = compose.pad_axis(c.b, past, 2, 0, maximum(size - past.shape[2], 0))
     return c.b.add(ops.ScatterElements(2), grown, compose.expand(c.b, rows, fresh.shape), fresh)
 
 

@@ -90,13 +90,9 @@ def columns_to_image(
     for axis, size in enumerate(sizes):
         x = _overlap_add(c, x, window.strides[axis], window.dilations[axis])
         before, _ = window.pads[axis]
-        x = _pad_axis(c, x, 1, -before, before + size - x.shape[1])
+        x = compose.pad_axis(c.b, x, 1, -before, before + size - x.shape[1])
         x = c.reshape(x, x.shape[0] * size, *x.shape[2:])
     return c.reshape(x, batch, channels, *sizes)
-
-
-def _pad_axis(c: NodeContext, x: Value, axis: int, before: Dim, after: Dim) -> Value:
-    return compose.pad(c.b, x, [(before, after) if a == axis else (0, 0) for a in range(x.rank)])
 
 
 def _overlap_add(c: NodeContext, x: Value, stride: int, dilation: int) -> Value:
@@ -107,13 +103,15 @@ def _overlap_add(c: NodeContext, x: Value, stride: int, dilation: int) -> Value:
     """
     lines, taps, count, *rest = x.shape
     pieces = ceil_div(taps * dilation, stride)
-    x = _pad_axis(c, c.reshape(x, lines, taps, 1, count, *rest), 2, 0, dilation - 1)
+    x = compose.pad_axis(c.b, c.reshape(x, lines, taps, 1, count, *rest), 2, 0, dilation - 1)
     x = c.reshape(x, lines, taps * dilation, count, *rest)
-    x = _pad_axis(c, x, 1, 0, pieces * stride - taps * dilation)
+    x = compose.pad_axis(c.b, x, 1, 0, pieces * stride - taps * dilation)
     x = compose.move_axis(c.b, c.reshape(x, lines, pieces, stride, count, *rest), 2, 3)
     if isinstance(pieces, int) and pieces <= FEW_PIECES:
         return c.reshape(_add_in_turn(c, x), lines, (count + pieces - 1) * stride, *rest)
-    x = c.reshape(_pad_axis(c, x, 2, 0, pieces), lines, pieces * (count + pieces) * stride, *rest)
+    x = c.reshape(
+        compose.pad_axis(c.b, x, 2, 0, pieces), lines, pieces * (count + pieces) * stride, *rest
+    )
     length = (count + pieces - 1) * stride
     x = c.reshape(compose.narrow(c.b, x, 1, 0, pieces * length), lines, pieces, length, *rest)
     return compose.reduce(c.b, ops.ReduceSum, x, [1], keepdims=False)

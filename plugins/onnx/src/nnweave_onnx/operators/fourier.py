@@ -7,8 +7,7 @@ from nnweave_onnx.context import Converter, NodeContext, require_rank
 
 def _resized(c: NodeContext, x: Value, axis: int, size: Dim) -> Value:
     """Cut short, or filled up with zeros."""
-    pads = [(0, size - dim if i == axis else 0) for i, dim in enumerate(x.shape)]
-    return compose.pad(c.b, x, pads)
+    return compose.pad_axis(c.b, x, axis, 0, size - x.shape[axis])
 
 
 def _transform(c: NodeContext, x: Value, axis: int, *, inverse: bool, onesided: bool) -> Value:

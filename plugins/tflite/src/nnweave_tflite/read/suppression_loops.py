@@ -117,14 +117,11 @@ def post_process(options: Options, divisors: Array, b: Builder, node: Node) -> l
 
     def laid_out(x: Value) -> Value:
         """With zeros in the slots that are not in use."""
-        tail, no_pads = x.shape[2:], [(0, 0)] * (x.rank - 2)
         in_use = compose.unsqueeze(b, is_found, range(1, x.rank))
         x = compose.apply(b, ops.Where(), in_use, compose.cast(b, x, float32), 0)
-        x = compose.reshape(
-            b, compose.pad(b, x, [(0, 0), (0, slots - each), *no_pads]), (1, -1, *tail)
-        )
+        x = compose.reshape(b, compose.pad_axis(b, x, 1, 0, slots - each), (1, -1, *x.shape[2:]))
         spare = detections * (options.max_classes_per_detection - slots)
-        return compose.pad(b, x, [(0, 0), (0, spare), *no_pads])
+        return compose.pad_axis(b, x, 1, 0, spare)
 
     return [*map(laid_out, (boxes, labels, found)), _count(b, is_found, float32)]
 

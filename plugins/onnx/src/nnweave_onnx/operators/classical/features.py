@@ -64,7 +64,7 @@ def feature_vectorizer(c: NodeContext, *inputs: Value) -> Value:
         """Cut or padded to `count`. A vector is one row."""
         x = compose.with_rank(c.b, c.cast(x, float32), max(x.rank, 2))
         rows = c.reshape(x, x.shape[0], product(x.shape[1:]))
-        return compose.pad(c.b, rows, [(0, 0), (0, count - rows.shape[1])])
+        return compose.pad_axis(c.b, rows, 1, 0, count - rows.shape[1])
 
     counts = c.integers("inputdimensions")
     require(len(counts) == len(inputs) > 0, "each input needs an entry in inputdimensions")

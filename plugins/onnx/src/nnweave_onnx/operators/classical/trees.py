@@ -235,7 +235,7 @@ def _binary_classifier(
     # A forest's leaves hold shares of a probability. Boosted trees' hold margins, of either sign.
     is_chance = scores.may_be_chance(c) and bool(np.all(votes.weights >= 0))
     if votes.targets[0]:
-        both = compose.pad(c.b, score, [(0, 0), (1, 0)])
+        both = compose.pad_axis(c.b, score, 1, 1, 0)
     else:
         both = scores.both_classes(c, score, is_chance)
     label = scores.either_label(c, labels, score, 0.5 if is_chance else 0)

@@ -41,7 +41,7 @@ def spectrogram(call: OperatorCall, x: Value) -> Value:
     windows = b.add(ops.Gather(1), b.add(ops.Transpose((1, 0)), x), places)
     windows = b.add(ops.Mul(), windows, b.constant(np.hanning(size + 1)[:-1], float32))
     length = 1 << (size - 1).bit_length()
-    signal = as_complex(call, compose.pad(b, windows, [(0, 0), (0, 0), (0, length - size)]))
+    signal = as_complex(call, compose.pad_axis(b, windows, 2, 0, length - size))
     spectrum = compose.narrow(b, b.add(ops.Fft(2), signal), 2, 0, length // 2 + 1)
     squares = b.add(ops.Mul(), spectrum, spectrum)
     power = compose.reduce(b, ops.ReduceSum, squares, [3], keepdims=False)

@@ -6,8 +6,7 @@ from nnweave_tflite.read.call import OperatorCall, Reader
 
 
 def as_complex(call: OperatorCall, real: Value) -> Value:
-    pads = [(0, 0)] * real.rank + [(0, 1)]
-    return compose.pad(call.b, compose.unsqueeze(call.b, real, [-1]), pads)
+    return compose.pad_axis(call.b, compose.unsqueeze(call.b, real, [-1]), -1, 0, 1)
 
 
 def _parts(call: OperatorCall, position: int, x: Value) -> list[Value]:
