@@ -178,7 +178,7 @@ class InFlight:
             raise submission.step.blame(error) from error
 
     def _profile(self, submission: _Submission) -> JobProfile:
-        """By the device's timestamps; without any, from the submission until now."""
+        """A job's times by the device's timestamps, or else from its submission until now."""
         step, start = submission.step, submission.start_ns
         if not (steps := self._check(submission, lambda event: list(event.steps()))):
             return JobProfile(start, perf_counter_ns() - start, (), step.sizes)

@@ -19,7 +19,7 @@ _POLL_SECONDS = 0.005
 
 _pending: dict[RunFuture, None] = {}
 """The runs of all sessions that are queued or in progress, oldest first."""
-_backgrounds: weakref.WeakSet[Background] = weakref.WeakSet()
+_backgrounds: weakref.WeakSet[RunQueue] = weakref.WeakSet()
 _is_exiting = False
 
 
@@ -74,7 +74,7 @@ class RunFuture(Future[dict[str, Any]]):
         self._cancellation.cancel()
 
 
-class Background:
+class RunQueue:
     """A queue of runs with its threads."""
 
     def __init__(self, workers: int) -> None:

@@ -133,7 +133,7 @@ class DirectCalls:
         return call and job.workload.direct_call_for_all(call)
 
     def _presented(self, specialization: Specialization, number: int, fallback: Run) -> Run | None:
-        """For a program whose other jobs present the results of its first."""
+        """The direct call of a program whose other jobs only present the results of its first."""
         program, (stage,) = specialization.program, specialization.program.stages
         job, *rest = stage.jobs
         keys = {slot: str(position) for position, slot in enumerate(job.outputs)}

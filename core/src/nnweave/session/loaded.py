@@ -102,7 +102,7 @@ class LoadedModel:
         return LoadedModel(self._files, recipe, self.config, self.runtime)
 
     def optional_inputs(self) -> Sequence[str]:
-        """Those with defaults, which a call may give all the same."""
+        """The inputs with defaults, which a call may give all the same."""
         with self.lock, naming(self.name):
             return self._as_stored().optional_inputs if self._files else ()
 

@@ -120,7 +120,7 @@ class Runner:
         return model.runtime.unpickle, (*parts, PICKLE_VERSION, self._states)
 
     def _use(self, direct: Run) -> bool:
-        """Says whether it takes the arguments of `run`."""
+        """Install a direct call. Says whether it takes the same arguments as `run`."""
         self._install(self, direct)
         return True
 

@@ -22,7 +22,7 @@ from nnweave.session.specializer import Specializer
 from nnweave.session.states import Snapshot, States
 
 if TYPE_CHECKING:
-    from nnweave.session.background import Background, RunFuture
+    from nnweave.session.background import RunFuture, RunQueue
     from nnweave.session.memory_report import ArenaReport
 
 MIN_BACKGROUND_RUNS = 4
@@ -56,7 +56,7 @@ class Session:
         self._states, self._specializers = states, specializers
         self._bound_inputs = tuple(dict(model.recipe.states))
         self._signature_sessions: dict[Hashable, Session] = {}
-        self._background: Background | None = None
+        self._background: RunQueue | None = None
         self._lock = fork_safe_lock()
         self._runner: Runner | None = None
         """`None` once the session is closed."""
@@ -87,16 +87,16 @@ class Session:
 
         The future can be awaited. Runs of a model with state happen in the order of the calls.
         """
-        from nnweave.session.background import Background
+        from nnweave.session.background import RunQueue
 
         runner, states = self._open_runner(), self._states
         latest = runner.specializer.latest
         with _starting_background:
             if latest is None or latest.states:
-                background = states.background = states.background or Background(1)
+                background = states.background = states.background or RunQueue(1)
             else:
                 workers = max(MIN_BACKGROUND_RUNS, self.config.threads)
-                background = self._background = self._background or Background(workers)
+                background = self._background = self._background or RunQueue(workers)
         return background.submit(partial(runner.run, *inputs, **options))
 
     def signature(

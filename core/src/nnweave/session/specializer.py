@@ -60,9 +60,9 @@ class BoundShapes(NamedTuple):
 
     specialization: Specialization
     values: dict[str, int]
-    """Of the dynamic dimensions."""
+    """The sizes of the dynamic dimensions."""
     plan: Plan
-    """Of the first stage."""
+    """The plan of the first stage."""
     output_names: tuple[str, ...]
     boxed: tuple[str, ...]
     """The outputs that are Python objects."""
@@ -83,7 +83,7 @@ class Specializer:
         self._widened = [self._declared]
         self._from_first_call: BoundedCache[Hashable, list[ShapeSignature]]
         self._from_first_call = BoundedCache(MAX_SPECIALIZATIONS)
-        """In its place for a model that branches on a size, by the pinned values."""
+        """Replaces `_widened` for a model that branches on a size, by the pinned values."""
         self._failed: list[Hashable] = []
         """Traces with symbols, whose failure is stored once the model has proved to be sound."""
         self._pins: tuple[int, ...] = ()

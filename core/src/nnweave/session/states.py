@@ -16,7 +16,7 @@ from nnweave.errors import InputError
 from nnweave.ir import Array, Bindings, DType, State
 
 if TYPE_CHECKING:
-    from nnweave.session.background import Background
+    from nnweave.session.background import RunQueue
 
 Tensor: TypeAlias = Array | DeviceTensor
 _Key: TypeAlias = tuple[str, tuple[int, ...], DType]
@@ -53,10 +53,10 @@ class States:
         self._caches: dict[Any, Caches] = {...: (caches or Caches({}, {})).trimmed()}
         """Under the key by which `overwrite` replaces them together with the other states."""
         self._resident: dict[Any, dict[_Key, DeviceTensor]] = {...: {}}
-        """Likewise: the states on a device, whose arrays in `_values` are out of date."""
+        """Under that key too: the states on a device, whose arrays in `_values` are out of date."""
         self._spares: dict[_Key, DeviceTensor] = {}
         self._has_left_host = self._has_direct_call = False
-        self.background: Background | None = None
+        self.background: RunQueue | None = None
         """One queue for all the sessions, which keeps their asynchronous runs in order."""
         self.restore(snapshot or {})
 

@@ -6,9 +6,7 @@ import sys
 def start() -> None:
     try:
         from nnweave_cli.main import main
-    except (
-        KeyboardInterrupt
-    ):  # the imports take long enough for one, and click is not yet in charge
+    except KeyboardInterrupt:  # the imports are slow, and click is not yet in charge
         sys.exit("\nAborted!")
     main(prog_name="nnweave")
 

@@ -20,7 +20,7 @@ class Dot:
     saturates: bool = False
     """Whether neighbouring products first meet in an int16, so that weights must be small."""
     rows: int = 1
-    """With two, a register of sums holds a pair of rows of half as many columns."""
+    """The rows in a register of sums. With 2, it holds half as many columns of each."""
     crosses: bool = False
     """Whether two of every three steps share one multiply, as `kernels.crossed_gemm` explains."""
 
@@ -50,9 +50,9 @@ class Core:
     """What cost models know of a processor. Code that is tuned for one is right on any other."""
 
     cache_bytes: int = 512 << 10
-    """Of the second level. The default is the smallest in common use."""
+    """The size of the second-level cache. The default is the smallest in common use."""
     bytes_per_cycle: int = 6
-    """From memory."""
+    """One core's bandwidth from main memory."""
     has_spare_adders: bool = False
     """Whether vector additions leave the multipliers free."""
 

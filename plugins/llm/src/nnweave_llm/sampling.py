@@ -69,7 +69,7 @@ class Sampler:
 
 
 def _greatest(logits: Array, count: int) -> Array:
-    """The positions of that many. The greatest of a sample rule out most others beforehand."""
+    """The positions of the `count` greatest. Those of a sample rule out most others first."""
     sample = logits[:: max(len(logits) // (count * _BLOCK), 1)]
     near = np.flatnonzero(logits >= np.partition(sample, -count)[-count])
     return np.extract(logits[near] >= np.partition(logits[near], -count)[-count], near)

@@ -58,7 +58,7 @@ class TokenSequence:
         return self._tokens.copy()
 
     def is_within(self, bounds: Bounds) -> bool:
-        """Whether it is of the model that has these."""
+        """Whether it belongs to the model that has these bounds."""
         return self._bounds is bounds
 
     def feed(self, tokens: Iterable[int]) -> Array:

@@ -99,7 +99,7 @@ class NodeContext(Attributes):
         *operands: Value,
         **options: Any,
     ) -> Value:
-        """For one of the functions of `python_values`."""
+        """Add a node that calls one of the functions of `python_values`."""
         op = ops.Custom(self.node.op_type, function, results=(result,), **options)
         return self.b.add(op, *operands)
 

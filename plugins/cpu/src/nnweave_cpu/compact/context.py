@@ -27,7 +27,7 @@ from nnweave_cpu.lowering.context import CpuContext
 
 
 def axes_of(node: Node) -> tuple[Axis, Axis]:
-    """Of a convolution or a pool: down and across."""
+    """How the window of a convolution or a pool moves down and across."""
     x, op = node.inputs[0], node.op_as(ops.Windowed)
     window = (
         op.window
@@ -58,7 +58,7 @@ class CompactContext(CpuContext):
     """The buffers that hold only so many rows of their image."""
 
     def constant(self, array: Array) -> View:
-        """Equal ones are stored once, as the weights of an unrolled recurrent layer must be."""
+        """Equal constants are stored once, such as an unrolled recurrent layer's weights."""
         key = array.dtype, array.shape, array.tobytes()
         if key not in self.assets.packed:
             self.assets.packed[key] = super().constant(array)

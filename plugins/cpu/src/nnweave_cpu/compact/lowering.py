@@ -163,7 +163,7 @@ def _stored_weights(node: Node) -> tuple[Array, int, Array]:
 
 
 def _padded(array: Array, *multiples: int, value: int = 0) -> Array:
-    """So that the last axes are multiples of these."""
+    """Pad the last axes to multiples of these numbers."""
     sizes = zip(array.shape, (*[1] * (array.ndim - len(multiples)), *multiples), strict=True)
     return np.pad(array, [(0, -size % multiple) for size, multiple in sizes], constant_values=value)
 

@@ -21,7 +21,7 @@ def in_order(totals: Sequence[Variable], even: bool = False) -> None:
 
 
 def pinned(pointer: Pointer) -> Pointer:
-    """In a register of its own, so that constant offsets from it cost nothing."""
+    """The pointer in a register of its own, so that constant offsets from it cost nothing."""
     k = function_of(pointer)
     return Pointer(k, k.opaque(_as_register(pointer), "r").handle, pointer.dtype)
 

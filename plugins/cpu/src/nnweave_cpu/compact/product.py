@@ -153,7 +153,7 @@ def _finish(k: Writer, corner: Scope, sums: list[list[Register]], count: int) ->
 
 
 def _copy(k: Writer, target: Pointer, source: Pointer | int, stride: int, length: int) -> None:
-    """From a pointer, or from one number."""
+    """Copy `length` elements from a pointer, or fill them with one number."""
     has_vectors = k.isa.lanes > 1 and stride in (0, 1)
     widest = k.isa.vector_bytes // target.dtype.itemsize if has_vectors else 1
     for start, count in k.strips(length, max(COPIED_TOGETHER, widest)):

@@ -20,11 +20,11 @@ class _Fit(NamedTuple):
     """There is a knot for every `1 << shift` entries."""
     knots: Array
     corrections: Array
-    """None is negative."""
+    """What to add to each entry's point on the line. They are never negative."""
 
     @property
     def bits(self) -> int:
-        """That hold any correction, as a power of two."""
+        """The bits that hold any correction, rounded up to a power of two."""
         return 1 << (max(int(self.corrections.max()).bit_length(), 1) - 1).bit_length()
 
     @property

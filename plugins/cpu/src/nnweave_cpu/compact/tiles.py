@@ -21,7 +21,7 @@ class Tile:
     pixels: int
     channels: int
     lanes: int = 1
-    """Of a register of sums."""
+    """The lanes of a register of sums."""
     group: int = 1
     """The products that one step adds to a sum."""
     unrolled: int = 4
@@ -33,7 +33,7 @@ class Tile:
         return weights
 
     def weights(self, at: Pointer, offset: int, dtype: DType) -> Sequence[Register]:
-        """Those of one step, plus `offset`: one register for each register of a pixel's sums."""
+        """One step's weights plus `offset`: a register for each register of a pixel's sums."""
         starts = range(0, self.channels, self.lanes)
         loaded = [(at + start).load(self.lanes).astype(dtype) for start in starts]
         return [w + offset for w in loaded] if offset else loaded

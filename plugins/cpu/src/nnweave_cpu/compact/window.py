@@ -13,7 +13,7 @@ from nnweave_cpu.compact.rows import Axis, RowKernel
 from nnweave_cpu.kernels.writer import Writer
 
 MAX_UNROLLED_TAPS = 5
-"""Along one axis."""
+"""The most taps along one axis that are unrolled."""
 MAX_EDGE_TILES = 3
 
 
@@ -74,7 +74,7 @@ class PixelWindow(RowKernel):
     padding: Access
     lanes: int
     pixels: int
-    """From `tile_width`."""
+    """The width of a tile, from `tile_width`."""
 
     @property
     def name(self) -> str:

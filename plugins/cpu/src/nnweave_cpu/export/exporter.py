@@ -32,7 +32,7 @@ from nnweave_cpu.isa import Target
 from nnweave_cpu.lowering.compiler import compile_graph
 
 MAX_BYTES = 2**31 - 2**26
-"""For the weights and the arena together: code reaches static data by 32-bit distances."""
+"""The most for weights and arena together, as code reaches static data by 32-bit offsets."""
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ _LOADED = b".text", b".rodata", b".srodata", b".ARM.ex"
 _FUNCTION = re.compile(r"^(\w+):$(.*?)^\.Lfunc_end", re.MULTILINE | re.DOTALL)
 _CALL = re.compile(r"^\t(?:b|b\.w|bl|call|tail)\t(\w+)", re.MULTILINE)
 HELPER_BYTES = 128
-"""For a call into libgcc or libc. With GCC 12, no operator's helpers took more than 116."""
+"""The stack allowed for a call into libgcc or libc. With GCC 12, none took more than 116."""
 
 
 class Footprint(NamedTuple):

@@ -13,8 +13,8 @@ from nnweave.lazy import dataclass
 from nnweave_cpu.kernels.attention_blocks import (
     Block,
     BlockInPlace,
-    Held,
     PackedBlock,
+    PackedKeys,
     Tiling,
     greater_magnitude,
 )
@@ -23,7 +23,7 @@ from nnweave_cpu.kernels.attention_scaled import RoundedBlock, ScaledBlock
 from nnweave_cpu.kernels.writer import Writer
 
 MIN_PART = 256
-"""Fewer keys are not worth an item of their own."""
+"""The fewest keys that are worth an item of their own."""
 UNDERFLOW = -88.0
 """A score this far below the top has a weight of exactly 0."""
 
@@ -36,12 +36,12 @@ class Attend(Kernel):
     tiling: Tiling
     tally: Tally
     bands: Dim
-    """How many each matrix has."""
+    """The number of bands of rows in each matrix."""
     split: Split | None
     skips_masked: bool
     """Whether to look for keys that the masks hide from a whole tile."""
     is_chosen: Dim
-    """1 or 0: of two kernels for different numbers of queries, one has no items."""
+    """1 or 0. With dynamic shapes, the number of queries picks one of two kernels."""
 
     @property
     def name(self) -> str:
@@ -74,7 +74,7 @@ class Attend(Kernel):
         return self.is_chosen * product(self.operands.matrices) * self.operands.keys
 
     def rooms(self, size: Callable[[Dim], Any]) -> list[Any]:
-        """In floats, for the windows, the queries, the scores, the tallies and the packed block."""
+        """The floats of local memory for the windows, queries, scores, tallies and packed block."""
         tiling, sums = self.tiling, size(self.tally.width)
         depth = round_up(size(self.operands.width), tiling.lanes)
         rounded = ScaledBlock.room(tiling, depth, sums) if tiling.scoring else 0
@@ -89,7 +89,7 @@ class Attend(Kernel):
     def emit(self, k: Writer) -> None:
         of, tiling = self.operands, self.tiling
         rows, parts = of.count_rows(k), k.size(self.split.parts) if self.split else 1
-        bands, held = k.size(self.bands), Held(k)
+        bands, held = k.size(self.bands), PackedKeys(k)
         with k.each_item([*k.sizes(of.matrices), bands, parts]) as (*matrix, band, part):
             each = round_up(ceil_div(rows, bands), tiling.height)
             top = band * each
@@ -115,7 +115,7 @@ class _Band:
         self.windows = windows.view(int64)
         self.largest_query = k.variable(k.constant(0, int32, self.tiling.lanes))
 
-    def attend(self, held: Held, part: Index, parts: Index) -> None:
+    def attend(self, held: PackedKeys, part: Index, parts: Index) -> None:
         k, of, tiling, split = self.k, self.of, self.tiling, self.kernel.split
         if split:
             self.tallies = k.start(split.tallies, [*self.matrix, part, self.top])
@@ -175,7 +175,9 @@ class _Band:
             end.value = k.maximum(end.value, self.windows[2 * row + 1])
         return first.value, end.value
 
-    def _take_block(self, held: Held, start: Index, size: Index, following: list[Index]) -> None:
+    def _take_block(
+        self, held: PackedKeys, start: Index, size: Index, following: list[Index]
+    ) -> None:
         k, tiling = self.k, self.tiling
         packed = RoundedBlock if tiling.pairs else ScaledBlock if tiling.scoring else PackedBlock
         kind = packed if tiling.packs else BlockInPlace
@@ -265,7 +267,7 @@ class _Band:
     def _without_masked(
         self, top: Index, bottom: Index, start: Index, stop: Index, largest: Register
     ) -> Index:
-        """`stop`, less the last panels whose weights are all 0 whatever their products are.
+        """Lower `stop` past the last panels of keys, if the masks give them all a weight of 0.
 
         NaN and infinities pass through masks, so with any in the block or the band all are kept.
         """

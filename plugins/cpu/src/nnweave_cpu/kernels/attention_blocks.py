@@ -18,7 +18,7 @@ from nnweave_cpu.llvm import primitives
 FLOATS = Dot(float32, float32, float32)
 MAX_UNROLLED = 4
 MAX_PREFETCHED = 1024
-"""Bytes of one key. The core finds the rest by itself."""
+"""The most bytes of a key to prefetch. The core finds the rest by itself."""
 
 
 @dataclass(frozen=True)
@@ -28,16 +28,16 @@ class Tiling:
     """The rows of a register tile."""
     key_vectors: int
     value_vectors: int
-    """Its width in the first product, and in the second."""
+    """A register tile's width in the product with the keys, and in that with the values."""
     band: int
     """The most rows of an item."""
     block: int
-    """The keys that they take at a time."""
+    """The keys that a band takes at a time."""
     packs: bool
     pairs: Dot | None = None
     """The product of int16s, if packed blocks are rounded."""
     scoring: Dot | None = None
-    """The first product, if it takes scaled queries and keys: `pairs`, or one that crosses."""
+    """The multiply-add for scaled queries and keys, if any: `pairs`, or a crossed one."""
 
     @property
     def panel(self) -> int:
@@ -59,7 +59,7 @@ class Tiling:
 
 
 class Block(ABC):
-    """`size` keys from `corner`, where its methods start counting. They prefetch from `ahead`."""
+    """`size` keys and values from `corner` on. The next block, to prefetch, is at `ahead`."""
 
     def __init__(
         self,
@@ -111,7 +111,7 @@ class Block(ABC):
 
 
 class BlockInPlace(Block):
-    """For so few rows that reading the keys is most of the work. Widths are static and dense."""
+    """Reads keys and values in place, for few rows. Their widths must be static and dense."""
 
     def score(
         self, queries: Sequence[Pointer], scores: Sequence[Pointer], first: Index, stop: Index
@@ -159,7 +159,7 @@ class BlockInPlace(Block):
         return zip(range(0, width, lanes), lanes_in_use(width, lanes), strict=True)
 
 
-class Held:
+class PackedKeys:
     """Which keys of the current matrix a thread has packed."""
 
     def __init__(self, k: Writer) -> None:
@@ -171,8 +171,8 @@ class Held:
 class PackedBlock(Block):
     """Float32 copies as panels, `[panels, width, keys]` and `[panels, keys, width]`."""
 
-    def pack(self, room: Pointer, held: Held, start: Index, measures: bool) -> None:
-        """Unless the room holds it still, from the band before."""
+    def pack(self, room: Pointer, held: PackedKeys, start: Index, measures: bool) -> None:
+        """Copy the block into `room`, unless the band before has left it there."""
         k, of, tiling = self._k, self._of, self._tiling
         self._depth = round_up(k.size(of.width), tiling.lanes)
         self._key_panels, self._value_panels = room, room + self._depth * tiling.block
@@ -209,7 +209,7 @@ class PackedBlock(Block):
                 yield index, step // lanes
 
     def prefetch_next(self, row: Index, rows: Index) -> None:
-        """The share of the next block that falls to the tile at this one of so many rows."""
+        """Prefetch a share of the next block, for the tile that starts at `row` of `rows`."""
         k, of, tiling = self._k, self._of, self._tiling
         if of.key.strides[-1] == of.value.strides[-1] == 1:
             each = k.minimum(ceil_div(self.size, rows), 2)
@@ -235,7 +235,7 @@ class PackedBlock(Block):
         panel: int,
         height: Index,
     ) -> None:
-        """A matrix that is dense along either axis, to panels of `height` rows."""
+        """Copy a matrix that is dense along either axis into panels of `height` rows."""
         k, lanes, (rows, columns), (down, across) = self._k, self._tiling.lanes, shape, strides
 
         def corner(row: Index, column: Index) -> Pointer:

@@ -22,7 +22,7 @@ LOWEST = float(np.finfo(float32).min)
 
 @dataclass(frozen=True)
 class Operands(AttentionOperands):
-    """With the attributes of the `FusedAttention`."""
+    """The operands, with the attributes of the `FusedAttention`."""
 
     scale: Number
     beta: float
@@ -66,7 +66,7 @@ class Tally:
     """
 
     width: Dim
-    """Of the values, in whole vectors."""
+    """The width of the values, rounded up to whole vectors."""
     lanes: int
 
     @property
@@ -117,7 +117,7 @@ class Tally:
             (result + index).store((tally + index).load(self.lanes) * scale.value, count)
 
     def _gets_zeros(self, k: Writer, of: Operands, place: Sequence[Index]) -> Register | bool:
-        """For a row whose softmax is NaN. One without keys is an empty sum."""
+        """Whether a row whose softmax is NaN gives zeros. One without keys always does."""
         if of.if_undefined == "zero weights":
             return True
         if of.if_undefined == "nan":

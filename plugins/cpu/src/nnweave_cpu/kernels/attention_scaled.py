@@ -12,8 +12,8 @@ from typing import cast
 from nnweave.compiler import Walk, round_up
 from nnweave.compiler.dsl import Index, Pointer, Register, numeric
 from nnweave.ir import Dim, bool_, ceil_div, float32, int16, int32, static
-from nnweave_cpu.kernels.attention_blocks import Held, PackedBlock, Tiling, greater_magnitude
-from nnweave_cpu.kernels.crossed_gemm import excess
+from nnweave_cpu.kernels.attention_blocks import PackedBlock, PackedKeys, Tiling, greater_magnitude
+from nnweave_cpu.kernels.crossed_gemm import row_correction
 from nnweave_cpu.kernels.rounding import ROUNDER, low_halves, norm_limit
 from nnweave_cpu.kernels.tile import Sums, crossed_place, multiply
 from nnweave_cpu.kernels.tile_step import Reduction
@@ -22,11 +22,11 @@ from nnweave_cpu.llvm import primitives
 _LEAST_SQUARE = 2.0**-110
 """Sums of squares start here: above all that underflows, and far below any score that counts."""
 _RANGE = 2.0**30
-"""Of the norms and values that are rounded."""
+"""Norms and values must be below this to be rounded."""
 _MAX_CROSSED_SCORE = 256
-"""Of a tile's mean query norm times a key's, which a crossed score's error follows."""
+"""The most that a query's norm times a key's may be: a crossed score's error grows with it."""
 _FEW_LEVELS = 16
-"""A value whose elements typically get fewer has an outlier."""
+"""A value has an outlier if its typical element is rounded to fewer levels than this."""
 
 
 class ScaledBlock(PackedBlock):
@@ -34,10 +34,10 @@ class ScaledBlock(PackedBlock):
 
     @staticmethod
     def room(tiling: Tiling, depth: Index, sums: Index) -> Index:
-        """In floats, for what it adds."""
+        """The floats of local memory that it needs beyond those of a `PackedBlock`."""
         return tiling.block * ((depth + sums) // 2 + 3 if tiling.pairs else depth + 3) + 16
 
-    def pack(self, room: Pointer, held: Held, start: Index, measures: bool) -> None:
+    def pack(self, room: Pointer, held: PackedKeys, start: Index, measures: bool) -> None:
         super().pack(room, held, start, measures)
         k, tiling = self._k, self._tiling
         assert tiling.scoring
@@ -54,7 +54,7 @@ class ScaledBlock(PackedBlock):
 
     @property
     def _norm(self) -> float:
-        """Of a scaled query or key. Crossing adds their elements, which must not overflow."""
+        """The norm of a scaled query or key. Crossing adds their elements, so must not overflow."""
         if not self._dot.rounds:
             return math.sqrt(self._width)
         return norm_limit(self._width) / (1 + self._dot.crosses)
@@ -71,7 +71,7 @@ class ScaledBlock(PackedBlock):
         if not dot.rounds:
             is_fit &= longest * self._longest_key[0] < _MAX_CROSSED_SCORE
         with k.when(is_fit):
-            excesses = [excess(k, dot, row, self._width) if dot.crosses else None for row in rows]
+            extras = [row_correction(k, dot, x, self._width) if dot.crosses else None for x in rows]
             reduction = Reduction(
                 dot, (Walk(self._width // dot.group, dot.group),), dot.group * panel
             )
@@ -83,7 +83,7 @@ class ScaledBlock(PackedBlock):
                     for by_key in (self._corrections, self._key_scales)
                 )
                 sums = multiply(k, reduction, rows, keys, [lanes] * vectors, initial, unroll=1)
-                for row, totals, scale, extra in zip(scores, sums, scales, excesses, strict=True):
+                for row, totals, scale, extra in zip(scores, sums, scales, extras, strict=True):
                     for v, total in enumerate(totals):
                         product = (total if extra is None else total - extra).astype(float32)
                         (row + index + v * lanes).store(product * across[v] * scale)
@@ -100,7 +100,7 @@ class ScaledBlock(PackedBlock):
         limit: float,
         factors: Pointer | None = None,
     ) -> list[Register]:
-        """A tile's rows times `factors`, to norms of `limit`, in one loop. Gives their scales."""
+        """Multiply rows by `factors` and scale each to a norm of `limit`. Gives their scales."""
         k, lanes = self._k, self._tiling.lanes
 
         def read(index: Index) -> Iterator[list[Register]]:
@@ -131,7 +131,7 @@ class ScaledBlock(PackedBlock):
         return scales
 
     def _scale_keys(self) -> Register:
-        """Each by its L2 norm. Gives the greatest norm, or NaN."""
+        """Scale each key by its L2 norm. Gives the greatest norm, or NaN."""
         k, dot, lanes, panel = self._k, self._dot, self._tiling.lanes, self._tiling.panel
         steps, longest = self._width // dot.group, k.variable(k.constant(0, int32, lanes))
         with k.loop(self.size, step=lanes) as key:
@@ -168,9 +168,9 @@ class ScaledBlock(PackedBlock):
 
 
 class RoundedBlock(ScaledBlock):
-    """The values are in int16 too."""
+    """A `ScaledBlock` whose values are rounded to int16 too."""
 
-    def pack(self, room: Pointer, held: Held, start: Index, measures: bool) -> None:
+    def pack(self, room: Pointer, held: PackedKeys, start: Index, measures: bool) -> None:
         super().pack(room, held, start, measures)
         self._values_are_fit = (self._longest_key + 1).view(bool_)
         self._value_pairs = self._scaled_keys + self._depth * self._tiling.block
@@ -207,7 +207,7 @@ class RoundedBlock(ScaledBlock):
         return [[total.astype(float32) for total in row] for row in sums]
 
     def _round_values(self) -> Register:
-        """Each by its largest element, so far that a column's L2 norm stays under 2**16."""
+        """Scale each value by its largest element, keeping a column's L2 norm under 2**16."""
         k, tiling, lanes = self._k, self._tiling, self._tiling.lanes
         limit, panel = (2**16 - 1) / math.sqrt(tiling.block) - 1, tiling.value_panel
         places = [
@@ -232,10 +232,8 @@ class RoundedBlock(ScaledBlock):
             return vectors, 1 / scale
 
         with k.loop(self.size, step=2) as key:
-            (xs, x_inverse), (ys, y_inverse) = (
-                measured(key),
-                measured(k.minimum(key + 1, self.size - 1)),
-            )
+            xs, x_inverse = measured(key)
+            ys, y_inverse = measured(k.minimum(key + 1, self.size - 1))
             for place, x, y in zip(places, xs, ys, strict=True):
                 pairs = self._value_pairs + key * panel + (place + place % panel)
                 pairs.view(int32).store(_paired(x, x_inverse, y, y_inverse))
@@ -243,6 +241,6 @@ class RoundedBlock(ScaledBlock):
 
 
 def _paired(x: Register, x_inverse: Register, y: Register, y_inverse: Register) -> Register:
-    """Both rounded, as a pair of int16 in each lane."""
+    """Scale and round `x` and `y`, to a pair of int16 in each lane."""
     low = numeric.muladd(x, x_inverse, ROUNDER).view(int32)
     return (low & 0xFFFF) | (numeric.muladd(y, y_inverse, ROUNDER).view(int32) << 16)

@@ -23,7 +23,7 @@ from nnweave_cpu.llvm import primitives
 
 @dataclass(frozen=True)
 class CrossedRounding(RowRounding):
-    """After a row comes its excess."""
+    """Stores each row's `row_correction` after the row."""
 
     @property
     def room(self) -> int:
@@ -35,11 +35,11 @@ class CrossedRounding(RowRounding):
         depth = self.depth + k.size(self.more)
         with k.loop(rows) as number:
             row = k.advance(first, number, stride)
-            (row + depth).view(self.dot.accumulator).store(excess(k, self.dot, row, depth))
+            (row + depth).view(self.dot.accumulator).store(row_correction(k, self.dot, row, depth))
 
 
-def excess(k: Writer, dot: Dot, row: Pointer, depth: Index) -> Register:
-    """The sum of the products of a row's steps that cross. It may read a vector past the row."""
+def row_correction(k: Writer, dot: Dot, row: Pointer, depth: Index) -> Register:
+    """The sum of `a * b` over a row's crossed steps. It may read a vector past the row."""
     lanes = k.isa.lanes
     total, following = k.variable(k.constant(0, dot.accumulator, lanes)), [*range(1, lanes), 0]
     for step, count in k.strips(depth // dot.group // 3 * 3, lanes // 3 * 3):
@@ -73,12 +73,10 @@ class CrossedGemm(RoundedGemm):
         pairs = k.start(self.activations, [*panel.line, row]) + self.rounding.depth
 
         def rescaled(r: int) -> list[Register]:
-            scale, excess = (
-                down[r],
-                (pairs + r * self.rounding.room).view(self.corrections.dtype)[0],
-            )
+            scale = down[r]
+            own = (pairs + r * self.rounding.room).view(self.corrections.dtype)[0]
             return [
-                numeric.muladd((total - excess).astype(float32) * factor, scale, bias)
+                numeric.muladd((total - own).astype(float32) * factor, scale, bias)
                 for total, factor, bias in zip(sums[r], across, biases, strict=True)
             ]
 

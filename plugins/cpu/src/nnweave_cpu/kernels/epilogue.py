@@ -28,7 +28,7 @@ def finish_tile(k: Writer, corner: Scope, sums: Sums, counts: Sequence[Index]) -
 
 
 def finish_rows(k: Writer, corner: Scope, sums: Sums, counts: Sequence[Index], rows: Index) -> None:
-    """The tile's first `rows`, in a loop over a copy on the stack."""
+    """Finish the tile's first `rows`, in a loop over a copy on the stack."""
     lanes = sums[0][0].lanes
     width, together = len(counts) * lanes, corner.lanes // lanes
     spilled = k.stack_array(sums[0][0].dtype, len(sums) * width)

@@ -1,4 +1,4 @@
-"""Matrix products and dense convolutions, with an epilogue as their epilogue."""
+"""Matrix products and dense convolutions, each with a fused element-wise epilogue."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -23,7 +23,7 @@ MAIN_UNROLL = 3
 MAX_PREFETCHERS = 16
 """The more tiles share the fetching of the next panel, the less they wait for memory."""
 DEEP_SUM = 64
-"""From so many steps, passing a tile's results through the stack takes no time to speak of."""
+"""The steps of a sum from which passing a tile's results through the stack costs nothing."""
 
 
 @dataclass(frozen=True)
@@ -80,7 +80,7 @@ class Gemm(Kernel):
     activations: Access
     weights: Access
     bias: Access | None = None
-    """Padded to whole vectors."""
+    """The bias, padded to whole vectors."""
     reduction: Reduction
     tiling: Tiling
     epilogue: FusedExpression
@@ -208,7 +208,7 @@ class Gemm(Kernel):
     def sums(
         self, k: Writer, panel: Panel, row: Index, multiplied: Callable[[Sequence[Register]], Sums]
     ) -> Sums:
-        """The tile at this row. `multiplied` adds its products to a row of initial values."""
+        """Compute the tile at `row`. `multiplied` adds the products to a row of initial values."""
         return multiplied(self.biases(k, panel))
 
     def biases(self, k: Writer, panel: Panel) -> list[Register]:

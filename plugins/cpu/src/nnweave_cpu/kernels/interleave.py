@@ -9,7 +9,7 @@ from nnweave_cpu.kernels.writer import Writer
 
 MAX_CHANNELS = 4
 CHUNK = 1024
-"""Pixels of an item."""
+"""The pixels in one item."""
 
 
 @dataclass(frozen=True)

@@ -47,9 +47,7 @@ class Moments(Kernel):
                     with k.loop(k.minimum(first + BLOCK, stop), start=first) as pixel:
                         place = k.start(self.source, [n, pixel]) + channel
                         x = place.load(lanes, count).astype(float64)
-                        sums.value, squares.value = (
-                            sums.value + x,
-                            numeric.muladd(x, x, squares.value),
-                        )
+                        sums.value += x
+                        squares.value = numeric.muladd(x, x, squares.value)
                     for row, total in zip(rows, (sums, squares), strict=True):
                         (row + channel).store(total.value, count)

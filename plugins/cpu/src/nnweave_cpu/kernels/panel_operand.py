@@ -21,7 +21,7 @@ class OperandLayout:
     run: int
     is_rounded: bool
     zero: int | None = None
-    """The sum is an int32, times minus this zero point of the weights. If None, it is a float."""
+    """The weights' shared zero point. With one, a record's sum is an int32 times minus that."""
 
     @property
     def record_bytes(self) -> int:

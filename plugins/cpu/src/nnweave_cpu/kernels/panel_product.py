@@ -65,7 +65,7 @@ class PanelProduct(Kernel):
 
     @property
     def _shared_source(self) -> type[PanelSource]:
-        """That of the tallest tiles, of which an item may have many."""
+        """Where the tallest tiles read their weights. An item may have many of them."""
         rows = product(self.space[:-1])
         if isinstance(rows, int) and rows <= self.heights[-1]:
             return PanelSource

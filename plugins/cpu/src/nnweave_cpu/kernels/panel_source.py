@@ -20,7 +20,7 @@ class PanelSource:
         self.k, self.layout, self.panel = k, layout, panel
         self.reader = PanelReader(layout, k.isa.lanes, k.target.converts_halves)
         self.channels = range(0, layout.width, k.isa.lanes)
-        """The first of each vector."""
+        """The first channel of each vector."""
 
     @staticmethod
     def local_bytes(layout: PanelLayout) -> int:
@@ -95,4 +95,4 @@ class UnpackedWeights(PanelSource):
         return self.reader._replace(layout=floats).runs(self.k.local)
 
     def prefetch(self, run: Run, quad: Index) -> None:
-        """The floats are in the cache."""
+        """Nothing to do: the unpacked floats are in the cache."""

@@ -11,7 +11,7 @@ from nnweave_cpu.kernels.window import Window
 from nnweave_cpu.kernels.writer import Writer
 
 _ANY = 2
-"""For a first extent: only whether it is 1 matters to `Writer.position`."""
+"""Stands for the first extent in `Writer.position`, which only asks whether that is 1."""
 
 
 @dataclass(frozen=True)

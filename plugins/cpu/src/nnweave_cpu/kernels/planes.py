@@ -11,7 +11,7 @@ from nnweave_cpu.kernels.window import Slide
 from nnweave_cpu.kernels.writer import Writer
 
 ROWS = 8
-"""Of an item. By the time that the first is read again, the stores that made it have finished."""
+"""The rows in an item: enough for the first's stores to finish before it is read again."""
 
 
 @dataclass(frozen=True)

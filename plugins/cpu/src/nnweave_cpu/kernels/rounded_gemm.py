@@ -14,7 +14,7 @@ from nnweave_cpu.kernels.tile import Sums
 from nnweave_cpu.kernels.writer import Writer
 
 OWN_ROWS, OWN_SCALES = Local(-1), Local(-2)
-"""Where an item puts its rows, if it rounds them itself."""
+"""Thread-local places for the rows and scales of an item that rounds its own rows."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -16,9 +16,9 @@ class RoundedWinograd(Winograd):
 
     rounding: RowRounding
     column_scales: Access
-    """By panel, point and channel."""
+    """The weights' scales, by panel, point and channel."""
     corrections: Access | None
-    """Likewise, if the products cross, as those of `CrossedGemm` do."""
+    """As `CrossedGemm.corrections`, by panel, point and channel, if the products are crossed."""
     filter: Access | None
     """For tiles that fail their check, if `weights` are rounded: floats by panel, tap and depth."""
 
@@ -28,7 +28,7 @@ class RoundedWinograd(Winograd):
 
     @property
     def local_bytes(self) -> Dim:
-        """It adds the block's scales, and one tile in floats."""
+        """With room for the block's scales, and for one tile in floats."""
         floats = self.blocking.block * self._scales_of_tile + self.blocking.points * self._line
         return super().local_bytes + floats * float32.itemsize
 
@@ -68,8 +68,8 @@ class RoundedWinograd(Winograd):
 
         def rescaled(r: int, totals: list[Register]) -> list[Register]:
             if self.corrections:
-                excess = (top + (r * self._row + self.depth)).view(self.dot.accumulator)[0]
-                totals = [total - excess for total in totals]
+                own = (top + (r * self._row + self.depth)).view(self.dot.accumulator)[0]
+                totals = [total - own for total in totals]
             scale = down[r * self._scales_of_tile]
             return [x.astype(float32) * y * scale for x, y in zip(totals, across, strict=True)]
 

@@ -44,7 +44,7 @@ class RowRounding:
     lanes: int
     dot: Dot
     norm: float | Number
-    """Of a scaled row."""
+    """The L2 norm that each row is scaled to."""
     more: Dim = 0
     """By so many floats a row of one run is longer than `loops` say. It fills whole strips."""
 
@@ -89,7 +89,7 @@ class RowRounding:
         target: tuple[Pointer, Dim],
         scales: Pointer,
     ) -> None:
-        """Both tensors come with their rows' strides. Scales are stored as whole vectors."""
+        """Round `rows` rows. Both tensors come with a row stride. Scales fill whole vectors."""
         lanes = self.lanes
         together = lanes * max(min(_FLOATS_TOGETHER // (lanes * self.depth), _CHAINS), 1)
         wanted = k.parameter(self.norm) if isinstance(self.norm, Number) else self.norm
@@ -166,7 +166,7 @@ def norm_limit(depth: int) -> float:
 
 
 def low_halves(vectors: Sequence[Register]) -> Register:
-    """Of one or two vectors to which `ROUNDER` has been added."""
+    """The int16s in one or two vectors of floats to which `ROUNDER` has been added."""
     first, last = vectors[0].view(int16), vectors[-1].view(int16)
     return first.shuffle(range(0, len(vectors) * first.lanes, 2), last)
 

@@ -108,7 +108,7 @@ class _Box(NamedTuple):
 
 
 def _measure(corners: Sequence[Register]) -> _Box:
-    """From any two opposite corners."""
+    """A box from any two opposite corners."""
     y1, x1, y2, x2 = corners
     top, left = numeric.lesser(y1, y2), numeric.lesser(x1, x2)
     bottom, right = numeric.greater(y1, y2), numeric.greater(x1, x2)

@@ -22,7 +22,7 @@ CHAINS = 8
 """Independent sums that keep two multiply-add units with a latency of four busy."""
 MAX_UNROLL = 4
 LONG_STEP = 16
-"""So many multiplies hide a loop's own instructions, and unrolling only makes more to compile."""
+"""The multiplies in a step that hide a loop's overhead, so that it needs no unrolling."""
 SHORT_RUN = 8
 """An inner loop of so few steps is unrolled all the same, as starting and ending it is slow."""
 HALF_STEPS = 32
@@ -36,7 +36,7 @@ class Prefetch:
     start: Pointer
     step: int
     actual_step: Index | None = None
-    """A shorter one, which only the run knows."""
+    """A shorter step to use in its place, which is known only at run time."""
 
     def ask(self, done: Index, steps: int) -> None:
         line = self.start + done * (self.step if self.actual_step is None else self.actual_step)

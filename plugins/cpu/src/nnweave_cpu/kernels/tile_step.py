@@ -20,7 +20,7 @@ class Reduction:
 
     dot: Dot
     loops: tuple[Walk, ...]
-    """Over the activations."""
+    """The loops over the activations."""
     weight_step: Dim
     """The distance in the weights from one step to the next."""
     skips_gaps: bool = False

@@ -11,7 +11,7 @@ from nnweave.lazy import cached_property, dataclass
 _POINTS = (0.0, 1.0, -1.0, 2.0, -2.0, 0.5, -0.5)
 MAX_SIZE = len(_POINTS) + 1
 _QUIET_POINTS = (0.0, 0.625, -0.625, 1.5, -1.5)
-"""For a size of 6. They take more multiplications, and amplify errors a third less."""
+"""Points for a size of 6 that take more multiplications, but amplify errors a third less."""
 
 
 @dataclass(frozen=True)
@@ -29,14 +29,14 @@ class Transform:
 
     @cached_property
     def for_filter(self) -> Array:
-        """G. It takes all the divisions, since it is applied only once."""
+        """The matrix G. It takes all the divisions, since it is applied only once."""
         points = np.array(self._points)
         spans = [np.prod(point - np.delete(points, i)) for i, point in enumerate(points)]
         return np.asarray(self._powers(self.taps) / np.array([*spans, 1.0])[:, None])
 
     @cached_property
     def for_input(self) -> Array:
-        """B: the polynomials that vanish at all points but one, and at all."""
+        """The matrix B: the polynomials that vanish at all points but one, and at all."""
         points = self._points
         roots = [points[:i] + points[i + 1 :] for i in range(self.size)]
         rows = [np.atleast_1d(np.poly(row))[::-1] for row in roots]
@@ -44,7 +44,7 @@ class Transform:
 
     @cached_property
     def for_output(self) -> Array:
-        """A."""
+        """The matrix A."""
         return self._powers(self.outputs).T
 
     @cached_property

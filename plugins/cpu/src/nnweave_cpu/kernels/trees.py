@@ -21,7 +21,7 @@ LOW, SPAN, FEATURE, CHILDREN = 0, 2, 4, 6
 """A leaf has the place of its weights, no span, feature 0 and itself. Real features start at 1."""
 PAIR_WORDS = 8
 WALKS = 8
-"""As many as hide the latency of a step, and fit x86-64's registers."""
+"""Walks side by side: enough to hide a step's latency, and few enough for x86-64's registers."""
 
 
 def keys_of(numbers: Array) -> Array:
@@ -45,9 +45,9 @@ class Trees(Kernel):
     starts: Access
     """For each tree, its root and how many steps to take before looking for the walks' end."""
     weights: Access
-    """Rows of `width`."""
+    """For each leaf, a row of `width` weights."""
     first_targets: Access | None
-    """For each leaf, unless all are 0."""
+    """The first target that each leaf adds to, or `None` if all are 0."""
     trees: int
     columns: int
     targets: int
@@ -71,7 +71,7 @@ class Trees(Kernel):
 
     @property
     def _totals(self) -> int:
-        """For a row, with room for the padding of a leaf's weights."""
+        """The totals that one row has, with room for the padding of a leaf's weights."""
         return self.targets + self.width if self.first_targets else max(self.targets, self.width)
 
     def emit(self, k: Writer) -> None:
@@ -99,7 +99,7 @@ class Trees(Kernel):
                     k.start(self.result, [first + row, index]).store(scores, used, stride)
 
     def _write_keys(self, k: Writer, row: Index, keys: Pointer) -> None:
-        """As `keys_of`."""
+        """Write a row's keys, as `keys_of` makes them."""
         lanes, signed = k.isa.lanes_of(self.fold.dtype), np.dtype(f"i{keys.dtype.itemsize}")
         stride = k.size(self.source.strides[1])
         for index, used in k.strips(self.columns, lanes):

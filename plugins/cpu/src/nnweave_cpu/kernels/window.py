@@ -140,7 +140,7 @@ class Window(Kernel):
     def _finish(
         self, k: Writer, corner: Scope, sums: Sums, left: Index, tile: _Tile, count: Index
     ) -> None:
-        """`left` pixels of the row are left."""
+        """Run the epilogue on a tile, from whose start the row has `left` pixels."""
         if tile.is_inside or isinstance(left, int):
             finish_tile(k, corner, sums, [count])
         else:

@@ -34,7 +34,7 @@ class Blocking:
     scaled: Dot | None = None
     """The product of a float layer whose rows are scaled first: in int16, or crossed, or both."""
     shares_last: bool = False
-    """As in `Reduction`, for a layer of one panel."""
+    """`Reduction.shares_last`, for a layer of one panel."""
 
     @property
     def is_rounded(self) -> bool:
@@ -64,7 +64,7 @@ class Winograd(Kernel):
     blocking: Blocking
     epilogue: FusedExpression
     direct: DirectTile | None
-    """For the float tiles that fail their check. Integers are exact."""
+    """Computes the float tiles that fail their check. Integer tiles are exact, and need none."""
 
     @property
     def name(self) -> str:
@@ -213,7 +213,7 @@ class Winograd(Kernel):
     def _products(
         self, k: Writer, sums: Sums, top: Pointer, panel: Index, point: Index, tile: Index
     ) -> Sums:
-        """What is kept of the sums of the register tile whose first row, `top`, is of `tile`."""
+        """The products to store for a register tile's sums. `top` is its first row, of `tile`."""
         return sums
 
     def _gather_tile(

@@ -18,7 +18,7 @@ from nnweave_cpu.kernels.writer import Writer
 NOISE = 2.0**-14
 """A result below this share of its tile's total magnitude may be nothing but rounding error."""
 ROUNDED_NOISE = 2.0**-10
-"""The same where the products are in int16."""
+"""`NOISE` for products in int16."""
 
 
 class TileCheck:
@@ -54,9 +54,9 @@ class DirectTile:
     across: Transform
     window: Pair
     strides: Pair
-    """Both as in the model, before the strides were moved into the channels."""
+    """The model's own window and strides, before the strides were moved into the channels."""
     depth: int
-    """Input channels, likewise."""
+    """The model's own input channels."""
     recovery: Access | None
     """For each tap, the Kronecker product of its rows of `Transform.for_recovery`.
 

@@ -1,7 +1,7 @@
 """From a graph to this backend's kernels, on `nnweave.compiler`. Start at `operators`.
 
-- Its own rewrite rules: `dynamic_range`, `winograd_rules` and `widening`, with `private_ops`.
-- A kernel for each group: `linear`, `winograd`, `windows`, `reductions`, `maps` and `serial`.
-  `pipelines` joins several groups into one kernel.
-- Types, tiles and the layout of weights: `arithmetic`, `tiling` and `packing`, from `estimates`.
+It names each operator's rewrite rules, and the function that gives its kernel. `pipelines` joins
+several groups into one kernel. `arithmetic`, `tiling` and `packing` choose types, tiles and the
+layout of weights, by the cost model in `estimates`; `rounding` and `crossing` decide where a float
+product takes a faster form.
 """

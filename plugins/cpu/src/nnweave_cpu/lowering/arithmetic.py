@@ -23,10 +23,10 @@ from nnweave_cpu.lowering.private_ops import WinogradConv
 
 SAMPLED_CHANNELS = 128
 EXTRA_STEP_COST = 1.5
-"""Of a step that is repeated for weights past a byte, against an ordinary one."""
+"""The relative cost of a step that is repeated for weights which do not fit a byte."""
 
 _best_dots: WeakKeyDictionary[Value, dict[object, Dot]] = WeakKeyDictionary()
-"""By the weights. Rules, buffer assignment and lowering all ask, and judging them is slow."""
+"""The choice for each layer's weights. It is slow to make, and three stages ask for it."""
 
 
 def choose_dot(node: Node, isa: Isa) -> Dot:
@@ -47,7 +47,7 @@ def choose_dot(node: Node, isa: Isa) -> Dot:
 
 
 def _cycles(dot: Dot, w: Value, isa: Isa) -> float:
-    """For one vector of results, judged by the first channels."""
+    """The cycles for one vector of results, estimated from the first channels."""
     sample = real_weights(w, SAMPLED_CHANNELS)
     filter_rows = w.type.static_shape[1] if w.rank == 4 else 1
     by_run = sample.reshape(1, len(sample), filter_rows, -1)

@@ -22,13 +22,13 @@ from nnweave_cpu.lowering.rounding import pair_dot
 MIN_BAND, MAX_BAND = 48, 384
 MIN_BLOCK, MAX_BLOCK = 64, 256
 STREAMED_BYTES = 8 << 10
-"""Of keys at a time, and as many of values. More come more slowly from memory, on Zen 5."""
+"""The bytes of keys in a block that is read in place. Larger blocks stream slower on Zen 5."""
 FEW_ROWS = 12
-"""From here, packing the keys pays."""
+"""The number of rows from which packing the keys pays."""
 MIN_ROUNDED = 64
-"""From so many rows and keys, rounding heads as wide to int16 pays. Narrower ones need more."""
+"""The rows and keys from which int16 pays for heads of this width. Narrower ones need more."""
 MIN_CROSSED = 128
-"""Likewise for crossing the first product of heads that are at least `MIN_ROUNDED` wide."""
+"""The rows and keys from which crossing pays, for heads at least `MIN_ROUNDED` wide."""
 ROUNDED_WIDTHS = range(16, 257, 2)
 WANTED_ITEMS = 16
 """For few rows, the keys are divided until there are this many, for the threads to share."""

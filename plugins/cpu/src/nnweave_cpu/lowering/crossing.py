@@ -16,12 +16,12 @@ from nnweave_cpu.lowering.rounding import rounding_cycles
 from nnweave_cpu.lowering.tiling import ProductSize
 
 MIN_ROWS = 24
-"""With fewer, fetching the weights takes as long as multiplying by them."""
+"""With fewer rows, fetching the weights takes as long as multiplying by them."""
 MIN_GAIN = 1.08
 RESCALING_CYCLES = 1.5
-"""For a vector of results."""
+"""The cycles that scaling one vector of results back takes."""
 FAINT = 2.0**-8
-"""Of a typical weight. One in 300 of normally distributed weights is smaller."""
+"""A weight is faint below this share of a typical one, as 1 in 300 normal weights is."""
 MAX_FAINT_SHARE = 1 / 4
 _TINY = 2.0**-40
 """The squares of smaller weights, as training leaves in dead channels, may underflow."""
@@ -59,7 +59,7 @@ class BalancedWeights(NamedTuple):
 
     @classmethod
     def of(cls, weights: Array) -> "BalancedWeights | None":
-        """Summed along the last axis, unless a result could be far smaller than its rounding error.
+        """Balance along the last axis. `None` if rounding error could dwarf a result.
 
         That error follows all of a row's activations, so each channel must depend on all of them.
         """

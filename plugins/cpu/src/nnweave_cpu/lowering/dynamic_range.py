@@ -26,7 +26,7 @@ from nnweave_cpu.isa import Isa
 from nnweave_cpu.lowering.context import CpuContext
 
 MIN_CHANNELS = 128
-"""With fewer, quantizing an activation costs more than its products save."""
+"""With fewer channels, quantizing an activation costs more than its products save."""
 MAX_DEPTH = 2**31 // (128 * 255)
 """The most products of bytes that an int32 is sure to hold."""
 

@@ -11,7 +11,7 @@ MAX_VECTORS = 8
 
 
 def fetch_cycles(isa: Isa, nbytes: float) -> float:
-    """For weights, which the rest of the model has pushed out of the caches unless they are few."""
+    """The cycles to fetch weights. Unless they are few, other layers have evicted them."""
     return nbytes / (isa.core.bytes_per_cycle * (4 if nbytes < 4 * isa.core.far_bytes else 1))
 
 

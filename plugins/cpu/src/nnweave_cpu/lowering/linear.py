@@ -21,7 +21,7 @@ from nnweave_cpu.lowering.rounded_products import has_one_layout, lower_rounded
 from nnweave_cpu.lowering.tiling import ProductSize, choose_tiling
 
 MANY_ROWS = 192
-"""From here it pays to copy a right operand whose rows lie far apart and share cache sets."""
+"""The rows from which it pays to copy a right operand whose own rows share cache sets."""
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class _Product:
     activations: Access
     dot: Dot
     loops: tuple[Walk, ...]
-    """Over the activations that one result sums."""
+    """The loops over the activations that one result sums."""
     epilogue: FusedExpression
 
 

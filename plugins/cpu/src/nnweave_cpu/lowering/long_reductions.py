@@ -12,7 +12,7 @@ from nnweave_cpu.lowering.context import CpuContext
 from nnweave_cpu.lowering.private_ops import PartialReductions
 
 PARTS = 16
-"""It is fixed, so that a sum does not depend on the number of threads."""
+"""The parts of a reduction. It is fixed, so that a sum does not depend on the threads."""
 MIN_ELEMENTS = 1 << 15
 MAX_RESULTS = 3
 _KINDS = ops.ReduceSum, ops.ReduceMin, ops.ReduceMax

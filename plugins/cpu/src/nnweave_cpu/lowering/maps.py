@@ -12,7 +12,7 @@ from nnweave_cpu.kernels.map import Map
 from nnweave_cpu.kernels.transpose import Transpose
 
 LONG_EXPRESSION = 20
-"""From here, two vectors at a time hide each other's delay."""
+"""The cost from which an expression takes two vectors at a time, to hide latency."""
 ITEM_ELEMENTS = 2048
 """Enough work to hide the divisions that turn an item's number into a position."""
 MIN_TRANSPOSED = 2048

@@ -7,7 +7,7 @@ from nnweave.ir import Array, DType, ceil_div, float16, float32, int8, int16, in
 from nnweave_cpu.isa import Dot, Target
 
 FEW_ROWS = 8
-"""With so little reuse, fetching weights costs more than widening them."""
+"""With up to so many rows, fetching weights costs more than widening them."""
 PAIR_LIMIT = 128
 """Two weights of one sign up to this total cannot saturate int16, whatever the bytes are."""
 

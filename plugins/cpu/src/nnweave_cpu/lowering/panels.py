@@ -12,9 +12,9 @@ from nnweave_cpu.kernels.panel_tile import zero_of_codes
 from nnweave_cpu.lowering.context import CpuContext
 
 VECTORS = 2
-"""In the width of a panel."""
+"""The width of a panel, in vectors."""
 CHUNK_BYTES = 512 << 10
-"""Of the activations that all panels meet in turn, and that stay in the second-level cache."""
+"""The activations that all panels multiply in turn. They stay in the second-level cache."""
 MIN_CHUNK_TILES = 8
 _SPARE_REGISTERS = 4
 _MAX_HEIGHT = 12

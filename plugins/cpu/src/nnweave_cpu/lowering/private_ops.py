@@ -15,7 +15,7 @@ class WinogradConv(ops.Weighted):
     blocking: Blocking
     window: Pair
     strides: Pair
-    """Both as in the model, before the strides were moved into the channels."""
+    """The model's own window and strides, before the strides were moved into the channels."""
 
     def infer(self, x: TensorType, w: TensorType, bias: TensorType) -> TensorType:
         return TensorType(bias.dtype, (x.shape[0], *self.size, w.shape[0]))

@@ -126,7 +126,7 @@ def _rounding_pays(
 def _round_first(
     c: CpuContext, space: Shape, floats: Access, rounding: RowRounding
 ) -> tuple[Access, Access]:
-    """In a kernel of its own, as many items will read each row. Gives the rows and their scales."""
+    """Launch a kernel that rounds rows which many items will read. Gives them and their scales."""
     rows = fresh_view(Encoding(rounding.dtype), (*space, rounding.room)).access
     scales = fresh_view(
         Encoding(float32), (*space[:-1], round_up(space[-1], rounding.lanes))

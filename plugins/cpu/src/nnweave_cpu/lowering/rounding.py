@@ -20,15 +20,15 @@ from nnweave_cpu.lowering.tiling import ProductSize
 MAX_DEPTH = 1 << 14
 """A sum of n products is off by about 1e-5 * sqrt(n) of its size."""
 MIN_GAIN = 1.1
-"""Less is within the cost model's error."""
+"""The least estimated speed-up worth rounding for. Less is within the cost model's error."""
 RESCALING_CYCLES = 1.25
-"""For a vector of results."""
+"""The cycles that scaling one vector of results back takes."""
 MIN_CROSSED_ROWS = 12
-"""With fewer, fetching the weights is the limit."""
+"""With fewer rows, fetching the weights is the limit."""
 MAX_CROSSED_WEIGHT = 2**13
-"""In int16. Activations get the rest of the range."""
+"""The largest int16 weight of a crossed product. Activations get the rest of the range."""
 HALF_NORM = 240.0
-"""Of rows and channels in float16. Its square, with all that rounding adds, is still finite."""
+"""The norm of rows and channels in float16. Its square, with rounding, is still finite."""
 MAX_ZEROS = 0.25
 SAMPLED_CHANNELS = 64
 
@@ -76,13 +76,13 @@ def _picks_inputs(weights: Array) -> bool:
 
 
 def rounding_cycles(isa: Isa, rows: int, runs: int, run: int) -> float:
-    """For so many rows that are rounded together."""
+    """The cycles that rounding these rows together takes."""
     by_run = ceil_div(run, isa.lanes) * 2.25 + (3 if run % (isa.lanes // 2) else 1)
     return rows * (runs * by_run + 1) + ceil_div(rows, isa.lanes) * 30
 
 
 def product_cycles(isa: Isa, dot: Dot, size: ProductSize, runs: int, run: int) -> float:
-    """In float32, or in 16 bits with all that this adds."""
+    """The cycles of a product: in float32, or in 16 bits with its rounding and rescaling."""
     steps = runs * ceil_div(run, dot.group)
     vectors = size.lines * size.rows * ceil_div(size.columns, isa.lanes)
     fetching = fetch_cycles(isa, size.columns * runs * run * dot.weight.itemsize)
@@ -99,7 +99,7 @@ class RoundedWeights(NamedTuple):
 
     levels: Array
     scales: Array
-    """For each sum: the last axis of the weights is gone."""
+    """One for each sum, so without the last axis of the weights."""
     factors: Array
     """For each input. The activations take these, so that a large one with small weights, such as
     a feature in other units, does not drown the rest of its row."""
@@ -131,7 +131,7 @@ class RoundedWeights(NamedTuple):
         return cls(levels.reshape(weights.shape), scales.reshape(weights.shape[:-1]), factors, dot)
 
     def row_rounding(self, c: CpuContext, loops: tuple[Walk, ...]) -> RowRounding:
-        """For the activations, which `loops` visit."""
+        """How to round the activations, which `loops` visit."""
         lanes, run = c.target.isa.lanes, c.estimate(loops[-1].extent)
         factors = np.pad(self.factors.reshape(-1, run), ((0, 0), (0, run % 2)))
         access = c.constant(np.pad(factors.ravel(), (0, lanes))).access
@@ -155,6 +155,6 @@ def crossed(levels: Array, dot: Dot) -> tuple[Array, Array]:
 
 
 def _divide(values: Array, divisors: Array) -> Array:
-    """In place; zeros stay. Gives the divisors."""
+    """Divide in place, except by zeros. Gives the divisors."""
     values /= np.where(divisors == 0, 1, divisors)
     return divisors

@@ -15,7 +15,7 @@ from nnweave_cpu.lowering.context import CpuContext
 from nnweave_cpu.lowering.private_ops import PaddedSelection
 
 MAX_RANKS = 8
-"""The most that `Insertion` keeps."""
+"""The largest k for `Insertion`, which keeps the best k in registers."""
 SHORT_LINE = 64
 """Up to this length, gathering lines into lanes costs less than a sort for each."""
 SUMMED_VECTORS = 4
@@ -23,7 +23,7 @@ SCATTERED_BLOCK = 256
 
 
 def _side_by_side(c: Context, kernel: LineKernel, lanes: int, short: int = 0) -> LineKernel | None:
-    """With a line in each lane, if neighbouring lines are neighbours in memory, or are `short`."""
+    """The kernel with a line in each lane, if lines lie side by side in memory or are `short`."""
     space, strides = merge_leading_axes(kernel.space, [x.strides for x in kernel.tensors])
     *outer, last = range(len(space))
     if 1 in strides[0][:-1]:

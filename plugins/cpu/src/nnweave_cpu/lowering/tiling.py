@@ -18,7 +18,7 @@ SHALLOW_STEPS, MAX_SHALLOW_TILE = 16, 15
 MIN_ITEMS = 16
 """Enough pieces for threads to share."""
 SURE_PREFETCHERS = 4
-"""So few tiles can fetch the next panel, if the rows are not known."""
+"""How many tiles are assumed to share the prefetching, if the rows are dynamic."""
 VARIANT_COST = 0.02
 """What each shape of tile adds to a product's cost, as more code to compile and fetch."""
 
@@ -33,7 +33,7 @@ class ProductSize:
     steps: int
     has_fixed_rows: bool
     is_minor: bool = False
-    """Whether it typically has one row, and is so slight that more need no taller tiles."""
+    """Whether it typically has one row, and is too little work to be worth taller tiles."""
 
     @staticmethod
     def of(space: Shape, steps: Dim, estimate: Estimate) -> ProductSize:

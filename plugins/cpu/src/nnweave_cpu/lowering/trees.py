@@ -11,7 +11,7 @@ from nnweave_cpu.kernels.trees import PAIR_WORDS, WALKS, Trees, keys_of
 from nnweave_cpu.lowering.context import CpuContext
 
 BLOCK_BYTES = 16 << 10
-"""For the keys and totals of a block of rows: half of a first-level cache."""
+"""The room for the keys and totals of a block of rows: half of a first-level cache."""
 MAX_BLOCK = 128
 MAX_BLIND_STEPS = 8
 """Trees up to this deep are walked to the bottom, which saves a mispredicted end of the loop."""

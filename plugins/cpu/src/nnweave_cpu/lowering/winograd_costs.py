@@ -27,11 +27,11 @@ from nnweave_cpu.lowering.tiling import SHALLOW_STEPS, ProductSize
 MAX_POINTS = 49
 """Rounding errors grow with the points; up to here they stay near 1e-5 of the largest sum."""
 MIN_BLOCK = 24
-"""Enough uses of each weight to hide fetching it."""
+"""The image tiles in an item that use each weight often enough to hide fetching it."""
 SHALLOW_BLOCK = 16
 """Tiles of an item, where few input channels make short sums."""
 MAX_HEIGHT = 11
-"""Of a register tile."""
+"""The most rows in a register tile."""
 
 _transform = cache(Transform)
 """So that each one's matrices are worked out once."""
@@ -158,14 +158,13 @@ def _transform_pairs(layer: _Layer) -> Iterator[tuple[Transform, Transform]]:
 def _transforms(taps: int, layer: _Layer) -> list[Transform]:
     if taps == 1:
         return [Transform(outputs=1, taps=1)]
-    if (
-        layer.dot.accumulator.kind != "f" and not layer.is_rounded
-    ):  # only this one keeps integers small
+    if layer.dot.accumulator.kind != "f" and not layer.is_rounded:
+        # Only F(2, 3) keeps integers small.
         return [Transform(outputs=2, taps=3)] if taps == 3 else []
     return [_transform(n, taps, layer.is_rounded) for n in range(2, MAX_SIZE - taps + 2)]
 
 
 def _transform_cycles(down: Transform, across: Transform) -> float:
-    """For one vector of one image tile: moves and additions at each point, and the loops."""
+    """The cycles for one vector of one image tile: moves, additions and loop overhead."""
     per_point = 1.5 + max(down.size, across.size) / 4
     return down.size * across.size * per_point + 12

@@ -29,9 +29,9 @@ class DecoderConfig(NamedTuple):
     layers: int
     context_length: int
     vocabulary: int
-    """Or 0. It counts only where the graph cannot be compiled before a run."""
+    """0 if not stated. It counts only where the graph cannot be compiled before a run."""
     head_width: int
-    """Or 0. GenAI's files leave it open."""
+    """0 if not stated. It is needed because GenAI's ONNX files leave it open."""
     end_tokens: Any
     """As the file has them: an id, a list or nothing."""
     names: dict[str, str]

@@ -9,7 +9,7 @@ class PreTokenizer(NamedTuple):
     keeps_known_words: bool = False
     """Whether a word that is a token becomes that token, whatever the merges say."""
     adds_start: bool = False
-    """Where the file does not say."""
+    """Whether a prompt gets a start token, where the file does not say."""
 
 
 _SUFFIX = r"(?:'[sS]|'[tT]|'[rR][eE]|'[vV][eE]|'[mM]|'[lL][lL]|'[dD])"

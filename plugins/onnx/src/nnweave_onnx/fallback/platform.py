@@ -95,7 +95,7 @@ else:
     _TASK_INFO, _TASK_INFO_WORDS = 4, 12  # macOS's PROC_PIDTASKINFO, and its proc_taskinfo
 
     class Process(subprocess.Popen[bytes]):
-        """It reads the pipe, and gets no Ctrl-C."""
+        """The fallback's process, which reads the pipe and gets no Ctrl-C."""
 
         def __init__(self, command: Sequence[str], env: Mapping[str, str], pipe: int) -> None:
             super().__init__(command, stdin=pipe, env=env, start_new_session=True)

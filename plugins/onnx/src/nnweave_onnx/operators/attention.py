@@ -25,7 +25,7 @@ from nnweave_onnx.operators.integer_products import matmul_integer_to_float
 from nnweave_onnx.operators.matrices import matmul
 
 _FIRST_OPSET, _PADDING_OPSET, _WINDOW_OPSET = 23, 24, 25
-"""In which `Attention` came, began to pad short masks, and gained windows."""
+"""The opsets in which `Attention` came, began to pad short masks, and gained windows."""
 
 
 def _counted_from(c: NodeContext, first: Value, length: Dim) -> Value:

@@ -10,7 +10,7 @@ from nnweave_onnx.operators.activations import named_activation
 from nnweave_onnx.operators.windows import auto_pad, declared_window, per_axis, read_window
 
 FEW_PIECES = 4
-"""Of a window that is added to its neighbours. Up to so many get a step each."""
+"""An overlap-add whose windows have up to so many pieces adds them one by one."""
 
 
 def filter_taps(c: NodeContext, x: Value, w: Value) -> Shape:

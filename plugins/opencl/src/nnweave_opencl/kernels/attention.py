@@ -43,7 +43,7 @@ class Attention(GpuKernel):
     sinks: Access | None
     scores: FusedExpression
     lanes: int
-    """Of the loads of keys and values."""
+    """The lanes in a load of keys or values."""
     threads: int
 
     @property

@@ -42,7 +42,7 @@ class Product(GpuKernel):
     epilogue: FusedExpression
     tile: Tile
     lanes: int
-    """Of the epilogue, if there is a vector for each thread."""
+    """The lanes of the epilogue, if the tile has a vector for each thread."""
     row_range: tuple[int, int | None] = (0, None)
     """With fewer or more rows it has no items, and a kernel with another tile has them."""
 

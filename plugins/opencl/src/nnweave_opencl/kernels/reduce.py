@@ -60,7 +60,7 @@ class Reduce(GpuKernel):
     fold: Fold
     epilogue: FusedExpression
     results: int
-    """For each work-group."""
+    """The results of each work-group."""
     sharers: int
     parts: int = 1
     """The work-groups that share a result. Each has its own place on the epilogue's first axis."""

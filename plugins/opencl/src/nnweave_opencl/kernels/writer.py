@@ -51,7 +51,7 @@ class Writer(KernelWriter):
         self._arrays: list[str] = []
         self._may_fail = False
         self.threads = target.threads
-        """In a work-group."""
+        """The threads in a work-group."""
         # Some drivers read arguments wrongly inside a branch.
         self._starts = {address: self._start(address) for address in self._addresses}
         self._numbers = {p: self._number(p) for p in signature.places if not isinstance(p, Address)}
@@ -85,7 +85,7 @@ class Writer(KernelWriter):
 
     @property
     def thread(self) -> Index:
-        """Its number in the work-group."""
+        """This thread's number in its work-group."""
         return self._named(int32, "get_local_id(0)") if self.threads > 1 else 0
 
     @contextmanager

@@ -20,7 +20,7 @@ class GpuContext(Context):
     target: Target
     precision: Precision
     choose_tile: Callable[["GpuContext", Product, int], Tile]
-    """For a product with about so many rows."""
+    """Chooses the tile for a product with about so many rows."""
 
     def expression_kernel(self, space: Shape, expression: FusedExpression) -> Kernel:
         space, strides = merge_axes(space, expression.strides, keep_one=True)

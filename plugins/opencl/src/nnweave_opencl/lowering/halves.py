@@ -9,7 +9,7 @@ from nnweave.ir import Builder, Node, Rule, Value, float16, float32, rewrite
 from nnweave_opencl.lowering.context import GpuContext
 
 MIN_WEIGHTS = 1 << 16
-"""Fewer stay in a GPU's cache anyway, so rounding them would gain nothing."""
+"""Fewer weights stay in a GPU's cache anyway, so rounding them would gain nothing."""
 TOP_EXPONENT = 14
 """Each channel's largest weight is brought near this, so that none overflows and few fade."""
 LEAST_EXPONENT = -100

@@ -30,7 +30,7 @@ NEIGHBOURS = 8
 """So many threads with neighbouring floats use all of what a load fetches."""
 MIN_SHARE = 4
 LONG_SHARE, MIN_PARTS = 16, 4
-"""Threads with this many shares of this length would take longer than a second launch does."""
+"""A reduction is split in two launches if each thread would fold so many such shares."""
 
 
 def lower_reduction(c: GpuContext, group: Group) -> Kernel:

@@ -15,11 +15,11 @@ class ProductSize(NamedTuple):
     columns: int
     depth: int
     itemsize: int
-    """Of its sums."""
+    """The bytes in one of its sums."""
 
 
 def ranked_tiles(target: Target, size: ProductSize) -> list[Tile]:
-    """Those that the device can run, fastest first."""
+    """The tiles that the device can run, fastest first."""
     usable = (
         tile
         for tile in target.family.tiles
@@ -30,7 +30,7 @@ def ranked_tiles(target: Target, size: ProductSize) -> list[Tile]:
 
 
 def nanoseconds(target: Target, size: ProductSize, tile: Tile) -> float:
-    """Of the busiest compute unit: the work of all its threads, and the waits that none hides."""
+    """The time of the busiest compute unit: its threads' work, and the waits that none hides."""
     costs, packs = target.family.costs, ceil_div(size.depth, PACK)
     groups = size.batches * ceil_div(size.rows, tile.height) * ceil_div(size.columns, tile.width)
     threads = ceil_div(groups, target.compute_units) * tile.threads

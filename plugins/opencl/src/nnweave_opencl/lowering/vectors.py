@@ -19,7 +19,7 @@ def is_aligned(access: Access, moves: Iterable[Dim]) -> bool:
 
 
 def lanes_for(size: Dim, expression: FusedExpression | None, *tensors: Access) -> int:
-    """For a last axis of this size. Each tensor must be dense or constant along it."""
+    """The lanes for a last axis of `size`: 1 unless each tensor is dense or constant along it."""
     uses: list[tuple[Access, tuple[Dim, ...]]] = [(access, ()) for access in tensors]
     for step in expression.steps if expression else ():
         if step.access:

@@ -8,7 +8,7 @@ from nnweave.lazy import dataclass
 
 @dataclass(frozen=True)
 class AttentionOperands:
-    """Those of a `FusedAttention`. Keys and values have strides over `[*matrices, keys, width]`."""
+    """Of a `FusedAttention`. Keys and values have strides over `[*matrices, keys, width]`."""
 
     matrices: Shape
     share: Dim

@@ -55,7 +55,7 @@ class FusedExpression:
 
     @property
     def strides(self) -> list[Shape]:
-        """Of each tensor that it reads or writes."""
+        """The strides of each tensor that it reads or writes."""
         return [step.access.strides for step in self.steps if step.access]
 
     def with_strides(self, strides: Sequence[Shape]) -> FusedExpression:

@@ -60,7 +60,7 @@ class PanelLayout:
     zero: int = 0
     scales: Storage | None = None
     zeros: Storage | None = None
-    """If each scale has its own, in place of `zero`."""
+    """How zero points are stored, if each scale has its own in place of `zero`."""
     offsets: Storage | None = None
     factor_bits: int = 0
     """If not 0, a block has one scale and one offset. Each group multiplies them by a factor of
@@ -223,7 +223,7 @@ class Run(NamedTuple):
 
 
 class Scaling(NamedTuple):
-    """Those of a run that its layout has, in float32."""
+    """A run's scale, zero point and offset in float32, where its layout has them."""
 
     scale: Register | None
     zero: Register | None

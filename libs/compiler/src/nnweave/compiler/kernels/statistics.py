@@ -15,7 +15,7 @@ Folder: TypeAlias = Callable[[Fold, Reader], Register]
 """Folds a whole line, and gives each lane its line's result."""
 
 FLAT_VARIANCE = 2.0**-20
-"""Relative to the squared mean. The error of a float32 mean accounts for up to 2**-28."""
+"""A line is flat below this variance over its squared mean. Rounding accounts for 2**-28."""
 
 
 @dataclass(frozen=True)

@@ -150,7 +150,7 @@ class _Planner:
         self.band = cache(self._band)
 
     def starts(self, stop: int) -> range:
-        """Of the bands of two or more groups that could end here."""
+        """The starts of the bands of two or more groups that could end at `stop`."""
         lowest = max(stop - MAX_STAGES, 0)
         for n in reversed(range(lowest, stop)):
             barriers = [read.writer for read in self._reads[n] if not read.reach]
@@ -159,7 +159,7 @@ class _Planner:
         return range(stop - 2, lowest - 1, -1)
 
     def whole_bytes(self, start: int, stop: int) -> int:
-        """Of the tensors that exist whole while a band runs."""
+        """The bytes of the tensors that exist whole while a band runs."""
         return sum(
             _bytes(y)
             for y, writer in self._writers.items()

@@ -40,7 +40,7 @@ class Context(ABC):
     estimate: Estimate
     assets: Assets
     max_fused_nodes: int = 64
-    """In one kernel. Each may add to its parameters."""
+    """The most nodes in one kernel. Each may add to its parameters."""
     clamps_integers: bool = False
     """Whether to requantize with fewer float steps, for cores that compare floats slowly."""
     counter: int = FIRST_COUNTER
@@ -49,7 +49,7 @@ class Context(ABC):
     """What the flags of the enclosing branches must be for a kernel to run."""
     steps: list[Launch | LaunchLoop] = field(init=False, default_factory=list)
     nodes: Sequence[Node] = field(init=False, default=())
-    """Those being lowered, to which launches are attributed."""
+    """The nodes being lowered, to which launches are attributed."""
 
     @abstractmethod
     def expression_kernel(self, space: Shape, expression: FusedExpression) -> Kernel:
@@ -60,11 +60,11 @@ class Context(ABC):
         return {}
 
     def default_encoding(self, value: Value) -> Encoding:
-        """For an intermediate tensor that no reader has a wish for."""
+        """The encoding of an intermediate tensor for which no reader wants a particular one."""
         return Encoding.of(value.type)
 
     def launch_groups(self, groups: Sequence[Group]) -> None:
-        """Each in turn. A backend may instead join several into one kernel."""
+        """Lower each group in turn. A backend may instead join several into one kernel."""
         for group in groups:
             self.nodes = group.nodes
             if all(value.type.size == 0 for value in group.head.outputs):

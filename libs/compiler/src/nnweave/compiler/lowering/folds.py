@@ -34,7 +34,7 @@ class ReductionOperands(NamedTuple):
 
 
 def reduction_operands(c: Context, group: Group) -> ReductionOperands:
-    """Those of a group whose head is a reduction."""
+    """The operands of a group whose head is a reduction."""
     (x,), axes = group.head.inputs, group.head.op_as(ops.Reduce).axes
     source, folded = c.view_of(x), permuted(x.shape, axes)
     loops = walks(folded, permuted(source.strides, axes)) or (Walk(1, 1),)

@@ -28,7 +28,7 @@ from nnweave.ir.paging import page_out_after
 from nnweave.ir.types import float16, float32, uint8
 
 _WEIGHTS_AT_ONCE = 1 << 19
-"""Few enough to stay in the processor's cache."""
+"""The weights that are packed at a time: few enough to stay in the processor's cache."""
 _MIN_GROUP = SLAB // 2
 
 
@@ -191,7 +191,7 @@ class _Codes(PackedMatrix):
 
 
 def packed_objection(node: Node) -> str | None:
-    """The `check` for both operators."""
+    """The `check` for `PackedFullyConnected` and `PackedGather`."""
     op, (stored, shape, transposed) = _packed_op(node).weights, _operands(node)
     if len(stored) < len(_stored_inputs(node)) or 0 in shape:
         return "needs packed weights to be constant and not empty"

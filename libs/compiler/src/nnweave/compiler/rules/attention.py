@@ -13,9 +13,9 @@ from nnweave.ir import Builder, Dim, Node, Operator, Shape, TensorType, Value, o
 from nnweave.ir.types import bool_
 
 MIN_KEYS = 16
-"""Fewer would leave most of a tile empty, and their scores take no more memory than the queries."""
+"""Fewer keys would leave most of a tile empty, and their scores take little memory."""
 MIN_SCALE = 2.0**-16
-"""A smaller one could make the queries underflow where the keys would not."""
+"""A smaller scale could make the queries underflow where the keys would not."""
 
 IfUndefined: TypeAlias = Literal["nan", "zero if masked", "zero weights"]
 """What a query gets whose softmax is NaN. Zero weights still meet the values, and their NaN."""
@@ -128,7 +128,7 @@ def _turned(b: Builder, x: Value, turns: bool) -> Value:
 
 
 def _unscaled(b: Builder, x: Value, most: int = MAX_VIEWS) -> tuple[Value, float]:
-    """Parts a tensor from a scale, which would have a whole cache of keys copied at each step."""
+    """Split off a tensor's scale, which would else copy a whole KV cache at each step."""
     if isinstance(x.op, ops.Mul):
         for plain, factor in (x.operands, x.operands[::-1]):
             if plain.shape == x.shape and MIN_SCALE < number(factor) <= 1:

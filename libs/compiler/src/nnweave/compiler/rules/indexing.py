@@ -42,7 +42,7 @@ def with_dense_rows(b: Builder, x: Value) -> Value:
 
 
 def _is_at_least(size: Dim, other: Dim) -> bool:
-    """Or may be, for dynamic sizes."""
+    """Whether `size >= other`, or for dynamic sizes whether it may be."""
     return bounds(size - other)[1] >= 0
 
 

@@ -17,7 +17,7 @@ from nnweave.ir.types import float32
 
 FEW_CHANNELS = (1, 2, 3)
 MAX_SHIFTS = 16
-"""Along one axis of a pool that runs as shifted copies."""
+"""The most taps along one axis for a pool to run as shifted copies."""
 MAX_STEPS_TO_SUBTRACTION = 4
 
 

@@ -12,9 +12,9 @@ from nnweave.ir import Array, Builder, Dim, Node, Value, ceil_div, float32, inde
 from nnweave.ir.dims import maximum, minimum
 
 MIN_CHANNELS = 8
-"""Fewer would leave most of a vector empty."""
+"""Fewer channels would leave most of a vector empty."""
 MAX_SHRINK = 3
-"""From here, four taps for each result read less than a pass over the image does."""
+"""From this factor on, four taps for each result read less than a pass over the image."""
 
 
 def is_separable(node: Node) -> bool:
@@ -44,10 +44,8 @@ def resample_by_axis(b: Builder, node: Node) -> Value | None:
         return b.add(Copy(), compose.transpose(b, turned, np.argsort(turn)))
 
     # The two transposes go to the lower of the two images.
-    image, lies_in_order = (
-        compose.transpose(b, x, order),
-        is_planar == isinstance(x.op, ops.Transpose),
-    )
+    image = compose.transpose(b, x, order)
+    lies_in_order = is_planar == isinstance(x.op, ops.Transpose)
     if lies_in_order and shrinks(node, 1):
         image = across(_blend(b, op, 0, image, rows))
     else:

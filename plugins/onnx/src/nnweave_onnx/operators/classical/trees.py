@@ -167,10 +167,8 @@ def _takes_missing(c: NodeContext, count: int) -> Array:
 
 def _by_ids(c: NodeContext, prefix: str) -> tuple[_Branches, _Votes]:
     """The two older operators name a node by its tree and its id there."""
-    thresholds, modes = (
-        _numbers(c, "nodes_values"),
-        c.codes("nodes_modes", _MODES | {"LEAF": _LEAF}),
-    )
+    thresholds = _numbers(c, "nodes_values")
+    modes = c.codes("nodes_modes", _MODES | {"LEAF": _LEAF})
     require(len(modes) == len(thresholds) > 0, "each node needs a mode and a value")
     names = "treeids", "nodeids", "featureids", "falsenodeids", "truenodeids"
     trees, ids, features, *sides = _table(c, "nodes", modes, *names)
