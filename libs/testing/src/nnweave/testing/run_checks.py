@@ -91,7 +91,8 @@ class RunChecks(BackendUnderTest):
 
         with rig.load(sample) as session:
             session.run(*feed)
-            child = multiprocessing.get_context("fork").Process(target=in_child)
+            forking: Any = multiprocessing.get_context("fork")  # Windows's types lack it
+            child = forking.Process(target=in_child)
             child.start()
             child.join(self.patience)
             outcome = child.exitcode
