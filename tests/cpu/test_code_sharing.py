@@ -42,6 +42,12 @@ def test_long_rows_are_scaled_by_the_same_code():
     assert shared_kernels(ops.FullyConnected(), shapes, weights, "round rows") == (2, 1)
 
 
+def test_a_slight_layer_is_not_crossed_unless_many_are_like_it():
+    shapes, weights = [(4000, 128), *[(30, 128)] * 3], [(200, 128), *[(192, 128)] * 3]
+    assert shared_kernels(ops.FullyConnected(), shapes[:2], weights[:2], "crossed") == (1, 1)
+    assert shared_kernels(ops.FullyConnected(), shapes, weights, "crossed") == (4, 2)
+
+
 def test_the_levels_of_a_pyramid_have_the_same_code():
     n = symbol("n")
     shapes = [(1, scale * n + 2, scale * n + 2, 32) for scale in (1, 8, 2)]

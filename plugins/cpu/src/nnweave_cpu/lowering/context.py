@@ -1,6 +1,7 @@
 """What the cpu backend supplies to the compiler's lowering."""
 
 import math
+from collections import Counter
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import field
 
@@ -31,11 +32,21 @@ class CpuContext(Context):
 
     def is_minor(self, flops: int) -> bool:
         """Whether this much work is too small a part of the graph's to be worth much code."""
-        return flops < MINOR_SHARE * self._typical_flops
+        return flops < MINOR_SHARE * self._flops_by_filter.total()
+
+    def share_of_work(self, node: Node) -> float:
+        """With the layers whose weights have its shape, as those mostly share its code."""
+        flops = self._flops_by_filter
+        own = flops[node.inputs[1].shape]
+        return own / flops.total() if own else 1  # a loop's body may run any number of times
 
     @cached_property
-    def _typical_flops(self) -> int:
-        return sum(math.prod(map(self.estimate, n.flops or (0,))) for n in self.graph.nodes)
+    def _flops_by_filter(self) -> Counter[Shape]:
+        flops = Counter[Shape]()
+        for node in self.graph.nodes:
+            shape = node.inputs[1].shape if len(node.inputs) > 1 else ()
+            flops[shape] += math.prod(map(self.estimate, node.flops or (0,)))
+        return flops
 
     def expression_kernel(self, space: Shape, expression: FusedExpression) -> Kernel:
         return lower_expression(space, expression, self.target.isa, self.estimate)

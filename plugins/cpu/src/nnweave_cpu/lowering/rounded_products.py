@@ -32,6 +32,8 @@ from nnweave_cpu.lowering.tiling import MIN_ITEMS, ProductSize, choose_tiling
 
 OWN_TILES = 8
 """So many tiles hide fetching the weights again, and their rows need not pass through memory."""
+MIN_CROSSED_SHARE = 1 / 100
+"""Of a graph's work. Crossing saves about a tenth of a layer's time, and doubles its code."""
 
 
 def lower_rounded(
@@ -52,9 +54,10 @@ def lower_rounded(
     is_minor = not one_layout and c.is_minor(2 * weights.size * size.lines * size.rows)
     if groups > 1 or loops[-1].stride != 1 or is_minor:
         return None
+    is_worth_code = one_layout or c.share_of_work(node) >= MIN_CROSSED_SHARE
     if (dot := rounding_dot(c, node)) and _rounding_pays(c, node, dot, typical, runs, run):
         dot = crossed_if_faster(dot, isa, typical, runs, run)
-    elif crossing_pays(c, node, typical, runs, run):
+    elif is_worth_code and crossing_pays(c, node, typical, runs, run):
         dot = CROSSED_FLOATS
     else:
         return None
