@@ -10,7 +10,7 @@ from typing import Any
 from nnweave.custom import CustomOperator
 from nnweave.errors import ModelError, UnsupportedError
 from nnweave.files import write_atomically
-from nnweave.graph_model import spec_of
+from nnweave.graph_model import WithConstants, spec_of
 from nnweave.importing import ImportedGraph
 from nnweave.ir import Graph
 from nnweave.lazy import dataclass
@@ -30,6 +30,7 @@ __all__ = [
     "Location",
     "ModelSource",
     "TensorSpec",
+    "WithConstants",
     "open_source",
     "spec_of",
 ]

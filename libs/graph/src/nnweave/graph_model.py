@@ -1,11 +1,12 @@
 """A graph of the IR as a model."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from nnweave.errors import ModelError
-from nnweave.ir import Builder, Dim, Expr, Graph, Origin, TensorType, Value
+from nnweave.errors import InputError, ModelError
+from nnweave.hints import unknown
+from nnweave.ir import Array, Builder, Dim, Expr, Graph, Origin, TensorType, Value
 from nnweave.ir.dims import substitute
 from nnweave.ir.guards import require_at_least, require_equal
 from nnweave.model import IModel, TensorSpec
@@ -105,3 +106,26 @@ class _Replay:
                 inputs = [body.input(self._attribute(b, value.type)) for value in attribute.inputs]
                 return body.finish(self.copy(body, attribute, inputs, self._subgraphs))
         return attribute
+
+
+class WithConstants(IModel):
+    """A model without the inputs whose values are given. `fit` makes an array of each value."""
+
+    def __init__(
+        self, model: IModel, constants: Mapping[str, Any], fit: Callable[[Any, TensorSpec], Array]
+    ) -> None:
+        specs = {spec.name: spec for spec in model.inputs}
+        if strangers := [name for name in constants if name not in specs]:
+            raise InputError(unknown("input", strangers[0], specs))
+        self._model = model
+        self._arrays = {name: fit(given, specs[name]) for name, given in constants.items()}
+        self.inputs = [spec for spec in model.inputs if spec.name not in constants]
+        self.outputs = model.outputs
+
+    def build(self, b: Builder, inputs: Sequence[Value]) -> Mapping[str, Value]:
+        given, arrays = iter(inputs), self._arrays
+        values = [
+            b.constant(arrays[x.name], quant=x.quantization) if x.name in arrays else next(given)
+            for x in self._model.inputs
+        ]
+        return self._model.build(b, values)

@@ -1,17 +1,16 @@
 """Writes a model in another format, with the types that it has."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from nnweave import ImportedGraph, ops
+from nnweave import ImportedGraph, TensorSpec, ops
 from nnweave.composites import DecodeBlocks, DequantizeBlocks, Widen
 from nnweave.errors import InputError
-from nnweave.formats import IModel
-from nnweave.hints import unknown
+from nnweave.formats import IModel, WithConstants
 from nnweave.importing import naming, trace_declared
 from nnweave.ir import (
     Array,
@@ -54,7 +53,7 @@ def convert(
     writer = runtime.writer_for(path)
     parsed = runtime.open(model.source, signature=model.signature, standalone=is_alone)
     with naming(model.name):
-        bound = _WithConstants(_with_states(parsed), constants or {})
+        bound = WithConstants(_with_states(parsed), constants or {}, _fit_constant)
         limits, shapes = runtime.config.limits, model.shapes or {}
         keeps_whole = _is_in_blocks if writer.holds_packed_weights else None
         imported = trace_declared(bound, shapes, runtime.evaluate, limits, keeps_whole=keeps_whole)
@@ -104,35 +103,17 @@ def _with_states(model: IModel) -> IModel:
     return PairedModel(model, pairs, {}) if pairs else model
 
 
-class _WithConstants(IModel):
-    def __init__(self, model: IModel, values: Mapping[str, Any]) -> None:
-        self._model = model
-        self._arrays: dict[str, Array] = {}
-        specs = {spec.name: spec for spec in model.inputs}
-        for name, value in values.items():
-            if (spec := specs.get(name)) is None:
-                raise InputError(unknown("input", name, specs))
-            try:
-                array = np.array(value, spec.dtype)
-                if array.dtype.kind != "f" and not np.array_equal(array, value):
-                    raise ValueError("the type does not hold it")
-                sizes = zip(
-                    spec.shape, (*[1] * len(spec.shape), *array.shape)[array.ndim :], strict=True
-                )
-                shape = [size if isinstance(size, int) else own for size, own in sizes]
-                self._arrays[name] = np.broadcast_to(array, shape).copy()
-            except (OverflowError, TypeError, ValueError) as error:
-                raise InputError(f"{spec} cannot be {value!r}: {error}") from error
-        self.inputs = [spec for spec in model.inputs if spec.name not in values]
-        self.outputs = model.outputs
-
-    def build(self, b: Builder, inputs: Sequence[Value]) -> Mapping[str, Value]:
-        given, arrays = iter(inputs), self._arrays
-        values = [
-            b.constant(arrays[x.name], quant=x.quantization) if x.name in arrays else next(given)
-            for x in self._model.inputs
-        ]
-        return self._model.build(b, values)
+def _fit_constant(value: Any, spec: TensorSpec) -> Array:
+    """A value with fewer axes is broadcast to the input's shape."""
+    try:
+        array = np.array(value, spec.dtype)
+        if array.dtype.kind != "f" and not np.array_equal(array, value):
+            raise ValueError("the type does not hold it")
+        sizes = zip(spec.shape, (*[1] * len(spec.shape), *array.shape)[array.ndim :], strict=True)
+        shape = [size if isinstance(size, int) else own for size, own in sizes]
+        return np.broadcast_to(array, shape).copy()
+    except (OverflowError, TypeError, ValueError) as error:
+        raise InputError(f"{spec} cannot be {value!r}: {error}") from error
 
 
 def _quantize_edges(graph: Graph) -> None:

@@ -15,7 +15,7 @@ from nnweave.compiler import LaunchList
 from nnweave.compiler.kernels import KernelSignature
 from nnweave.errors import ConfigError, Error, LimitError
 from nnweave.files import write_atomically
-from nnweave.formats import spec_of
+from nnweave.formats import WithConstants, spec_of
 from nnweave.importing import naming
 from nnweave.ir import Bindings, Graph
 from nnweave.memory import interval_colouring
@@ -27,7 +27,7 @@ from nnweave_cpu.export.example import example, is_unedited
 from nnweave_cpu.export.footprint import Footprint
 from nnweave_cpu.export.header import Interface, header, is_generated
 from nnweave_cpu.export.targets import find_target
-from nnweave_cpu.export.tracing import WithConstants, trace_fixed
+from nnweave_cpu.export.tracing import fit_constant, trace_fixed
 from nnweave_cpu.isa import Target
 from nnweave_cpu.lowering.compiler import compile_graph
 
@@ -101,7 +101,7 @@ def export(
     name = library_name(name, path.stem)
     parsed = runtime.open(model, signature=signature, standalone=True)
     with naming(path.name):
-        fixed = WithConstants(parsed, constants or {})
+        fixed = WithConstants(parsed, constants or {}, fit_constant)
         imported = trace_fixed(fixed, runtime, shapes, outputs, float_io)
         check_operators(imported)
         if optimize == "size" or machine.is_microcontroller:

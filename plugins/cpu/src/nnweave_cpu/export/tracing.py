@@ -8,7 +8,6 @@ from numpy.typing import ArrayLike
 from nnweave import ImportedGraph, Runtime, ops
 from nnweave.errors import InputError, UnsupportedError
 from nnweave.formats import ANY_RANK, IModel, TensorSpec
-from nnweave.hints import unknown
 from nnweave.importing import declared_shapes, symbolic, trace
 from nnweave.ir import Array, Builder, NeedsSpecialization, Node, Value, apply_rules, rewrite
 from nnweave.passes import simplify
@@ -16,29 +15,6 @@ from nnweave_cpu.export.checks import is_exportable
 from nnweave_cpu.export.selections import with_fixed_rows
 
 BATCH = "batch"
-
-
-class WithConstants(IModel):
-    """A model without some of its inputs, whose values are given."""
-
-    def __init__(self, model: IModel, constants: Mapping[str, ArrayLike]) -> None:
-        specs = {spec.name: spec for spec in model.inputs}
-        if strangers := [name for name in constants if name not in specs]:
-            raise InputError(unknown("input", strangers[0], specs))
-        self._model = model
-        self._arrays = {name: _fitted(given, specs[name]) for name, given in constants.items()}
-        self.inputs = [spec for spec in model.inputs if spec.name not in constants]
-        self.outputs = model.outputs
-
-    def build(self, b: Builder, inputs: Sequence[Value]) -> Mapping[str, Value]:
-        others = iter(inputs)
-        values = [
-            b.constant(self._arrays[spec.name], quant=spec.quantization)
-            if spec.name in self._arrays
-            else next(others)
-            for spec in self._model.inputs
-        ]
-        return self._model.build(b, values)
 
 
 def trace_fixed(
@@ -97,7 +73,7 @@ def _fixed_shapes(
     return shapes
 
 
-def _fitted(given: ArrayLike, spec: TensorSpec) -> Array:
+def fit_constant(given: ArrayLike, spec: TensorSpec) -> Array:
     try:
         array = np.asarray(given)
         with np.errstate(invalid="ignore"):
