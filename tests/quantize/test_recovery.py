@@ -92,6 +92,18 @@ def test_uneven_channels_are_recovered_in_int8(tmp_path, between):
     assert nq.compare(model, tmp_path / "q.tflite", others[:2]).first_divergence is None
 
 
+@pytest.mark.parametrize("between", ["depthwise", "constants", "hard swish", "silu"])
+@pytest.mark.parametrize("suffix", [".tflite", ".onnx"])
+def test_compare_pairs_equalized_tensors(tmp_path, between, suffix):
+    model, samples, path = uneven(between), noise(20, 6, 6, 4), tmp_path / f"q{suffix}"
+    nq.quantize(model, samples, min_sqnr=0).save(path)
+    other = nq.Model(path, backends=["builtin"])
+    written = {x.name for x in other.imported().graph.values() if x.name.endswith("/equalized")}
+    layers = {each.name: each for each in nq.compare(model, other, samples[:4]).layers}
+    assert written and written <= layers.keys()
+    assert min(layers[name].own_sqnr for name in written) > 25  # wrong factors give under 10
+
+
 @pytest.mark.parametrize(
     "options",
     [

@@ -16,8 +16,10 @@ from nnweave.errors import ConfigError, InputError, UnsupportedError
 from nnweave.ir import Array, NeedsSpecialization, Node, Origin, TensorType, Value, uint8
 from nnweave_cli.inputs import made_up_inputs
 from nnweave_quantize.data import Dataset
+from nnweave_quantize.equalization import equalized_like
 from nnweave_quantize.models import AnyModel, Model, name_tensors, with_outputs
 from nnweave_quantize.pairing import Pair, find_pairs, has_channels_last
+from nnweave_quantize.plan import useful_ranges
 from nnweave_quantize.samples import Sample
 from nnweave_quantize.sensitivity import Harm, Replay, can_take_error, with_errors, with_inputs
 from nnweave_quantize.statistics import Range
@@ -114,9 +116,11 @@ def compare(
     _fit_inputs(second, first, other)
     name_tensors(first.graph)
     name_tensors(second.graph)
+    first, rescaled = equalized_like(reference, first, second.graph)
+    useful = useful_ranges(first.graph) | rescaled
     pairs = find_pairs(first, second, reference.name, other.name)
     is_rounded = any(v.quant for side in (first, second) for v in side.graph.values())
-    tallies = [Tally(pair) for pair in pairs]
+    tallies = [Tally(pair, useful.get(pair.reference.name)) for pair in pairs]
     real = [tally for tally in tallies if can_take_error(tally.pair.reference)]
     bounds = {tally.pair.reference: tally.bounds for tally in real}
     noisy = with_errors(first, bounds, reference.runtime.evaluate)

@@ -14,11 +14,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from nnweave import ImportedGraph, compose, ops
-from nnweave.ir import Array, Builder, Graph, Node, Operator, Value, bounds, float32
+from nnweave import ImportedGraph, compose, integer, ops
+from nnweave.ir import Array, Builder, Graph, Label, Node, Operator, Value, bounds, float32
 from nnweave_quantize.calibration import checked_samples
 from nnweave_quantize.data import Dataset
-from nnweave_quantize.layers import is_real
+from nnweave_quantize.layers import is_real, layer_output
 from nnweave_quantize.models import Model, name_tensors, with_outputs
 from nnweave_quantize.plan import SATURATING
 from nnweave_quantize.rebuilding import Rebuilder, named_as
@@ -36,14 +36,16 @@ MIN_GAIN = 1.1
 """In noise power. Tensors that would gain less keep their numbers, and so can be compared."""
 MIN_GATED_GAIN = 1.5
 """Where it costs a convolution."""
+MARK = "/equalized"
+_ONE = np.ones(1, float32)
 
 
 def equalize(
-    model: Model, imported: ImportedGraph, integer: Collection[Node], data: Dataset
+    model: Model, imported: ImportedGraph, quantized: Collection[Node], data: Dataset
 ) -> tuple[ImportedGraph, dict[str, Range]]:
-    """The graph, equalised around its `integer` nodes. Also the tensors whose channels it has
+    """The graph, equalised around its `quantized` nodes. Also the tensors whose channels it has
     rescaled, each with the range beyond which its readers cannot tell numbers apart."""
-    groups = [g for g in _free_groups(imported.graph) if any(x.producer in integer for x in g)]
+    groups = [g for g in _free_groups(imported.graph) if any(x.producer in quantized for x in g)]
     if not groups:
         return imported, {}
     rounded = [value for group in groups for value in _deciding(group)]
@@ -56,13 +58,80 @@ def equalize(
         headroom = 1 + HEADROOM / math.sqrt(samples * math.sqrt(places))
         found, gain = _factors([peaks[value] for value in group if value in peaks], headroom)
         if gain >= (MIN_GATED_GAIN if is_gated else MIN_GAIN):
-            factors |= dict.fromkeys(group, found)
-    for x in factors:  # such a gate can then be a ReLU6, which runtimes fuse with its convolution
-        if _floor(x) > -math.inf and _absorbs(x.producer) and x.only_user:
-            factors[x] = factors[x.only_user.output] / 6
+            factors |= {x: found / _gate_top(x) for x in group}
+    return _rescaled(model, imported, factors)
+
+
+def equalized_like(
+    model: Model, imported: ImportedGraph, other: Graph
+) -> tuple[ImportedGraph, dict[str, Range]]:
+    """As `equalize`, with the factors and the names that `other` has, so that the two compare.
+
+    No file stores the factors. Each layer's are the ratios of its weights in the two graphs.
+    """
+    twins = {
+        label.name.removesuffix(MARK): value
+        for value in other.values()
+        for label in value.labels
+        if label.name.endswith(MARK)
+    }
+    graph = imported.graph
+    groups = {x: g for g in _free_groups(graph) if any(v.name in twins for v in g) for x in g}
+    factors: dict[Value, Array] = {}
+    for node in filter(_absorbs, graph.nodes):
+        x, y = next(value for value in node.inputs if value.data is None), node.output
+        if y not in groups or y in factors or (x in groups and x not in factors):
+            continue
+        twin = twins.get(layer_output(node).name) or twins.get(y.name)
+        if twin and (found := _ratios(node, factors.get(x, _ONE), twin)) is not None:
+            factors |= {v: found * _gate_top(y) / _gate_top(v) for v in groups[y]}
+    if not factors:
+        return imported, {}
+    rescaled, ranges = _rescaled(model, imported, factors)
+    mark_rescaled(rescaled.graph, ranges)
+    return rescaled, {name + MARK: span for name, span in ranges.items()}
+
+
+def _rescaled(
+    model: Model, imported: ImportedGraph, factors: Mapping[Value, Array]
+) -> tuple[ImportedGraph, dict[str, Range]]:
     rescaled = _Rescaler(Builder(model.runtime.evaluate), factors).rebuild(imported)
     name_tensors(rescaled.graph)
     return rescaled, {x.name: (_floor(x) * float(f.max()), math.inf) for x, f in factors.items()}
+
+
+def mark_rescaled(graph: Graph, names: Collection[str]) -> None:
+    """These tensors no longer hold the numbers of their namesakes in the model."""
+    for value in graph.values():
+        if name := next((label.name for label in value.labels if label.name in names), None):
+            value.labels = [Label(name + MARK)]
+
+
+def _ratios(node: Node, before: Array, twin: Value) -> Array | None:
+    """By what each channel of the node's result is multiplied in the layer that makes `twin`."""
+    while isinstance(twin.op, ops.Quantize | ops.Dequantize | ops.Clip):
+        twin = twin.operands[0]
+    ours = next(value for value in node.inputs if value.data is not None)
+    theirs = next((value for value in twin.operands if value.data is not None), None)
+    if type(twin.op) is not type(node.op) or theirs is None or theirs.data is None:
+        return None
+    plain = ours.data * _constant_factors(node, before, _ONE)[node.inputs.index(ours)]
+    scaled = integer.dequantize(theirs.data, theirs.type) if theirs.quant else theirs.data
+    channels = bounds(node.output.shape[-1])[0]
+    if isinstance(node.op, ops.Mul):  # its channels are last, and may be broadcast
+        both = np.broadcast_arrays(plain, scaled, np.ones(channels))
+        plain, scaled = both[0].T, both[1].T
+    if plain.size != scaled.size:
+        return None
+    plain, scaled = (each.reshape(channels, -1).astype(float) for each in (plain, scaled))
+    products, powers = (plain * scaled).sum(axis=1), (plain * plain).sum(axis=1)
+    return np.divide(products, powers, out=np.ones(channels), where=products > 0).astype(float32)
+
+
+def _gate_top(x: Value) -> int:
+    """A HardSwish's input is made a sixth of its result where it can be, so that its gate is a
+    ReLU6, which runtimes fuse with the convolution."""
+    return 6 if _floor(x) > -math.inf and _absorbs(x.producer) else 1
 
 
 def _is_self_gate(node: Node) -> bool:
@@ -194,6 +263,19 @@ def _factors(peaks: Sequence[Array], headroom: float) -> tuple[Array, float]:
     return np.asarray(factors, float32), float(gain)
 
 
+def _constant_factors(node: Node, before: Array, after: Array) -> list[Array]:
+    """For each operand, if it is a constant, given the factors of the node's input and result."""
+    op = node.op
+    if isinstance(op, ops.Weighted):
+        channels, *window, depth = node.inputs[1].type.static_shape
+        groups = op.groups if isinstance(op, ops.Convolution) else 1
+        columns = np.broadcast_to(before, groups * depth).reshape(groups, depth)
+        ratios = after[:, None] / columns.repeat(channels // groups, axis=0)
+        return [_ONE, ratios.reshape(channels, *[1] * len(window), depth), after]
+    factor = after / before if isinstance(op, ops.Mul | ops.PRelu) else after
+    return [factor] * len(node.inputs)
+
+
 @dataclass
 class _Rescaler(Rebuilder):
     factors: Mapping[Value, Array]
@@ -201,26 +283,14 @@ class _Rescaler(Rebuilder):
     def node(self, node: Node) -> list[Value]:
         if self.factors.keys().isdisjoint((*node.inputs, *node.outputs)):
             return super().node(node)
-        op, one = node.op, np.ones(1, float32)
+        op = node.op
         x = next(value for value in node.inputs if value.data is None)
-        before, after = self.factors.get(x, one), self.factors.get(node.output, one)
+        before, after = self.factors.get(x, _ONE), self.factors.get(node.output, _ONE)
         if _is_self_gate(node):
             return [named_as(self._gated(op, self.find(x), before, after), node.output)]
-        if isinstance(op, ops.Weighted):
-            channels, *window, depth = node.inputs[1].type.static_shape
-            groups = op.groups if isinstance(op, ops.Convolution) else 1
-            columns = np.broadcast_to(before, groups * depth).reshape(groups, depth)
-            ratios = after[:, None] / columns.repeat(channels // groups, axis=0)
-            by_place = [one, ratios.reshape(channels, *[1] * len(window), depth), after]
-        elif isinstance(op, ops.Mul):
-            by_place = [after / before] * 2
-        elif isinstance(op, ops.PRelu):
-            by_place = [one, one]
-        else:
-            by_place = [after] * len(node.inputs)
         operands = [
             self.find(v) if v.data is None else named_as(self.b.constant(v.data * factor), v)
-            for v, factor in zip(node.inputs, by_place, strict=True)
+            for v, factor in zip(node.inputs, _constant_factors(node, before, after), strict=True)
         ]
         return [named_as(self.b.add(op, *operands), node.output)]
 

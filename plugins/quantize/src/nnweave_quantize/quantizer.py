@@ -36,7 +36,7 @@ from nnweave_quantize.targets.embedded import EmbeddedForm
 from nnweave_quantize.verdict import Metric, Part, Verdict, set_aside
 
 AMPLE_SQNR = 30.0
-"""A model that is this good is not equalised, so that `compare` can pair all of its tensors."""
+"""A model that is this good is not equalised, which would only add work and layers."""
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,8 @@ from typing import Literal, TypeAlias
 import numpy as np
 
 from nnweave import ImportedGraph, ops
-from nnweave.ir import Builder, DType, Graph, Label, Node, Value, int16
+from nnweave.ir import Builder, DType, Graph, Node, Value, int16
+from nnweave_quantize.equalization import mark_rescaled
 from nnweave_quantize.layers import is_layer, is_real
 from nnweave_quantize.models import Model, set_elsewhere
 from nnweave_quantize.plan import QuantizationPlan
@@ -108,9 +109,7 @@ class Recipe:
             return WeightQuantizer(b, self.storage, stored).rebuild(self.imported)
         quantizer = FullQuantizer(b, self.storage, stored, self.plan(raised), self._integer_edges())
         built = quantizer.rebuild(self.imported)
-        for value in built.graph.values():
-            if any(label.name in self.rescaled for label in value.labels):
-                value.labels = [Label(f"{value.name}/equalized")]
+        mark_rescaled(built.graph, self.rescaled)
         return self.form.finish(built) if self.form else built
 
     def _integer_edges(self) -> list[Value]:

@@ -50,6 +50,8 @@ def difference(first: Array, second: Array) -> Array:
 @dataclass
 class Tally:
     pair: Pair
+    useful: Range | None = None
+    """Its reader cannot tell numbers apart beyond this, so quantization may clip there unblamed."""
     own: Powers = field(default_factory=Powers)
     accumulated: Powers = field(default_factory=Powers)
     clipped: int = 0
@@ -73,6 +75,8 @@ class Tally:
 
     def add(self, expected: Array, local: Array, found: Array) -> None:
         """`local` is what the reference's layer gives when it reads the other model's tensors."""
+        if self.useful and self.step:
+            expected, local, found = (x.clip(*self.useful) for x in (expected, local, found))
         self.own.add(local, found)
         self.accumulated.add(expected, found)
         self.elements += found.size
