@@ -82,9 +82,8 @@ def _with_float16_weights(imported: ImportedGraph, evaluate: Evaluator) -> Impor
     readers = (node for node in graph.nodes if isinstance(node.op, ops.Linear | ops.Gather))
     constants = {x: x.data for node in readers for x in node.inputs if x.data is not None}
     weights = {x: data for x, data in constants.items() if x.dtype == float32 and x.rank > 1}
-    with np.errstate(over="ignore"):
-        halves = {x: data.astype(float16) for x, data in weights.items()}
-    halves = {x: half for x, half in halves.items() if np.array_equal(half, weights[x])}
+    narrowed = ((x, Widen.undo(data, float16)) for x, data in weights.items())
+    halves = {x: half for x, half in narrowed if half is not None}
     size = sum(half.size for half in halves.values())
     if size < MIN_NARROWED or 2 * size < sum(data.size for data in weights.values()):
         return imported

@@ -14,6 +14,7 @@ from nnweave.ir import (
     Array,
     Builder,
     Composite,
+    DType,
     ElementType,
     Quantization,
     Shape,
@@ -52,6 +53,15 @@ class Widen(PackedWeights):
 
     def decompose(self, b: Builder, x: Value) -> Value:
         return b.constant(_widened(x), quant=self.quant)
+
+    @staticmethod
+    @np.errstate(over="ignore")
+    def undo(data: Array, dtype: DType) -> Array | None:
+        """The numbers in a narrower float type, if that holds each of them exactly."""
+        start = data.flat[:64]  # spares the pass over nearly all tensors that do not fit
+        if (start.astype(dtype) == start).all() and ((narrow := data.astype(dtype)) == data).all():
+            return narrow
+        return None
 
 
 @operator

@@ -3,6 +3,7 @@
 import numpy as np
 
 from nnweave import integer
+from nnweave.composites import Widen
 from nnweave.ir import (
     Array,
     DType,
@@ -144,7 +145,6 @@ class Values:
         """
         if data.dtype == float32 and data.size >= MIN_NARROWED and data.ndim > 1:
             for dtype in (float16, stored_as("bfloat16")):
-                with np.errstate(over="ignore"):
-                    if all((part.astype(dtype) == part).all() for part in (data.flat[:64], data)):
-                        return self._g.name(self._g.cast(data.astype(dtype), float32))
+                if (narrow := Widen.undo(data, dtype)) is not None:
+                    return self._g.name(self._g.cast(narrow, float32))
         return ""
