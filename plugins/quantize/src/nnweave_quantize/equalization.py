@@ -15,10 +15,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from nnweave import ImportedGraph, compose, integer, ops
-from nnweave.ir import Array, Builder, Graph, Label, Node, Operator, Value, bounds, float32
+from nnweave.ir import Array, Builder, Graph, Label, Node, Operator, Value, bounds, float32, static
 from nnweave_quantize.calibration import checked_samples
+from nnweave_quantize.channel_groups import absorbs, free_groups, is_self_gate
 from nnweave_quantize.data import Dataset
-from nnweave_quantize.layers import is_real, layer_output
+from nnweave_quantize.layers import layer_output
 from nnweave_quantize.models import Model, name_tensors, with_outputs
 from nnweave_quantize.plan import SATURATING
 from nnweave_quantize.rebuilding import Rebuilder, named_as
@@ -45,14 +46,14 @@ def equalize(
 ) -> tuple[ImportedGraph, dict[str, Range]]:
     """The graph, equalised around its `quantized` nodes. Also the tensors whose channels it has
     rescaled, each with the range beyond which its readers cannot tell numbers apart."""
-    groups = [g for g in _free_groups(imported.graph) if any(x.producer in quantized for x in g)]
+    groups = [g for g in free_groups(imported.graph) if any(x.producer in quantized for x in g)]
     if not groups:
         return imported, {}
     rounded = [value for group in groups for value in _deciding(group)]
     peaks, samples = _channel_peaks(model, imported, rounded, data)
     factors: dict[Value, Array] = {}
     for group in groups:
-        is_gated = any(_is_self_gate(user) for value in group for user in value.users)
+        is_gated = any(is_self_gate(user) for value in group for user in value.users)
         # Neighbouring pixels are alike, so an image counts as about one row of them.
         places = max(bounds(x.type.size)[0] // bounds(x.shape[-1])[0] for x in group)
         headroom = 1 + HEADROOM / math.sqrt(samples * math.sqrt(places))
@@ -76,9 +77,9 @@ def equalized_like(
         if label.name.endswith(MARK)
     }
     graph = imported.graph
-    groups = {x: g for g in _free_groups(graph) if any(v.name in twins for v in g) for x in g}
+    groups = {x: g for g in free_groups(graph) if any(v.name in twins for v in g) for x in g}
     factors: dict[Value, Array] = {}
-    for node in filter(_absorbs, graph.nodes):
+    for node in filter(absorbs, graph.nodes):
         x, y = next(value for value in node.inputs if value.data is None), node.output
         if y not in groups or y in factors or (x in groups and x not in factors):
             continue
@@ -117,7 +118,7 @@ def _ratios(node: Node, before: Array, twin: Value) -> Array | None:
         return None
     plain = ours.data * _constant_factors(node, before, _ONE)[node.inputs.index(ours)]
     scaled = integer.dequantize(theirs.data, theirs.type) if theirs.quant else theirs.data
-    channels = bounds(node.output.shape[-1])[0]
+    (channels,) = static(node.output.shape[-1:])
     if isinstance(node.op, ops.Mul):  # its channels are last, and may be broadcast
         both = np.broadcast_arrays(plain, scaled, np.ones(channels))
         plain, scaled = both[0].T, both[1].T
@@ -125,101 +126,20 @@ def _ratios(node: Node, before: Array, twin: Value) -> Array | None:
         return None
     plain, scaled = (each.reshape(channels, -1).astype(float) for each in (plain, scaled))
     products, powers = (plain * scaled).sum(axis=1), (plain * plain).sum(axis=1)
-    return np.divide(products, powers, out=np.ones(channels), where=products > 0).astype(float32)
+    ratios = np.divide(products, powers, out=np.ones(channels), where=products > 0)
+    return np.asarray(ratios, float32)
 
 
 def _gate_top(x: Value) -> int:
     """A HardSwish's input is made a sixth of its result where it can be, so that its gate is a
     ReLU6, which runtimes fuse with the convolution."""
-    return 6 if _floor(x) > -math.inf and _absorbs(x.producer) else 1
-
-
-def _is_self_gate(node: Node) -> bool:
-    """Whether it is an image's HardSwish, or the Sigmoid of its SiLU."""
-    if not isinstance(node.op, ops.HardSwish | ops.Sigmoid) or node.output.rank != 4:
-        return False
-    user = node.output.only_user
-    is_silu = user and isinstance(user.op, ops.Mul) and node.inputs[0] in user.inputs
-    return isinstance(node.op, ops.HardSwish) or bool(is_silu)
+    return 6 if _floor(x) > -math.inf and absorbs(x.producer) else 1
 
 
 def _floor(x: Value) -> float:
     user = x.only_user
-    is_cut_off = user and isinstance(user.op, ops.HardSwish) and _is_self_gate(user)
+    is_cut_off = user and isinstance(user.op, ops.HardSwish) and is_self_gate(user)
     return SATURATING[ops.HardSwish][0] if is_cut_off else -math.inf
-
-
-def _carriers(node: Node) -> Sequence[Value]:
-    """The operands whose channels' factors, if they all have the same, the result has too."""
-    if not node.inputs or len(node.outputs) != 1 or not is_real(y := node.output) or not y.rank:
-        return ()
-    x, last = node.inputs[0], y.rank - 1
-    computed = [value for value in node.inputs if value.data is None]
-    match node.op:
-        case ops.Clip(low=low, high=high):
-            found = computed if low in (0, -math.inf) and high in (0, math.inf) else []
-        case ops.Add() | ops.Sub() | ops.Maximum() | ops.Minimum():
-            found = computed
-        case ops.Mul() if len(set(computed)) == 2:  # the other is a gate, as in squeeze-excite
-            gated = [v for v in computed if v.shape == y.shape and not _is_gate(v)]
-            found = gated[:1]
-        case ops.HardSwish() if _is_self_gate(node):
-            found = [x]
-        case ops.LeakyRelu() | ops.PRelu() | ops.MaxPool2D() | ops.AveragePool2D() | ops.Reshape():
-            found = [x]
-        case ops.ReduceMean() | ops.ReduceSum() | ops.ReduceExtreme() | ops.Slice():
-            found = [x] if not isinstance(node.op, ops.Slice) or node.op.steps[-1] == 1 else []
-        case ops.Resize2D(crop=crop):
-            found = [] if crop else [x]
-        case ops.Pad(pads=pads, value=value):
-            found = [x] if not value and pads[-1] == (0, 0) else []
-        case ops.Transpose(perm=perm):
-            found = [x] if perm[-1] == last else []
-        case _:
-            found = []
-    return found if all(v.data is None and v.shape[-1:] == y.shape[-1:] for v in found) else ()
-
-
-def _is_gate(value: Value) -> bool:
-    op = value.op
-    return isinstance(op, ops.Sigmoid | ops.Tanh) or (isinstance(op, ops.Clip) and op.high == 1)
-
-
-def _absorbs(node: Node | None) -> bool:
-    """Whether its constants can take factors for the channels of its operand and of its result."""
-    if node is None:
-        return False
-    if isinstance(node.op, ops.Weighted):
-        _, w, bias = node.inputs
-        return w.data is not None and bias.data is not None and is_real(w) and bool(w.only_user)
-    computed = [value for value in node.inputs if value.data is None]
-    is_scaling = isinstance(node.op, ops.Mul) and len(computed) == 1
-    return is_scaling and computed[0].shape == node.output.shape
-
-
-def _free_groups(graph: Graph) -> Iterator[list[Value]]:
-    """Tensors that must share their factors, where all that makes or reads them can undo those."""
-    groups = {value: [value] for value in graph.values() if value.data is None}
-    carriers = {node: _carriers(node) for node in graph.nodes}
-    for node, operands in carriers.items():
-        for x in operands:
-            if (group := groups[x]) is not (other := groups[node.output]):
-                group += other
-                groups |= dict.fromkeys(other, group)
-
-    def is_free(x: Value) -> bool:
-        if x.is_output or not (x.producer and (carriers[x.producer] or _absorbs(x.producer))):
-            return False
-        has_channels = is_real(x) and x.rank and isinstance(x.shape[-1], int) and x.shape[-1] > 1
-        is_read_freely = all(
-            _absorbs(user) or _is_self_gate(user) or len(places) == carriers[user].count(x)
-            for user, places in x.users.items()
-        )
-        return bool(has_channels and is_read_freely and bounds(x.type.size)[0] > 0)
-
-    for value, group in groups.items():
-        if value is group[0] and all(map(is_free, group)):
-            yield group
 
 
 def _deciding(group: Sequence[Value]) -> Iterator[Value]:
@@ -286,7 +206,7 @@ class _Rescaler(Rebuilder):
         op = node.op
         x = next(value for value in node.inputs if value.data is None)
         before, after = self.factors.get(x, _ONE), self.factors.get(node.output, _ONE)
-        if _is_self_gate(node):
+        if is_self_gate(node):
             return [named_as(self._gated(op, self.find(x), before, after), node.output)]
         operands = [
             self.find(v) if v.data is None else named_as(self.b.constant(v.data * factor), v)
