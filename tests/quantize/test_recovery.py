@@ -201,6 +201,7 @@ def test_a_ruined_model_is_not_written(cli, fragile):
     ]
 
 
+@pytest.mark.filterwarnings("ignore:.*all the same")
 @pytest.mark.parametrize("continuous", [False, True])
 def test_the_verdict_is_of_samples_that_calibration_did_not_see(continuous):
     """An outlier is clipped only if it was held out, and then the verdict must show that."""
@@ -218,9 +219,10 @@ def test_the_verdict_is_of_samples_that_calibration_did_not_see(continuous):
 
 
 def test_without_samples_the_verdict_says_what_it_rests_on(fragile):
-    assert nq.quantize(fragile, scheme="weights").verdict.source == "made-up"
+    with pytest.warns(UserWarning, match="may be ruined"):
+        assert nq.quantize(fragile, scheme="weights").verdict.source == "made-up"
     statistics = nq.calibrate(fragile, noise(9, 32))
-    assert nq.quantize(fragile, statistics).verdict is None
+    assert nq.quantize(fragile, statistics).verdict.source == "made-up"
     assert nq.quantize(fragile, statistics, validation=noise(9, 32, seed=1)).raised_layers
     assert nq.quantize(fragile, noise(9, 32)).verdict.source == "calibration"
     with pytest.raises(nnweave.Error, match="needs samples"):
@@ -261,3 +263,34 @@ def test_narrow_weights_stay_narrow_and_run_in_litert(tmp_path, scheme, size, le
             "a",
             "b",
         }
+
+
+def test_a_model_that_a_minmax_file_ruins_is_warned_of(tmp_path, fragile):
+    nq.record_minmax(fragile, noise(9, 32), path := tmp_path / "minmax.bin")
+    with pytest.warns(UserWarning, match="may be ruined.*made-up"):
+        nq.quantize(fragile, path)
+
+
+@pytest.mark.parametrize(("fault", "words"), [(0, "all the same"), ([np.nan, 1], "gives NaN")])
+def test_samples_that_prove_nothing_are_warned_of(fault, words):
+    model = on_builtin(lambda b, x: dense(b, x, "y", np.eye(2)), (1, 2))
+    with pytest.warns(UserWarning, match=words):
+        nq.quantize(model, noise(10, 2), min_sqnr=0, validation=noise(4, 2) * np.float32(fault))
+
+
+def test_a_minmax_file_is_judged_within_its_inputs_range(tmp_path):
+    model = on_builtin(lambda b, x: conv(b, x, noise(4, 1, 1, 3)), (1, 8, 8, 3))
+    samples = 1e3 * noise(8, 8, 8, 3)  # so that noise from 0 to 1 would all round to zero
+    nq.record_minmax(model, samples, path := tmp_path / "minmax.bin")
+    verdict = nq.quantize(model, path).verdict
+    assert verdict.source == "made-up" and 20 < verdict.sqnr < 50  # 8 bits give no more
+
+
+def test_the_verdict_takes_the_labels_that_eval_takes():
+    def body(b, x):
+        return b.add(ops.Transpose((0, 3, 1, 2)), conv(b, x, noise(3, 1, 1, 4)))
+
+    model, samples = on_builtin(body, (1, 5, 6, 4)), noise(4, 5, 6, 4)
+    by_pixel = np.random.default_rng(0).integers(3, size=(4, 5, 6))
+    result = nq.quantize(model, samples, labels=by_pixel)
+    assert result.accuracy == pytest.approx(nq.evaluate(model, samples, by_pixel).top1)

@@ -51,7 +51,7 @@ def evaluate(
     `data` is a folder of class folders. `classes` are names in place of the model's own.
     """
     data = Dataset.of(data)
-    truth = data.labels() if labels is None else np.array(list(labels))
+    truth = labels_for(data, labels)
     if truth is None and not data.folder:
         raise InputError(
             f'{data.name} has no integer array "labels", "label" or "y"; say where the labels are'
@@ -64,9 +64,7 @@ def evaluate(
         names = classes or spec.labels or ()
         for sample in data.samples(session.inputs, "Evaluating"):
             output = to_real(np.asarray(sample.run(session)[0]), spec)
-            if truth is not None and output.shape[2:] == truth.shape[1:] != output.shape[1:-1]:
-                output = np.moveaxis(output, 1, -1)  # a label for each pixel, and channels first
-            scores = as_scores(output, [each.name for each in session.outputs[1:]])
+            scores = as_scores(output, truth, [each.name for each in session.outputs[1:]])
             count = scores.shape[-1]
             if classes and len(classes) != count:
                 raise InputError(f"there are {len(classes)} class names for {count} classes")
@@ -81,8 +79,7 @@ def evaluate(
                 own = places[label == index]
                 seen[index] += np.array([len(own), sum(own < 1), sum(own < 5)]) / len(label)
             samples += 1
-    if truth is not None and len(truth) != samples:
-        raise InputError(f"there are {len(truth)} labels for {samples} samples")
+    check_count(truth, samples)
     titles = {index: name for name, index in folders.items()} | dict(enumerate(names))
     _, top1, top5 = (100 * np.sum([*seen.values()], axis=0) / samples).tolist()
     by_class = [
@@ -92,9 +89,20 @@ def evaluate(
     return Accuracy(samples, top1, top5, by_class)
 
 
-def as_scores(output: Array, other_outputs: Sequence[str] = ()) -> Array:
+def labels_for(data: Dataset, given: Iterable[Any] | None) -> Array | None:
+    return data.labels() if given is None else np.array(list(given))
+
+
+def check_count(labels: Array | None, samples: int) -> None:
+    if labels is not None and len(labels) != samples:
+        raise InputError(f"there are {len(labels)} labels for {samples} samples")
+
+
+def as_scores(output: Array, labels: Array | None, other_outputs: Sequence[str] = ()) -> Array:
     """With a row for each place to classify. A convolution's `[1, classes, 1, 1]` is one place."""
-    if output.shape[2:] == (1, 1):
+    if labels is not None and output.shape[2:] == labels.shape[1:] != output.shape[1:-1]:
+        output = np.moveaxis(output, 1, -1)  # a label for each pixel, and channels first
+    elif output.shape[2:] == (1, 1):
         output = output[:, :, 0, 0]
     if output.dtype.kind not in "iuf" or not (output.ndim and output.size and output.shape[-1] > 1):
         found = f"{output.dtype}{list(output.shape)}"

@@ -1,6 +1,7 @@
 """Lists the roundings in a quantized model, and measures what each alone does to the outputs.
 
 The float graph is compiled once with a switch for each, so that a measurement is only a run.
+Unlike `sensitivity`, which replays the errors of a given file, this rounds as it runs.
 """
 
 import heapq
@@ -20,8 +21,8 @@ from nnweave_quantize.recipe import Recipe, multiply_adds
 from nnweave_quantize.samples import Sample
 from nnweave_quantize.schemes import ACTIVATIONS, Precision
 from nnweave_quantize.storage import Storage
-from nnweave_quantize.tally import Powers
-from nnweave_quantize.verdict import Judge, add_powers
+from nnweave_quantize.tally import OutputPowers
+from nnweave_quantize.verdict import Judge
 
 ELEMENT_WORK = 32
 """A pass over one element takes about as long as so many multiply-adds."""
@@ -65,10 +66,8 @@ def measure_roundings(recipe: Recipe, judge: Judge) -> list[Rounding]:
 
         expected = outputs(None)
         for rounding in track(roundings, "Ranking layers"):
-            powers = [Powers() for _ in session.outputs]
-            for pair in zip(expected, outputs(rounding), strict=True):
-                add_powers(powers, *pair)
-            rounding.harm = 10 ** (-max(min(p.decibels() for p in powers), -100) / 10)
+            sqnr = OutputPowers.of(expected, outputs(rounding)).worst_sqnr()
+            rounding.harm = 10 ** (-max(sqnr, -100) / 10)
     # A layer that is raised by one rung still has the error of the next.
     for lower, higher in pairwise(roundings):
         if lower.place is higher.place:
@@ -83,9 +82,8 @@ def _most_sensitive(session: Session, judge: Judge, switches: int, count: int) -
 
     def noise(case: tuple[int, Sample, list[Array]]) -> float:
         _, sample, expected = case
-        powers = [Powers() for _ in expected]
-        add_powers(powers, expected, sample.run(session, np.ones(switches, bool)))
-        return sum(power.noise for power in powers)
+        powers = OutputPowers.of([expected], [sample.run(session, np.ones(switches, bool))])
+        return sum(each.noise for each in powers.each.values())
 
     return [sample for _, sample, _ in heapq.nlargest(count, judge.cases, key=noise)]
 

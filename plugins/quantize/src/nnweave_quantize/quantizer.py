@@ -37,6 +37,8 @@ from nnweave_quantize.verdict import Metric, Part, Verdict, set_aside
 
 AMPLE_SQNR = 30.0
 """A model that is this good is not equalised, which would only add work and layers."""
+RUINED_SQNR = 10.0
+"""On made-up inputs. They earn only a warning: a detector may give next to nothing for them."""
 
 
 @dataclass(frozen=True)
@@ -50,7 +52,7 @@ class Quantized:
     samples: int
     """How many samples it was calibrated on."""
     verdict: Verdict | None
-    """None if only ranges were given, and no samples to measure it on."""
+    """None if there were no samples to measure it on, and the model refuses made-up ones."""
     integer_layers: int
     """How many layers have integer activations or narrowed weights."""
     float_layers: Mapping[str, str] = field(repr=False)
@@ -176,6 +178,12 @@ def quantize(
     _check_outcome(trial, outcome)
 
     recipe, raised, verdict = outcome.recipe, outcome.raised, outcome.verdict
+    if verdict and verdict.source == "made-up" and verdict.sqnr < RUINED_SQNR and min_sqnr is None:
+        warnings.warn(
+            f"{model.name}: as {scheme} it may be ruined, as it has {verdict}; "
+            "give samples, as the data or with --validation, to have it measured and repaired",
+            stacklevel=1,
+        )
     if goal:
         goal.check(model, outcome.imported.graph)
     graph = recipe.imported.graph

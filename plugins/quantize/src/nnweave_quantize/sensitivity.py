@@ -13,7 +13,7 @@ from nnweave_cli.console import track
 from nnweave_quantize.models import with_outputs
 from nnweave_quantize.samples import Sample
 from nnweave_quantize.statistics import Range
-from nnweave_quantize.tally import Powers
+from nnweave_quantize.tally import OutputPowers
 
 MAX_RECOVERED = 50
 """For so many of the worst layers, it is measured how far the outputs recover."""
@@ -111,11 +111,7 @@ class Replay:
 
     def sqnr(self, switched_on: Collection[int]) -> float:
         """Of the worst output, with the errors at these positions."""
-        powers = [Powers() for _ in self.session.outputs]
-        for outputs in zip(self._expected, self._outputs(switched_on), strict=True):
-            for power, *arrays in zip(powers, *outputs, strict=True):
-                power.add(*arrays)
-        return min(power.decibels() for power in powers)
+        return OutputPowers.of(self._expected, self._outputs(switched_on)).worst_sqnr()
 
     @cached_property
     def _expected(self) -> list[list[Array]]:

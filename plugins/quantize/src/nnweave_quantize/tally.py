@@ -1,6 +1,10 @@
 """What is measured of one pair of tensors, sample after sample."""
 
+from __future__ import annotations
+
 import math
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -38,6 +42,28 @@ class Powers:
             return math.inf
         ratio = self.signal / self.noise
         return 10 * math.log10(ratio) if ratio else -math.inf
+
+
+@dataclass
+class OutputPowers:
+    """Those of each of a model's numeric outputs, over some runs."""
+
+    each: defaultdict[int, Powers] = field(default_factory=lambda: defaultdict(Powers))
+
+    @staticmethod
+    def of(expected: Iterable[Sequence[Array]], found: Iterable[Sequence[Array]]) -> OutputPowers:
+        powers = OutputPowers()
+        for run in zip(expected, found, strict=True):
+            powers.add(*run)
+        return powers
+
+    def add(self, expected: Sequence[Array], found: Sequence[Array]) -> None:
+        for number, (want, have) in enumerate(zip(expected, found, strict=True)):
+            if isinstance(want, np.ndarray) and want.dtype.kind in "biuf":
+                self.each[number].add(want, have)
+
+    def worst_sqnr(self) -> float:
+        return min((powers.decibels() for powers in self.each.values()), default=math.inf)
 
 
 @np.errstate(all="ignore")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import warnings
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -13,14 +14,14 @@ import numpy as np
 from nnweave import Error, Session, TensorSpec
 from nnweave.errors import InputError
 from nnweave.ir import Array
-from nnweave_cli.inputs import made_up_inputs
-from nnweave_quantize.accuracy import as_scores, label_of
+from nnweave_quantize.accuracy import as_scores, check_count, label_of, labels_for, places_of
 from nnweave_quantize.calibration import checked_samples
 from nnweave_quantize.data import Dataset, Spool
 from nnweave_quantize.models import Model
 from nnweave_quantize.samples import Sample
+from nnweave_quantize.stand_ins import stand_ins
 from nnweave_quantize.statistics import Statistics
-from nnweave_quantize.tally import Powers
+from nnweave_quantize.tally import OutputPowers
 
 Metric: TypeAlias = Literal["top1", "error"]
 Source: TypeAlias = Literal["held-out", "validation", "calibration", "made-up"]
@@ -104,31 +105,43 @@ class Judge:
         self.cases = Spool((n, sample, sample.run(reference)) for n, sample in samples)
 
     def verdict(self, session: Session) -> Verdict:
-        powers = [Powers() for _ in session.outputs]
+        powers = OutputPowers()
         shares = []
         session.reset()
         for number, sample, expected in self.cases:
             found = sample.run(session)
-            add_powers(powers, expected, found)
+            powers.add(expected, found)
             if self._needs_classes or _is_one_classification(expected[0]):
                 shares.append(self._shares(number, expected[0], found[0]))
         means = (100 * np.mean(shares, axis=0)).tolist() if shares else []
         agreement, accuracy, float_accuracy = [*means, None, None, None][:3]
-        sqnr = min((power.decibels() for power in powers), default=math.inf)
+        sqnr = powers.worst_sqnr()
         return Verdict(len(self.cases), self.source, sqnr, agreement, accuracy, float_accuracy)
+
+    def doubts(self) -> Iterator[str]:
+        """What makes these samples unfit to speak for others."""
+        _, first, _ = next(iter(self.cases))
+        samples = (sample for _, sample, _ in self.cases)
+        are_many = len(self.cases) > 1 and self.source != "held-out"
+        if are_many and all(_are_equal(first, sample) for sample in samples):
+            yield "the samples are all the same, so the result is fit for that input alone"
+        for _, sample, outputs in self.cases:
+            if any(np.isnan(y).any() for y in outputs if _is_real(y)):
+                yield f"it gives NaN for {sample.name}, which says nothing of the result's error"
+                return
 
     def _shares(self, number: int, expected: Array, found: Array) -> list[float]:
         try:
-            scores = as_scores(expected)
+            scores = as_scores(expected, self._labels)
         except InputError as error:
             raise InputError(f'{error}; use the metric "error", and no labels') from error
-        before = scores.argmax(axis=1)
-        after = as_scores(found).argmax(axis=1) if found.shape == expected.shape else -1
-        pairs = [(before, after)]
+        is_alike = found.shape == expected.shape
+        after = as_scores(found, self._labels) if is_alike else np.full(scores.shape, np.nan)
+        rights = [scores.argmax(axis=1) == after.argmax(axis=1) if is_alike else False]
         if self._labels is not None:
             label = label_of(self._labels, number, scores)
-            pairs += [(label, after), (label, before)]
-        return [float(np.mean(first == second)) for first, second in pairs]
+            rights += [places_of(label, each) == 0 for each in (after, scores)]
+        return [float(np.mean(each)) for each in rights]
 
 
 def set_aside(
@@ -139,20 +152,16 @@ def set_aside(
     by_class: bool,
 ) -> tuple[Part | Statistics | None, list[Judge]]:
     """What is left to calibrate on, and the judges: the last has the best claim to be fair."""
-    if isinstance(data, Statistics) and validation is None:
-        return data, []
-    given = None if labels is None else np.array(list(labels))
     with model.start(model.in_float) as reference:
 
         def count(dataset: Dataset, is_labelled: bool) -> tuple[int, Array | None]:
             dataset.keep()
             total = sum(1 for _ in checked_samples(dataset, reference, "Reading samples"))
-            truth = (dataset.labels() if given is None else given) if is_labelled else None
-            if truth is not None and given is None and not by_class:  # they were not asked for
+            truth = labels_for(dataset, labels) if is_labelled else None
+            if truth is not None and labels is None and not by_class:  # they were not asked for
                 first = next(dataset.samples(reference.inputs)).run(reference)[0]
                 return total, truth if _are_classes(truth, total, first) else None
-            if truth is not None and len(truth) != total:
-                raise InputError(f"there are {len(truth)} labels for {total} samples")
+            check_count(truth, total)
             return total, truth
 
         def judge(
@@ -177,11 +186,22 @@ def set_aside(
         if validation is not None:
             total, truth = count(validation := Dataset.of(validation), True)
             judges.append(judge(validation, range(total), "validation", truth))
-        elif data is None:
+        elif not isinstance(data, Dataset):
             with suppress(Error):  # the model may refuse inputs that mean nothing
-                made_up = Dataset([tuple(made_up_inputs(reference.inputs))])
-                judges.append(judge(made_up, [0], "made-up", None))
+                made_up = stand_ins(model, data)
+                judges.append(judge(Dataset(made_up), range(len(made_up)), "made-up", None))
+    real = (each for each in judges if each.source != "made-up")
+    for doubt in dict.fromkeys(doubt for each in real for doubt in each.doubts()):
+        warnings.warn(f"{model.name}: {doubt}", stacklevel=1)
     return calibration, judges
+
+
+def _are_equal(first: Sample, second: Sample) -> bool:
+    return all(map(np.array_equal, first.arrays, second.arrays))
+
+
+def _is_real(output: Array) -> bool:
+    return isinstance(output, np.ndarray) and output.dtype.kind == "f"
 
 
 def _are_classes(labels: Array, samples: int, output: Array) -> bool:
@@ -189,12 +209,5 @@ def _are_classes(labels: Array, samples: int, output: Array) -> bool:
     return is_fit and 0 <= labels.min() <= labels.max() < output.size
 
 
-def add_powers(powers: Sequence[Powers], expected: Sequence[Array], found: Sequence[Array]) -> None:
-    for power, want, have in zip(powers, expected, found, strict=True):
-        if isinstance(want, np.ndarray) and want.dtype.kind in "biuf":
-            power.add(want, have)
-
-
 def _is_one_classification(output: Array) -> bool:
-    is_real = isinstance(output, np.ndarray) and output.dtype.kind == "f"
-    return is_real and output.size > 1 and output.shape[-1:] == (output.size,)
+    return _is_real(output) and output.size > 1 and output.shape[-1:] == (output.size,)

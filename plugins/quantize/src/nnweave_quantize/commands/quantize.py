@@ -32,6 +32,7 @@ from nnweave_quantize.targets import TARGETS
 from nnweave_quantize.verdict import Metric
 
 MAX_LISTED = 8
+FEW_SAMPLES = 10
 
 
 @click.command("quantize", context_settings={"show_default": True})
@@ -185,6 +186,8 @@ def _print(result: Quantized, scheme: str) -> None:
     click.echo(f"It has {result.verdict}" if result.verdict else "It is not measured")
     if not result.verdict or result.verdict.source == "made-up":
         note("Give samples with --validation, to know and limit its error")
+    elif result.verdict.samples < FEW_SAMPLES:
+        note("On so few samples that may be off by several dB; give 100 or more as DATA")
     if result.drop is not None:
         start = "" if result.accuracy is None else f", from an accuracy of {result.accuracy:.2f}%"
         click.echo(f"The drop is {result.drop:.2f} points{start}")
