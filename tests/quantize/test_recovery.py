@@ -150,6 +150,7 @@ def test_a_range_ends_where_its_reader_saturates(tmp_path):
     result = nq.quantize(model, samples)
     assert not result.raised_layers
     assert litert_sqnr(model, result, samples, tmp_path / "q.tflite") > 30
+    assert nq.compare(model, tmp_path / "q.tflite", samples[:4]).first_divergence is None
 
 
 @pytest.fixture(scope="module")
