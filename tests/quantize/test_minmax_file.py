@@ -133,6 +133,5 @@ def test_a_writer_that_waited_for_a_failed_one_starts_the_file_anew(tmp_path, mo
     assert maxima(path) == [5]
 
 
-@pytest.mark.filterwarnings("ignore:.*may be ruined")
 def test_damaged_files_give_a_model_or_our_error():
     assert {attempt(seed, "builtin") for seed in range(100)} == {True, False}

@@ -223,7 +223,7 @@ def test_without_samples_the_verdict_says_what_it_rests_on(fragile):
     with pytest.warns(UserWarning, match="may be ruined"):
         assert nq.quantize(fragile, scheme="weights").verdict.source == "made-up"
     statistics = nq.calibrate(fragile, noise(9, 32))
-    assert nq.quantize(fragile, statistics).verdict.source == "made-up"
+    assert nq.quantize(fragile, statistics, min_sqnr=0).verdict.source == "made-up"
     assert nq.quantize(fragile, statistics, validation=noise(9, 32, seed=1)).raised_layers
     assert nq.quantize(fragile, noise(9, 32)).verdict.source == "calibration"
     with pytest.raises(nnweave.Error, match="needs samples"):
@@ -266,9 +266,9 @@ def test_narrow_weights_stay_narrow_and_run_in_litert(tmp_path, scheme, size, le
         }
 
 
-def test_a_model_that_a_minmax_file_ruins_is_warned_of(tmp_path, fragile):
+def test_a_model_that_a_minmax_file_ruins_is_refused(tmp_path, fragile):
     nq.record_minmax(fragile, noise(9, 32), path := tmp_path / "minmax.bin")
-    with pytest.warns(UserWarning, match="may be ruined.*made-up"):
+    with pytest.raises(nnweave.Error, match=r"may be ruined.*made-up"):
         nq.quantize(fragile, path)
 
 

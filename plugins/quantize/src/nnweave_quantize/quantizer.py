@@ -38,7 +38,7 @@ from nnweave_quantize.verdict import Metric, Part, Verdict, set_aside
 AMPLE_SQNR = 30.0
 """A model that is this good is not equalised, which would only add work and layers."""
 RUINED_SQNR = 10.0
-"""On made-up inputs. They earn only a warning: a detector may give next to nothing for them."""
+"""On made-up inputs. Without recorded ranges to imitate, they earn only a warning."""
 
 
 @dataclass(frozen=True)
@@ -179,11 +179,13 @@ def quantize(
 
     recipe, raised, verdict = outcome.recipe, outcome.raised, outcome.verdict
     if verdict and verdict.source == "made-up" and verdict.sqnr < RUINED_SQNR and min_sqnr is None:
-        warnings.warn(
+        problem = (
             f"{model.name}: as {scheme} it may be ruined, as it has {verdict}; "
-            "give samples, as the data or with --validation, to have it measured and repaired",
-            stacklevel=1,
+            "give samples, as the data or with --validation, to have it measured and repaired"
         )
+        if data is not None:
+            raise UnsupportedError(f"{problem}, or --min-sqnr 0 to write it as it is")
+        warnings.warn(problem, stacklevel=1)
     if goal:
         goal.check(model, outcome.imported.graph)
     graph = recipe.imported.graph
