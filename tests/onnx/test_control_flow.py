@@ -229,3 +229,13 @@ def test_only_the_runs_that_meet_an_unsuitable_rank_fail():
         load(model).run(ONE)
     with pytest.raises(ModelError, match="Transpose"):
         load(after_squeeze("y = Transpose<perm = [2, 1, 0]>(i)"))
+
+
+def test_a_rank_that_data_decides_is_refused_by_its_node():
+    model = parse("""g (float[4] x) => (y) <int64[1] flat = {-1}> {
+        found = NonZero(x)
+        sizes = Reshape(found, flat)
+        y = ConstantOfShape(sizes)
+    }""")
+    with pytest.raises(nnweave.Error, match=r"\(ConstantOfShape\): .* depends on data"):
+        load(model).run(x(4))

@@ -68,6 +68,7 @@ class NeedsPinning(NamedTuple):
     """Tracing needs the values of these inputs. If it had them already, it needs fixed shapes."""
 
     inputs: frozenset[int] = frozenset()
+    origin: Origin | None = None
 
 
 class NeedsOutcome(NamedTuple):
@@ -131,7 +132,8 @@ class Compiler:
                 keeps_whole=partial(keeps_whole, self.backends, config),
             )
         except NeedsSpecialization as need:
-            return NeedsOutcome(need.condition) if need.condition else NeedsPinning(need.inputs)
+            pinning = NeedsPinning(need.inputs, need.origin)
+            return NeedsOutcome(need.condition) if need.condition else pinning
         graph = imported.graph
         self.traced_bytes = self.weights.model_bytes = graph.constant_bytes
         try:

@@ -323,8 +323,9 @@ class Specializer:
                     self._bound.clear()
                     if outcomes:  # with more values known, other conditions may come
                         outcomes.clear()
-                case NeedsPinning() if is_fixed(signature):
-                    raise UnsupportedError("the form of its graph depends on data")
+                case NeedsPinning(_, origin) if is_fixed(signature):
+                    place = f"{origin}: " if origin else ""
+                    raise UnsupportedError(f"{place}the form of the graph depends on data")
                 case _:
                     return result
         return None
