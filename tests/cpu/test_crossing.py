@@ -38,8 +38,9 @@ def spare_adders(monkeypatch):
     monkeypatch.setattr("nnweave_cpu.compilation.tuned", with_adders)
 
 
-def kernels_of(graph, **options):
-    program, _ = compile_graph(graph.copy(), with_adders(host_target()), evaluate, **options)
+def kernels_of(graph, target=None, **options):
+    target = with_adders(target or host_target())
+    program, _ = compile_graph(graph.copy(), target, evaluate, **options)
     return " ".join(launch.name for launch in launches(program.steps))
 
 
@@ -70,12 +71,12 @@ def assert_close(found, expected, axis=1):
     "machine", [HOST, *(pytest.param(m, marks=pytest.mark.slow) for m in X86[4:])], ids=str
 )
 def test_kernels_stay_in_their_buffers(machine, tmp_path):
-    """Only cores with AVX-512 have spare adders."""
+    """Only cores with AVX-512 have spare adders, so the cases are sized for those."""
     machine = with_spare_adders(machine)
     cases = [*CROSSED_CASES, *HALF_VECTOR_CASES]
     samples = [case.sample(evaluate) for case in cases]
     for case, sample in zip(cases, samples, strict=True):
-        assert re.search(case.kernel, kernels_of(sample.graph)), case.name
+        assert re.search(case.kernel, kernels_of(sample.graph, X86[4].target)), case.name
         if not case.element.quantized:
             sample.feeds[0][0].flat[-1] = np.nan  # so that the plain path runs too
     for sample, by_feed in zip(samples, run_fenced(samples, machine, tmp_path), strict=True):
