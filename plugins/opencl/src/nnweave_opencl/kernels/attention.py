@@ -1,14 +1,14 @@
 """Attention with a streaming softmax, which never writes its scores to memory."""
 
 import math
-from dataclasses import dataclass
 from typing import TypeAlias
 
 from nnweave.compiler import Access
 from nnweave.compiler.dsl import Index, Pointer, Register, Variable, mathlib, numeric
-from nnweave.compiler.kernels import FusedExpression, Scope
+from nnweave.compiler.kernels import AttentionOperands, Scope
 from nnweave.compiler.rules import FusedAttention
-from nnweave.ir import Dim, Shape, ceil_div, float32, int64, product
+from nnweave.ir import Dim, ceil_div, float32, int64, product
+from nnweave.lazy import dataclass
 from nnweave_opencl.kernels.writer import GpuKernel, Writer
 
 ROWS = 4
@@ -21,27 +21,16 @@ _Row: TypeAlias = list[Index]
 
 
 @dataclass(frozen=True)
-class Attention(GpuKernel):
+class Attention(AttentionOperands, GpuKernel):
     """A work-group takes `ROWS` queries of one matrix through the keys, block by block.
 
     Each thread scores one key of a block. Then the threads lie along the values, in several
     slices that each take a share of the block. The lanes of a score are the rows.
     """
 
-    op: FusedAttention
-    matrices: Shape
-    share: Dim
-    queries: Dim
-    keys: Dim
     width: int
     value_width: int
-    query: Access
-    key: Access
-    value: Access
-    result: Access
-    positions: Access | None
-    sinks: Access | None
-    scores: FusedExpression
+    op: FusedAttention
     lanes: int
     """The lanes in a load of keys or values."""
     threads: int

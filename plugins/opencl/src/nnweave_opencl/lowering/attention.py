@@ -39,8 +39,8 @@ def fuse_narrow_products(b: Builder, node: Node) -> Value | None:
 def lower_attention(c: GpuContext, group: Group) -> Attention:
     of = attention_operands(c, group, lambda x, shape: c.view_of(x).broadcast(shape))
     return Attention(
-        group.head.op_as(FusedAttention),
         **vars(of),
+        op=group.head.op_as(FusedAttention),
         lanes=min(lanes_for(of.width, None, of.key), lanes_for(of.value_width, None, of.value)),
         threads=min(c.target.threads, FEW_KEYS * (1 if c.estimate(of.keys) <= FEW_KEYS else 2)),
     )
