@@ -107,12 +107,12 @@ def _overlap_add(c: NodeContext, x: Value, stride: int, dilation: int) -> Value:
     x = c.reshape(x, lines, taps * dilation, count, *rest)
     x = compose.pad_axis(c.b, x, 1, 0, pieces * stride - taps * dilation)
     x = compose.move_axis(c.b, c.reshape(x, lines, pieces, stride, count, *rest), 2, 3)
+    length = (count + pieces - 1) * stride
     if isinstance(pieces, int) and pieces <= FEW_PIECES:
-        return c.reshape(_add_in_turn(c, x), lines, (count + pieces - 1) * stride, *rest)
+        return c.reshape(_add_in_turn(c, x), lines, length, *rest)
     x = c.reshape(
         compose.pad_axis(c.b, x, 2, 0, pieces), lines, pieces * (count + pieces) * stride, *rest
     )
-    length = (count + pieces - 1) * stride
     x = c.reshape(compose.narrow(c.b, x, 1, 0, pieces * length), lines, pieces, length, *rest)
     return compose.reduce(c.b, ops.ReduceSum, x, [1], keepdims=False)
 
